@@ -1,11 +1,11 @@
 """Read one local file, by the kind that its extension names."""
 
-import glob
-import logging
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from ..runtime.errors import HotcoldError, first_line
 from .csv_records import csv_rows
@@ -68,18 +68,13 @@ def _passages(text: TextIO) -> Iterator[str]:
 
 
 def _parquet_rows(path: Path) -> Iterator[object]:
-    import datasets  # slow to import
-
-    # It logs each error before raising it, which would say everything twice.
-    logging.getLogger("datasets.packaged_modules.parquet").setLevel(logging.CRITICAL)
+    """Leaving the `datasets` loader early can abort Python at exit: its threads read on."""
     try:
-        # Unlike load_dataset, from_parquet never calls the hub; it still leaves a lock file.
-        with tempfile.TemporaryDirectory() as cache:
-            rows = datasets.IterableDataset.from_parquet(
-                glob.escape(str(path.absolute())), cache_dir=cache, batch_size=64
-            )
-        yield from rows.decode(False)  # leave image and audio columns alone
-    except (OSError, ValueError, NotImplementedError) as error:
+        with pa.OSFile(str(path)) as file:
+            table = pq.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False)
+            for batch in table.iter_batches(batch_size=64, use_threads=False):
+                yield from batch.to_pylist()
+    except (OSError, ValueError, pa.ArrowException) as error:
         raise HotcoldError(
             f"damaged Parquet file ({first_line(error)}); download or export it again"
         ) from error

@@ -169,11 +169,9 @@ def test_csv_with_misleading_cells(save):
     assert read(save("b.csv", 'id, text\n1, "One, two"\n2, NUL\0\n')) == ["One, two", "NUL\0"]
 
 
-def test_parquet_leaves_no_trace(save, tmp_path, monkeypatch, capfd):
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+def test_parquet(save):
     table = parquet(text=["a", None, None], messages=[None, None, CHAT])
     assert read(save("é [1]/part [2].PARQUET", table)) == ["a", CHAT]
-    assert not (tmp_path / "cache").exists() and capfd.readouterr().err == ""
 
 
 def test_folder_is_read_in_order_without_what_holds_no_text(save):
