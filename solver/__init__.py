@@ -1,0 +1,1 @@
+"""Numbers in, placement out. Knows no files and no models."""

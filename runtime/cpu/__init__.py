@@ -1,0 +1,1 @@
+"""The CPU backend: SIMD kernels compiled by Numba for the processor that they run on."""

@@ -1,0 +1,77 @@
+"""The block-sized operations that the forward pass is made of.
+
+A backend holds one chunk of hidden states. Each block normalises them, computes, and adds its
+result back. `reference.py` is the plain NumPy statement of what every operation must do.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from .architecture import Architecture
+from .weights import AttentionWeights, FeedForwardWeights, Matrix, Norm
+
+KVCache = Any  # each backend has its own kind
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What an FFN did for one token, by neuron."""
+
+    selected: np.ndarray  # its gate row was read
+    kept: np.ndarray  # its up and down rows were read too
+    activations: np.ndarray  # what its down row was multiplied by
+
+
+class Attention(Protocol):
+    def store(self, cache: KVCache) -> None:
+        """Write the chunk's keys and values."""
+
+    def attend(self, cache: KVCache, visible: int) -> None:
+        """Let every token of the chunk attend to the first `visible` stored positions."""
+
+    def extend(self, cache: KVCache) -> None:
+        """Store, then let every token attend to itself and what came before."""
+
+
+class FeedForward(Protocol):
+    def dense(self) -> None: ...
+
+    def predict(self) -> None:
+        """Run the predictor, if there is one, on a chunk of one token."""
+
+    def sparse(self) -> None:
+        """After `predict`: compute the selected neurons only."""
+
+    def activity(self) -> Activity:
+        """What the last one-token `dense` or `sparse` did."""
+
+
+class Head(Protocol):
+    def logits(self) -> np.ndarray:
+        """For the chunk's last token."""
+
+
+class Backend(Protocol):
+    chunk: int  # the most tokens that `load` takes
+
+    def load(self, hidden: np.ndarray, start: int) -> None:
+        """Take the hidden states [tokens, hidden] of the positions from `start` on."""
+
+    def read(self) -> np.ndarray: ...
+
+    def new_cache(self) -> KVCache: ...
+
+    def attention(self, weights: AttentionWeights) -> Attention: ...
+
+    def feed_forward(self, weights: FeedForwardWeights) -> FeedForward: ...
+
+    def head(self, norm: Norm, matrix: Matrix) -> Head: ...
+
+
+def rotary_table(architecture: Architecture, context: int) -> np.ndarray:
+    """[position, the cosines then the sines] for pairs (i, i + head_size / 2)."""
+    half = architecture.head_size // 2
+    angles = np.outer(np.arange(context), architecture.rope_theta ** (-np.arange(half) / half))
+    return np.concatenate([np.cos(angles), np.sin(angles)], 1).astype(np.float32)

@@ -1,0 +1,110 @@
+"""Opening a bundle. The kernels check no bounds, so everything is checked here first."""
+
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from .architecture import SEGMENT
+from .errors import HotcoldError, first_line
+from .files import read_json, sha256
+from .formats import row_bytes
+from .manifest import BUNDLE_VERSION, CHAT_TEMPLATE, MANIFEST, TOKENIZER, Manifest, part_file
+from .placement import Layout, Placement, read_placement
+from .tensor_files import map_tensors
+from .tokenizer import Tokenizer
+from .weights import Matrix, ModelWeights, Tensors, arrange
+
+REMEDY = "Copy the bundle again, or rebuild it with `hotcold bundle`."
+
+
+def is_bundle(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file()
+
+
+class Bundle:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder).expanduser()
+        if not self.folder.exists():
+            raise HotcoldError(
+                f"There is no bundle at {self.folder}. "
+                "Check the path, or make one with `hotcold prepare MODEL -o BUNDLE`."
+            )
+        if not is_bundle(self.folder):
+            raise HotcoldError(
+                f"{self.folder} is not a bundle: it has no {MANIFEST}. "
+                "Make one with `hotcold prepare MODEL -o BUNDLE` or `hotcold bundle WORK -o BUNDLE`."
+            )
+        self.manifest = read_json(self.folder / MANIFEST, Manifest, BUNDLE_VERSION, REMEDY)
+        self.architecture = self.manifest.architecture
+        for name, file in self.manifest.files.items():
+            if not (self.folder / name).is_file():
+                raise self._damaged(name, "the file is missing")
+            if (size := (self.folder / name).stat().st_size) != file.bytes:
+                raise self._damaged(name, f"{size:,} bytes where {file.bytes:,} were written")
+        self.parts = {part: self._map(part) for part in self.architecture.parts}
+
+    @cached_property
+    def weights(self) -> ModelWeights:
+        return arrange(self.architecture, self.parts)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        self.verify([name for name in (TOKENIZER, CHAT_TEMPLATE) if name in self.manifest.files])
+        return Tokenizer(self.folder, self.manifest.text, self.architecture.vocabulary)
+
+    @cached_property
+    def layout(self) -> Layout:
+        def statistics(name: str) -> list[np.ndarray]:
+            parts = self.architecture.decoder_parts
+            return [np.asarray(self.parts[part][f"{SEGMENT}.{name}"]) for part in parts]
+
+        selectors = [selector for (selector,) in self.manifest.selectors]
+        return Layout(self.architecture, selectors, statistics("selected"), statistics("kept"))
+
+    @cached_property
+    def placement(self) -> Placement:
+        return read_placement(self.folder, self.architecture)
+
+    @property
+    def bytes(self) -> int:
+        return sum(file.bytes for file in self.manifest.files.values())
+
+    def verify(self, names: list[str] | None = None) -> None:
+        """Check the hashes of these files, or of all."""
+        for name in self.manifest.files if names is None else names:
+            if sha256(self.folder / name) != self.manifest.files[name].sha256:
+                raise self._damaged(name, "its hash differs from the manifest's")
+
+    def _map(self, part: str) -> Tensors:
+        name = part_file(part)
+        try:
+            stored = map_tensors(self.folder / name)
+            shapes, formats = self.manifest.shapes(part), self.manifest.files[name].formats
+            tensors: Tensors = {}
+            for tensor, shape in shapes.items():
+                if tensor.endswith(".weight"):
+                    rows, width, format = shape[0], shape[1], formats[tensor]
+                    data = _checked(stored, tensor, (rows, row_bytes(width, format)), "uint8")
+                    tensors[tensor] = Matrix(data, format, width)
+                else:
+                    tensors[tensor] = values = _checked(stored, tensor, shape, "float32")
+                    if not np.isfinite(values).all():
+                        raise ValueError(f"{tensor} is not finite")
+            return tensors
+        except KeyError as error:
+            raise self._damaged(name, f"{error.args[0]} is missing") from None
+        except ValueError as error:
+            raise self._damaged(name, first_line(error)) from None
+
+    def _damaged(self, name: str, reason: str) -> HotcoldError:
+        return HotcoldError(f"{self.folder / name} is damaged ({reason}). {REMEDY}")
+
+
+def _checked(
+    stored: dict[str, np.ndarray], name: str, shape: tuple[int, ...], dtype: str
+) -> np.ndarray:
+    array = stored[name]
+    if array.shape != shape or array.dtype != dtype:
+        raise ValueError(f"{name} is {array.dtype} {array.shape}, not {dtype} {shape}")
+    return array

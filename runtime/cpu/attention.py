@@ -1,0 +1,108 @@
+"""The attention block, in native code. A head's keys and values are two f16 matrices."""
+
+import numpy as np
+
+from ..formats import BLOCK, GROUP
+from .elementwise import add, clear, copy, rotate, scale, softmax
+from .linear import at, divide_up, normalize_chunk, pack, project
+from .native import call, floats, helper, native
+from .pool import run_tasks
+from .records import ATTENTION, CACHE, WORKSPACE, Record
+
+QUERY_TILE = 48  # queries that pass over a head's keys together
+CAUSAL, NONE = -1, 0  # special values of `visible`
+
+
+@helper
+def _copy_head(work: Record, token: int, head: int, rotated: bool, target: int) -> np.ndarray:
+    """One head of `qkv`, padded with zeros to whole blocks."""
+    size = work.head_size
+    values = floats(target, size)
+    copy(floats(at(work.qkv, token) + 4 * head * size, size), values)
+    clear(floats(target + 4 * size, -size % BLOCK))
+    if rotated and work.rotary:
+        rotate(values, floats(work.rotary + 4 * size * (work.start + token), size))
+    return values
+
+
+@helper
+def _store(work: Record, cache: Record) -> None:
+    for token in range(work.tokens):
+        for index in range(2 * work.kv_heads):
+            is_key = index < work.kv_heads
+            _copy_head(work, token, work.heads + index, is_key, work.queries.address)
+            head = (
+                cache.keys if is_key else cache.values
+            ) + index % work.kv_heads * cache.head_stride
+            target = head + (work.start + token) * cache.stride
+            call(work.functions.store_halves, (work.queries.address, cache.blocks, target))
+
+
+@helper
+def _add_position_bias(work: Record, table: int, head: int, query: int, row: np.ndarray) -> None:
+    reach = work.max_distance
+    biases = floats(table + 4 * head * (2 * reach + 1), 2 * reach + 1)
+    for key in range(len(row)):
+        row[key] += biases[min(max(key - query, -reach), reach) + reach]
+
+
+@native(int, int, WORKSPACE, ATTENTION, CACHE, int)
+def attend_head(
+    task: int, thread: int, work: Record, block: Record, cache: Record, visible: int
+) -> None:
+    """One head for one tile of tokens, into its columns of `inputs`."""
+    tiles = divide_up(work.tokens, QUERY_TILE)
+    head, first = task // tiles, task % tiles * QUERY_TILE
+    tokens, own = min(QUERY_TILE, work.tokens - first), thread * QUERY_TILE
+    length = work.start + first + tokens if visible == CAUSAL else visible
+    offset = head // (work.heads // work.kv_heads) * cache.head_stride
+    keys = (cache.keys + offset, cache.stride, cache.blocks)
+    values = (cache.values + offset, cache.stride, cache.blocks)
+    shares = (at(work.shares, own), work.shares.stride)
+    mixed = (at(work.mixed, own), work.mixed.stride)
+
+    for token in range(tokens):
+        query = _copy_head(work, first + token, head, True, at(work.queries, own + token))
+        scale(query, work.attention_scale)
+    queries = (at(work.queries, own), work.queries.stride, tokens)
+    call(work.functions.dot_halves, keys + (work.every_row, length) + queries + shares)
+
+    for token in range(tokens):
+        position = work.start + first + token
+        seen = position + 1 if visible == CAUSAL else visible
+        row = floats(at(work.shares, own + token), length)
+        if block.position_bias:
+            _add_position_bias(work, block.position_bias, head, position, row)
+        softmax(row[:seen])
+        clear(row[seen:])
+
+    if tokens == 1:
+        call(work.functions.add_halves, values + (work.every_row, length, shares[0], mixed[0]))
+    else:
+        for group in range(divide_up(work.head_size, GROUP)):
+            arguments = (length, group) + shares + (tokens,) + mixed + (at(work.scratch, thread),)
+            call(work.functions.combine_halves, values + arguments)
+    for token in range(tokens):
+        target = floats(at(work.inputs, first + token) + 4 * head * work.head_size, work.head_size)
+        copy(floats(at(work.mixed, own + token), work.head_size), target)
+
+
+@native(WORKSPACE, ATTENTION, CACHE, int, int)
+def run_attention(work: Record, block: Record, cache: Record, store: int, visible: int) -> None:
+    """Store the chunk's keys and values if `store`, then attend unless `visible` is NONE."""
+    query_rows = work.heads * work.head_size
+    start = query_rows if visible == NONE else 0
+    stop = block.qkv.rows if store else query_rows
+    normalize_chunk(work, block.norm)
+    project(work, block.qkv, start, stop, work.inputs, work.tokens, work.qkv)
+    if store:
+        _store(work, cache)
+    if visible == NONE:
+        return
+    tasks = work.heads * divide_up(work.tokens, QUERY_TILE)
+    run_tasks(work.pool, work.functions.attend_head, tasks, (work, block, cache, visible))
+    for token in range(work.tokens):
+        pack(work, at(work.inputs, token), query_rows)
+    project(work, block.output, np.int64(0), work.width, work.inputs, work.tokens, work.outputs)
+    for token in range(work.tokens):
+        add(floats(at(work.hidden, token), work.width), floats(at(work.outputs, token), work.width))

@@ -1,0 +1,220 @@
+"""The CPU backend: owns the buffers, and makes one native call for each block."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..architecture import Architecture
+from ..backend import Activity, rotary_table
+from ..formats import BLOCK, GROUP, blocks_in
+from ..weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
+from . import attention, feed_forward, linear, records
+from .elementwise import ACTIVATIONS
+from .groups import INPUT_BYTES_PER_GROUP
+from .kernels import kernel
+from .pool import Pool
+from .records import Structure, address_of, aligned_zeros, matrix_fields, norm_fields
+from .rows import COMBINE_ROWS
+
+CHUNK = 192
+
+
+def _buffer_shapes(model: Architecture, context: int, threads: int) -> dict[str, tuple[int, int]]:
+    def groups(width: int) -> int:
+        return -(-width // GROUP)
+
+    def as_input(width: int) -> int:
+        return groups(width) * INPUT_BYTES_PER_GROUP // 4
+
+    parts = feed_forward.count_parts(model.neurons, model.hidden)
+    per_part = model.neurons // parts + feed_forward.STRIPE
+    tiles = threads * attention.QUERY_TILE
+    shapes = {
+        "hidden": (CHUNK, model.hidden),
+        "inputs": (CHUNK, as_input(max(model.hidden, model.heads * model.head_size))),
+        "qkv": (CHUNK, (model.heads + 2 * model.kv_heads) * model.head_size),
+        "activations": (CHUNK, model.neurons),
+        "outputs": (CHUNK, groups(model.hidden) * GROUP),
+        "features": (1, as_input(model.neurons)),
+        "scores": (1, model.neurons),
+        "logits": (1, model.vocabulary),
+        "counts": (parts, 2),
+        "selected": (parts, per_part),
+        "kept": (parts, per_part),
+        "factors": (parts, per_part),
+        "partial_sums": (parts, groups(model.hidden) * GROUP),
+        "scratch": (threads, max(COMBINE_ROWS * GROUP, CHUNK * linear.PROMPT_ROWS, per_part)),
+        "queries": (tiles, blocks_in(model.head_size) * BLOCK),
+        "shares": (tiles, context),
+        "mixed": (tiles, groups(model.head_size) * GROUP),
+    }
+    # One more cache line takes the kernels' overrun, and keeps rows from sharing cache sets.
+    return {name: (rows, count + 16) for name, (rows, count) in shapes.items()}
+
+
+def _function_addresses() -> dict[str, int]:
+    functions = {
+        "pack_input": kernel("pack_input"),
+        "store_halves": kernel("store_halves"),
+        "dot_halves": kernel("dot"),
+        "add_halves": kernel("add"),
+        "combine_halves": kernel("combine"),
+        "project_rows": linear.project_rows,
+        "attend_head": attention.attend_head,
+        "run_part": feed_forward.run_part,
+        "activate_neurons": feed_forward.activate_neurons,
+        "combine_columns": feed_forward.combine_columns,
+    }
+    return {name: function.address for name, function in functions.items()}
+
+
+class CpuBackend:
+    chunk = CHUNK
+
+    def __init__(self, architecture: Architecture, context: int, threads: int) -> None:
+        model = self.architecture = architecture
+        self.context = context
+        self.pool = Pool(threads)
+        shapes = _buffer_shapes(model, context, threads)
+        self.buffers = {name: aligned_zeros(*shape) for name, shape in shapes.items()}
+        longest = max(context, model.hidden, *(count for _, count in shapes.values()))
+        every_row = np.arange(longest, dtype=np.int32)
+        rotary = rotary_table(model, context) if model.positions == "rotary" else None
+        self.work = Structure(
+            records.WORKSPACE,
+            owner=(every_row, rotary),
+            pool=self.pool.address,
+            threads=threads,
+            width=model.hidden,
+            centred=model.norm == "layer",
+            epsilon=model.norm_epsilon,
+            heads=model.heads,
+            kv_heads=model.kv_heads,
+            head_size=model.head_size,
+            attention_scale=model.attention_scale,
+            max_distance=model.max_distance,
+            activation=ACTIVATIONS.index(model.activation),
+            parts=shapes["counts"][0],
+            every_row=address_of(every_row),
+            rotary=address_of(rotary),
+            functions=_function_addresses(),
+            **{name: (address_of(rows), rows.strides[0]) for name, rows in self.buffers.items()},
+        )
+        self.tokens = 0
+
+    def load(self, hidden: np.ndarray, start: int) -> None:
+        if not 0 <= start < start + len(hidden) <= self.context:
+            raise IndexError(f"positions up to {start + len(hidden)} are outside the KV cache")
+        self.pool.wake()
+        self.buffers["hidden"][: len(hidden), : self.architecture.hidden] = hidden
+        self.tokens = self.work.fields["tokens"] = len(hidden)
+        self.work.fields["start"] = start
+
+    def read(self) -> np.ndarray:
+        return self.buffers["hidden"][: self.tokens, : self.architecture.hidden].copy()
+
+    def new_cache(self) -> Structure:
+        heads, blocks = self.architecture.kv_heads, blocks_in(self.architecture.head_size)
+        halves = aligned_zeros(2 * heads, self.context * blocks * BLOCK, np.float16)
+        return Structure(
+            records.CACHE,
+            owner=halves,
+            keys=address_of(halves),
+            values=address_of(halves[heads:]),
+            head_stride=halves.strides[0],
+            stride=2 * BLOCK * blocks,
+            blocks=blocks,
+        )
+
+    def attention(self, weights: AttentionWeights) -> _Attention:
+        return _Attention(self, weights)
+
+    def feed_forward(self, weights: FeedForwardWeights) -> _FeedForward:
+        return _FeedForward(self, weights)
+
+    def head(self, norm: Norm, matrix: Matrix) -> _Head:
+        return _Head(self, norm, matrix)
+
+
+class _Attention:
+    def __init__(self, backend: CpuBackend, weights: AttentionWeights) -> None:
+        self.backend, self.run = backend, attention.run_attention.run
+        self.block = Structure(
+            records.ATTENTION,
+            owner=weights,
+            norm=norm_fields(weights.norm),
+            qkv=matrix_fields(weights.qkv, "dot"),
+            output=matrix_fields(weights.output, "dot"),
+            position_bias=address_of(weights.position_bias),
+        )
+        self.addresses = (backend.work.address, self.block.address)
+
+    def store(self, cache: Structure) -> None:
+        self.run(*self.addresses, cache.address, True, attention.NONE)
+
+    def attend(self, cache: Structure, visible: int) -> None:
+        self.run(*self.addresses, cache.address, False, visible)
+
+    def extend(self, cache: Structure) -> None:
+        self.run(*self.addresses, cache.address, True, attention.CAUSAL)
+
+
+class _FeedForward:
+    def __init__(self, backend: CpuBackend, weights: FeedForwardWeights) -> None:
+        self.backend, self.predictor = backend, weights.predictor
+        self.run_token, self.run_prompt = feed_forward.run_token.run, feed_forward.run_prompt.run
+        self.run_predictor = weights.predictor and feed_forward.run_predictor.run
+        self.block = Structure(
+            records.FEED_FORWARD,
+            owner=weights,
+            norm=norm_fields(weights.norm),
+            gate=matrix_fields(weights.gate, "dot"),
+            up=matrix_fields(weights.up, "dot"),
+            down=matrix_fields(weights.down, "add", "combine"),
+            features=matrix_fields(self.predictor.features if self.predictor else None, "dot"),
+            scores=matrix_fields(self.predictor.scores if self.predictor else None, "dot"),
+            thresholds=address_of(weights.gate_thresholds),
+        )
+        self.addresses = (backend.work.address, self.block.address)
+
+    def dense(self) -> None:
+        if self.backend.tokens == 1:
+            self.run_token(*self.addresses, False)
+        else:
+            self.run_prompt(*self.addresses)
+
+    def predict(self) -> None:
+        if self.run_predictor:
+            self.run_predictor(*self.addresses)
+
+    def sparse(self) -> None:
+        self.run_token(*self.addresses, True)
+
+    def activity(self) -> Activity:
+        buffers, neurons = self.backend.buffers, self.backend.architecture.neurons
+        counts, slots = buffers["counts"].view(np.int32), np.arange(buffers["kept"].shape[1])
+        activity = Activity(
+            np.zeros(neurons, bool), np.zeros(neurons, bool), np.zeros(neurons, np.float32)
+        )
+        activity.selected[buffers["selected"].view(np.int32)[slots < counts[:, :1]]] = True
+        filled = slots < counts[:, 1:2]
+        kept = buffers["kept"].view(np.int32)[filled]
+        activity.kept[kept] = True
+        activity.activations[kept] = buffers["factors"][filled]
+        return activity
+
+
+class _Head:
+    def __init__(self, backend: CpuBackend, norm: Norm, matrix: Matrix) -> None:
+        self.backend, self.run = backend, linear.run_head.run
+        self.block = Structure(
+            records.HEAD,
+            owner=(norm, matrix),
+            norm=norm_fields(norm),
+            matrix=matrix_fields(Linear(matrix), "dot"),
+        )
+
+    def logits(self) -> np.ndarray:
+        model = self.backend.architecture
+        self.run(self.backend.work.address, self.block.address)
+        return self.backend.buffers["logits"][0, : model.vocabulary] * model.logit_scale

@@ -1,0 +1,143 @@
+"""The FFN block, in native code.
+
+For one token the neurons are dealt out to a fixed number of *parts*, in stripes, so that each part
+gets its share of the hot ones. Parts are summed in order: the thread count changes no result.
+"""
+
+import math
+
+import numpy as np
+
+from ..formats import GROUP
+from .elementwise import activate, add, multiply
+from .linear import PROMPT_ROWS, at, divide_up, multiply_rows, normalize_chunk, pack, project_token
+from .native import call, floats, helper, integers, native
+from .pool import run_tasks
+from .records import FEED_FORWARD, WORKSPACE, Record
+
+STRIPE = 32
+
+
+def count_parts(neurons: int, width: int) -> int:
+    """Enough to keep many threads busy, but each well worth its own partial sum."""
+    return min(24, 4 * math.ceil(neurons * width / 2**19))
+
+
+@native(WORKSPACE, FEED_FORWARD)
+def run_predictor(work: Record, block: Record) -> None:
+    normalize_chunk(work, block.norm)
+    project_token(work, block.features, work.inputs, work.features)
+    features = floats(work.features.address, block.features.rows)
+    for i in range(len(features)):
+        features[i] = max(features[i], np.float32(0))
+    pack(work, work.features.address, len(features))
+    project_token(work, block.scores, work.features, work.scores)
+
+
+@helper
+def _multiply_neurons(work: Record, matrix: Record, neurons: int, count: int, output: int) -> None:
+    rows = (matrix.base, matrix.stride, matrix.blocks, neurons, count)
+    call(matrix.dot, rows + (work.inputs.address, 0, 1, output, 0))
+    if matrix.bias:
+        values, bias = floats(output, count), floats(matrix.bias, matrix.rows)
+        for i, neuron in enumerate(integers(neurons, count)):
+            values[i] += bias[neuron]
+
+
+@helper
+def _select(work: Record, part: int, neurons: int, predicted: bool) -> int:
+    selected, scores = (
+        integers(at(work.selected, part), neurons),
+        floats(work.scores.address, neurons),
+    )
+    count = 0
+    for stripe in range(part * STRIPE, neurons, work.parts * STRIPE):
+        for neuron in range(stripe, min(stripe + STRIPE, neurons)):
+            selected[count] = neuron  # kept only if the count moves on, which saves a branch
+            count += (scores[neuron] > 0) | (not predicted)
+    return count
+
+
+@helper
+def _keep(work: Record, part: int, count: int, thresholds: int, neurons: int) -> int:
+    selected, kept = integers(at(work.selected, part), count), integers(at(work.kept, part), count)
+    factors, limits = floats(at(work.factors, part), count), floats(thresholds, neurons)
+    remaining = 0
+    for i in range(count):
+        kept[remaining], factors[remaining] = selected[i], factors[i]
+        remaining += thresholds == 0 or not abs(factors[i]) <= limits[selected[i]]
+    return remaining
+
+
+@native(int, int, WORKSPACE, FEED_FORWARD, int)
+def run_part(part: int, thread: int, work: Record, block: Record, sparse: int) -> None:
+    gate, down, factors = block.gate, block.down, at(work.factors, part)
+    selected = _select(work, part, gate.rows, sparse != 0 and block.scores.base != 0)
+    _multiply_neurons(work, gate, at(work.selected, part), selected, factors)
+    activate(work.activation, floats(factors, selected))
+    kept = _keep(work, part, selected, block.thresholds if sparse else 0, gate.rows)
+    if block.up.base:
+        _multiply_neurons(work, block.up, at(work.kept, part), kept, at(work.scratch, thread))
+        multiply(floats(factors, kept), floats(at(work.scratch, thread), kept))
+    rows = (down.base, down.stride, down.blocks, at(work.kept, part), kept)
+    call(down.add, rows + (factors, at(work.partial_sums, part)))
+    counts = integers(at(work.counts, part), 2)
+    counts[0], counts[1] = selected, kept
+
+
+@native(WORKSPACE, FEED_FORWARD, int)
+def run_token(work: Record, block: Record, sparse: int) -> None:
+    if not (sparse and block.scores.base):  # else the predictor has just done it
+        normalize_chunk(work, block.norm)
+    run_tasks(work.pool, work.functions.run_part, work.parts, (work, block, sparse))
+    total = floats(work.partial_sums.address, work.width)
+    for part in range(1, work.parts):
+        add(total, floats(at(work.partial_sums, part), work.width))
+    _add_output(work, block, np.int64(0), total)
+
+
+@helper
+def _add_output(work: Record, block: Record, token: int, output: np.ndarray) -> None:
+    if block.down.bias:
+        add(output, floats(block.down.bias, work.width))
+    add(floats(at(work.hidden, token), work.width), output)
+
+
+@native(int, int, WORKSPACE, FEED_FORWARD)
+def activate_neurons(task: int, thread: int, work: Record, block: Record) -> None:
+    first, tokens = task * PROMPT_ROWS, work.tokens
+    count = min(PROMPT_ROWS, block.gate.rows - first)
+    gates, gate_stride = work.activations.address + 4 * first, work.activations.stride
+    ups, up_stride = at(work.scratch, thread), np.int64(4 * PROMPT_ROWS)
+    multiply_rows(work, block.gate, first, count, work.inputs, tokens, gates, gate_stride)
+    if block.up.base:
+        multiply_rows(work, block.up, first, count, work.inputs, tokens, ups, up_stride)
+    for token in range(tokens):
+        values = floats(gates + token * gate_stride, count)
+        activate(work.activation, values)
+        if block.up.base:
+            multiply(values, floats(ups + token * up_stride, count))
+
+
+@native(int, int, WORKSPACE, FEED_FORWARD, int)
+def combine_columns(task: int, thread: int, work: Record, block: Record, step: int) -> None:
+    down, groups = block.down, divide_up(work.width, GROUP)
+    first = task // groups * step
+    rows = (down.base, down.stride, down.blocks, down.rows, task % groups)
+    factors = (at(work.activations, first), work.activations.stride, min(step, work.tokens - first))
+    outputs = (at(work.outputs, first), work.outputs.stride, at(work.scratch, thread))
+    call(down.combine, rows + factors + outputs)
+
+
+@native(WORKSPACE, FEED_FORWARD)
+def run_prompt(work: Record, block: Record) -> None:
+    normalize_chunk(work, block.norm)
+    tasks = divide_up(block.gate.rows, PROMPT_ROWS)
+    run_tasks(work.pool, work.functions.activate_neurons, tasks, (work, block))
+    # Split the tokens too, just enough that the column groups divide evenly among the threads.
+    groups = divide_up(work.width, GROUP)
+    step = max(24, divide_up(work.tokens, work.threads // math.gcd(groups, work.threads)))
+    tasks = groups * divide_up(work.tokens, step)
+    run_tasks(work.pool, work.functions.combine_columns, tasks, (work, block, step))
+    for token in range(work.tokens):
+        _add_output(work, block, token, floats(at(work.outputs, token), work.width))

@@ -1,0 +1,119 @@
+"""Native code that every block shares: norms, dense projections and the head."""
+
+import numpy as np
+
+from ..formats import BLOCK, GROUP
+from .elementwise import add, clear, multiply, standardize
+from .native import call, floats, helper, native
+from .pool import run_tasks
+from .records import BUFFER, HEAD, MATRIX, WORKSPACE, Record
+
+PROMPT_ROWS = 64  # rows in one task of a prompt: they stay in the cache while the tokens pass
+_TASKS_PER_THREAD = 4
+
+
+@helper
+def at(buffer: Record, row: int) -> int:
+    return buffer.address + row * buffer.stride
+
+
+@helper
+def divide_up(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+@helper
+def pack(work: Record, address: int, width: int) -> None:
+    """Make `width` floats an input that any matrix can multiply."""
+    clear(floats(address + 4 * width, -width % GROUP))
+    call(work.functions.pack_input, (address, divide_up(width, BLOCK)))
+
+
+@helper
+def normalize(work: Record, norm: Record, token: int, row: int) -> None:
+    """A token's hidden state, normalised, into a row of `inputs`."""
+    target = floats(at(work.inputs, row), work.width)
+    standardize(floats(at(work.hidden, token), work.width), target, work.centred, work.epsilon)
+    multiply(target, floats(norm.gain, work.width))
+    if norm.bias:
+        add(target, floats(norm.bias, work.width))
+    pack(work, at(work.inputs, row), work.width)
+
+
+@helper
+def normalize_chunk(work: Record, norm: Record) -> None:
+    for token in range(work.tokens):
+        normalize(work, norm, token, token)
+
+
+@helper
+def multiply_rows(
+    work: Record,
+    matrix: Record,
+    first: int,
+    count: int,
+    inputs: Record,
+    tokens: int,
+    outputs: int,
+    output_stride: int,
+) -> None:
+    """A run of rows, with their biases."""
+    rows = (
+        matrix.base + first * matrix.stride,
+        matrix.stride,
+        matrix.blocks,
+        work.every_row,
+        count,
+    )
+    call(matrix.dot, rows + (inputs.address, inputs.stride, tokens, outputs, output_stride))
+    if matrix.bias:
+        for token in range(tokens):
+            bias = floats(matrix.bias + 4 * first, count)
+            add(floats(outputs + token * output_stride, count), bias)
+
+
+@native(int, int, WORKSPACE, MATRIX, int, int, int, BUFFER, int, BUFFER)
+def project_rows(
+    task: int,
+    thread: int,
+    work: Record,
+    matrix: Record,
+    start: int,
+    stop: int,
+    step: int,
+    inputs: Record,
+    tokens: int,
+    outputs: Record,
+) -> None:
+    first = start + task * step
+    count, target = min(step, stop - first), outputs.address + 4 * first
+    multiply_rows(work, matrix, first, count, inputs, tokens, target, outputs.stride)
+
+
+@helper
+def project(
+    work: Record,
+    matrix: Record,
+    start: int,
+    stop: int,
+    inputs: Record,
+    tokens: int,
+    outputs: Record,
+) -> None:
+    """outputs[t, start:stop] = those rows of the matrix times inputs[t], on all threads."""
+    step = PROMPT_ROWS
+    if tokens == 1:
+        step = 16 * divide_up(stop - start, 16 * _TASKS_PER_THREAD * work.threads)
+    arguments = (work, matrix, start, stop, step, inputs, tokens, outputs)
+    run_tasks(work.pool, work.functions.project_rows, divide_up(stop - start, step), arguments)
+
+
+@helper
+def project_token(work: Record, matrix: Record, inputs: Record, outputs: Record) -> None:
+    project(work, matrix, np.int64(0), matrix.rows, inputs, np.int64(1), outputs)
+
+
+@native(WORKSPACE, HEAD)
+def run_head(work: Record, head: Record) -> None:
+    normalize(work, head.norm, work.tokens - 1, np.int64(0))
+    project_token(work, head.matrix, work.inputs, work.logits)

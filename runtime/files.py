@@ -1,0 +1,62 @@
+"""Writing files whole or not at all, and reading versioned JSON."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from .errors import HotcoldError, first_line
+
+T = TypeVar("T")
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yields a hidden name to write to, which becomes `path` only if all goes well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic(path) as partial:
+        partial.write_bytes(content)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_bytes(path, msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def read_json(path: Path, kind: type[T], version: int, remedy: str) -> T:
+    try:
+        text = path.read_bytes()
+        found = msgspec.json.decode(text, type=_Versioned).version
+        if found > version:
+            raise HotcoldError(
+                f"{path} has format version {found}, and this hotcold reads up to {version}. "
+                "Upgrade hotcold."
+            )
+        return msgspec.json.decode(text, type=kind)
+    except FileNotFoundError:
+        raise HotcoldError(f"{path} is missing. {remedy}") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise HotcoldError(f"{path} is damaged ({first_line(error)}). {remedy}") from None
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,111 @@
+"""What a bundle says about itself. See docs/formats.md."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from .architecture import SEGMENT, SHARED, Architecture, Record, Shapes, Size
+from .formats import Format
+
+BUNDLE_VERSION = 1
+MANIFEST, PLACEMENT = "manifest.json", "placement.json"
+TOKENIZER, CHAT_TEMPLATE = "tokenizer.json", "chat_template.jinja"
+
+Token = Annotated[int, Meta(ge=0)]
+
+
+class TextSettings(Record, frozen=True, kw_only=True):
+    end_tokens: tuple[Token, ...]
+    start_token: Token = 0  # what the decoder starts from, if there is an encoder
+    special_tokens: dict[str, str] = {}  # for the chat template
+    task_prefixes: tuple[str, ...] = ()
+
+
+class Selector(Record, frozen=True, kw_only=True):
+    """How one FFN segment picks its neurons."""
+
+    kind: Literal["dense", "gate-first", "predicted"]
+    width: Size | None = None  # of the predictor
+    input: Literal["normalized"] = "normalized"  # the FFN's input after its norm
+
+    def __post_init__(self) -> None:
+        if (self.kind == "predicted") != (self.width is not None):
+            raise ValueError("a selector has a width if and only if it is predicted")
+
+    def shapes(self, model: Architecture) -> Shapes:
+        """What the segment stores beside its weights."""
+        neurons = (model.neurons,)
+        shapes: Shapes = {f"{SEGMENT}.{name}": neurons for name in ("selected", "kept")}
+        if self.kind != "dense":
+            shapes[f"{SEGMENT}.gate_thresholds"] = neurons
+        if self.width:
+            shapes |= {
+                f"{SEGMENT}.predictor.features.weight": (self.width, model.hidden),
+                f"{SEGMENT}.predictor.features.bias": (self.width,),
+                f"{SEGMENT}.predictor.scores.weight": (model.neurons, self.width),
+                f"{SEGMENT}.predictor.scores.bias": neurons,
+            }
+        return shapes
+
+
+class FloatComparison(Record, frozen=True, kw_only=True):
+    """The bundle's sparse path against the float checkpoint, on held-out calibration text."""
+
+    kl: float
+    top1_agreement: float
+    tokens: int
+
+
+class File(Record, frozen=True, kw_only=True):
+    bytes: int
+    sha256: str
+    formats: dict[str, Format] = {}  # of its matrices
+
+
+class Manifest(Record, frozen=True, kw_only=True):
+    kind: Literal["hotcold bundle"] = "hotcold bundle"
+    version: Literal[1] = 1
+    model: str
+    fingerprint: str  # of what it was made from
+    weights: Format
+    architecture: Architecture
+    text: TextSettings
+    selectors: list[tuple[Selector]]  # for each decoder layer, one for each segment
+    files: dict[str, File]
+    against_float: FloatComparison | None = None
+
+    def __post_init__(self) -> None:
+        model = self.architecture
+        if len(self.selectors) != model.layers:
+            raise ValueError(f"{len(self.selectors)} selectors for {model.layers} layers")
+        if any((selector.width or 0) > model.neurons for (selector,) in self.selectors):
+            raise ValueError("a predictor is wider than its FFN")
+        if self.text.start_token >= model.vocabulary:
+            raise ValueError("the start token is outside the vocabulary")
+        if set(self.files) - {CHAT_TEMPLATE} != {TOKENIZER, *map(part_file, model.parts)}:
+            raise ValueError("its list of files does not match its architecture")
+
+    def shapes(self, part: str) -> Shapes:
+        model = self.architecture
+        if part not in model.decoder_parts:
+            return model.shapes(part)
+        (selector,) = self.selectors[model.decoder_parts.index(part)]
+        return model.shapes(part) | selector.shapes(model)
+
+
+def part_file(part: str) -> str:
+    return f"{part}.safetensors"
+
+
+def default_format(model: Architecture) -> Format:
+    """Small models lose too much at four bits."""
+    return "q8_0" if model.parameters < 1e9 else "q4_0"
+
+
+def matrix_format(part: str, name: str, weights: Format) -> Format:
+    """The format of one matrix in a bundle whose weights are `weights`."""
+    if ".predictor." in name and weights == "f16":
+        return "q8_0"
+    if part == SHARED and weights == "q4_0":
+        return "q8_0"
+    return weights

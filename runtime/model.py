@@ -1,0 +1,105 @@
+"""The forward pass, the same for every family and backend."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .backend import Backend, FeedForward, KVCache
+from .weights import LayerWeights, ModelWeights, Norm
+
+# How to run the FFN of a decoder layer, given its index.
+RunFeedForward = Callable[[int, FeedForward], None]
+
+
+def run_dense(index: int, ffn: FeedForward) -> None:
+    ffn.dense()
+
+
+def run_sparse(index: int, ffn: FeedForward) -> None:
+    ffn.predict()
+    ffn.sparse()
+
+
+@dataclass
+class State:
+    """One sequence's KV caches, and how far they are filled."""
+
+    caches: list[KVCache]
+    source_caches: list[KVCache]  # the encoder's output, as each decoder layer reads it
+    length: int = 0
+    source_length: int = 0
+
+
+class _Layer:
+    def __init__(self, backend: Backend, weights: LayerWeights, source_norm: Norm | None) -> None:
+        self.attention = backend.attention(weights.attention)
+        self.ffn = backend.feed_forward(weights.ffn)
+        if weights.cross_attention and source_norm:
+            self.cross_attention = backend.attention(weights.cross_attention)
+            # Its keys and values come from the encoder's output, after the encoder's last norm.
+            self.source = backend.attention(replace(weights.cross_attention, norm=source_norm))
+
+
+class Model:
+    def __init__(self, weights: ModelWeights, backend: Backend) -> None:
+        self.weights = weights
+        self.backend = backend
+        self.encoder = [_Layer(backend, layer, None) for layer in weights.encoder]
+        self.decoder = [_Layer(backend, layer, weights.encoder_norm) for layer in weights.decoder]
+        self.head = backend.head(weights.decoder_norm, weights.head)
+
+    def new_state(self) -> State:
+        caches = [self.backend.new_cache() for _ in self.decoder]
+        return State(caches, [self.backend.new_cache() for _ in self.decoder if self.encoder])
+
+    def begin(self, state: State, prompt: Sequence[int], source: Sequence[int] = ()) -> np.ndarray:
+        """Start `state` afresh with a dense prompt. Returns the logits of what follows it."""
+        state.length = 0
+        if self.encoder:
+            self._encode(state, source)
+        for first in range(0, len(prompt), self.backend.chunk):
+            self._decode(state, prompt[first : first + self.backend.chunk], run_dense)
+        return self.head.logits()
+
+    def step(self, state: State, token: int, run_ffn: RunFeedForward = run_sparse) -> np.ndarray:
+        """Append one token. Returns the logits of what follows it."""
+        self._decode(state, [token], run_ffn)
+        return self.head.logits()
+
+    def _decode(self, state: State, tokens: Sequence[int], run_ffn: RunFeedForward) -> None:
+        self.backend.load(self._embed(tokens, state.length), state.length)
+        for index, layer in enumerate(self.decoder):
+            layer.attention.extend(state.caches[index])
+            if self.encoder:
+                layer.cross_attention.attend(state.source_caches[index], state.source_length)
+            run_ffn(index, layer.ffn)
+        state.length += len(tokens)
+
+    def _encode(self, state: State, source: Sequence[int]) -> None:
+        hidden = self._embed(source, 0)
+        cache = state.caches[0]  # free until decoding starts
+        for layer in self.encoder:
+            for _ in self._chunks(hidden):
+                layer.attention.store(cache)
+            for chunk in self._chunks(hidden):
+                layer.attention.attend(cache, len(source))
+                layer.ffn.dense()
+                chunk[:] = self.backend.read()
+        for _ in self._chunks(hidden):
+            for layer, cache in zip(self.decoder, state.source_caches, strict=True):
+                layer.source.store(cache)
+        state.source_length = len(source)
+
+    def _chunks(self, hidden: np.ndarray) -> Iterator[np.ndarray]:
+        """Load each chunk of `hidden` into the backend in turn."""
+        for start in range(0, len(hidden), self.backend.chunk):
+            chunk = hidden[start : start + self.backend.chunk]
+            self.backend.load(chunk, start)
+            yield chunk
+
+    def _embed(self, tokens: Sequence[int], start: int) -> np.ndarray:
+        hidden = self.weights.embedding.floats(np.asarray(tokens))
+        if self.weights.positions is not None:
+            hidden += self.weights.positions[start : start + len(tokens)]
+        return hidden

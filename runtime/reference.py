@@ -1,0 +1,159 @@
+"""The NumPy twin of the backends: slow, and short enough to check by eye."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .architecture import Architecture
+from .backend import Activity, rotary_table
+from .formats import BLOCK
+from .weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
+
+ACTIVATIONS = {
+    "relu": lambda x: np.maximum(x, 0),
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+}
+
+
+def round_inputs(x: np.ndarray) -> np.ndarray:
+    """Quantised matrices multiply inputs that are rounded to 8 bits, block by block."""
+    tokens, width = x.shape
+    blocks = np.pad(x, ((0, 0), (0, -width % BLOCK))).reshape(tokens, -1, BLOCK)
+    scales = np.maximum(np.abs(blocks).max(-1, keepdims=True), 1e-30) / 127
+    return (np.rint(blocks / scales) * scales).reshape(tokens, -1)[:, :width]
+
+
+def project(linear: Linear, x: np.ndarray) -> np.ndarray:
+    inputs = x if linear.matrix.format == "f16" else round_inputs(x)
+    return _add_bias(inputs @ linear.matrix.floats().T, linear.bias)
+
+
+def _add_bias(x: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
+    return x if bias is None else x + bias
+
+
+class ReferenceBackend:
+    chunk = 64
+
+    def __init__(self, architecture: Architecture, context: int) -> None:
+        self.architecture = architecture
+        self.context = context
+        self.load(np.zeros((1, architecture.hidden)), 0)
+
+    def load(self, hidden: np.ndarray, start: int) -> None:
+        self.hidden = hidden.astype(np.float32)
+        self.positions = np.arange(start, start + len(hidden))
+
+    def read(self) -> np.ndarray:
+        return self.hidden.copy()
+
+    def new_cache(self) -> np.ndarray:
+        shape = (2, self.context, self.architecture.kv_heads, self.architecture.head_size)
+        return np.zeros(shape, np.float16)
+
+    def attention(self, weights: AttentionWeights) -> _Attention:
+        return _Attention(self, weights)
+
+    def feed_forward(self, weights: FeedForwardWeights) -> _FeedForward:
+        return _FeedForward(self, weights)
+
+    def head(self, norm: Norm, matrix: Matrix) -> _Head:
+        return _Head(self, norm, matrix)
+
+    def normalized(self, norm: Norm) -> np.ndarray:
+        x = self.hidden
+        if self.architecture.norm == "layer":
+            x = x - x.mean(-1, keepdims=True)
+        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + self.architecture.norm_epsilon)
+        return _add_bias(x * norm.gain, norm.bias)
+
+
+@dataclass
+class _Attention:
+    backend: ReferenceBackend
+    weights: AttentionWeights
+
+    def store(self, cache: np.ndarray) -> None:
+        cache[:, self.backend.positions] = self._qkv()[1:]
+
+    def attend(self, cache: np.ndarray, visible: int) -> None:
+        self._attend(cache[:, :visible], causal=False)
+
+    def extend(self, cache: np.ndarray) -> None:
+        self.store(cache)
+        self._attend(cache[:, : self.backend.positions[-1] + 1], causal=True)
+
+    def _qkv(self) -> list[np.ndarray]:
+        model = self.backend.architecture
+        qkv = project(self.weights.qkv, self.backend.normalized(self.weights.norm))
+        heads = qkv.reshape(len(qkv), -1, model.head_size)
+        queries, keys, values = np.split(heads, [model.heads, model.heads + model.kv_heads], 1)
+        return [self._rotate(queries), self._rotate(keys), values]
+
+    def _rotate(self, x: np.ndarray) -> np.ndarray:
+        backend = self.backend
+        if backend.architecture.positions != "rotary":
+            return x
+        table = rotary_table(backend.architecture, backend.context)[backend.positions, None]
+        (cos, sin), (first, second) = np.split(table, 2, -1), np.split(x, 2, -1)
+        return np.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+
+    def _attend(self, cache: np.ndarray, causal: bool) -> None:
+        model = self.backend.architecture
+        keys, values = cache.astype(np.float32).repeat(model.heads // model.kv_heads, 2)
+        scores = np.einsum("qhd,khd->hqk", self._qkv()[0], keys) * model.attention_scale
+        distance = np.arange(len(keys)) - self.backend.positions[:, None]
+        if self.weights.position_bias is not None:
+            reach = model.max_distance
+            scores += self.weights.position_bias[:, distance.clip(-reach, reach) + reach]
+        if causal:
+            scores[:, distance > 0] = -np.inf
+        shares = np.exp(scores - scores.max(-1, keepdims=True))
+        mixed = np.einsum("hqk,khd->qhd", shares / shares.sum(-1, keepdims=True), values)
+        self.backend.hidden += project(self.weights.output, mixed.reshape(len(mixed), -1))
+
+
+@dataclass
+class _FeedForward:
+    backend: ReferenceBackend
+    weights: FeedForwardWeights
+
+    def dense(self) -> None:
+        self._apply(np.ones(self.weights.gate.matrix.rows, bool), None)
+
+    def predict(self) -> None:
+        self.selected = np.ones(self.weights.gate.matrix.rows, bool)
+        if predictor := self.weights.predictor:
+            features = project(predictor.features, self.backend.normalized(self.weights.norm))
+            self.selected = project(predictor.scores, np.maximum(features, 0))[0] > 0
+
+    def sparse(self) -> None:
+        self._apply(self.selected, self.weights.gate_thresholds)
+
+    def activity(self) -> Activity:
+        return self.last_activity
+
+    def _apply(self, selected: np.ndarray, thresholds: np.ndarray | None) -> None:
+        weights, x = self.weights, self.backend.normalized(self.weights.norm)
+        activations = ACTIVATIONS[self.backend.architecture.activation](project(weights.gate, x))
+        kept = selected if thresholds is None else selected & (np.abs(activations[0]) > thresholds)
+        if weights.up:
+            activations = activations * project(weights.up, x)
+        activations = activations * kept
+        output = activations @ weights.down.matrix.floats()
+        self.backend.hidden += _add_bias(output, weights.down.bias)
+        self.last_activity = Activity(selected, kept, activations[0])
+
+
+@dataclass
+class _Head:
+    backend: ReferenceBackend
+    norm: Norm
+    matrix: Matrix
+
+    def logits(self) -> np.ndarray:
+        logits = project(Linear(self.matrix), self.backend.normalized(self.norm)[-1:])[0]
+        return logits * self.backend.architecture.logit_scale

@@ -1,0 +1,72 @@
+"""Choosing the next token from logits."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .errors import HotcoldError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """Greedy by default. The settings apply in the order in which they are listed."""
+
+    repeat_penalty: float = 1.0
+    repeat_last_n: int = 64
+    temperature: float = 0.0
+    top_k: int = 0  # no limit
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, valid, expected in (
+            ("repeat_penalty", 0 < self.repeat_penalty < math.inf, "a number above 0"),
+            ("repeat_last_n", self.repeat_last_n >= 0, "0 or more"),
+            ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
+            ("top_k", self.top_k >= 0, "0 (no limit) or more"),
+            ("top_p", 0 <= self.top_p <= 1, "a number from 0 to 1"),
+            ("min_p", 0 <= self.min_p <= 1, "a number from 0 to 1"),
+            ("seed", self.seed is None or self.seed >= 0, "0 or more"),
+        ):
+            if not valid:
+                raise HotcoldError(f"{name} cannot be {getattr(self, name)}. Give {expected}.")
+
+
+def candidates(
+    logits: np.ndarray, history: Sequence[int], settings: Sampling
+) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens that may come next, and their probabilities."""
+    if settings.repeat_penalty != 1 and settings.repeat_last_n:
+        logits, seen = logits.copy(), list(set(history[-settings.repeat_last_n :]))
+        logits[seen] *= settings.repeat_penalty ** -np.sign(logits[seen])
+    if settings.temperature == 0:
+        return logits.argmax(keepdims=True), np.ones(1)
+
+    if 0 < settings.top_k < len(logits):
+        tokens = np.argpartition(logits, -settings.top_k)[-settings.top_k :]
+    else:
+        tokens = np.arange(len(logits))
+    scores = logits[tokens].astype(np.float64)
+    weights = np.exp((scores - scores.max()) / settings.temperature)  # the best token's is 1
+    allowed = settings.top_p * weights.sum()
+
+    # Neither filter can keep a token under this floor, and most tokens are: less to sort.
+    floor = max(settings.min_p, (weights.sum() - allowed) / len(weights))
+    keep = np.flatnonzero(weights >= min(floor, 1))
+    if settings.top_p < 1:
+        keep = keep[np.argsort(-weights[keep], kind="stable")]
+        keep = keep[: 1 + np.searchsorted(weights[keep].cumsum(), allowed)]
+    return tokens[keep], weights[keep] / weights[keep].sum()
+
+
+class Sampler:
+    def __init__(self, settings: Sampling) -> None:
+        self.settings = settings
+        self.random = np.random.default_rng(settings.seed)
+
+    def choose(self, logits: np.ndarray, history: Sequence[int]) -> int:
+        tokens, probabilities = candidates(logits, history, self.settings)
+        return int(tokens[0] if len(tokens) == 1 else self.random.choice(tokens, p=probabilities))

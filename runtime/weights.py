@@ -1,0 +1,154 @@
+"""A model's weights, arranged as the backends take them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .architecture import SEGMENT, SHARED, Architecture
+from .formats import Format, decode, encode
+
+
+@dataclass(frozen=True)
+class Matrix:
+    data: np.ndarray  # bytes [rows, row_bytes]; rows need not be adjacent
+    format: Format
+    width: int
+
+    @staticmethod
+    def of(weights: np.ndarray, format: Format) -> Matrix:
+        return Matrix(encode(weights, format), format, weights.shape[1])
+
+    @property
+    def rows(self) -> int:
+        return self.data.shape[0]
+
+    @property
+    def row_bytes(self) -> int:
+        return self.data.shape[1]
+
+    def floats(self, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        return decode(self.data[rows], self.format, self.width)
+
+
+Tensors = dict[str, Matrix | np.ndarray]
+
+
+@dataclass(frozen=True)
+class Linear:
+    matrix: Matrix
+    bias: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Norm:
+    gain: np.ndarray
+    bias: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class AttentionWeights:
+    norm: Norm
+    qkv: Linear
+    output: Linear
+    position_bias: np.ndarray | None = None  # [heads, key position - query position]
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """Selects the neurons for which scores(relu(features(x))) is positive."""
+
+    features: Linear
+    scores: Linear
+
+
+@dataclass(frozen=True)
+class FeedForwardWeights:
+    norm: Norm
+    gate: Linear
+    up: Linear | None
+    down: Linear  # transposed: a row per neuron
+    predictor: Predictor | None = None
+    # A neuron whose activation is no larger in magnitude skips its up and down rows.
+    gate_thresholds: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class LayerWeights:
+    attention: AttentionWeights
+    cross_attention: AttentionWeights | None
+    ffn: FeedForwardWeights
+
+
+@dataclass(frozen=True)
+class ModelWeights:
+    embedding: Matrix
+    positions: np.ndarray | None
+    encoder: list[LayerWeights]
+    encoder_norm: Norm | None
+    decoder: list[LayerWeights]
+    decoder_norm: Norm
+    head: Matrix
+
+
+def arrange(architecture: Architecture, parts: dict[str, Tensors]) -> ModelWeights:
+    shared = _Part(parts[SHARED])
+
+    def stack(name: str, layers: list[str]) -> list[LayerWeights]:
+        position_bias = shared.array(f"{name}.position_bias")
+        return [_Part(parts[layer]).layer(position_bias) for layer in layers]
+
+    return ModelWeights(
+        embedding=shared.linear("embedding").matrix,
+        positions=shared.array("positions"),
+        encoder=stack("encoder", architecture.encoder_parts),
+        encoder_norm=shared.norm("encoder.norm") if architecture.has_encoder else None,
+        decoder=stack("decoder", architecture.decoder_parts),
+        decoder_norm=shared.norm("decoder.norm"),
+        head=shared.linear("embedding" if architecture.tied_head else "head").matrix,
+    )
+
+
+class _Part:
+    def __init__(self, tensors: Tensors) -> None:
+        self.tensors = tensors
+
+    def has(self, linear: str) -> bool:
+        return f"{linear}.weight" in self.tensors
+
+    def array(self, name: str) -> np.ndarray | None:
+        tensor = self.tensors.get(name)
+        assert not isinstance(tensor, Matrix)
+        return tensor
+
+    def linear(self, name: str) -> Linear:
+        matrix = self.tensors[f"{name}.weight"]
+        assert isinstance(matrix, Matrix)
+        return Linear(matrix, self.array(f"{name}.bias"))
+
+    def norm(self, name: str) -> Norm:
+        gain = self.array(f"{name}.gain")
+        assert gain is not None
+        return Norm(gain, self.array(f"{name}.bias"))
+
+    def attention(self, name: str, position_bias: np.ndarray | None = None) -> AttentionWeights:
+        qkv, output = self.linear(f"{name}.qkv"), self.linear(f"{name}.output")
+        return AttentionWeights(self.norm(f"{name}.norm"), qkv, output, position_bias)
+
+    def predictor(self, name: str) -> Predictor | None:
+        if not self.has(f"{name}.scores"):
+            return None
+        return Predictor(self.linear(f"{name}.features"), self.linear(f"{name}.scores"))
+
+    def layer(self, position_bias: np.ndarray | None) -> LayerWeights:
+        ffn = FeedForwardWeights(
+            norm=self.norm("ffn.norm"),
+            gate=self.linear(f"{SEGMENT}.gate"),
+            up=self.linear(f"{SEGMENT}.up") if self.has(f"{SEGMENT}.up") else None,
+            down=self.linear(f"{SEGMENT}.down"),
+            predictor=self.predictor(f"{SEGMENT}.predictor"),
+            gate_thresholds=self.array(f"{SEGMENT}.gate_thresholds"),
+        )
+        cross = self.attention("cross_attention") if self.has("cross_attention.qkv") else None
+        return LayerWeights(self.attention("attention", position_bias), cross, ffn)

@@ -1,0 +1,142 @@
+"""The cost model: the bytes that a choice takes and the time that it costs for each token."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import TypeVar
+
+import numpy as np
+from msgspec import Struct
+
+from .hardware import Hardware
+
+# Jumping to a row that does not follow the last one costs as much as reading this many bytes.
+JUMP_BYTES = 400
+
+Share = TypeVar("Share", float, np.ndarray)
+
+
+def read_cost(frequency: Share, row_bytes: float) -> Share:
+    """The time, counted in streamed bytes, for a row that is read for this share of tokens."""
+    return frequency * (row_bytes + JUMP_BYTES * (1 - frequency))
+
+
+@dataclass(frozen=True)
+class Segment:
+    """FFN neurons, hottest first."""
+
+    selected: np.ndarray  # how often each one's gate row is read
+    kept: np.ndarray  # how often its other rows are
+    row_bytes: int
+    other_rows: int  # down, and up if the FFN is gated
+
+    @property
+    def neurons(self) -> int:
+        return len(self.selected)
+
+    @cached_property
+    def gate_costs(self) -> np.ndarray:
+        """Entry n is the cost of the first n neurons."""
+        return np.append(0.0, read_cost(self.selected.astype(float), self.row_bytes).cumsum())
+
+    @cached_property
+    def other_costs(self) -> np.ndarray:
+        costs = self.other_rows * read_cost(self.kept.astype(float), self.row_bytes)
+        return np.append(0.0, costs.cumsum())
+
+
+@dataclass(frozen=True)
+class Step:
+    """A layer, the head or an encoder: dense parts that stay together, and any FFN segments."""
+
+    name: str
+    vram_bytes: int  # of the dense parts, if they are on the GPU
+    ram_bytes: int  # if they are not
+    read_bytes: float
+    segments: tuple[Segment, ...] = ()
+
+
+@dataclass(frozen=True)
+class Problem:
+    steps: list[Step]
+    host_bytes: int  # always in RAM
+    scratch_bytes: int  # on each device in use
+    hardware: Hardware
+
+    @property
+    def gpu_overhead(self) -> int:
+        return self.hardware.reserve_bytes + self.scratch_bytes
+
+
+class Cut(Struct, frozen=True, forbid_unknown_fields=True):
+    """The GPU holds a segment's first `neurons` whole, and its first `gate_rows` gate rows."""
+
+    neurons: int
+    gate_rows: int
+
+
+class Choice(Struct, frozen=True, forbid_unknown_fields=True):
+    dense_on_gpu: bool
+    cuts: tuple[Cut, ...] = ()
+
+
+@dataclass(frozen=True)
+class Cost:
+    vram_bytes: int
+    ram_bytes: int
+    seconds: float
+
+
+def step_cost(step: Step, choice: Choice, hardware: Hardware) -> Cost:
+    gpu, cpu = hardware.gpu_bytes_per_second, hardware.cpu_bytes_per_second
+    vram, ram = (step.vram_bytes, 0) if choice.dense_on_gpu else (0, step.ram_bytes)
+    seconds = hardware.layer_seconds + step.read_bytes / (gpu if choice.dense_on_gpu else cpu)
+    uses_other_device = False
+    for segment, cut in zip(step.segments, choice.cuts, strict=True):
+        gpu_rows = cut.gate_rows + cut.neurons * segment.other_rows
+        cpu_rows = segment.neurons * (1 + segment.other_rows) - gpu_rows
+        vram += gpu_rows * segment.row_bytes
+        ram += cpu_rows * segment.row_bytes
+        uses_other_device |= bool(cpu_rows if choice.dense_on_gpu else gpu_rows)
+
+        gate, other = (
+            (costs[count] / gpu, (costs[-1] - costs[count]) / cpu)
+            for costs, count in (
+                (segment.gate_costs, cut.gate_rows),
+                (segment.other_costs, cut.neurons),
+            )
+        )
+        if cut.gate_rows == cut.neurons:  # the two sides work at once
+            seconds += max(gate[0] + other[0], gate[1] + other[1])
+        else:  # the CPU's up and down rows wait for gates from the GPU
+            seconds += max(gate) + max(other)
+    return Cost(vram, ram, float(seconds + uses_other_device * hardware.sync_seconds))
+
+
+def handover_seconds(hardware: Hardware) -> float:
+    """Between successive steps on different devices: one way."""
+    return hardware.sync_seconds / 2
+
+
+def total_cost(problem: Problem, choices: list[Choice]) -> Cost:
+    pairs = zip(problem.steps, choices, strict=True)
+    costs = [step_cost(step, choice, problem.hardware) for step, choice in pairs]
+    vram = sum(cost.vram_bytes for cost in costs)
+    handovers = sum(a.dense_on_gpu != b.dense_on_gpu for a, b in pairwise(choices))
+    return Cost(
+        vram_bytes=vram + problem.gpu_overhead if vram else 0,
+        ram_bytes=problem.host_bytes + problem.scratch_bytes + sum(c.ram_bytes for c in costs),
+        seconds=sum(c.seconds for c in costs) + handovers * handover_seconds(problem.hardware),
+    )
+
+
+def whole_on(step: Step, gpu: bool) -> Choice:
+    counts = (segment.neurons if gpu else 0 for segment in step.segments)
+    return Choice(gpu, tuple(Cut(count, count) for count in counts))
+
+
+def gpu_share(step: Step, choice: Choice) -> float:
+    """How much of the step's expected FFN reading the GPU does."""
+    pairs = list(zip(step.segments, choice.cuts, strict=True))
+    on_gpu = sum(s.gate_costs[cut.gate_rows] + s.other_costs[cut.neurons] for s, cut in pairs)
+    return float(on_gpu / (sum(s.gate_costs[-1] + s.other_costs[-1] for s, _ in pairs) or 1))

@@ -1,0 +1,44 @@
+"""The machines that a placement can be planned for."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+MIB, GIB = 2**20, 2**30
+
+Rate = Annotated[float, Meta(ge=1e6, le=1e15)]
+Seconds = Annotated[float, Meta(ge=0, le=1)]
+Bytes = Annotated[int, Meta(ge=0)]
+
+
+class Hardware(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    name: str = "custom"
+    vram_bytes: Bytes
+    gpu_bytes_per_second: Rate  # what decoding reaches, not the peak
+    cpu_bytes_per_second: Rate
+    sync_seconds: Seconds = 30e-6  # sending a hidden state to the other device and back
+    layer_seconds: Seconds = 30e-6  # norms, launches and the like, on either device
+    reserve_bytes: Bytes = 300 * MIB  # the CUDA context
+
+
+def _from_peaks(name: str, vram_gib: int, gpu_gb_per_s: float, ram_gb_per_s: float) -> Hardware:
+    return Hardware(
+        name=name,
+        vram_bytes=vram_gib * GIB,
+        gpu_bytes_per_second=0.8 * gpu_gb_per_s * 1e9,
+        cpu_bytes_per_second=0.7 * ram_gb_per_s * 1e9,
+    )
+
+
+# Each card's published peak, with the dual-channel memory of a PC of its time.
+PROFILES = {
+    profile.name: profile
+    for profile in (
+        _from_peaks("rtx4090", 24, 1008, 67.2),
+        _from_peaks("rtx3090", 24, 936, 51.2),
+        _from_peaks("rtx3060", 12, 360, 51.2),
+        _from_peaks("rtx2080ti", 11, 616, 38.4),
+        _from_peaks("rtx4060-laptop", 8, 256, 76.8),
+    )
+}
+DEFAULT_PROFILE = "rtx3060"
