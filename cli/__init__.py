@@ -1,0 +1,1 @@
+"""Thin commands: parse, call, print. Slow imports happen inside a command."""

@@ -1,0 +1,1 @@
+"""Calibration text, and the files that traces are kept in."""

@@ -1,7 +1,7 @@
 """Turn a `--data` source (a file, a folder or a hub dataset) into a stream of documents."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -9,7 +9,9 @@ from ..runtime.errors import HotcoldError, first_line
 from .local_files import SUPPORTED, UNSUPPORTED, check_file, kind_of, read_file
 from .records import Document, Message, NoTextError, documents
 
-__all__ = ["Document", "Message", "check_source", "read_source"]
+__all__ = ["Document", "Message", "Sources", "check_source", "checked_sources", "read_source"]
+
+Sources = str | Path | Sequence[str | Path]
 
 HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<config>[^:]*)(:(?P<split>[^:]*))?)?")
 
@@ -28,6 +30,13 @@ def check_source(source: str) -> None:
             check_file(path)
         elif not any(_readable_files(path)):
             raise HotcoldError("nothing readable in the folder; add text, JSON, CSV or Parquet")
+
+
+def checked_sources(data: Sources) -> list[str]:
+    sources = [str(source) for source in ([data] if isinstance(data, str | Path) else data)]
+    for source in sources:
+        check_source(source)
+    return sources
 
 
 def read_source(source: str) -> Iterator[Document]:

@@ -1,0 +1,1 @@
+"""Fitting, sizing and thresholding what selects neurons."""

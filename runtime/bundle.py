@@ -33,7 +33,7 @@ class Bundle:
         if not is_bundle(self.folder):
             raise HotcoldError(
                 f"{self.folder} is not a bundle: it has no {MANIFEST}. "
-                "Make one with `hotcold prepare MODEL -o BUNDLE` or `hotcold bundle WORK -o BUNDLE`."
+                "Make one with `hotcold prepare` or `hotcold bundle`."
             )
         self.manifest = read_json(self.folder / MANIFEST, Manifest, BUNDLE_VERSION, REMEDY)
         self.architecture = self.manifest.architecture

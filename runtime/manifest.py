@@ -17,7 +17,7 @@ Token = Annotated[int, Meta(ge=0)]
 class TextSettings(Record, frozen=True, kw_only=True):
     end_tokens: tuple[Token, ...]
     start_token: Token = 0  # what the decoder starts from, if there is an encoder
-    special_tokens: dict[str, str] = {}  # for the chat template
+    special_tokens: dict[str, str]  # for the chat template
     task_prefixes: tuple[str, ...] = ()
 
 
@@ -59,7 +59,7 @@ class FloatComparison(Record, frozen=True, kw_only=True):
 class File(Record, frozen=True, kw_only=True):
     bytes: int
     sha256: str
-    formats: dict[str, Format] = {}  # of its matrices
+    formats: dict[str, Format]  # of its matrices
 
 
 class Manifest(Record, frozen=True, kw_only=True):

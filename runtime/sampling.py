@@ -43,7 +43,7 @@ def candidates(
         logits, seen = logits.copy(), list(set(history[-settings.repeat_last_n :]))
         logits[seen] *= settings.repeat_penalty ** -np.sign(logits[seen])
     if settings.temperature == 0:
-        return logits.argmax(keepdims=True), np.ones(1)
+        return np.array([logits.argmax()]), np.ones(1)
 
     if 0 < settings.top_k < len(logits):
         tokens = np.argpartition(logits, -settings.top_k)[-settings.top_k :]

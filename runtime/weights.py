@@ -40,6 +40,10 @@ class Linear:
     matrix: Matrix
     bias: np.ndarray | None = None
 
+    @property
+    def bytes(self) -> int:
+        return self.matrix.data.nbytes + (0 if self.bias is None else self.bias.nbytes)
+
 
 @dataclass(frozen=True)
 class Norm:
@@ -62,6 +66,10 @@ class Predictor:
     features: Linear
     scores: Linear
 
+    @property
+    def bytes(self) -> int:
+        return self.features.bytes + self.scores.bytes
+
 
 @dataclass(frozen=True)
 class FeedForwardWeights:
@@ -72,6 +80,16 @@ class FeedForwardWeights:
     predictor: Predictor | None = None
     # A neuron whose activation is no larger in magnitude skips its up and down rows.
     gate_thresholds: np.ndarray | None = None
+
+    @property
+    def dense_bytes(self) -> int:
+        return sum(m.matrix.data.nbytes for m in (self.gate, self.up, self.down) if m)
+
+    def bytes_read(self, selected: int, kept: int) -> int:
+        """For one token in the sparse path, the predictor included."""
+        rows = selected * self.gate.matrix.row_bytes
+        rows += kept * sum(m.matrix.row_bytes for m in (self.up, self.down) if m)
+        return rows + (self.predictor.bytes if self.predictor else 0)
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,15 @@ from msgspec import Struct
 
 from .hardware import Hardware
 
-# Jumping to a row that does not follow the last one costs as much as reading this many bytes.
-JUMP_BYTES = 400
+# A row that does not follow the last one read takes this much longer.
+JUMP_PENALTY = 0.5
 
 Share = TypeVar("Share", float, np.ndarray)
 
 
 def read_cost(frequency: Share, row_bytes: float) -> Share:
     """The time, counted in streamed bytes, for a row that is read for this share of tokens."""
-    return frequency * (row_bytes + JUMP_BYTES * (1 - frequency))
+    return frequency * row_bytes * (1 + JUMP_PENALTY * (1 - frequency))
 
 
 @dataclass(frozen=True)

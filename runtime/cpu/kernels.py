@@ -13,7 +13,7 @@ from .native import WORDS, Native, words_of
 from .rows import RowKernels, store_halves
 from .simd import Code, Value
 
-_PLAIN = {"pack_input": pack_input, "store_halves": store_halves}
+_PLAIN: dict[str, Any] = {"pack_input": pack_input, "store_halves": store_halves}
 
 
 @intrinsic(prefer_literal=True)

@@ -1,0 +1,76 @@
+MODEL ?= google-t5/t5-small
+PYTHON ?= python3
+BUNDLE ?= out/$(notdir $(MODEL:/=))
+WORK ?= $(BUNDLE).work
+PROMPT ?= translate English to German: The weather is lovely today.
+
+# Values reach the shell as variables, so that quotes and spaces in them stay text.
+override PROMPT := $(value PROMPT)
+export MODEL DATA VRAM WEIGHTS BUNDLE WORK PROMPT
+
+BIN := .venv/bin
+READY := .venv/.ready
+HOTCOLD := $(BIN)/hotcold
+WITH_DATA := $(if $(DATA),--data "$$DATA")
+WITH_BUDGET := $(if $(VRAM),--vram-budget "$$VRAM") $(if $(WEIGHTS),--weights "$$WEIGHTS")
+
+.PHONY: help setup demo prepare trace train solve bundle run eval inspect test lint
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-8s %s\n", $$1, $$2}' Makefile
+	@echo
+	@echo '  MODEL    a hub name or a folder (google-t5/t5-small)'
+	@echo '  DATA     a file, folder or hub dataset (built-in text; eval needs one)'
+	@echo '  VRAM     a budget such as 8GiB'
+	@echo '  WEIGHTS  f16, q8_0 or q4_0'
+	@echo '  PROMPT   the text for run'
+	@echo '  BUNDLE   where the bundle goes (out/NAME); WORK, its stages (BUNDLE.work)'
+	@echo '  ARGS     more options for the command'
+
+setup: $(READY) ## Create .venv with the tested versions
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(READY) ## Prepare MODEL, run it, and show its quality, speed and placement
+	$(HOTCOLD) demo "$$MODEL" -o "$$BUNDLE" $(WITH_DATA) $(WITH_BUDGET) $(ARGS)
+
+prepare: $(READY) ## Trace, train, solve and bundle
+	$(HOTCOLD) prepare "$$MODEL" -o "$$BUNDLE" -w "$$WORK" $(WITH_DATA) $(WITH_BUDGET) $(ARGS)
+
+trace: $(READY) ## Record which neurons fire on DATA
+	$(HOTCOLD) trace "$$MODEL" -w "$$WORK" $(WITH_DATA) $(ARGS)
+
+train: $(READY) ## Fit predictors and thresholds
+	$(HOTCOLD) train "$$WORK" $(ARGS)
+
+solve: $(READY) ## Place the model within VRAM, as WEIGHTS
+	$(HOTCOLD) solve "$$WORK" $(WITH_BUDGET) $(ARGS)
+
+bundle: $(READY) ## Write the bundle, solving again first if VRAM or WEIGHTS is given
+	$(if $(VRAM)$(WEIGHTS),$(HOTCOLD) solve "$$WORK" $(WITH_BUDGET))
+	$(HOTCOLD) bundle "$$WORK" -o "$$BUNDLE" $(ARGS)
+
+run: $(READY) ## Continue PROMPT
+	$(HOTCOLD) generate "$$BUNDLE" -p "$$PROMPT" $(ARGS)
+
+eval: $(READY) ## Score sparse against dense on DATA
+	$(if $(DATA),,$(error Give the text to score, as in: make eval DATA=test.txt))
+	$(HOTCOLD) eval "$$BUNDLE" $(WITH_DATA) $(ARGS)
+
+inspect: $(READY) ## Describe the bundle
+	$(HOTCOLD) inspect "$$BUNDLE" $(ARGS)
+
+test: $(READY) ## Run the tests
+	$(BIN)/python -m pytest -q $(ARGS)
+
+# mypy cannot follow the mapping of folders to `hotcold.*`, so it gets a tree of links.
+lint: $(READY) ## Run ruff and mypy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typing && mkdir -p build/typing/hotcold
+	for folder in cli pipeline predictors data runtime solver; do \
+		ln -s ../../../$$folder build/typing/hotcold/; done
+	MYPYPATH=build/typing $(BIN)/mypy -p hotcold

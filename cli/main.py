@@ -1,0 +1,53 @@
+"""The `hotcold` command."""
+
+import io
+import os
+import sys
+from importlib import metadata
+from typing import Annotated, NoReturn
+
+import typer
+
+from ..runtime.errors import HotcoldError
+from . import demo, running, stages
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (demo.demo, stages.prepare, stages.trace, stages.train, stages.solve, stages.bundle):
+    app.command()(command)
+app.command()(running.generate)
+app.command("eval")(running.evaluate)
+app.command()(running.inspect)
+
+
+@app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+def hotcold(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Run language models fast by reading only the neurons that fire."""
+    if context.invoked_subcommand is None:
+        print(metadata.version("hotcold") if version else context.get_help())
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    print("hotcold:", *message.splitlines(), file=sys.stderr)
+    sys.exit(status)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # Windows gives pipes a legacy code page
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        sys.exit(app(prog_name="hotcold", standalone_mode=False))
+    except HotcoldError as error:
+        _fail(str(error))
+    except OSError as error:
+        where = f": {error.filename}" if error.filename else ""
+        _fail(f"{error.strerror or error}{where}. Check the path, its permissions and free space.")
+    except MemoryError:
+        _fail("Out of memory. Close other programs, or shorten the context with -c.")
+    except typer.TyperException as error:
+        _fail(f"{error.format_message()} See --help.", status=2)

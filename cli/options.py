@@ -1,0 +1,46 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Model = Annotated[str, Argument(help="A name on the Hugging Face hub, or a checkpoint's folder.")]
+BundleFolder = Annotated[Path, Argument(metavar="BUNDLE", help="A bundle's folder.")]
+WorkFolder = Annotated[Path, Argument(metavar="WORK", help="The folder that `trace` filled.")]
+Output = Annotated[Path, Option("-o", "--output", help="The folder to write the bundle to.")]
+
+Data = Annotated[
+    list[str] | None,
+    Option(help="A file, folder or hub dataset; repeat to mix several. Default: built-in text."),
+]
+Tokens = Annotated[
+    int | None, Option(help="Calibration tokens. Default: 16,000, or 64,000 of --data on a GPU.")
+]
+Device = Annotated[str, Option(help="Where torch computes: auto, cpu, cuda, cuda:1 and so on.")]
+MaxKl = Annotated[
+    float | None,
+    Option(help="The KL from the dense model to stay within. Default: 0.01 for ReLU, else 0.05."),
+]
+
+VramBudget = Annotated[
+    str | None,
+    Option(help="Such as 8GiB; a bare number is GiB. Default: 0, or 90% of --hardware's card."),
+]
+RamBudget = Annotated[str | None, Option(help="Such as 16GiB. Default: no limit.")]
+Hardware = Annotated[
+    str | None,
+    Option(help="rtx4090, rtx3090, rtx3060 (default), rtx2080ti, rtx4060-laptop, or a JSON file."),
+]
+Weights = Annotated[
+    str | None, Option(help="f16, q8_0 or q4_0. Default: q8_0 under 1B parameters, else q4_0.")
+]
+Context = Annotated[
+    int | None, Option("-c", "--context", help="Tokens in the KV cache. Default: at most 4,096.")
+]
+Slots = Annotated[int, Option(help="How many sequences' KV caches to plan for.")]
+
+Threads = Annotated[
+    int | None, Option("-t", "--threads", help="Default: one for each physical core.")
+]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]

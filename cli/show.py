@@ -1,0 +1,127 @@
+"""Results as text and tables, on stdout."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ..runtime.planning import show_size
+
+if TYPE_CHECKING:
+    from ..pipeline.evaluation import Evaluation
+    from ..pipeline.preparing import Prepared
+    from ..pipeline.work import Traced, Trained
+    from ..runtime.architecture import Architecture
+    from ..runtime.manifest import Manifest, Selector
+
+
+def as_json(value: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value)).decode())
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    grid = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        grid.add_row(*map(str, row))
+    width = None if sys.stdout.isatty() else 120
+    Console(width=width, markup=False, highlight=False, emoji=False).print(grid)
+
+
+def _layer_row(index: int, selector: Selector, *shares: float) -> tuple[object, ...]:
+    name = f"predicted, width {selector.width}" if selector.width else selector.kind
+    return (index, name, *(f"{share:.1%}" for share in shares))
+
+
+def traced(result: Traced) -> None:
+    firing = sum(result.firing) / len(result.firing)
+    print(f"Traced {result.tokens:,} tokens. On average {firing:.1%} of the neurons fire.")
+
+
+def trained(result: Trained) -> None:
+    rows = (
+        _layer_row(index, layer.selector, layer.selected, layer.kept, layer.recall, layer.time)
+        for index, layer in enumerate(result.layers)
+    )
+    table(("Layer", "Selector", "Selected", "Kept", "Recall", "Est. FFN time"), rows)
+    print(
+        f"KL from the dense model: {result.kl:.4f} on the tuning text (budget {result.max_kl:g})."
+    )
+    if min(layer.time for layer in result.layers) > 0.8:
+        print("Little of this model can be skipped within that budget: expect about dense speed.")
+
+
+def placement(plan: dict[str, Any]) -> None:
+    def row(step: dict[str, Any]) -> tuple[str, ...]:
+        neurons = f"{step['gpu_neurons']:,}/{step['neurons']:,}"
+        if extra := step["gpu_gate_rows"] - step["gpu_neurons"]:
+            neurons += f" +{extra:,} gates"
+        ffn = (neurons, f"{step['gpu_share']:.0%}") if step["neurons"] else ("", "")
+        where = step["dense_parts"].upper()
+        return (step["name"], where, *ffn, show_size(step["vram_bytes"]), step["why"])
+
+    estimate = f"Estimated, not measured: {plan['estimated_tokens_per_second']:,.0f} tokens/s"
+    print(
+        f"Placement for {plan['weights']} weights, a context of {plan['context']:,} and "
+        f"{show_size(plan['vram_budget'])} of VRAM ({plan['hardware']} profile):"
+    )
+    headings = ("Part", "Dense parts", "GPU neurons", "GPU's FFN work", "VRAM", "Why")
+    table(headings, map(row, plan["steps"]))
+    reserve = f"{show_size(plan['vram_overhead_bytes'])} for the CUDA reserve and scratch"
+    ram = f"RAM {show_size(plan['ram_bytes'])}"
+    if plan["vram_bytes"]:
+        print(f"VRAM {show_size(plan['vram_bytes'])}, with {reserve}. {ram}.")
+        print(f"{estimate}, against {plan['estimated_cpu_tokens_per_second']:,.0f} with no GPU.")
+    else:
+        cause = f" Using a GPU at all takes {reserve}." if plan["vram_budget"] else ""
+        print(f"No VRAM. {ram}.{cause}")
+        print(f"{estimate} on that profile's CPU.")
+    if not plan["optimal"]:
+        print("The solver ran out of time: this placement fits, but may not be the fastest.")
+    print("There is no CUDA backend yet, so the bundle runs wholly on the CPU.")
+
+
+def bundled(manifest: Manifest, folder: object) -> None:
+    size = show_size(sum(file.bytes for file in manifest.files.values()))
+    print(f"Bundle {folder}: {manifest.model}, {manifest.weights}, {size}.")
+    if measured := manifest.against_float:
+        print(
+            f"Total KL from the float model, quantisation included: {measured.kl:.4f} "
+            f"(top-1 agreement {measured.top1_agreement:.1%}, {measured.tokens:,} held-out tokens)."
+        )
+
+
+def layers(model: Architecture, facts: list[dict[str, Any]]) -> None:
+    encoder = f"{model.encoder_layers} dense encoder layers and " if model.has_encoder else ""
+    print(
+        f"{model.parameters / 1e6:,.0f}M parameters: {encoder}{model.layers} layers of width "
+        f"{model.hidden:,}, each with {model.neurons:,} {model.activation} neurons.\n"
+    )
+    rows = (_layer_row(index, *layer.values()) for index, layer in enumerate(facts))
+    table(("Layer", "Selector", "Selected", "Kept"), rows)
+
+
+def prepared(result: Prepared) -> None:
+    traced(result.traced)
+    print()
+    trained(result.trained)
+    print()
+    placement(result.placement)
+    print()
+    bundled(result.manifest, result.bundle)
+
+
+def evaluation(result: Evaluation) -> None:
+    rows = (
+        ("Perplexity", f"{result.perplexity:.3f} (dense {result.dense_perplexity:.3f})"),
+        ("KL", f"{result.kl:.4f}"),
+        ("Top-1 agreement", f"{result.top1_agreement:.1%}"),
+        ("Recall", f"{result.recall:.1%}"),
+        ("FFN bytes read", f"{result.ffn_bytes_share:.1%}, predictors included"),
+    )
+    table(("Sparse against dense", f"{result.tokens:,} tokens"), rows)

@@ -1,0 +1,110 @@
+"""The commands that make a bundle."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from .. import pipeline
+from . import options, show
+
+
+def prepare(
+    model: options.Model,
+    output: options.Output,
+    work: Annotated[
+        Path | None, Option("-w", "--work", help="Where to keep the stages. Default: BUNDLE.work")
+    ] = None,
+    data: options.Data = None,
+    tokens: options.Tokens = None,
+    max_kl: options.MaxKl = None,
+    vram_budget: options.VramBudget = None,
+    ram_budget: options.RamBudget = None,
+    hardware: options.Hardware = None,
+    weights: options.Weights = None,
+    context: options.Context = None,
+    slots: options.Slots = 1,
+    device: options.Device = "auto",
+    json: options.Json = False,
+) -> None:
+    """Make a bundle from a checkpoint: trace, train, solve and bundle."""
+    result = pipeline.prepare(
+        model,
+        output,
+        work=work,
+        data=data or (),
+        tokens=tokens,
+        max_kl=max_kl,
+        vram_budget=vram_budget,
+        ram_budget=ram_budget,
+        hardware=hardware,
+        weights=weights,
+        context=context,
+        slots=slots,
+        device=device,
+    )
+    if json:
+        stages = {"trace": result.traced, "train": result.trained, "solve": result.placement}
+        folders = {"bundle": str(result.bundle), "work": str(result.work)}
+        return show.as_json(folders | stages | {"against_float": result.manifest.against_float})
+    show.prepared(result)
+
+
+def trace(
+    model: options.Model,
+    work: Annotated[Path, Option("-w", "--work", help="The folder to keep the stages in.")],
+    data: options.Data = None,
+    tokens: options.Tokens = None,
+    device: options.Device = "auto",
+    json: options.Json = False,
+) -> None:
+    """Record which neurons fire on calibration text."""
+    result = pipeline.trace(model, work, data=data or (), tokens=tokens, device=device)
+    (show.as_json if json else show.traced)(result)
+
+
+def train(
+    work: options.WorkFolder,
+    max_kl: options.MaxKl = None,
+    device: options.Device = "auto",
+    json: options.Json = False,
+) -> None:
+    """Fit each layer's predictor and thresholds to a quality budget."""
+    (show.as_json if json else show.trained)(pipeline.train(work, max_kl=max_kl, device=device))
+
+
+def solve(
+    folder: Annotated[Path, Argument(metavar="WORK|BUNDLE", help="Where to store the placement.")],
+    vram_budget: options.VramBudget = None,
+    ram_budget: options.RamBudget = None,
+    hardware: options.Hardware = None,
+    weights: options.Weights = None,
+    context: options.Context = None,
+    slots: options.Slots = 1,
+    json: options.Json = False,
+) -> None:
+    """Decide what goes in VRAM, for the least time per token."""
+    plan = pipeline.solve(
+        folder,
+        vram_budget=vram_budget,
+        ram_budget=ram_budget,
+        hardware=hardware,
+        weights=weights,
+        context=context,
+        slots=slots,
+    )
+    (show.as_json if json else show.placement)(plan)
+
+
+def bundle(
+    work: options.WorkFolder,
+    output: options.Output,
+    device: options.Device = "auto",
+    json: options.Json = False,
+) -> None:
+    """Write the self-contained bundle, and measure its KL from the float model."""
+    manifest = pipeline.bundle(work, output, device=device)
+    if json:
+        facts = {"bundle": str(output), "weights": manifest.weights}
+        return show.as_json(facts | {"against_float": manifest.against_float})
+    show.bundled(manifest, output)

@@ -1,0 +1,18 @@
+"""The default calibration text: model-written prose, chat, code, maths and other languages."""
+
+from pathlib import Path
+
+from .sources import Document, Message, read_source
+
+_FOLDER = Path(__file__).parent / "text"
+_PROMPTS = _FOLDER / "prompts.jsonl"
+
+
+def builtin_documents() -> list[Document]:
+    files = sorted(set(_FOLDER.glob("*.jsonl")) - {_PROMPTS})
+    return [document for file in files for document in read_source(str(file))]
+
+
+def builtin_prompts() -> list[list[Message]]:
+    """Chats that end with a question, for the model to answer itself."""
+    return [chat for chat in read_source(str(_PROMPTS)) if isinstance(chat, list)]

@@ -1,0 +1,124 @@
+"""The Parquet files of a trace. See docs/formats.md."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..runtime.errors import HotcoldError, first_line
+from ..runtime.files import atomic
+
+TRACE_VERSION = 1
+SAMPLES, ACTIVATIONS, STATISTICS = "samples.parquet", "activations", "statistics.parquet"
+_VERSION_KEY = b"hotcold_trace_version"
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One sequence. Every token but the last is an input; the last is only a target."""
+
+    tokens: list[int]
+    prompt: int  # how many inputs are processed densely before scoring starts
+    source: list[int] = field(default_factory=list)  # for the encoder
+
+    @property
+    def inputs(self) -> list[int]:
+        return self.tokens[:-1]
+
+    @property
+    def targets(self) -> list[int]:
+        """What follows each scored input."""
+        return self.tokens[self.prompt + 1 :]
+
+    @property
+    def scored(self) -> int:
+        return len(self.targets)
+
+
+def _write(path: Path, table: pa.Table) -> None:
+    table = table.replace_schema_metadata({_VERSION_KEY: str(TRACE_VERSION)})
+    with atomic(path) as partial:
+        pq.write_table(table, partial, use_dictionary=False, write_page_checksum=True)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            version = int((file.schema_arrow.metadata or {})[_VERSION_KEY])
+            if version > TRACE_VERSION:
+                raise HotcoldError(f"{path} has trace version {version}. Upgrade hotcold.")
+            yield file
+    except (OSError, KeyError, ValueError, pa.ArrowException) as error:
+        raise HotcoldError(
+            f"{path} is damaged ({first_line(error)}). Delete the trace folder and trace again."
+        ) from None
+
+
+def write_samples(folder: Path, splits: dict[str, list[Sample]]) -> None:
+    tokens = pa.list_(pa.int32())
+    schema = pa.schema(
+        {"split": pa.string(), "tokens": tokens, "prompt": pa.int32(), "source": tokens}
+    )
+    rows = [{"split": name} | asdict(sample) for name in splits for sample in splits[name]]
+    _write(folder / SAMPLES, pa.Table.from_pylist(rows, schema))
+
+
+def read_samples(folder: Path, split: str) -> list[Sample]:
+    with _reading(folder / SAMPLES) as file:
+        return [Sample(**row) for row in file.read().to_pylist() if row.pop("split") == split]
+
+
+def shard_path(folder: Path, layer: int, shard: int) -> Path:
+    return folder / ACTIVATIONS / f"layer={layer}" / f"part-{shard:05}.parquet"
+
+
+def write_shard(
+    path: Path,
+    samples: np.ndarray,
+    positions: np.ndarray,
+    residuals: np.ndarray,
+    firing: np.ndarray | None,
+) -> None:
+    """A row for each token. Each has a scale, as some inputs are far beyond float16's range."""
+    scales = np.maximum(np.abs(residuals).max(1), 1e-20) / np.float32(2**14)
+    halves = (residuals / scales[:, None]).astype(np.float16)
+    columns = {
+        "sample": samples.astype(np.int32),
+        "position": positions.astype(np.int32),
+        "scale": scales,
+        "input": pa.FixedSizeListArray.from_arrays(halves.ravel(), residuals.shape[1]),
+    }
+    if firing is not None:
+        offsets = np.append(0, firing.sum(1).cumsum()).astype(np.int32)
+        columns["active"] = pa.ListArray.from_arrays(offsets, firing.nonzero()[1].astype(np.int32))
+    _write(path, pa.table(columns))
+
+
+def read_residuals(folder: Path, layer: int, shards: int, limit: int) -> np.ndarray:
+    """Up to `limit` FFN inputs, without position 0, which always runs densely."""
+    chunks, total = [], 0
+    for shard in range(shards):
+        with _reading(shard_path(folder, layer, shard)) as file:
+            table = file.read(["position", "scale", "input"])
+            halves = table["input"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
+            rows = halves * table["scale"].to_numpy()[:, None]
+            chunks.append(rows[table["position"].to_numpy() > 0])
+        if (total := total + len(chunks[-1])) >= limit:
+            break
+    return np.concatenate(chunks)[:limit]
+
+
+def write_statistics(folder: Path, means: np.ndarray) -> None:
+    """`means` is [layer, (fired, magnitude, square), neuron]."""
+    layers, _, neurons = means.shape
+    layer, neuron = np.indices((layers, neurons), np.int32)
+    names = ("frequency", "mean_magnitude", "mean_square")
+    columns = {name: means[:, i].ravel().astype(np.float32) for i, name in enumerate(names)}
+    _write(
+        folder / STATISTICS, pa.table({"layer": layer.ravel(), "neuron": neuron.ravel()} | columns)
+    )

@@ -1,0 +1,181 @@
+"""Reading a Hugging Face checkpoint one part at a time, under our tensor names."""
+
+import hashlib
+import re
+import zipfile
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+from safetensors import safe_open
+
+from ..runtime.architecture import SEGMENT, SHARED
+from ..runtime.errors import HotcoldError, first_line
+from ..runtime.files import write_bytes
+from ..runtime.manifest import CHAT_TEMPLATE, TOKENIZER, TextSettings
+from .download import TOKENIZER_FILES, find_model, has_tokenizer, read_settings, weight_files
+from .families import describe
+
+Tensors = dict[str, torch.Tensor]
+
+_TEXT_FILES = (*TOKENIZER_FILES, "merges.txt", "tokenizer_config.json", CHAT_TEMPLATE)
+_SAMPLES_PER_FILE, _SAMPLE_BYTES = 4096, 4096
+
+
+class _WeightFile:
+    """Reopened for each read, so that no pages stay mapped."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.names, _ = self.open()
+        except Exception as error:  # safetensors, pickle and torch share no base class
+            raise HotcoldError(
+                f"{path} is missing, damaged or holds more than tensors ({first_line(error)}). "
+                "Download it again."
+            ) from None
+
+    def open(self) -> tuple[list[str], Callable[[str], torch.Tensor]]:
+        if self.path.suffix == ".safetensors":
+            file = safe_open(self.path, "pt")
+            return list(file.keys()), file.get_tensor
+        mappable = zipfile.is_zipfile(self.path)
+        state = torch.load(self.path, map_location="cpu", weights_only=True, mmap=mappable)
+        return list(state), state.__getitem__
+
+
+class Checkpoint:
+    def __init__(self, model: str) -> None:
+        self.folder = find_model(model)
+        self.config = read_settings(self.folder / "config.json")
+        self._description = describe(self.config)
+        self._files = [_WeightFile(path) for path in weight_files(self.folder)]
+        if not self._files:
+            raise HotcoldError(
+                f"{model} has no model.safetensors or pytorch_model.bin. Download its weights."
+            )
+        self._stored = {
+            name.removeprefix("model."): (file, name) for file in self._files for name in file.names
+        }
+        self.architecture = self._description.architecture
+        if self.architecture.tied_head and self._has_own_head():
+            self.architecture = msgspec.structs.replace(self.architecture, tied_head=False)
+        self._check_names()
+
+    def load(self, part: str) -> Tensors:
+        """As float32, with the down matrix transposed."""
+        readers: dict[_WeightFile, Callable[[str], torch.Tensor]] = {}
+
+        def read(source: str) -> torch.Tensor:
+            file, name = self._stored[source]
+            if file not in readers:
+                readers[file] = file.open()[1]
+            return readers[file](name).float()
+
+        tensors = {}
+        for name, shape in self.architecture.shapes(part).items():
+            sources = self._sources(part, name)
+            try:
+                tensor = torch.cat([read(s) for s in sources]) if sources[1:] else read(sources[0])
+                tensor = self._description.convert.get(name, lambda same: same)(tensor)
+                tensor = tensor.T if name == f"{SEGMENT}.down.weight" else tensor
+            except (IndexError, RuntimeError):
+                tensor = torch.empty(0)
+            if tensor.shape != shape:
+                raise self._mismatch(f"{sources[0]} has another shape than config.json says")
+            tensors[name] = tensor
+        return tensors
+
+    @cached_property
+    def identity(self) -> str:
+        """A hash of the settings, the tokenizer and samples from all through the weights."""
+        digest = hashlib.sha256(msgspec.json.encode(self.architecture))
+        for name in _TEXT_FILES:
+            if (self.folder / name).is_file():
+                digest.update((self.folder / name).read_bytes())
+        for weights in self._files:
+            size = weights.path.stat().st_size
+            with weights.path.open("rb", buffering=0) as file:
+                for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES_PER_FILE)):
+                    file.seek(offset)
+                    digest.update(file.read(_SAMPLE_BYTES))
+        return digest.hexdigest()
+
+    def export_tokenizer(self, folder: Path) -> TextSettings:
+        """Write the files that the runtime's tokenizer reads."""
+        tokenizer = self._load_tokenizer()
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+        write_bytes(folder / TOKENIZER, tokenizer.backend_tokenizer.to_str().encode())
+        if tokenizer.chat_template:
+            write_bytes(folder / CHAT_TEMPLATE, tokenizer.get_chat_template().encode())
+
+        path = self.folder / "generation_config.json"
+        sources = (read_settings(path) if path.is_file() else {}, self.config)
+        ends = [source.get("eos_token_id") for source in sources] + [tokenizer.eos_token_id]
+        listed = (token for end in ends for token in (end if isinstance(end, list) else [end]))
+        starts = (source.get("decoder_start_token_id") for source in sources)
+        tasks = (self.config.get("task_specific_params") or {}).values()
+        specials = tokenizer.special_tokens_map.items()
+        return TextSettings(
+            end_tokens=tuple(sorted({token for token in listed if token is not None})),
+            start_token=next((token for token in starts if token is not None), 0),
+            special_tokens={name: text for name, text in specials if isinstance(text, str)},
+            task_prefixes=tuple(task["prefix"] for task in tasks if "prefix" in task),
+        )
+
+    def _load_tokenizer(self) -> Any:
+        if not has_tokenizer(self.folder):
+            raise HotcoldError(f"{self.folder} has no tokenizer. Add the model's tokenizer.json.")
+        from transformers import AutoTokenizer  # slow to import
+
+        try:
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:  # transformers and tokenizers share no base class
+            raise HotcoldError(
+                f"Cannot load the tokenizer in {self.folder} ({first_line(error)}). "
+                "Add the model's tokenizer.json."
+            ) from None
+
+    def _sources(self, part: str, tensor: str) -> list[str]:
+        stack, _, layer = part.partition(".")
+        names = self._description.names[stack]
+        module, _, kind = (tensor, "", "weight") if tensor in names else tensor.rpartition(".")
+        sources = names[module]
+        return [
+            f"{source.format(layer)}.{'bias' if kind == 'bias' else 'weight'}"
+            for source in ([sources] if isinstance(sources, str) else sources)
+        ]
+
+    def _has_own_head(self) -> bool:
+        """Like transformers, believe a stored head over a config that calls it tied."""
+        names = [self._sources(SHARED, f"{name}.weight")[0] for name in ("head", "embedding")]
+        if not all(name in self._stored for name in names):
+            return False
+        head, embedding = (
+            file.open()[1](name) for file, name in map(self._stored.__getitem__, names)
+        )
+        return not torch.equal(head, embedding)
+
+    def _check_names(self) -> None:
+        model = self.architecture
+        needed = {
+            source
+            for part in model.parts
+            for tensor in model.shapes(part)
+            for source in self._sources(part, tensor)
+        }
+        if missing := sorted(needed - self._stored.keys()):
+            raise self._mismatch(f"{missing[0]} is missing")
+        for name in self._stored.keys() - needed - {*self._sources(SHARED, "head.weight")}:
+            if not re.fullmatch(self._description.unused, name):
+                raise self._mismatch(f"{name} is not part of this architecture")
+
+    def _mismatch(self, reason: str) -> HotcoldError:
+        return HotcoldError(
+            f"The weights in {self.folder} do not match its config: {reason}. "
+            "Use the model's own unquantised files."
+        )

@@ -1,0 +1,91 @@
+"""Finding a model's folder: a local one, or the hub's cached copy."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub.errors import GatedRepoError
+
+from ..runtime.architecture import Architecture
+from ..runtime.errors import HotcoldError, first_line
+from .families import describe
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_SMALL_FILES = ["*.json", "*.model", "*.txt", "*.jinja"]
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    try:
+        settings = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise HotcoldError(f"{path} is damaged ({first_line(error)}). Fetch it again.") from None
+    if not isinstance(settings, dict):
+        raise HotcoldError(f"{path} does not hold a JSON object. Fetch it again.")
+    return settings
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for name in WEIGHT_FILES:
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            shards = read_settings(index).get("weight_map", {}).values()
+            return [folder / Path(shard).name for shard in sorted(set(shards))]
+    return []
+
+
+def find_model(model: str) -> Path:
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        if not (folder / "config.json").is_file():
+            raise HotcoldError(f"{folder} has no config.json. Give a Hugging Face model's folder.")
+        return folder.resolve()
+    if folder.exists() or not _HUB_NAME.fullmatch(model):
+        raise HotcoldError(
+            f"{model} is not a folder. Give a Hugging Face model's folder, or its name on the hub."
+        )
+    try:
+        return _download(model)
+    except HotcoldError:
+        raise
+    except GatedRepoError:
+        raise HotcoldError(
+            f"{model} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+        ) from None
+    except Exception as error:  # the hub client and its HTTP library share no base class
+        raise HotcoldError(
+            f"{model} is not a folder, and the hub did not supply it ({first_line(error)}). "
+            "Check the name and the connection."
+        ) from None
+
+
+def _download(name: str) -> Path:
+    """A whole copy in the cache is used as it is: no network, and the same weights every time."""
+    cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
+    if isinstance(cached, str) and _is_whole(Path(cached).parent):
+        return Path(cached).parent
+    config = Path(huggingface_hub.hf_hub_download(name, "config.json"))
+    describe(read_settings(config))  # refuse before any weights arrive
+    for weights in WEIGHT_FILES:
+        patterns = [*_SMALL_FILES, weights.replace(".", "*.")]
+        huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
+        if _is_whole(config.parent):
+            break
+    return config.parent
+
+
+def _is_whole(folder: Path) -> bool:
+    files = weight_files(folder)
+    return bool(files) and all(file.is_file() for file in files) and has_tokenizer(folder)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in TOKENIZER_FILES)
+
+
+def read_architecture(model: str) -> Architecture:
+    return describe(read_settings(find_model(model) / "config.json")).architecture

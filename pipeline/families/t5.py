@@ -1,0 +1,95 @@
+"""T5: an encoder and a decoder, with ReLU or (v1.1 and Flan) a gated GELU."""
+
+import math
+from functools import partial
+
+import torch
+
+from ...runtime.architecture import Architecture
+from .family import Config, Description
+
+
+def describe(config: Config) -> Description:
+    projection = config.get("feed_forward_proj", "relu")
+    gated = config.get("is_gated_act", projection.startswith("gated-"))
+    activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
+    hidden, heads, tied = (
+        config.get("d_model"),
+        config.get("num_heads"),
+        config.get("tie_word_embeddings", True),
+    )
+    buckets = config.get("relative_attention_num_buckets", 32)
+    reach = config.get("relative_attention_max_distance", 128)
+    config.require("is_encoder_decoder", True)
+    architecture = Architecture(
+        vocabulary=config.get("vocab_size"),
+        hidden=hidden,
+        layers=config.get("num_decoder_layers", config.get("num_layers")),
+        encoder_layers=config.get("num_layers"),
+        max_context=config.get("n_positions", 512),
+        norm="rms",
+        norm_epsilon=config.get("layer_norm_epsilon", 1e-6),
+        positions="relative",
+        max_distance=reach,
+        heads=heads,
+        kv_heads=heads,
+        head_size=config.get("d_kv"),
+        attention_scale=1.0,
+        neurons=config.get("d_ff"),
+        activation=config.activation("dense_act_fn", activation),
+        gated=gated,
+        tied_head=tied,
+        logit_scale=hidden**-0.5 if config.get("scale_decoder_outputs", tied) else 1.0,
+    )
+
+    def attention(ours: str, block: str, kind: str) -> dict[str, str | tuple[str, ...]]:
+        return {
+            f"{ours}.norm": f"{block}.layer_norm",
+            f"{ours}.qkv": tuple(f"{block}.{kind}.{matrix}" for matrix in "qkv"),
+            f"{ours}.output": f"{block}.{kind}.o",
+        }
+
+    def ffn(block: str) -> dict[str, str | tuple[str, ...]]:
+        return {
+            "ffn.norm": f"{block}.layer_norm",
+            "ffn.0.gate": f"{block}.DenseReluDense.{'wi_0' if gated else 'wi'}",
+            "ffn.0.up": f"{block}.DenseReluDense.wi_1",
+            "ffn.0.down": f"{block}.DenseReluDense.wo",
+        }
+
+    bias = "block.0.layer.0.SelfAttention.relative_attention_bias"
+    return Description(
+        architecture,
+        names={
+            "shared": {
+                "embedding": "shared",
+                "head": "lm_head",
+                "encoder.norm": "encoder.final_layer_norm",
+                "decoder.norm": "decoder.final_layer_norm",
+                "encoder.position_bias": f"encoder.{bias}",
+                "decoder.position_bias": f"decoder.{bias}",
+            },
+            "encoder": attention("attention", "encoder.block.{}.layer.0", "SelfAttention")
+            | ffn("encoder.block.{}.layer.1"),
+            "decoder": attention("attention", "decoder.block.{}.layer.0", "SelfAttention")
+            | attention("cross_attention", "decoder.block.{}.layer.1", "EncDecAttention")
+            | ffn("decoder.block.{}.layer.2"),
+        },
+        convert={
+            "encoder.position_bias": partial(_by_distance, buckets, reach, True),
+            "decoder.position_bias": partial(_by_distance, buckets, reach, False),
+        },
+        unused=r".*embed_tokens\.weight|.*EncDecAttention\.relative_attention_bias\.weight",
+    )
+
+
+def _by_distance(buckets: int, reach: int, both_ways: bool, table: torch.Tensor) -> torch.Tensor:
+    """[bucket, head] to [head, key position - query position]. Far buckets widen geometrically."""
+    offset = torch.arange(-reach, reach + 1)
+    each_way = buckets // 2 if both_ways else buckets
+    distance = offset.abs() if both_ways else (-offset).clamp(min=0)
+    exact = each_way // 2
+    growth = torch.log(distance.clamp(min=1) / exact) / math.log(reach / exact)
+    far = (exact + (growth * (each_way - exact)).long()).clamp(max=each_way - 1)
+    bucket = torch.where(distance < exact, distance, far) + both_ways * each_way * (offset > 0)
+    return table[bucket].T

@@ -1,0 +1,177 @@
+"""The float forward pass in torch, with one layer in memory at a time."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..data.traces import Sample
+from ..predictors.ffn import ROWS_AT_ONCE, FeedForward, linear, normalize
+from ..runtime.architecture import SHARED
+from ..runtime.backend import rotary_table
+from ..runtime.errors import HotcoldError, first_line
+from .checkpoint import Checkpoint, Tensors
+
+# Takes a decoder layer's index, its FFN and the residuals [tokens, hidden]; returns its output.
+RunFeedForward = Callable[[int, FeedForward, Tensor], Tensor]
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        torch.zeros(1, device=name).cpu()
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise HotcoldError(
+            f"torch cannot use the device {name!r} ({first_line(error)}). Choose cpu or auto."
+        ) from None
+    return torch.device(name)
+
+
+def dense_output(ffn: FeedForward, residuals: Tensor) -> Tensor:
+    chunks = ffn.normalize(residuals).split(ROWS_AT_ONCE)
+    return torch.cat([ffn.down(ffn.activations(x)) for x in chunks])
+
+
+def positions_of(sequences: list[list[int]]) -> Tensor:
+    return torch.cat([torch.arange(len(sequence)) for sequence in sequences])
+
+
+def scored_rows(samples: list[Sample]) -> Tensor:
+    return torch.cat([torch.arange(len(sample.inputs)) >= sample.prompt for sample in samples])
+
+
+class FloatModel:
+    """Sequences lie end to end in one [tokens, hidden] tensor, so nothing is padded."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self.checkpoint, self.device = checkpoint, device
+        self.architecture = checkpoint.architecture
+
+    def load(self, part: str) -> Tensors:
+        return {name: tensor.to(self.device) for name, tensor in self.checkpoint.load(part).items()}
+
+    @cached_property
+    def shared(self) -> Tensors:
+        return self.load(SHARED)
+
+    def final_states(
+        self,
+        samples: list[Sample],
+        run_ffn: RunFeedForward = lambda _, ffn, residuals: dense_output(ffn, residuals),
+        after_layer: Callable[[], None] = lambda: None,
+        memory: Tensor | None = None,
+    ) -> Tensor:
+        """What the head reads, for every input. `memory` is `encode`'s result, if it is at hand."""
+        model, inputs = self.architecture, [sample.inputs for sample in samples]
+        memory = self.encode(samples) if memory is None else memory
+        hidden = self._embed(inputs)
+        for index, part in enumerate(model.decoder_parts):
+            layer = self.load(part)
+            hidden = hidden + self._self_attention("decoder", layer, hidden, inputs)
+            if memory is not None:
+                hidden = hidden + self._cross_attention(layer, hidden, memory, samples)
+            hidden = hidden + run_ffn(index, FeedForward(model, layer), hidden)
+            after_layer()
+        if not hidden.isfinite().all():
+            raise HotcoldError(
+                "The model's activations are not finite. Check that the checkpoint is not damaged."
+            )
+        return normalize(model, self.shared, "decoder.norm", hidden)
+
+    def encode(self, samples: list[Sample]) -> Tensor | None:
+        model, sources = self.architecture, [sample.source for sample in samples]
+        if not model.has_encoder:
+            return None
+        hidden = self._embed(sources)
+        for part in model.encoder_parts:
+            layer = self.load(part)
+            hidden = hidden + self._self_attention("encoder", layer, hidden, sources)
+            hidden = hidden + dense_output(FeedForward(model, layer), hidden)
+        return normalize(model, self.shared, "encoder.norm", hidden)
+
+    def logits(self, states: Tensor) -> Tensor:
+        head = "embedding" if self.architecture.tied_head else "head"
+        return linear(self.shared, head, states * self.architecture.logit_scale)
+
+    def _embed(self, sequences: list[list[int]]) -> Tensor:
+        tokens = torch.tensor([token for sequence in sequences for token in sequence])
+        hidden = self.shared["embedding.weight"][tokens]
+        if "positions" in self.shared:
+            hidden += self.shared["positions"][positions_of(sequences)]
+        return hidden
+
+    def _heads(self, layer: Tensors, name: str, x: Tensor) -> list[Tensor]:
+        """Queries, keys and values, each [1, heads, tokens, head_size]."""
+        model = self.architecture
+        heads = linear(layer, f"{name}.qkv", x).view(1, len(x), -1, model.head_size).transpose(1, 2)
+        return list(heads.split([model.heads, model.kv_heads, model.kv_heads], 1))
+
+    def _self_attention(
+        self, stack: str, layer: Tensors, hidden: Tensor, sequences: list[list[int]]
+    ) -> Tensor:
+        model, lengths = self.architecture, [len(sequence) for sequence in sequences]
+        steps = torch.arange(max(lengths), device=self.device)
+        distance = steps - steps[:, None]
+        bias = torch.zeros(1, 1, *distance.shape, device=self.device)
+        if model.positions == "relative":
+            reach = model.max_distance
+            bias = (
+                bias
+                + self.shared[f"{stack}.position_bias"][:, distance.clamp(-reach, reach) + reach]
+            )
+        if stack == "decoder":
+            bias = bias.masked_fill(distance > 0, -torch.inf)
+
+        x = normalize(model, layer, "attention.norm", hidden)
+        queries, keys, values = self._heads(layer, "attention", x)
+        if model.positions == "rotary":
+            table = torch.from_numpy(rotary_table(model, max(lengths)))[positions_of(sequences)]
+            queries, keys = (_rotate(heads, table.to(self.device)) for heads in (queries, keys))
+        mixed = self._attend(queries, keys, values, lengths, lengths, bias)
+        return linear(layer, "attention.output", mixed)
+
+    def _cross_attention(
+        self, layer: Tensors, hidden: Tensor, memory: Tensor, samples: list[Sample]
+    ) -> Tensor:
+        x = normalize(self.architecture, layer, "cross_attention.norm", hidden)
+        queries, _, _ = self._heads(layer, "cross_attention", x)
+        _, keys, values = self._heads(layer, "cross_attention", memory)
+        lengths = [len(s.inputs) for s in samples], [len(s.source) for s in samples]
+        return linear(
+            layer, "cross_attention.output", self._attend(queries, keys, values, *lengths)
+        )
+
+    def _attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        query_lengths: list[int],
+        key_lengths: list[int],
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        split = (
+            queries.split(query_lengths, 2),
+            keys.split(key_lengths, 2),
+            values.split(key_lengths, 2),
+        )
+        mixed = [
+            functional.scaled_dot_product_attention(
+                q,
+                k,
+                v,
+                None if bias is None else bias[..., : q.shape[2], : k.shape[2]],
+                scale=self.architecture.attention_scale,
+                enable_gqa=True,
+            )
+            for q, k, v in zip(*split, strict=True)
+        ]
+        return torch.cat(mixed, 2)[0].transpose(0, 1).flatten(1)
+
+
+def _rotate(heads: Tensor, table: Tensor) -> Tensor:
+    (cos, sin), (first, second) = table.chunk(2, -1), heads.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)

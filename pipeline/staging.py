@@ -1,0 +1,71 @@
+"""Filling a folder so that it is whole or unchanged, and an interrupted run can go on."""
+
+import hashlib
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from ..runtime.errors import HotcoldError
+
+_MARKER, _LOCK, _PARTIAL = ".hotcold", ".hotcold.lock", ".partial-"
+_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", _LOCK}
+
+
+def fingerprint(*inputs: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(inputs, order="sorted")).hexdigest()[:32]
+
+
+def check_ours(folder: Path, kind: str, record: str) -> None:
+    """Refuse a folder that holds something other than our `kind`, which `record` describes."""
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise HotcoldError(f"{folder} is a file. Name a folder for the {kind}.")
+    marks = (path.read_bytes() for path in (folder / _MARKER, folder / record) if path.is_file())
+    if any(f"hotcold {kind}".encode() in mark for mark in marks):
+        return
+    if {path.name for path in folder.iterdir()} - _LITTER:
+        raise HotcoldError(
+            f"{folder} is not empty and is not a hotcold {kind}. Name a new or empty folder."
+        )
+
+
+@contextmanager
+def claim(folder: Path, kind: str, record: str) -> Iterator[None]:
+    """Mark the folder as ours, and keep other runs out of it meanwhile."""
+    check_ours(folder, kind, record)
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / _LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise HotcoldError(f"Another hotcold is using {folder}. Wait for it to finish.") from None
+    try:
+        if not (folder / _MARKER).exists():
+            (folder / _MARKER).write_text(f"hotcold {kind}\n")
+        yield
+    finally:
+        lock.release()
+
+
+@contextmanager
+def staged(folder: Path, fingerprint: str, record: str) -> Iterator[Path]:
+    """Yields a hidden folder to fill, which keeps what a run with this fingerprint left there.
+
+    Its visible files then replace their namesakes in `folder`. The `record` file, which says
+    that the rest is whole, goes away first and arrives last.
+    """
+    partial = folder / f"{_PARTIAL}{fingerprint}"
+    partial.mkdir(parents=True, exist_ok=True)
+    yield partial
+    (folder / record).unlink(missing_ok=True)
+    for path in sorted(partial.glob("[!.]*"), key=lambda path: path.name == record):
+        if (folder / path.name).is_dir() and path.is_dir():
+            shutil.rmtree(folder / path.name)
+        path.replace(folder / path.name)
+    for leftover in folder.glob(f"{_PARTIAL}*"):
+        shutil.rmtree(leftover)

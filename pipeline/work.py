@@ -1,0 +1,158 @@
+"""The work folder: which model it belongs to, and what each stage has left in it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, TypeVar
+
+import numpy as np
+
+from ..runtime.architecture import SEGMENT, Architecture, Record
+from ..runtime.errors import HotcoldError, first_line
+from ..runtime.files import read_json
+from ..runtime.manifest import Selector, TextSettings, part_file
+from ..runtime.placement import Layout
+from ..runtime.tensor_files import map_tensors
+from ..runtime.tokenizer import Tokenizer
+from .staging import claim
+
+if TYPE_CHECKING:
+    from .checkpoint import Checkpoint
+
+WORK, STAGE, KIND = "work.json", "stage.json", "work folder"
+SOLVED = "solved.json"  # which selectors the placement was made for
+
+
+class Origin(Record, frozen=True, kw_only=True):
+    kind: Literal["hotcold work folder"] = "hotcold work folder"
+    version: Literal[1] = 1
+    model: str  # a hub name, or a folder's own name
+    location: str  # a hub name, or a full path
+    identity: str
+    architecture: Architecture
+    text: TextSettings
+
+
+class Stage(Record, frozen=True, kw_only=True):
+    version: Literal[1] = 1
+    fingerprint: str
+
+
+class Traced(Stage, frozen=True, kw_only=True):
+    tokens: int
+    shards: int
+    firing: list[float]  # the share of each layer's neurons
+
+
+class TrainedLayer(Record, frozen=True, kw_only=True):
+    selector: Selector
+    selected: float
+    kept: float
+    recall: float
+    time: float  # estimated, as a share of the dense FFN's
+
+
+class Trained(Stage, frozen=True, kw_only=True):
+    trace: str  # its fingerprint
+    max_kl: float
+    kl: float  # from the dense model, on the text that the thresholds were tuned on
+    layers: list[TrainedLayer]
+
+
+S = TypeVar("S", bound=Stage)
+
+
+def read_stage(folder: Path, kind: type[S]) -> S | None:
+    if not (folder / STAGE).is_file():
+        return None
+    return read_json(folder / STAGE, kind, 1, f"Delete {folder} and run that stage again.")
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """Copies, so that the file is not held open."""
+    try:
+        return {name: array.copy() for name, array in map_tensors(path).items()}
+    except (OSError, ValueError) as error:
+        raise HotcoldError(
+            f"{path} is damaged ({first_line(error)}). "
+            f"Delete {path.parent} and run that stage again."
+        ) from None
+
+
+class Work:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder).expanduser()
+        if not (self.folder / WORK).is_file():
+            raise HotcoldError(
+                f"{self.folder} is not a work folder. "
+                f"Run `hotcold trace MODEL -w {self.folder}` first."
+            )
+        self.origin = read_json(self.folder / WORK, Origin, 1, "Trace into a new folder.")
+        self.architecture = self.origin.architecture
+        self.trace_folder = self.folder / "trace"
+        self.predictor_folder = self.folder / "predictors"
+        self.train_folder = self.folder / "train"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with claim(self.folder, KIND, WORK):
+            yield
+
+    @cached_property
+    def checkpoint(self) -> "Checkpoint":
+        from .checkpoint import Checkpoint  # imports torch, which solving does not need
+
+        checkpoint = Checkpoint(self.origin.location)
+        self.check_model(checkpoint)
+        return checkpoint
+
+    def check_model(self, checkpoint: "Checkpoint") -> None:
+        if checkpoint.identity != self.origin.identity:
+            raise HotcoldError(
+                f"{self.folder} holds work on another model, or on an earlier state of it "
+                f"({self.origin.location}). Trace into a new folder."
+            )
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        try:
+            return Tokenizer(self.folder, self.origin.text, self.architecture.vocabulary)
+        except (OSError, ValueError):
+            raise HotcoldError(
+                f"The tokenizer in {self.folder} is damaged. Trace into a new folder."
+            ) from None
+
+    def traced(self) -> Traced:
+        if traced := read_stage(self.trace_folder, Traced):
+            return traced
+        raise HotcoldError(
+            f"{self.folder} has no finished trace. "
+            f"Run `hotcold trace MODEL -w {self.folder}` first."
+        )
+
+    def trained(self) -> Trained:
+        traced, trained = self.traced(), read_stage(self.train_folder, Trained)
+        if trained is None or trained.trace != traced.fingerprint:
+            raise HotcoldError(
+                f"{self.folder} has no selectors trained on its trace. "
+                f"Run `hotcold train {self.folder}` first."
+            )
+        return trained
+
+    def selector_arrays(self, part: str) -> dict[str, np.ndarray]:
+        """A layer's predictor, thresholds and frequencies, in the checkpoint's neuron order."""
+        return read_arrays(self.train_folder / part_file(part))
+
+    def layout(self) -> Layout:
+        selectors, selected, kept = [layer.selector for layer in self.trained().layers], [], []
+        for part in self.architecture.decoder_parts:
+            arrays = self.selector_arrays(part)
+            order = hottest_first(arrays)
+            selected.append(arrays[f"{SEGMENT}.selected"][order])
+            kept.append(arrays[f"{SEGMENT}.kept"][order])
+        return Layout(self.architecture, selectors, selected, kept)
+
+
+def hottest_first(arrays: dict[str, np.ndarray]) -> np.ndarray:
+    return np.argsort(-(arrays[f"{SEGMENT}.selected"] + arrays[f"{SEGMENT}.kept"]), kind="stable")

@@ -1,0 +1,79 @@
+"""An FFN in float, and a selection of its neurons, as the runtime computes them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..runtime.architecture import SEGMENT, Architecture
+
+Tensors = dict[str, Tensor]
+
+ROWS_AT_ONCE = 1024  # bounds the [tokens, neurons] temporaries
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": functional.relu,
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+
+
+def linear(tensors: Tensors, name: str, x: Tensor) -> Tensor:
+    return functional.linear(x, tensors[f"{name}.weight"], tensors.get(f"{name}.bias"))
+
+
+def normalize(model: Architecture, tensors: Tensors, name: str, x: Tensor) -> Tensor:
+    gain, bias = tensors[f"{name}.gain"], tensors.get(f"{name}.bias")
+    if model.norm == "layer":
+        return functional.layer_norm(x, gain.shape, gain, bias, model.norm_epsilon)
+    return functional.rms_norm(x, list(gain.shape), gain, model.norm_epsilon)
+
+
+def predict(predictor: Tensors, x: Tensor) -> Tensor:
+    """A score for each neuron; it is selected if that is positive."""
+    return linear(predictor, "scores", linear(predictor, "features", x).relu())
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A selector with its weights. With neither field it is dense."""
+
+    predictor: Tensors | None = None
+    gate_thresholds: Tensor | None = None
+
+    def masks(self, x: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+        """Whose gate rows are read, and whose other rows."""
+        selected = torch.ones_like(gates, dtype=torch.bool)
+        if self.predictor:
+            selected = predict(self.predictor, x) > 0
+        if self.gate_thresholds is None:
+            return selected, selected
+        return selected, selected & (gates.abs() > self.gate_thresholds)
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    model: Architecture
+    tensors: Tensors
+
+    def normalize(self, residual: Tensor) -> Tensor:
+        return normalize(self.model, self.tensors, "ffn.norm", residual)
+
+    def gates(self, x: Tensor) -> Tensor:
+        return _ACTIVATIONS[self.model.activation](linear(self.tensors, f"{SEGMENT}.gate", x))
+
+    def ups(self, x: Tensor) -> Tensor:
+        return linear(self.tensors, f"{SEGMENT}.up", x) if self.model.gated else x.new_ones(1, 1)
+
+    def activations(self, x: Tensor) -> Tensor:
+        return self.gates(x) * self.ups(x)
+
+    def down(self, activations: Tensor) -> Tensor:
+        output = activations @ self.tensors[f"{SEGMENT}.down.weight"]
+        return output + self.tensors.get(f"{SEGMENT}.down.bias", 0)
+
+    @cached_property
+    def down_norms(self) -> Tensor:
+        return self.tensors[f"{SEGMENT}.down.weight"].norm(dim=1)

@@ -1,0 +1,83 @@
+"""MLP predictors: started from a whitened SVD of the gate matrix, then trained."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..runtime.architecture import SEGMENT
+from .ffn import FeedForward, Tensors
+
+EPOCHS, BATCH, LEARNING_RATE = 6, 128, 3e-3
+_SHIFT = 3.0  # features have unit variance, so with this bias the ReLU starts out linear
+_RIDGE = 1e-2  # keeps the weights tame in directions that the inputs hardly use
+
+
+class PredictorFitter:
+    """Works on whitened inputs, where the SVD is the best linear fit and Adam converges fast."""
+
+    def __init__(self, ffn: FeedForward, inputs: Tensor, stakes: Tensor) -> None:
+        """`stakes` [tokens, neurons] is the harm in skipping each, in units of a typical one."""
+        self.stakes = stakes
+        self.mean, spread = inputs.mean(0), inputs.std(0).clamp(min=1e-6)
+        standard = (inputs - self.mean) / spread
+        correlation = (standard.T @ standard / len(inputs)).double()
+        correlation.diagonal().add_(_RIDGE)
+        root = torch.linalg.cholesky(correlation)
+        self.whitening = root.inverse().float() / spread
+        self.whitened = (inputs - self.mean) @ self.whitening.T
+
+        gate = ffn.tensors[f"{SEGMENT}.gate.weight"]
+        self.gate = (gate * spread) @ root.float()
+        self.gate_means = gate @ self.mean + ffn.tensors.get(f"{SEGMENT}.gate.bias", 0)
+        # Every neuron counts alike, whatever the scale of its row.
+        directions = functional.normalize(self.gate, dim=1)
+        self.basis = torch.linalg.eigh(directions.T @ directions).eigenvectors.flip(1).T
+
+    def fit(self, width: int, epochs: int = EPOCHS) -> Tensors:
+        features = self.basis[:width].clone()
+        scores = self.gate @ features.T
+        # Dividing by what the SVD misses turns an estimate of the gate into a logit.
+        total = self.gate.square().sum(1)
+        missed = (total - scores.square().sum(1)).maximum(0.02 * total).sqrt().clamp(min=1e-12)
+        sharpness = 1.7 / missed
+        weights = [
+            features,
+            features.new_full((len(features),), _SHIFT),
+            scores * sharpness[:, None],
+            (self.gate_means * sharpness).clamp(-30, 30),
+        ]
+        if epochs:
+            self._train(weights, epochs)
+        features, feature_bias, scores, score_bias = (weight.detach() for weight in weights)
+        features = features @ self.whitening
+        return {
+            "features.weight": features,
+            "features.bias": feature_bias - features @ self.mean,
+            "scores.weight": scores,
+            "scores.bias": score_bias - _SHIFT * scores.sum(1),
+        }
+
+    @torch.enable_grad()
+    def _train(self, weights: list[Tensor], epochs: int) -> None:
+        features, feature_bias, scores, score_bias = (w.requires_grad_() for w in weights)
+        generator, tokens = torch.Generator().manual_seed(0), len(self.whitened)
+        batches = [
+            batch
+            for _ in range(epochs)
+            for batch in torch.randperm(tokens, generator=generator).split(BATCH)
+        ]
+        rates = [LEARNING_RATE * features.shape[1] ** -0.5 * 5, LEARNING_RATE * 3]
+        groups = [{"params": [features]}, {"params": [feature_bias, scores, score_bias]}]
+        optimizer = torch.optim.Adam(groups, fused=True)
+        for step, batch in enumerate(batches):
+            for group, rate in zip(optimizer.param_groups, rates, strict=True):
+                group["lr"] = rate * min((step + 1) / 20, 1 - step / len(batches))
+            hidden = functional.linear(self.whitened[batch], features, feature_bias).relu()
+            logits = functional.linear(hidden - _SHIFT, scores, score_bias)
+            # Cross-entropy in which a miss costs its stake and a selection costs 1. A logit then
+            # estimates the log of the expected stake, so one threshold suits all neurons.
+            stakes = self.stakes[batch].float()
+            gradient = logits.detach().clamp(min=-20).sigmoid() * (1 + stakes) - stakes
+            optimizer.zero_grad()
+            logits.backward(gradient / len(batch))
+            optimizer.step()

@@ -1,0 +1,146 @@
+"""The ways in which one layer could select its neurons, each with its time and its error."""
+
+import numpy as np
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from ..runtime.formats import BLOCK
+from ..runtime.manifest import Selector
+from ..solver.cost import read_cost
+from .ffn import ROWS_AT_ONCE, FeedForward, Selection, Tensors, predict
+from .mlp import PredictorFitter
+
+LEVELS = 40  # thresholds tried for each selector
+_MOST_FIRING = 0.5  # above this share a predictor has too little to skip to pay for itself
+_RANKING_ROWS = 2048
+_TYPICAL_STAKE = 10.0
+
+
+class Option(Struct, frozen=True):
+    selector: Selector
+    threshold: float  # on a predictor's score, or on a gate's expected contribution
+    time: float  # as a share of the dense FFN's
+    error: float  # squared, relative to the residual stream
+    recall: float
+
+
+class LayerOptions:
+    """The options, and the tensors that they need."""
+
+    def __init__(self, options: list[Option], tensors: Tensors) -> None:
+        self.options, self.tensors = options, tensors
+
+    def selection(self, option: Option) -> Selection:
+        if option.selector.kind == "dense":
+            return Selection()
+        leverage = self.tensors["leverage"]
+        if option.selector.kind == "gate-first":
+            return Selection(gate_thresholds=option.threshold / leverage)
+        prefix = f"{option.selector.width}."
+        predictor = {
+            name.removeprefix(prefix): tensor
+            for name, tensor in self.tensors.items()
+            if name.startswith(prefix)
+        }
+        predictor["scores.bias"] = predictor["scores.bias"] - option.threshold
+        return Selection(predictor, torch.zeros_like(leverage))
+
+
+def predictor_widths(hidden: int, neurons: int) -> list[int]:
+    widths = {-(-hidden // (fraction * BLOCK)) * BLOCK for fraction in (16, 8, 4)}
+    # One that is as large as the gate matrix can save nothing.
+    return sorted(width for width in widths if width * (hidden + neurons) < hidden * neurons)
+
+
+def find_options(ffn: FeedForward, residuals: Tensor) -> LayerOptions:
+    """Predictors are fitted on most of `residuals`, and all options are ranked on the rest."""
+    split = len(residuals) - min(_RANKING_ROWS, len(residuals) // 5)
+    ranking = _Ranking(ffn, residuals[split:])
+    options = [Option(Selector(kind="dense"), 0, time=1, error=0, recall=1), *ranking.gate_first()]
+    tensors = {"leverage": ranking.leverage}
+    widths = predictor_widths(ffn.model.hidden, ffn.model.neurons)
+    if widths and 0 < ranking.firing.float().mean() <= _MOST_FIRING:
+        fitter = PredictorFitter(
+            ffn, ffn.normalize(residuals[:split]), ranking.stakes(residuals[:split])
+        )
+        for width in widths:
+            predictor = fitter.fit(width)
+            options += ranking.predicted(predictor)
+            tensors |= {f"{width}.{name}": tensor for name, tensor in predictor.items()}
+    return LayerOptions(options, tensors)
+
+
+def _harm(ffn: FeedForward, residuals: Tensor, activations: Tensor) -> Tensor:
+    """The squared error from skipping each neuron alone, relative to the residual stream."""
+    sizes = residuals.norm(dim=1, keepdim=True).clamp(min=1e-12)
+    return (activations * ffn.down_norms / sizes).square()
+
+
+def _quantiles(values: Tensor, shares: np.ndarray) -> list[float]:
+    flat = values.flatten().cpu().numpy()
+    if len(flat) > 10**6:
+        flat = np.random.default_rng(0).choice(flat, 10**6)
+    return np.quantile(flat, shares).tolist() if len(flat) else []
+
+
+class _Ranking:
+    def __init__(self, ffn: FeedForward, residuals: Tensor) -> None:
+        self.ffn, self.inputs = ffn, ffn.normalize(residuals)
+        self.gates, ups = ffn.gates(self.inputs), ffn.ups(self.inputs)
+        self.firing = self.gates != 0
+        self.harm = _harm(ffn, residuals, self.gates * ups)
+        self.mass = self.firing if ffn.model.activation == "relu" else (self.gates * ups).abs()
+        # What one unit of each neuron's gate typically adds to the output.
+        self.leverage = (ups.square().mean(0).sqrt() * ffn.down_norms).clamp(min=1e-12)
+
+    def stakes(self, residuals: Tensor) -> Tensor:
+        """The root of the harm, since the harm itself is too heavy-tailed to learn from."""
+        ffn, typical = self.ffn, self.harm[self.firing].sqrt().mean().clamp(min=1e-20)
+        chunks = (
+            _harm(ffn, rows, ffn.activations(ffn.normalize(rows))).sqrt() / typical
+            for rows in residuals.split(ROWS_AT_ONCE)
+        )
+        return torch.cat([(_TYPICAL_STAKE * chunk.clamp(max=10)).half() for chunk in chunks])
+
+    def gate_first(self) -> list[Option]:
+        scores = self.gates.abs() * self.leverage
+        shares = np.linspace(0, 1, LEVELS, endpoint=False)[1:]
+        thresholds = [0.0, *_quantiles(scores[self.firing], shares)]
+        every = np.ones(self.ffn.model.neurons)
+        return [
+            self._option(Selector(kind="gate-first"), threshold, every, scores > threshold)
+            for threshold in thresholds
+        ]
+
+    def predicted(self, predictor: Tensors) -> list[Option]:
+        scores = predict(predictor, self.inputs)
+        selector = Selector(kind="predicted", width=len(predictor["features.bias"]))
+        shares = np.geomspace(float(self.firing.float().mean()) / 2, 0.8, LEVELS)
+        options = []
+        for threshold in _quantiles(scores, 1 - shares):
+            selected = scores > threshold
+            options.append(
+                self._option(selector, threshold, _frequency(selected), selected & self.firing)
+            )
+        return options
+
+    def _option(
+        self, selector: Selector, threshold: float, selected: np.ndarray, kept: Tensor
+    ) -> Option:
+        model = self.ffn.model
+        other_rows = 1 + model.gated
+        rows = read_cost(selected, 1).sum() + other_rows * read_cost(_frequency(kept), 1).sum()
+        rows += (selector.width or 0) * (model.hidden + model.neurons) / model.hidden
+        return Option(
+            selector,
+            threshold,
+            time=float(rows / (model.neurons * (1 + other_rows))),
+            error=float(self.harm.masked_fill(kept, 0).sum() / len(kept)),
+            recall=1
+            - float(self.mass.masked_fill(kept, 0).sum() / self.mass.sum().clamp(min=1e-20)),
+        )
+
+
+def _frequency(mask: Tensor) -> np.ndarray:
+    return mask.float().mean(0).cpu().numpy()
