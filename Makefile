@@ -1,6 +1,7 @@
 MODEL ?= google-t5/t5-small
 PYTHON ?= python3
-BUNDLE ?= out/$(notdir $(MODEL:/=))
+NAME := $(shell basename -- '$(subst ','\'',$(MODEL))')
+BUNDLE ?= out/$(NAME)
 WORK ?= $(BUNDLE).work
 PROMPT ?= translate English to German: The weather is lovely today.
 

@@ -9,24 +9,22 @@ from ..data import traces
 from ..runtime.bundle import Bundle
 from ..runtime.engine import check_finite, load_model
 from ..runtime.errors import HotcoldError
-from ..runtime.files import read_json, sha256, write_bytes, write_json
+from ..runtime.files import read_json, write_bytes, write_json
 from ..runtime.formats import Format
 from ..runtime.manifest import (
     CHAT_TEMPLATE,
     MANIFEST,
     PLACEMENT,
     TOKENIZER,
-    File,
     FloatComparison,
     Manifest,
-    matrix_format,
     part_file,
 )
 from ..runtime.model import run_sparse
 from ..runtime.placement import Placement, read_placement
 from ..runtime.progress import notify, progress, track
 from ..runtime.tensor_files import write_tensors
-from .encoding import encode_part
+from .encoding import encode_part, list_files
 from .evaluation import scoring_context
 from .forward import FloatModel, choose_device, scored_rows
 from .scoring import Comparison, scored_logits
@@ -85,32 +83,21 @@ def _is_whole(existing: Bundle) -> bool:
 
 def _write_files(work: Work, folder: Path, weights: Format, fingerprint: str) -> Manifest:
     model, selectors = work.architecture, [layer.selector for layer in work.trained().layers]
-    shapes = {part: model.shapes(part) for part in model.parts}
-    for part, selector in zip(model.decoder_parts, selectors, strict=True):
-        shapes[part] |= selector.shapes(model)
-
-    def record(name: str, formats: dict[str, Format]) -> File:
-        path = folder / name
-        return File(bytes=path.stat().st_size, sha256=sha256(path), formats=formats)
-
-    files = {}
     for part in track(model.parts, f"Writing {weights} weights"):
         if not (path := folder / part_file(part)).is_file():
             arrays = work.selector_arrays(part) if part in model.decoder_parts else {}
             write_tensors(path, encode_part(work.checkpoint, part, weights, arrays))
-        matrices = [name for name in shapes[part] if name.endswith(".weight")]
-        files[path.name] = record(path.name, {m: matrix_format(part, m, weights) for m in matrices})
     for name in [TOKENIZER] + [CHAT_TEMPLATE] * bool(work.tokenizer.chat_template):
         write_bytes(folder / name, (work.folder / name).read_bytes())
-        files[name] = record(name, {})
     return Manifest(
         model=work.origin.model,
         fingerprint=fingerprint,
+        source_config=work.checkpoint.config,
         weights=weights,
         architecture=model,
         text=work.origin.text,
         selectors=[(selector,) for selector in selectors],
-        files=files,
+        files=list_files(folder, model, weights),
     )
 
 

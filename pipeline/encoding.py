@@ -4,11 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ..runtime.architecture import SEGMENT
+from ..runtime.architecture import SEGMENT, Architecture
 from ..runtime.cpu.backend import CpuBackend
 from ..runtime.cpu.target import choose_threads
+from ..runtime.files import sha256
 from ..runtime.formats import Format, encode
-from ..runtime.manifest import matrix_format, part_file
+from ..runtime.manifest import CHAT_TEMPLATE, TOKENIZER, File, matrix_format, part_file
 from ..runtime.model import Model
 from ..runtime.progress import track
 from ..runtime.tensor_files import map_tensors, write_tensors
@@ -35,6 +36,22 @@ def encode_part(checkpoint: Checkpoint, part: str, weights: Format, selector: Ar
         if name.endswith(".weight")
         else array
         for name, array in arrays.items()
+    }
+
+
+def list_files(folder: Path, model: Architecture, weights: Format) -> dict[str, File]:
+    """The manifest's entries for the files that have been written in `folder`."""
+    formats: dict[str, dict[str, Format]] = {TOKENIZER: {}}
+    if (folder / CHAT_TEMPLATE).is_file():
+        formats[CHAT_TEMPLATE] = {}
+    for part in model.parts:
+        matrices = [n for n in map_tensors(folder / part_file(part)) if n.endswith(".weight")]
+        formats[part_file(part)] = {name: matrix_format(part, name, weights) for name in matrices}
+    return {
+        name: File(
+            bytes=(folder / name).stat().st_size, sha256=sha256(folder / name), formats=inside
+        )
+        for name, inside in formats.items()
     }
 
 

@@ -1,6 +1,6 @@
 """What a bundle says about itself. See docs/formats.md."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -67,6 +67,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     version: Literal[1] = 1
     model: str
     fingerprint: str  # of what it was made from
+    source_config: dict[str, Any]  # the checkpoint's config.json; the runtime does not read it
     weights: Format
     architecture: Architecture
     text: TextSettings

@@ -58,6 +58,10 @@ class Model:
         state.length = 0
         if self.encoder:
             self._encode(state, source)
+        return self.extend(state, prompt)
+
+    def extend(self, state: State, prompt: Sequence[int]) -> np.ndarray:
+        """Append more prompt, densely. Returns the logits of what follows it."""
         for first in range(0, len(prompt), self.backend.chunk):
             self._decode(state, prompt[first : first + self.backend.chunk], run_dense)
         return self.head.logits()

@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+from hotcold.runtime import HotcoldError
+from hotcold.runtime.formats import decode, encode, row_bytes
+from hotcold.runtime.tensor_files import map_tensors, write_tensors
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.numpy import load_file
+
+STEPS = {"f16": 2**-11, "q8_0": 0.57 / 127, "q4_0": 1.01 / 8}  # of a block's largest weight
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.sampled_from(list(STEPS)), st.integers(1, 5), st.integers(1, 700))
+def test_every_weight_comes_back_within_a_step(format, rows, width):
+    weights = np.random.default_rng(width).standard_normal((rows, width), dtype=np.float32)
+    encoded = encode(weights, format)
+    assert encoded.shape == (rows, row_bytes(width, format))
+    error = np.abs(decode(encoded, format, width) - weights)
+    for first in range(0, width, 32):
+        block = np.s_[:, first : first + 32]
+        assert (error[block].max(1) <= STEPS[format] * np.abs(weights[block]).max(1)).all()
+
+
+def test_the_documented_byte_layout():
+    """Two blocks: their scales, then the 4-byte words of each in turn."""
+    levels = np.concatenate([np.arange(96, 128), -np.arange(96, 128)])
+    encoded = encode((levels * np.repeat([0.5, 2], 32))[None], "q8_0")[0]
+    assert encoded[:4].view(np.float16).tolist() == [0.5, 2]
+    assert encoded[4:16].view(np.int8).tolist() == [
+        96,
+        97,
+        98,
+        99,
+        -96,
+        -97,
+        -98,
+        -99,
+        100,
+        101,
+        102,
+        103,
+    ]
+
+
+@pytest.mark.parametrize("format", STEPS)
+def test_zeros_stay_zeros_and_overflow_is_refused(format):
+    assert not decode(encode(np.zeros((2, 40)), format), format, 40).any()
+    for bad in (np.nan, 1e9):
+        with pytest.raises(HotcoldError, match="float16"):
+            encode(np.full((1, 8), bad), format)
+
+
+def test_tensor_files_are_aligned_safetensors(tmp_path):
+    tensors = {
+        "odd": np.arange(7, dtype=np.uint8),
+        "floats": np.arange(3, dtype=np.float32),
+        "matrix": np.arange(128, dtype=np.uint8).reshape(2, 64),
+    }
+    write_tensors(tmp_path / "t", tensors)
+    for read in (load_file(tmp_path / "t"), map_tensors(tmp_path / "t")):
+        assert {k: v.tolist() for k, v in read.items()} == {
+            k: v.tolist() for k, v in tensors.items()
+        }
+    assert map_tensors(tmp_path / "t")["matrix"].ctypes.data % 64 == 0

@@ -1,0 +1,88 @@
+"""The layering of the folders, and the package as it is installed."""
+
+import ast
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+FOLDERS = ["cli", "pipeline", "predictors", "data", "runtime", "solver"]  # highest first
+
+
+def run(*command, **options):
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def imported_names(path):
+    package = path.relative_to(ROOT).parent.parts
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = ("hotcold", *package[: len(package) + 1 - node.level]) if node.level else ()
+            yield from (".".join(filter(None, [*base, node.module, a.name])) for a in node.names)
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_a_folder_imports_only_from_those_below_it(folder):
+    names = [name for path in (ROOT / folder).rglob("*.py") for name in imported_names(path)]
+    ours = {name.split(".")[1] for name in names if name.startswith("hotcold.")}
+    assert folder in ours
+    assert ours <= set(FOLDERS[FOLDERS.index(folder) :])
+
+
+def test_running_a_bundle_imports_nothing_slow(bundle):
+    script = (
+        "import sys; from hotcold.cli.main import app;"
+        "app(['generate', sys.argv[1], '-p', 'a', '-n', '2'], standalone_mode=False);"
+        "assert not {'torch', 'transformers', 'datasets', 'pyarrow'} & set(sys.modules)"
+    )
+    assert run(sys.executable, "-c", script, bundle).endswith("\n")
+
+
+def test_a_wheel_prepares_and_generates_outside_the_checkout(checkpoint, tmp_path):
+    source = tmp_path / "source"
+    for folder in FOLDERS:
+        shutil.copytree(ROOT / folder, source / folder)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", source)
+    shutil.unpack_archive(next(source.glob("dist/*.whl")), tmp_path / "site", "zip")
+    shutil.rmtree(source)
+
+    # -S leaves out the editable install, so only the wheel can supply hotcold.
+    path = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])
+    hotcold = (sys.executable, "-S", "-m", "hotcold.cli")
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": path}}
+    run(*hotcold, "prepare", checkpoint("opt"), "-o", "b", "--tokens", 600, **options)
+    shutil.rmtree(tmp_path / "b.work")
+    generated = run(*hotcold, "generate", "b", "-p", "Hi", "-n", 3, "--json", **options)
+    assert len(json.loads(generated)["token_ids"]) == 3
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+def test_make_passes_text_as_text(tmp_path):
+    shutil.copy(ROOT / "Makefile", tmp_path)
+    (tmp_path / "echo").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "echo").chmod(0o755)
+    make = ("make", "-s", "HOTCOLD=./echo", "READY=")
+    options = {"cwd": tmp_path, "env": {"PATH": os.environ["PATH"]}}
+    prompt = """it's "$5" `id` $(HOME)"""
+    printed = run(*make, "run", "MODEL=org/name", f"PROMPT={prompt}", **options)
+    assert printed.splitlines() == ["generate", "out/name", "-p", prompt]
+    printed = run(*make, "prepare", "MODEL=my models/a b/", "DATA=a b.txt", "VRAM=8 GB", **options)
+    assert printed.splitlines() == [
+        *("prepare", "my models/a b/", "-o", "out/a b", "-w", "out/a b.work"),
+        *("--data", "a b.txt", "--vram-budget", "8 GB"),
+    ]
+    listed = run(*make, "help", **options)
+    for target in ("demo", "trace", "train", "solve", "bundle", "prepare", "run", "eval", "test"):
+        assert f"make {target} " in listed

@@ -1,0 +1,63 @@
+"""Small real models from the hub."""
+
+import pytest
+import torch
+import transformers
+from hotcold import pipeline
+from hotcold.pipeline.checkpoint import Checkpoint
+from hotcold.pipeline.encoding import dense_model
+from hotcold.pipeline.samples import Author
+from hotcold.runtime import Engine
+from hotcold.runtime.tokenizer import Tokenizer
+
+T5, SMOL = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def greedy(auto, folder, tokens, count):
+    model = auto.from_pretrained(folder, dtype=torch.float32)
+    return model.generate(torch.tensor([tokens]), max_new_tokens=count, do_sample=False)[0].tolist()
+
+
+@pytest.fixture(scope="module")
+def t5(tmp_path_factory):
+    return pipeline.prepare(
+        T5, tmp_path_factory.mktemp("t5") / "bundle", tokens=2000, weights="f16"
+    )
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "translate English to German: The house is wonderful, and the garden is full of roses.",
+        "translate English to French: We would like two tickets for the evening train.",
+    ],
+)
+def test_t5_greedy_text_matches_transformers(t5, prompt):
+    folder = Checkpoint(T5).folder
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    wanted = greedy(transformers.AutoModelForSeq2SeqLM, folder, tokenizer(prompt).input_ids, 40)
+    completion = Engine(t5.bundle).generate(prompt, max_tokens=40, dense=True)
+    assert completion.token_ids == wanted[1:]
+    assert completion.text == tokenizer.decode(wanted, skip_special_tokens=True)
+
+
+def test_t5_translates_from_a_fraction_of_its_ffn(t5, texts):
+    completion = Engine(t5.bundle).generate("translate English to German: The house is wonderful.")
+    assert completion.text == "Das Haus ist wunderbar."
+    result = pipeline.evaluate(t5.bundle, texts[1], tokens=512)
+    assert result.kl < 0.03
+    assert result.ffn_bytes_share < 0.3
+
+
+def test_smollm2_greedy_text_matches_transformers(tmp_path):
+    checkpoint, chat = Checkpoint(SMOL), [{"role": "user", "content": "Why is the sky blue?"}]
+    settings = checkpoint.export_tokenizer(tmp_path)
+    tokenizer = Tokenizer(tmp_path, settings, checkpoint.architecture.vocabulary)
+    prompt = tokenizer.encode_chat(chat, add_generation_prompt=True)
+    theirs = transformers.AutoTokenizer.from_pretrained(checkpoint.folder)
+    assert prompt == theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+
+    context = len(prompt) + 39
+    ours = Author(dense_model(checkpoint, "f16", tmp_path, context), tokenizer, context)
+    wanted = greedy(transformers.AutoModelForCausalLM, checkpoint.folder, prompt, 40)
+    assert ours.continue_(prompt, []) == wanted
