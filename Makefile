@@ -11,11 +11,14 @@ export MODEL DATA VRAM WEIGHTS BUNDLE WORK PROMPT
 
 BIN := .venv/bin
 READY := .venv/.ready
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 HOTCOLD := $(BIN)/hotcold
 WITH_DATA := $(if $(DATA),--data "$$DATA")
 WITH_BUDGET := $(if $(VRAM),--vram-budget "$$VRAM") $(if $(WEIGHTS),--weights "$$WEIGHTS")
+SYNTHETIC := --synthetic 7b $(if $(WEIGHTS),--weights "$$WEIGHTS")
+BENCHED := $(if $(filter-out file,$(origin MODEL) $(origin BUNDLE)),"$$BUNDLE" $(WITH_DATA),$(SYNTHETIC))
 
-.PHONY: help setup demo prepare trace train solve bundle run eval inspect test lint
+.PHONY: help setup demo prepare trace train solve bundle run eval inspect bench test lint
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-8s %s\n", $$1, $$2}' Makefile
@@ -26,13 +29,14 @@ help: ## List these targets
 	@echo '  WEIGHTS  f16, q8_0 or q4_0'
 	@echo '  PROMPT   the text for run'
 	@echo '  BUNDLE   where the bundle goes (out/NAME); WORK, its stages (BUNDLE.work)'
+	@echo '  PEER     engines for bench to compare with: llama.cpp transformers'
 	@echo '  ARGS     more options for the command'
 
 setup: $(READY) ## Create .venv with the tested versions
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) '.[dev]'
 	touch $@
 
 demo: $(READY) ## Prepare MODEL, run it, and show its quality, speed and placement
@@ -63,6 +67,10 @@ eval: $(READY) ## Score sparse against dense on DATA
 
 inspect: $(READY) ## Describe the bundle
 	$(HOTCOLD) inspect "$$BUNDLE" $(ARGS)
+
+bench: $(READY) ## Measure speed: of BUNDLE if MODEL or BUNDLE is given, else of a synthetic 7B
+	$(if $(filter llama.cpp,$(PEER)),$(INSTALL) '.[bench]')
+	$(HOTCOLD) bench $(BENCHED) $(addprefix --peer ,$(PEER)) $(ARGS)
 
 test: $(READY) ## Run the tests
 	$(BIN)/python -m pytest -q $(ARGS)

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from ..runtime.errors import HotcoldError
-from . import demo, running, stages
+from . import bench, demo, running, stages
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (demo.demo, stages.prepare, stages.trace, stages.train, stages.solve, stages.bundle):
@@ -17,6 +17,7 @@ for command in (demo.demo, stages.prepare, stages.trace, stages.train, stages.so
 app.command()(running.generate)
 app.command("eval")(running.evaluate)
 app.command()(running.inspect)
+app.command()(bench.bench)
 
 
 @app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import msgspec
+import platformdirs
 
 from .errors import HotcoldError, first_line
 
@@ -55,6 +56,10 @@ def read_json(path: Path, kind: type[T], version: int, remedy: str) -> T:
         raise HotcoldError(f"{path} is missing. {remedy}") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise HotcoldError(f"{path} is damaged ({first_line(error)}). {remedy}") from None
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("HOTCOLD_CACHE") or platformdirs.user_cache_dir("hotcold"))
 
 
 def sha256(path: Path) -> str:

@@ -10,10 +10,10 @@ from numba.extending import intrinsic
 from ..formats import Format
 from .groups import pack_input
 from .native import WORDS, Native, words_of
-from .rows import RowKernels, store_halves
+from .rows import RowKernels, store_halves, stream
 from .simd import Code, Value
 
-_PLAIN: dict[str, Any] = {"pack_input": pack_input, "store_halves": store_halves}
+_PLAIN: dict[str, Any] = {"pack_input": pack_input, "store_halves": store_halves, "stream": stream}
 
 
 @intrinsic(prefer_literal=True)
@@ -33,7 +33,7 @@ def _emit(_: Any, label: Any, arguments: Any) -> Any:
 
 @cache
 def kernel(name: str, format: Format = "f16") -> Native:
-    """`pack_input`, `store_halves`, or a method of RowKernels after its base, stride and blocks."""
+    """One of the plain kernels, or a method of RowKernels after its base, stride and blocks."""
     label = f"{name} {format}"
 
     def entry(

@@ -6,7 +6,6 @@ Calling by address keeps each one a separate small compilation, made only if a m
 
 import ctypes
 import hashlib
-import os
 import tempfile
 from collections.abc import Callable
 from functools import cache, cached_property
@@ -15,12 +14,12 @@ from typing import Any
 
 import numba
 import numpy as np
-import platformdirs
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from ..files import cache_root
 from .simd import I64
 
 WORDS = 11
@@ -40,8 +39,7 @@ def cache_folder() -> Path | None:
     here = Path(__file__).parent
     sources = [*sorted(here.glob("*.py")), here.parent / "formats.py"]
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
-    root = os.environ.get("HOTCOLD_CACHE") or platformdirs.user_cache_dir("hotcold")
-    folder = Path(root) / "kernels" / digest[:16]
+    folder = cache_root() / "kernels" / digest[:16]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

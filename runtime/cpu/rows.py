@@ -11,6 +11,7 @@ from .groups import (
     FLOATS,
     PACKED_BYTES,
     VECTOR_BYTES,
+    WORDS,
     QuantizedGroup,
     groups_in,
     half_block,
@@ -261,3 +262,14 @@ def store_halves(code: Code, floats: Value, blocks: Value, halves: Value) -> Non
     with code.loop(0, blocks) as block:
         values = code.load(floats + block * (4 * BLOCK), vector(F32, BLOCK))
         code.store(halves + block * (2 * BLOCK), to_halves(values))
+
+
+def stream(code: Code, address: Value, size: Value, sink: Value) -> None:
+    """Only reads, along several streams at once as the matrix kernels do."""
+    total, length = Variable(code.constant(WORDS, 0)), size // ROWS_AT_ONCE
+    with code.loop(0, length, 64) as offset:
+        for row in range(ROWS_AT_ONCE):
+            line = address + length * row + offset
+            code.prefetch(line + PREFETCH_BYTES // 2, 64)
+            total.value ^= code.load(line, WORDS)
+    code.store(sink, total.value)

@@ -1,0 +1,103 @@
+"""The benchmark command."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from ..runtime.planning import show_size
+from . import options, show
+
+
+def bench(
+    bundle: Annotated[Path | None, Argument(help="A bundle, to be run on real text.")] = None,
+    synthetic: Annotated[str | None, Option(help="Random weights instead: 7b or tiny.")] = None,
+    weights: Annotated[str | None, Option(help="Synthetic only. Default: q4_0.")] = None,
+    layers: Annotated[int | None, Option(min=1, max=256, help="Synthetic only.")] = None,
+    data: Annotated[str | None, Option(help="The text. Default: built-in prose.")] = None,
+    peer: Annotated[
+        list[str] | None, Option(help="llama.cpp, transformers or powerinfer; repeatable.")
+    ] = None,
+    powerinfer: Annotated[Path | None, Option(help="PowerInfer's `main` program.")] = None,
+    prompt_tokens: Annotated[int, Option(min=2, help="The length of the timed prompt.")] = 128,
+    tokens: Annotated[int, Option("-n", "--tokens", min=2, help="Tokens to decode.")] = 64,
+    depth: Annotated[int, Option(min=0, help="Tokens in the context before the prompt.")] = 0,
+    rounds: Annotated[int, Option(min=1, help="Turns for each engine, after a warm-up.")] = 5,
+    threads: options.Threads = None,
+    json: options.Json = False,
+) -> None:
+    """Measure speed and memory, beside other engines."""
+    from ..pipeline.bench import run
+
+    report = run.bench(
+        bundle,
+        synthetic=synthetic,
+        weights=weights,
+        layers=layers,
+        data=data,
+        peers=peer or (),
+        powerinfer=powerinfer,
+        lengths=run.Lengths(depth, prompt_tokens, tokens),
+        rounds=rounds,
+        threads=threads,
+    )
+    (show.as_json if json else show_report)(report)
+
+
+def show_report(report: dict[str, Any]) -> None:
+    ours, start = report["results"][0], report["depth"] + report["prompt_tokens"]
+    print(f"{report['model']}, {report['weights']}, {show_size(report['bundle_bytes'])}")
+    print(f"{report['processor']}, {report['threads']} threads, {report['kernels']} kernels")
+    print(
+        f"A prompt of {report['prompt_tokens']:,} tokens, then {report['decoded_tokens']:,} decoded "
+        f"from a context of {start:,}. Medians of {report['rounds']} rounds (least-most).\n"
+    )
+
+    def speed(result: dict[str, Any], measure: str) -> tuple[str, str]:
+        key, (least, most) = f"{measure}_tokens_per_second", result[f"{measure}_range"]
+        return f"{result[key]:.1f} ({least:.1f}-{most:.1f})", f"{ours[key] / result[key]:.2f}x"
+
+    headings = ("Decode tok/s", "Ours is", "Prefill tok/s", "Ours is", "First token", "Peak memory")
+    rows = (
+        (
+            result["engine"],
+            *speed(result, "decode"),
+            *speed(result, "prefill"),
+            f"{result['first_token_seconds']:.2f} s",
+            show_size(result["peak_memory_bytes"]),
+        )
+        for result in report["results"]
+    )
+    show.table(("Engine", *headings), rows)
+    for peer in report["results"][2:]:
+        facts = [peer.get("version"), " ".join(peer.get("features", []))]
+        best = (
+            f"decodes best with {peer['decode_setting']}, prefills with {peer['prefill_setting']}"
+        )
+        print(f"{peer['engine']}: {'; '.join(filter(None, [*facts, best]))}")
+    print()
+    _show_parts(ours, report["read_bytes_per_second"])
+
+
+def _show_parts(ours: dict[str, Any], bandwidth: float) -> None:
+    total = sum(part["seconds"] for part in ours["parts"].values())
+    rows = (
+        (
+            name,
+            f"{1000 * part['seconds']:.2f}",
+            f"{part['seconds'] / total:.0%}",
+            f"{part['bytes'] / part['seconds'] / 1e9:.1f}" if part["bytes"] else "",
+        )
+        for name, part in ours["parts"].items()
+    )
+    show.table(("A hotcold token", "ms", "Share", "GB/s"), rows)
+    print(f"The bottleneck is: {ours['bottleneck']}.")
+    print(
+        f"It reads {ours['bytes_per_token'] / 1e6:,.0f} MB a token at "
+        f"{ours['bytes_per_second'] / 1e9:.1f} GB/s: {ours['bytes_per_second'] / bandwidth:.0%} of "
+        f"the {bandwidth / 1e9:.1f} GB/s at which these threads read memory."
+    )
+    print(
+        f"Neurons: {ours['selected_share']:.1%} selected, {ours['firing_share']:.1%} firing. "
+        f"{ours['overlap']:.0%} of those selected were selected for the token before."
+    )

@@ -1,0 +1,1 @@
+"""Measuring speed, beside other engines that are given the same work."""

@@ -1,0 +1,140 @@
+"""A Llama-shaped bundle's weights as a GGUF file, for llama.cpp or for PowerInfer."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from ...runtime.bundle import Bundle
+from ...runtime.errors import HotcoldError
+from ...runtime.files import atomic
+from ...runtime.formats import Format, encode, plain_blocks, row_bytes
+from ...runtime.progress import track
+from ...runtime.weights import LayerWeights, Matrix
+
+_TYPES = {
+    "f16": gguf.GGMLQuantizationType.F16,
+    "q8_0": gguf.GGMLQuantizationType.Q8_0,
+    "q4_0": gguf.GGMLQuantizationType.Q4_0,
+}
+
+
+@dataclass(frozen=True)
+class _Derived:
+    """A matrix that is made only when its turn comes to be written."""
+
+    rows: int
+    width: int
+    format: Format
+    make: Callable[[], np.ndarray]
+
+    @property
+    def data(self) -> np.ndarray:
+        return self.make()
+
+
+def _some_rows(matrix: Matrix, rows: np.ndarray) -> _Derived:
+    return _Derived(len(rows), matrix.width, matrix.format, lambda: matrix.data[rows])
+
+
+def _transposed(matrix: Matrix) -> _Derived:
+    """Its blocks then run the other way, so it is rounded a second time."""
+    format = matrix.format
+    return _Derived(matrix.width, matrix.rows, format, lambda: encode(matrix.floats().T, format))
+
+
+Named = Iterator[tuple[str, Matrix | _Derived | np.ndarray]]
+
+
+def check_shape(bundle: Bundle, peer: str) -> None:
+    model = bundle.architecture
+    widths = (model.hidden, model.neurons, model.heads * model.head_size)
+    plain = model.positions == "rotary" and not (model.attention_bias or model.ffn_bias)
+    if not plain or any(width % 32 for width in widths):
+        raise HotcoldError(
+            f"The {peer} peer takes only Llama models without biases, whose widths are multiples "
+            "of 32. Compare this one with --peer transformers."
+        )
+
+
+def write_gguf(bundle: Bundle, path: Path, powerinfer: bool) -> None:
+    with atomic(path) as partial:
+        writer = gguf.GGUFWriter(partial, "llama")
+        _describe(writer, bundle)
+        # Two passes, since the header comes first and only one layer is held at a time.
+        for name, tensor in _tensors(bundle, powerinfer):
+            if isinstance(tensor, np.ndarray):
+                writer.add_tensor_info(name, tensor.shape, tensor.dtype, tensor.nbytes)
+            else:
+                rows, size = tensor.rows, row_bytes(tensor.width, tensor.format)
+                kind = _TYPES[tensor.format]
+                writer.add_tensor_info(name, (rows, size), np.dtype("uint8"), rows * size, kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for _, tensor in track(_tensors(bundle, powerinfer), "Writing the peer's file"):
+            if isinstance(tensor, np.ndarray):
+                writer.write_tensor_data(tensor)
+            elif tensor.format == "f16":
+                writer.write_tensor_data(tensor.data)
+            else:
+                writer.write_tensor_data(plain_blocks(tensor.data, tensor.format))
+        writer.close()
+        if powerinfer:
+            with partial.open("rb+") as file:
+                file.write(b"PWRI")
+
+
+def _describe(writer: gguf.GGUFWriter, bundle: Bundle) -> None:
+    model = bundle.architecture
+    writer.add_context_length(model.max_context)
+    writer.add_embedding_length(model.hidden)
+    writer.add_feed_forward_length(model.neurons)
+    writer.add_block_count(model.layers)
+    writer.add_head_count(model.heads)
+    writer.add_head_count_kv(model.kv_heads)
+    writer.add_key_length(model.head_size)
+    writer.add_value_length(model.head_size)
+    writer.add_layer_norm_rms_eps(model.norm_epsilon)
+    writer.add_rope_freq_base(model.rope_theta)
+    # Peers are fed token numbers, so the vocabulary need only load: controls, bytes, fillers.
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    kinds = [2, 3, 3] + [6] * 256 + [1] * (model.vocabulary - len(tokens))
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens + [f"[{i}]" for i in range(len(tokens), model.vocabulary)])
+    writer.add_token_scores([0.0] * model.vocabulary)
+    writer.add_token_types(kinds)
+
+
+def _tensors(bundle: Bundle, powerinfer: bool) -> Named:
+    weights = bundle.weights
+    yield "token_embd.weight", weights.embedding
+    yield "output_norm.weight", weights.decoder_norm.gain
+    yield "output.weight", weights.head
+    for index, layer in enumerate(weights.decoder):
+        for name, tensor in _layer_tensors(bundle, layer, powerinfer):
+            yield f"blk.{index}.{name}.weight", tensor
+
+
+def _layer_tensors(bundle: Bundle, layer: LayerWeights, powerinfer: bool) -> Named:
+    model, qkv, ffn = bundle.architecture, layer.attention.qkv.matrix, layer.ffn
+    ends = np.cumsum([model.heads, model.kv_heads]) * model.head_size
+    for name, rows in zip("qkv", np.split(np.arange(qkv.rows), ends), strict=True):
+        if name != "v":  # GGUF rotates neighbouring rows, not rows half a head apart
+            rows = rows.reshape(-1, 2, model.head_size // 2).swapaxes(1, 2).ravel()
+        yield f"attn_{name}", _some_rows(qkv, rows)
+    yield "attn_norm", layer.attention.norm.gain
+    yield "attn_output", layer.attention.output.matrix
+    yield "ffn_norm", ffn.norm.gain
+    yield "ffn_gate", ffn.gate.matrix
+    assert ffn.up
+    yield "ffn_up", ffn.up.matrix
+    if powerinfer:
+        assert ffn.predictor
+        yield "ffn_down_t", ffn.down.matrix
+        yield "fc1", ffn.predictor.features.matrix
+        yield "fc2", ffn.predictor.scores.matrix
+    else:
+        yield "ffn_down", _transposed(ffn.down.matrix)

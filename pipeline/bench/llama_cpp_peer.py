@@ -1,0 +1,91 @@
+"""llama.cpp, through llama-cpp-python's thin bindings, with and without flash attention."""
+
+import ctypes
+import re
+from typing import Any
+
+import llama_cpp as llama
+
+from ...runtime.cpu.target import FEATURES, X86
+from ...runtime.errors import HotcoldError
+from .engine import Job, Timing, time_round
+from .workload import SAMPLING
+
+_SETTINGS = {
+    "flash attention on": llama.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+    "flash attention off": llama.LLAMA_FLASH_ATTN_TYPE_DISABLED,
+}
+_X86_FEATURES = {
+    "avx": "AVX",
+    "avx2": "AVX2",
+    "fma": "FMA",
+    "f16c": "F16C",
+    "avx512f": "AVX512",
+    "avx512vnni": "AVX512_VNNI",
+}
+_ARM_FEATURES = {"neon": "NEON", "dotprod": "DOTPROD"}
+_silence = llama.llama_log_callback(lambda *_: None)
+
+
+def checked_features() -> list[str]:
+    built = re.findall(r"(\w+) = 1", llama.llama_print_system_info().decode())
+    names = _X86_FEATURES if X86 else _ARM_FEATURES
+    if missing := [name for ours, name in names.items() if ours in FEATURES and name not in built]:
+        raise HotcoldError(
+            f"This llama.cpp was built without {', '.join(missing)}, so it is no fair peer. Build "
+            "it here: pip install --force-reinstall --no-cache-dir --no-binary llama-cpp-python "
+            "llama-cpp-python"
+        )
+    return built
+
+
+class LlamaCpp:
+    def __init__(self, job: Job) -> None:
+        self.workload = job.workload
+        llama.llama_log_set(_silence, ctypes.c_void_p(0))
+        llama.llama_backend_init()
+        options = llama.llama_model_default_params()
+        options.n_gpu_layers = 0
+        self.model = llama.llama_model_load_from_file(str(job.peer_file).encode(), options)
+        if not self.model:
+            raise HotcoldError(f"llama.cpp cannot load {job.peer_file}. Delete it and run again.")
+        self.contexts = {name: self._context(job, flash) for name, flash in _SETTINGS.items()}
+        self.sampler = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
+        for stage in (
+            llama.llama_sampler_init_top_k(SAMPLING.top_k),
+            llama.llama_sampler_init_top_p(SAMPLING.top_p, 1),
+            llama.llama_sampler_init_min_p(SAMPLING.min_p, 1),
+            llama.llama_sampler_init_temp(SAMPLING.temperature),
+            llama.llama_sampler_init_dist(0),
+        ):
+            llama.llama_sampler_chain_add(self.sampler, stage)
+
+    def _context(self, job: Job, flash_attention: int) -> Any:
+        options = llama.llama_context_default_params()
+        options.n_ctx = options.n_batch = max(512, job.workload.context)
+        options.n_threads = options.n_threads_batch = job.threads
+        options.flash_attn_type = flash_attention
+        context = llama.llama_init_from_model(self.model, options)
+        if job.workload.earlier:
+            self.decode(context, job.workload.earlier)
+        return context
+
+    def decode(self, context: Any, tokens: list[int]) -> None:
+        array = (llama.llama_token * len(tokens))(*tokens)
+        if status := llama.llama_decode(context, llama.llama_batch_get_one(array, len(tokens))):
+            raise HotcoldError(f"llama.cpp failed with status {status}. Try a shorter context.")
+
+    def run(self) -> dict[str, Timing]:
+        return {name: self._run(context) for name, context in self.contexts.items()}
+
+    def _run(self, context: Any) -> Timing:
+        def advance(tokens: list[int]) -> None:
+            self.decode(context, tokens)
+            llama.llama_sampler_sample(self.sampler, context, -1)
+
+        work = self.workload
+        llama.llama_memory_seq_rm(llama.llama_get_memory(context), 0, len(work.earlier), -1)
+        return time_round(lambda: advance(work.prompt), lambda t: advance([t]), work.decoded)
+
+    def facts(self) -> dict[str, Any]:
+        return {"version": f"llama-cpp-python {llama.__version__}", "features": checked_features()}

@@ -1,0 +1,119 @@
+"""Where a token's time goes, and how many bytes it reads."""
+
+import time
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from ...runtime.backend import FeedForward
+from ...runtime.bundle import Bundle
+from ...runtime.model import Model, RunFeedForward, State, run_sparse
+from ...runtime.placement import kv_bytes
+from ...runtime.sampling import Sampler
+from .workload import SAMPLING
+
+PARTS = ("attention", "predictor", "ffn", "head", "overhead")
+_PART_OF = {"extend": "attention", "attend": "attention", "predict": "predictor"} | {
+    "sparse": "ffn",
+    "dense": "ffn",
+    "logits": "head",
+}
+
+
+class _Timed:
+    """Stands in for a backend or one of its blocks, and adds up the time in each operation."""
+
+    def __init__(self, inner: Any, seconds: Counter) -> None:
+        self._inner, self._seconds = inner, seconds
+
+    def __getattr__(self, name: str) -> Any:
+        target, seconds = getattr(self._inner, name), self._seconds
+        if name in ("attention", "feed_forward", "head"):
+            return lambda *weights: _Timed(target(*weights), seconds)
+        if name not in _PART_OF:
+            return target
+
+        def timed(*arguments: Any) -> Any:
+            start = time.perf_counter()
+            result = target(*arguments)
+            seconds[_PART_OF[name]] += time.perf_counter() - start
+            return result
+
+        setattr(self, name, timed)
+        return timed
+
+
+def profile(
+    bundle: Bundle, model: Model, state: State, tokens: list[int], run_ffn: RunFeedForward
+) -> dict[str, Any]:
+    start = state.length
+    seconds = _time_parts(model, state, tokens, run_ffn)
+    state.length = start
+    shares, ffn_bytes = _count_neurons(bundle, model, state, tokens, run_ffn)
+    architecture, weights = bundle.architecture, bundle.weights
+    predictors = sum(layer.ffn.predictor.bytes for layer in weights.decoder if layer.ffn.predictor)
+    positions = start + len(tokens) // 2 + state.source_length
+    read = {
+        "attention": _attention_bytes(bundle)
+        + architecture.layers * kv_bytes(architecture, positions),
+        "predictor": predictors if run_ffn is run_sparse else 0,
+        "ffn": ffn_bytes - predictors,
+        "head": weights.head.data.nbytes,
+        "overhead": 0,
+    }
+    return shares | {
+        "bytes_per_token": sum(read.values()),
+        "parts": {part: {"seconds": seconds[part], "bytes": read[part]} for part in PARTS},
+        "bottleneck": max(PARTS, key=seconds.__getitem__),
+    }
+
+
+def _time_parts(
+    model: Model, state: State, tokens: list[int], run_ffn: RunFeedForward
+) -> dict[str, float]:
+    seconds, sampler = Counter[str](), Sampler(SAMPLING)
+    backend: Any = _Timed(model.backend, seconds)
+    timed = Model(model.weights, backend)
+    start = time.perf_counter()
+    for token in tokens:
+        sampler.choose(timed.step(state, token, run_ffn), ())
+    overhead = time.perf_counter() - start - seconds.total()
+    return {
+        part: (overhead if part == "overhead" else seconds[part]) / len(tokens) for part in PARTS
+    }
+
+
+def _count_neurons(
+    bundle: Bundle, model: Model, state: State, tokens: list[int], run_ffn: RunFeedForward
+) -> tuple[dict[str, float], float]:
+    counts, previous = Counter[str](), dict[int, np.ndarray]()
+
+    def run_and_count(index: int, ffn: FeedForward) -> None:
+        run_ffn(index, ffn)
+        activity = ffn.activity()
+        selected, kept = int(activity.selected.sum()), int(activity.kept.sum())
+        counts.update(selected=selected, firing=int(np.count_nonzero(activity.activations)))
+        counts.update(bytes=bundle.weights.decoder[index].ffn.bytes_read(selected, kept))
+        if index in previous:
+            counts.update(again=int((previous[index] & activity.selected).sum()), later=selected)
+        previous[index] = activity.selected
+
+    for token in tokens:
+        model.step(state, token, run_and_count)
+    neurons = len(tokens) * bundle.architecture.layers * bundle.architecture.neurons
+    shares = {
+        "selected_share": counts["selected"] / neurons,
+        "firing_share": counts["firing"] / neurons,
+        "overlap": counts["again"] / max(1, counts["later"]),
+    }
+    return shares, counts["bytes"] / len(tokens)
+
+
+def _attention_bytes(bundle: Bundle) -> int:
+    total, query_rows = 0, bundle.architecture.heads * bundle.architecture.head_size
+    for layer in bundle.weights.decoder:
+        total += layer.attention.qkv.bytes + layer.attention.output.bytes
+        if cross := layer.cross_attention:
+            total += query_rows * cross.qkv.matrix.row_bytes + cross.output.bytes
+    return total

@@ -1,0 +1,189 @@
+"""The benchmark: engines take turns, round after round, and the medians are reported."""
+
+import platform
+import re
+import shutil
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import psutil
+
+from ...runtime.bundle import Bundle
+from ...runtime.cpu.target import KERNELS, choose_threads
+from ...runtime.errors import HotcoldError
+from ...runtime.files import cache_root
+from ...runtime.placement import choose_context, kv_bytes
+from ...runtime.planning import show_size
+from ...runtime.progress import notify, progress
+from ..solving import check_format
+from .bandwidth import Bandwidth
+from .engine import Job, Timing
+from .worker import ENGINES, Worker
+from .workload import Lengths, Workload, random_workload, text_workload
+
+OWN_ENGINES = ("hotcold", "hotcold-dense")
+_SETTLE_SECONDS = 0.2  # for the last engine's threads to stop spinning
+
+
+def bench(
+    bundle: Path | None,
+    *,
+    synthetic: str | None = None,
+    weights: str | None = None,
+    layers: int | None = None,
+    data: str | None = None,
+    peers: Sequence[str] = (),
+    powerinfer: Path | None = None,
+    lengths: Lengths,
+    rounds: int = 5,
+    threads: int | None = None,
+) -> dict[str, Any]:
+    if (bundle is None) == (synthetic is None):
+        raise HotcoldError("Give either a bundle or --synthetic 7b.")
+    if (bundle and (weights or layers)) or (synthetic and data):
+        raise HotcoldError("--weights and --layers go with --synthetic, and --data with a bundle.")
+    peers = list(dict.fromkeys([*peers, *["powerinfer"] * bool(powerinfer)]))
+    _check_peers(peers, powerinfer, synthetic, weights)
+    folder, threads = cache_root() / "bench", choose_threads(threads)
+    opened = Bundle(bundle) if bundle else _synthetic(folder, str(synthetic), weights, layers)
+    model = opened.architecture
+    choose_context(model, lengths.total)
+    if synthetic:
+        workload = random_workload(model.vocabulary, lengths)
+    else:
+        workload = text_workload(opened, data, lengths)
+    _check_memory(opened, peers)
+
+    binary = powerinfer and powerinfer.resolve()
+    jobs = {
+        name: Job(opened.folder, workload, threads, _peer_file(folder, opened, name), binary)
+        for name in [*OWN_ENGINES, *peers]
+    }
+    results, bandwidth = _take_turns(jobs, workload, rounds, threads)
+    caches = model.layers * (1 + model.has_encoder)
+    return {
+        "model": opened.manifest.model,
+        "synthetic": bool(synthetic),
+        "weights": opened.manifest.weights,
+        "processor": _processor_name(),
+        "kernels": KERNELS,
+        "threads": threads,
+        "rounds": rounds,
+        "depth": len(workload.earlier),
+        "prompt_tokens": workload.prefilled,
+        "decoded_tokens": len(workload.decoded),
+        "bundle_bytes": opened.bytes,
+        "kv_cache_bytes": caches * kv_bytes(model, workload.context),
+        "read_bytes_per_second": bandwidth,
+        "results": results,
+    }
+
+
+def _check_peers(
+    peers: list[str], powerinfer: Path | None, synthetic: str | None, weights: str | None
+) -> None:
+    known = [name for name in ENGINES if name not in OWN_ENGINES]
+    if unknown := [name for name in peers if name not in known]:
+        raise HotcoldError(f"{unknown[0]!r} is not a peer. Choose from {', '.join(known)}.")
+    needs = {"llama.cpp": ["gguf", "llama_cpp"], "powerinfer": ["gguf"]}
+    if missing := [m for name in peers for m in needs.get(name, []) if not find_spec(m)]:
+        raise HotcoldError(
+            f"That peer needs the {missing[0]} package. Install the bench extra: "
+            "pip install '.[bench]' in hotcold's folder."
+        )
+    if "llama.cpp" in peers:
+        from .llama_cpp_peer import checked_features
+
+        checked_features()
+    if "powerinfer" in peers:
+        if powerinfer is None or not shutil.which(powerinfer.resolve()):
+            raise HotcoldError("Build PowerInfer, and point to its `main` with --powerinfer PATH.")
+        if not synthetic or check_format(weights) == "q8_0":
+            raise HotcoldError(
+                "PowerInfer runs neither trained hotcold predictors nor q8_0. "
+                "Compare it with --synthetic, at q4_0 or f16."
+            )
+
+
+def _synthetic(folder: Path, shape: str, weights: str | None, layers: int | None) -> Bundle:
+    from .synthetic import SHAPES, synthetic_bundle
+
+    if shape.lower() not in SHAPES:
+        raise HotcoldError(f"{shape!r} is not a synthetic shape. Choose from {', '.join(SHAPES)}.")
+    notify(f"Synthetic weights and peers' files are kept in {folder}.")
+    return synthetic_bundle(folder, shape.lower(), check_format(weights) or "q4_0", layers)
+
+
+def _check_memory(bundle: Bundle, peers: list[str]) -> None:
+    """An engine whose weights are paged out would be measuring the disk."""
+    floats = 6 * bundle.architecture.parameters  # float32 and bfloat16
+    needed = bundle.bytes + sum(floats if p == "transformers" else bundle.bytes for p in peers)
+    if needed > (available := psutil.virtual_memory().available):
+        raise HotcoldError(
+            f"These engines need {show_size(needed)} at once, and {show_size(available)} is free. "
+            "Use fewer peers, or --synthetic with fewer --layers."
+        )
+
+
+def _peer_file(folder: Path, bundle: Bundle, engine: str) -> Path | None:
+    if engine not in ("llama.cpp", "powerinfer"):
+        return None
+    from .gguf_files import check_shape, write_gguf
+
+    check_shape(bundle, engine)
+    path = folder / f"{bundle.manifest.fingerprint}.{engine}.gguf"
+    if not path.is_file():
+        write_gguf(bundle, path, powerinfer=engine == "powerinfer")
+    return path
+
+
+def _take_turns(
+    jobs: dict[str, Job], workload: Workload, rounds: int, threads: int
+) -> tuple[list[dict[str, Any]], float]:
+    timings: dict[str, list[dict[str, Timing]]] = {name: [] for name in jobs}
+    workers, bandwidth, rates = [Worker(name) for name in jobs], Bandwidth(threads), []
+    with ExitStack() as stack, progress("Measuring", (rounds + 2) * len(jobs)) as advance:
+        for worker in workers:
+            stack.enter_context(worker.process)
+            worker.start(jobs[worker.name])
+            worker.run()  # to warm up
+            advance(1)
+        for _ in range(rounds):
+            for worker in workers:
+                time.sleep(_SETTLE_SECONDS)
+                timings[worker.name].append(worker.run())
+                advance(1)
+            time.sleep(_SETTLE_SECONDS)
+            rates.append(bandwidth.measure())
+        results = [_summarize(w.name, timings[w.name], workload, w.facts()) for w in workers]
+    return results, median(rates)
+
+
+def _summarize(
+    name: str, rounds: list[dict[str, Timing]], workload: Workload, facts: dict[str, Any]
+) -> dict[str, Any]:
+    result: dict[str, Any] = {"engine": name}
+    for measure, rate in (
+        ("decode", lambda timing: 1 / timing.token_seconds),
+        ("prefill", lambda timing: workload.prefilled / timing.prefill_seconds),
+    ):
+        rates = {setting: [rate(one[setting]) for one in rounds] for setting in rounds[0]}
+        best = max(rates, key=lambda setting: median(rates[setting]))
+        result[f"{measure}_tokens_per_second"] = median(rates[best])
+        result[f"{measure}_range"] = [min(rates[best]), max(rates[best])]
+        result[f"{measure}_setting"] = best
+    result["first_token_seconds"] = workload.prefilled / result["prefill_tokens_per_second"]
+    if "bytes_per_token" in facts:
+        result["bytes_per_second"] = facts["bytes_per_token"] * result["decode_tokens_per_second"]
+    return result | facts
+
+
+def _processor_name() -> str:
+    listing = Path("/proc/cpuinfo")
+    found = listing.exists() and re.search(r"model name\s*: (.*)", listing.read_text())
+    return found[1] if found else platform.processor() or platform.machine()

@@ -1,0 +1,81 @@
+"""Each engine lives in a process of its own, so that its memory and its threads are its own."""
+
+import multiprocessing
+import re
+import signal
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ...runtime.errors import HotcoldError
+from .engine import BenchEngine, Job
+
+ENGINES = {
+    "hotcold": "engine.Hotcold",
+    "hotcold-dense": "engine.HotcoldDense",
+    "llama.cpp": "llama_cpp_peer.LlamaCpp",
+    "transformers": "transformers_peer.Transformers",
+    "powerinfer": "powerinfer_peer.PowerInfer",
+}
+
+_engine: BenchEngine  # in the worker's process
+
+
+def _start(name: str, job: Job) -> None:
+    global _engine
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C is reported once, by the parent
+    module, kind = ENGINES[name].split(".")
+    _engine = getattr(import_module(f".{module}", __package__), kind)(job)
+
+
+def _run() -> Any:
+    return _engine.run()
+
+
+def _facts() -> dict[str, Any]:
+    peak = _peak_bytes()
+    return _engine.facts() | {"peak_memory_bytes": peak}
+
+
+def _peak_bytes() -> int:
+    """The most that was resident, mapped weights included, here or in a program run from here."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    own, children = (
+        resource.getrusage(whose).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        for whose in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    )
+    status = Path("/proc/self/status")  # on Linux, ru_maxrss starts at the parent's size
+    if status.exists() and (found := re.search(r"VmHWM:\s*(\d+)", status.read_text())):
+        own = 1024 * int(found[1])
+    return max(own, children)
+
+
+class Worker:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+    def start(self, job: Job) -> None:
+        self._call(_start, self.name, job)
+
+    def run(self) -> Any:
+        return self._call(_run)
+
+    def facts(self) -> dict[str, Any]:
+        return self._call(_facts)
+
+    def _call(self, function: Any, *arguments: Any) -> Any:
+        try:
+            return self.process.submit(function, *arguments).result()
+        except BrokenProcessPool:
+            raise HotcoldError(
+                f"The {self.name} engine died, probably out of memory. Use fewer peers or --layers."
+            ) from None
