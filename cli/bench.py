@@ -49,8 +49,8 @@ def show_report(report: dict[str, Any]) -> None:
     print(f"{report['model']}, {report['weights']}, {show_size(report['bundle_bytes'])}")
     print(f"{report['processor']}, {report['threads']} threads, {report['kernels']} kernels")
     print(
-        f"A prompt of {report['prompt_tokens']:,} tokens, then {report['decoded_tokens']:,} decoded "
-        f"from a context of {start:,}. Medians of {report['rounds']} rounds (least-most).\n"
+        f"A prompt of {report['prompt_tokens']:,} tokens, then {report['decoded_tokens']:,} "
+        f"decoded from a context of {start:,}. Medians of {report['rounds']} rounds (least-most).\n"
     )
 
     def speed(result: dict[str, Any], measure: str) -> tuple[str, str]:

@@ -62,10 +62,23 @@ def staged(folder: Path, fingerprint: str, record: str) -> Iterator[Path]:
     partial = folder / f"{_PARTIAL}{fingerprint}"
     partial.mkdir(parents=True, exist_ok=True)
     yield partial
+    finished = sorted(partial.glob("[!.]*"), key=lambda path: path.name == record)
+    _check_replaceable([folder / path.name for path in finished])
     (folder / record).unlink(missing_ok=True)
-    for path in sorted(partial.glob("[!.]*"), key=lambda path: path.name == record):
+    for path in finished:
         if (folder / path.name).is_dir() and path.is_dir():
             shutil.rmtree(folder / path.name)
         path.replace(folder / path.name)
     for leftover in folder.glob(f"{_PARTIAL}*"):
         shutil.rmtree(leftover)
+
+
+def _check_replaceable(paths: list[Path]) -> None:
+    """Windows cannot rename a file that is mapped. Find that out before changing anything."""
+    for path in filter(Path.is_file, paths):
+        try:
+            path.replace(path)
+        except PermissionError:
+            raise HotcoldError(
+                f"{path} is in use. Close the program that is running it, then run this again."
+            ) from None

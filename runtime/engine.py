@@ -32,8 +32,6 @@ class Completion:
 
 
 def load_model(bundle: Bundle, context: int, threads: int | None = None) -> Model:
-    if threads is not None and threads < 1:
-        raise HotcoldError(f"{threads} is not a number of threads. Give 1 or more.")
     return Model(bundle.weights, CpuBackend(bundle.architecture, context, choose_threads(threads)))
 
 

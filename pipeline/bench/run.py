@@ -13,11 +13,13 @@ from typing import Any
 
 import psutil
 
+from ...runtime.architecture import Architecture
 from ...runtime.bundle import Bundle
 from ...runtime.cpu.target import KERNELS, choose_threads
 from ...runtime.errors import HotcoldError
 from ...runtime.files import cache_root
-from ...runtime.placement import choose_context, kv_bytes
+from ...runtime.formats import Format
+from ...runtime.placement import choose_context, kv_bytes, stored_bytes
 from ...runtime.planning import show_size
 from ...runtime.progress import notify, progress
 from ..solving import check_format
@@ -50,14 +52,18 @@ def bench(
     peers = list(dict.fromkeys([*peers, *["powerinfer"] * bool(powerinfer)]))
     _check_peers(peers, powerinfer, synthetic, weights)
     folder, threads = cache_root() / "bench", choose_threads(threads)
-    opened = Bundle(bundle) if bundle else _synthetic(folder, str(synthetic), weights, layers)
-    model = opened.architecture
-    choose_context(model, lengths.total)
-    if synthetic:
-        workload = random_workload(model.vocabulary, lengths)
-    else:
+    if bundle:
+        opened = Bundle(bundle)
+        _check_size(opened.architecture, opened.manifest.weights, lengths, peers)
         workload = text_workload(opened, data, lengths)
-    _check_memory(opened, peers)
+    else:
+        from .synthetic import shape_architecture, synthetic_bundle  # imports torch
+
+        shape, format = str(synthetic).lower(), check_format(weights) or "q4_0"
+        _check_size(shape_architecture(shape, layers), format, lengths, peers)
+        notify(f"Synthetic weights and peers' files are kept in {folder}.")
+        opened = synthetic_bundle(folder, shape, format, layers)
+        workload = random_workload(opened.architecture.vocabulary, lengths)
 
     binary = powerinfer and powerinfer.resolve()
     jobs = {
@@ -65,6 +71,7 @@ def bench(
         for name in [*OWN_ENGINES, *peers]
     }
     results, bandwidth = _take_turns(jobs, workload, rounds, threads)
+    model = opened.architecture
     caches = model.layers * (1 + model.has_encoder)
     return {
         "model": opened.manifest.model,
@@ -110,19 +117,12 @@ def _check_peers(
             )
 
 
-def _synthetic(folder: Path, shape: str, weights: str | None, layers: int | None) -> Bundle:
-    from .synthetic import SHAPES, synthetic_bundle
-
-    if shape.lower() not in SHAPES:
-        raise HotcoldError(f"{shape!r} is not a synthetic shape. Choose from {', '.join(SHAPES)}.")
-    notify(f"Synthetic weights and peers' files are kept in {folder}.")
-    return synthetic_bundle(folder, shape.lower(), check_format(weights) or "q4_0", layers)
-
-
-def _check_memory(bundle: Bundle, peers: list[str]) -> None:
+def _check_size(model: Architecture, weights: Format, lengths: Lengths, peers: list[str]) -> None:
     """An engine whose weights are paged out would be measuring the disk."""
-    floats = 6 * bundle.architecture.parameters  # float32 and bfloat16
-    needed = bundle.bytes + sum(floats if p == "transformers" else bundle.bytes for p in peers)
+    choose_context(model, lengths.total)
+    stored = sum(stored_bytes(part, model.shapes(part), weights) for part in model.parts)
+    floats = 6 * model.parameters  # float32 and bfloat16
+    needed = stored + sum(floats if peer == "transformers" else stored for peer in peers)
     if needed > (available := psutil.virtual_memory().available):
         raise HotcoldError(
             f"These engines need {show_size(needed)} at once, and {show_size(available)} is free. "

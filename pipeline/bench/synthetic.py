@@ -9,6 +9,7 @@ import tokenizers
 
 from ...runtime.architecture import SEGMENT, Architecture
 from ...runtime.bundle import Bundle
+from ...runtime.errors import HotcoldError
 from ...runtime.files import write_bytes, write_json
 from ...runtime.formats import Format, encode
 from ...runtime.manifest import (
@@ -58,9 +59,18 @@ def selection_frequencies(neurons: int) -> np.ndarray:
     return np.minimum(law, 0.98).astype(np.float32)
 
 
+def _config(shape: str, layers: int | None) -> dict[str, Any]:
+    if shape not in SHAPES:
+        raise HotcoldError(f"{shape!r} is not a synthetic shape. Choose from {', '.join(SHAPES)}.")
+    return SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
+
+
+def shape_architecture(shape: str, layers: int | None) -> Architecture:
+    return describe(_config(shape, layers)).architecture
+
+
 def synthetic_bundle(root: Path, shape: str, weights: Format, layers: int | None) -> Bundle:
-    config = SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
-    model = describe(config).architecture
+    config, model = _config(shape, layers), shape_architecture(shape, layers)
     selector, wanted = (
         Selector(kind="predicted", width=model.hidden // 4),
         fingerprint(config, weights),
@@ -93,7 +103,7 @@ def synthetic_bundle(root: Path, shape: str, weights: Format, layers: int | None
 
 
 class _RandomWeights:
-    """Matrices are drawn row by row from a few encoded pools, which is far quicker than encoding."""
+    """Matrices take their rows from a few encoded pools, which is far quicker than encoding."""
 
     def __init__(self, model: Architecture, selector: Selector, weights: Format) -> None:
         self.model, self.selector, self.weights = model, selector, weights

@@ -1,6 +1,7 @@
 """transformers, on random weights of the same shapes. It has no 4-bit or 8-bit CPU kernels."""
 
 import copy
+import warnings
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from .workload import SAMPLING
 
 class Transformers:
     def __init__(self, job: Job) -> None:
+        warnings.simplefilter("ignore", FutureWarning)  # about `past_key_values`
         torch.set_num_threads(job.threads)
         self.workload, self.sampler = job.workload, Sampler(SAMPLING)
         config = transformers.AutoConfig.for_model(**Bundle(job.bundle).manifest.source_config)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ..architecture import Architecture
@@ -12,6 +14,7 @@ from . import attention, feed_forward, linear, records
 from .elementwise import ACTIVATIONS
 from .groups import INPUT_BYTES_PER_GROUP
 from .kernels import kernel
+from .native import Native
 from .pool import Pool
 from .records import Structure, address_of, aligned_zeros, matrix_fields, norm_fields
 from .rows import COMBINE_ROWS
@@ -105,13 +108,22 @@ class CpuBackend:
     def load(self, hidden: np.ndarray, start: int) -> None:
         if not 0 <= start < start + len(hidden) <= self.context:
             raise IndexError(f"positions up to {start + len(hidden)} are outside the KV cache")
-        self.pool.wake()
         self.buffers["hidden"][: len(hidden), : self.architecture.hidden] = hidden
         self.tokens = self.work.fields["tokens"] = len(hidden)
         self.work.fields["start"] = start
 
     def read(self) -> np.ndarray:
         return self.buffers["hidden"][: self.tokens, : self.architecture.hidden].copy()
+
+    def bind(self, function: Native, block: Structure) -> Callable[..., None]:
+        """A block's native function, with the workspace and the block as its first arguments."""
+        run, wake, work = function.run, self.pool.wake, self.work.address
+
+        def bound(*arguments: int) -> None:
+            wake()
+            run(work, block.address, *arguments)
+
+        return bound
 
     def new_cache(self) -> Structure:
         heads, blocks = self.architecture.kv_heads, blocks_in(self.architecture.head_size)
@@ -138,8 +150,7 @@ class CpuBackend:
 
 class _Attention:
     def __init__(self, backend: CpuBackend, weights: AttentionWeights) -> None:
-        self.backend, self.run = backend, attention.run_attention.run
-        self.block = Structure(
+        block = Structure(
             records.ATTENTION,
             owner=weights,
             norm=norm_fields(weights.norm),
@@ -147,24 +158,23 @@ class _Attention:
             output=matrix_fields(weights.output, "dot"),
             position_bias=address_of(weights.position_bias),
         )
-        self.addresses = (backend.work.address, self.block.address)
+        self.backend = backend  # it owns the buffers
+        self.run = backend.bind(attention.run_attention, block)
 
     def store(self, cache: Structure) -> None:
-        self.run(*self.addresses, cache.address, True, attention.NONE)
+        self.run(cache.address, True, attention.NONE)
 
     def attend(self, cache: Structure, visible: int) -> None:
-        self.run(*self.addresses, cache.address, False, visible)
+        self.run(cache.address, False, visible)
 
     def extend(self, cache: Structure) -> None:
-        self.run(*self.addresses, cache.address, True, attention.CAUSAL)
+        self.run(cache.address, True, attention.CAUSAL)
 
 
 class _FeedForward:
     def __init__(self, backend: CpuBackend, weights: FeedForwardWeights) -> None:
         self.backend, self.predictor = backend, weights.predictor
-        self.run_token, self.run_prompt = feed_forward.run_token.run, feed_forward.run_prompt.run
-        self.run_predictor = weights.predictor and feed_forward.run_predictor.run
-        self.block = Structure(
+        block = Structure(
             records.FEED_FORWARD,
             owner=weights,
             norm=norm_fields(weights.norm),
@@ -175,20 +185,22 @@ class _FeedForward:
             scores=matrix_fields(self.predictor.scores if self.predictor else None, "dot"),
             thresholds=address_of(weights.gate_thresholds),
         )
-        self.addresses = (backend.work.address, self.block.address)
+        self.run_token = backend.bind(feed_forward.run_token, block)
+        self.run_prompt = backend.bind(feed_forward.run_prompt, block)
+        self.run_predictor = self.predictor and backend.bind(feed_forward.run_predictor, block)
 
     def dense(self) -> None:
         if self.backend.tokens == 1:
-            self.run_token(*self.addresses, False)
+            self.run_token(False)
         else:
-            self.run_prompt(*self.addresses)
+            self.run_prompt()
 
     def predict(self) -> None:
         if self.run_predictor:
-            self.run_predictor(*self.addresses)
+            self.run_predictor()
 
     def sparse(self) -> None:
-        self.run_token(*self.addresses, True)
+        self.run_token(True)
 
     def activity(self) -> Activity:
         buffers, neurons = self.backend.buffers, self.backend.architecture.neurons
@@ -206,15 +218,15 @@ class _FeedForward:
 
 class _Head:
     def __init__(self, backend: CpuBackend, norm: Norm, matrix: Matrix) -> None:
-        self.backend, self.run = backend, linear.run_head.run
-        self.block = Structure(
+        block = Structure(
             records.HEAD,
             owner=(norm, matrix),
             norm=norm_fields(norm),
             matrix=matrix_fields(Linear(matrix), "dot"),
         )
+        self.backend, self.run = backend, backend.bind(linear.run_head, block)
 
     def logits(self) -> np.ndarray:
         model = self.backend.architecture
-        self.run(self.backend.work.address, self.block.address)
+        self.run()
         return self.backend.buffers["logits"][0, : model.vocabulary] * model.logit_scale

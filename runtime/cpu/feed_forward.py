@@ -20,7 +20,7 @@ STRIPE = 32
 
 def count_parts(neurons: int, width: int) -> int:
     """Enough to keep many threads busy, but each well worth its own partial sum."""
-    return min(24, 4 * math.ceil(neurons * width / 2**19))
+    return min(16, 4 * math.ceil(neurons * width / 2**19))
 
 
 @native(WORKSPACE, FEED_FORWARD)
@@ -46,16 +46,14 @@ def _multiply_neurons(work: Record, matrix: Record, neurons: int, count: int, ou
 
 @helper
 def _select(work: Record, part: int, neurons: int, predicted: bool) -> int:
-    selected, scores = (
-        integers(at(work.selected, part), neurons),
-        floats(work.scores.address, neurons),
-    )
-    count = 0
+    selected = integers(at(work.selected, part), neurons)
+    count = np.uint64(0)  # unsigned, or Numba would allow for a negative index at every store
     for stripe in range(part * STRIPE, neurons, work.parts * STRIPE):
-        for neuron in range(stripe, min(stripe + STRIPE, neurons)):
-            selected[count] = neuron  # kept only if the count moves on, which saves a branch
-            count += (scores[neuron] > 0) | (not predicted)
-    return count
+        scores = floats(work.scores.address + 4 * stripe, min(STRIPE, neurons - stripe))
+        for i in range(len(scores)):
+            selected[count] = stripe + i  # kept only if the count moves on, which saves a branch
+            count += np.uint64((scores[i] > 0) | (not predicted))
+    return int(np.int64(count))
 
 
 @helper

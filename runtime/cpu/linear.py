@@ -9,7 +9,7 @@ from .pool import run_tasks
 from .records import BUFFER, HEAD, MATRIX, WORKSPACE, Record
 
 PROMPT_ROWS = 64  # rows in one task of a prompt: they stay in the cache while the tokens pass
-_TASKS_PER_THREAD = 4
+_TASKS_PER_THREAD, _TASK_BYTES = 16, 2**17
 
 
 @helper
@@ -103,7 +103,10 @@ def project(
     """outputs[t, start:stop] = those rows of the matrix times inputs[t], on all threads."""
     step = PROMPT_ROWS
     if tokens == 1:
-        step = 16 * divide_up(stop - start, 16 * _TASKS_PER_THREAD * work.threads)
+        # Small tasks end together; but each starts without its first rows prefetched.
+        most = _TASKS_PER_THREAD * work.threads
+        rounds = min(most, divide_up((stop - start) * matrix.stride, _TASK_BYTES))
+        step = 16 * divide_up(stop - start, 16 * work.threads * divide_up(rounds, work.threads))
     arguments = (work, matrix, start, stop, step, inputs, tokens, outputs)
     run_tasks(work.pool, work.functions.project_rows, divide_up(stop - start, step), arguments)
 

@@ -6,6 +6,7 @@ Calling by address keeps each one a separate small compilation, made only if a m
 
 import ctypes
 import hashlib
+import os
 import tempfile
 from collections.abc import Callable
 from functools import cache, cached_property
@@ -20,7 +21,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..files import cache_root
+from ..progress import notify
 from .simd import I64
+from .target import FEATURES
 
 WORDS = 11
 _OPTIONS = {
@@ -38,12 +41,16 @@ def cache_folder() -> Path | None:
     """Named by the kernels' sources, since Numba checks only a function's own file for changes."""
     here = Path(__file__).parent
     sources = [*sorted(here.glob("*.py")), here.parent / "formats.py"]
-    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+    versions = f"{numba.__version__} {sorted(FEATURES)}".encode()
+    digest = hashlib.sha256(versions.join(source.read_bytes() for source in sources)).hexdigest()
     folder = cache_root() / "kernels" / digest[:16]
+    if not os.path.isdir(folder):  # noqa: PTH112 - Path.is_dir can raise PermissionError
+        notify("Compiling kernels for this processor. They are cached for next time.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError:
+        notify(f"Cannot write to {folder}. Set HOTCOLD_CACHE to a folder that can keep them.")
         return None
     return folder
 

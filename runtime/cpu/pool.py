@@ -19,7 +19,7 @@ from .simd import I64, Code
 from .target import X86
 
 _ARGUMENTS = WORDS - 2  # a task first takes its number and its thread's
-_IDLE_SPINS = 100_000  # a few milliseconds
+_IDLE_SPINS = 300_000 if X86 else 5_000_000  # some milliseconds; only x86 pauses in each
 
 # Word offsets in the shared state. The two counters have a cache line each.
 _UNCLAIMED, _FINISHED, _FUNCTION, _COUNT, _FIRST_ARGUMENT = 0, 16, 32, 33, 34
@@ -108,7 +108,9 @@ def run_tasks(pool: int, function: int, count: int, arguments: tuple) -> None:
 def _help_until_idle(pool: int, thread: int) -> None:
     idle = 0
     while idle < _IDLE_SPINS:
-        idle = 0 if _try_task(pool, thread) else idle + 1
+        if _try_task(pool, thread) or _load(pool, _FINISHED) < _load(pool, _COUNT):
+            idle = 0  # another job usually follows, however long this one's last task takes
+        idle += 1
         _pause()
 
 

@@ -22,7 +22,7 @@ from .target import AVX512, LANES
 
 PREFETCH_BYTES = 4096  # how far ahead of the rows in use
 ROWS_AT_ONCE = 4
-PROMPT_TILE = (4, 4) if AVX512 else (2, 4)  # rows and tokens held in registers
+PROMPT_TILE = (4, 3) if AVX512 else (2, 4)  # rows and tokens held in registers
 COMBINE_TILE = (4, 6) if AVX512 else (2, 6)  # vectors of columns and tokens held in registers
 COMBINE_ROWS = 128  # rows turned into floats at a time
 
@@ -142,13 +142,18 @@ class RowKernels:
     ) -> None:
         def visit(index: Value, blocks: Value | None) -> None:
             offset = index * self.group_bytes
-            for row in upcoming:
-                self.code.prefetch(row + offset, self.group_bytes)
             use(index, [QuantizedGroup(self.format, row + offset, blocks) for row in current])
 
         whole, tail = self.blocks // GROUP_BLOCKS, self.blocks & GROUP_BLOCKS - 1
         with self.code.loop(0, whole) as index:
+            for row in upcoming:
+                self.code.prefetch(row + index * self.group_bytes, self.group_bytes)
             visit(index, None)
+        # Up to the row's last byte and no further, as the next row may not be wanted.
+        last = self.blocks * BLOCK_BYTES[self.format] - 1
+        with self.code.loop(whole * self.group_bytes, last + 64, 64) as offset:
+            for row in upcoming:
+                self.code.prefetch(row + offset.at_most(last), 1)
         with self.code.when(tail > 0):
             visit(whole, tail)
 

@@ -174,10 +174,10 @@ class Code:
         self.builder.store(value.raw, self.pointer(address, value.type).raw, align=1)
 
     def prefetch(self, address: Value, size: int) -> None:
-        read, into_l2, data = (self.constant(I32, flag) for flag in (0, 2, 1))
+        read, into_l1, data = (self.constant(I32, flag) for flag in (0, 3, 1))
         for line in range(0, size, 64):
             pointer = self.pointer(address + line, I8)
-            self.call("llvm.prefetch", ir.VoidType(), pointer, read, into_l2, data)
+            self.call("llvm.prefetch", ir.VoidType(), pointer, read, into_l1, data)
 
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:

@@ -8,6 +8,8 @@ import psutil
 from llvmlite import binding
 from numba.core import codegen, config
 
+from ..errors import HotcoldError
+
 
 def _features() -> set[str]:
     # Ask Numba, so that NUMBA_CPU_NAME and NUMBA_CPU_FEATURES are honoured.
@@ -36,6 +38,8 @@ def usable_processors(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 def choose_threads(requested: int | None) -> int:
     """One for each physical core by default, and never more than can run at once."""
+    if requested is not None and requested < 1:
+        raise HotcoldError(f"{requested} is not a number of threads. Give 1 or more.")
     usable = usable_processors()
     return min(usable, requested or psutil.cpu_count(logical=False) or usable)
 

@@ -1,0 +1,150 @@
+"""That the benchmark does the work it claims to. No test here depends on how fast anything is."""
+
+import sys
+from importlib.util import find_spec
+
+import gguf
+import numpy as np
+import pytest
+from hotcold.pipeline.bench import run
+from hotcold.pipeline.bench.engine import Job, Timing
+from hotcold.pipeline.bench.gguf_files import write_gguf
+from hotcold.pipeline.bench.powerinfer_peer import PowerInfer
+from hotcold.pipeline.bench.synthetic import selection_frequencies, synthetic_bundle
+from hotcold.pipeline.bench.workload import Lengths, Workload, random_workload
+from hotcold.runtime import HotcoldError
+from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.engine import load_model
+
+needs_llama_cpp = pytest.mark.skipif(not find_spec("llama_cpp"), reason="needs the bench extra")
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "cache_root", lambda: tmp_path)
+
+
+def test_the_synthetic_shape_selects_and_fires_as_stated(hotcold):
+    report = hotcold("bench", "--synthetic", "tiny", "--rounds", 2, "--json").json
+    sparse, dense = report["results"]
+    assert (report["synthetic"], sparse["engine"], dense["engine"]) == (
+        True,
+        "hotcold",
+        "hotcold-dense",
+    )
+    assert sparse["selected_share"] == pytest.approx(0.2, abs=0.01)
+    assert sparse["firing_share"] == pytest.approx(0.1, abs=0.01)
+    by_chance = (selection_frequencies(2048) ** 2).mean() / 0.2
+    assert sparse["overlap"] == pytest.approx(by_chance, abs=0.02)
+    assert dense["parts"]["ffn"]["bytes"] == 2 * 3 * 2048 * 512 * 18 / 32
+    assert sparse["parts"]["ffn"]["bytes"] / dense["parts"]["ffn"]["bytes"] == pytest.approx(
+        0.4 / 3, rel=0.05
+    )
+    for result in (sparse, dense):
+        least, most = result["decode_range"]
+        assert 0 < least <= result["decode_tokens_per_second"] <= most
+        assert result["prefill_tokens_per_second"] > 0
+        assert result["peak_memory_bytes"] > report["bundle_bytes"]
+
+
+@pytest.mark.parametrize(("name", "depth"), [("t5", 0), ("opt", 30)])
+def test_a_bundle_on_text_beside_transformers(hotcold, prepared, name, depth):
+    options = ("--peer", "transformers", "--rounds", 1, "-n", 4, "--depth", depth)
+    result = hotcold("bench", prepared(name).bundle, *options)
+    assert result.status == 0, result.err
+    for phrase in ("hotcold-dense", "transformers", "predictor", "The bottleneck is", "selected"):
+        assert phrase in result.out
+
+
+def test_each_measure_takes_the_median_of_its_best_setting():
+    rounds = [{"a": Timing(1, s), "b": Timing(2, 0.2)} for s in (0.1, 0.5, 0.25)]
+    result = run._summarize("peer", rounds, Workload([], [0] * 8, [0]), {})
+    assert (result["decode_tokens_per_second"], result["decode_setting"]) == (5, "b")
+    assert (result["prefill_tokens_per_second"], result["prefill_setting"]) == (8, "a")
+
+
+@pytest.mark.parametrize("weights", ["f16", "q8_0", "q4_0"])
+def test_a_peer_gets_the_same_weights(tmp_path, weights):
+    bundle = synthetic_bundle(tmp_path, "tiny", weights, 1)
+    write_gguf(bundle, tmp_path / "file", powerinfer=True)
+    content = (tmp_path / "file").read_bytes()
+    assert content.startswith(b"PWRI")
+    (tmp_path / "plain").write_bytes(b"GGUF" + content[4:])
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "plain").tensors}
+    assert len(tensors) == 3 + 11
+    ffn = bundle.weights.decoder[0].ffn
+    for name, linear in (
+        ("ffn_gate", ffn.gate),
+        ("ffn_down_t", ffn.down),
+        ("fc2", ffn.predictor.scores),
+    ):
+        tensor = tensors[f"blk.0.{name}.weight"]
+        assert np.array_equal(
+            gguf.dequantize(tensor.data, tensor.tensor_type), linear.matrix.floats()
+        )
+
+
+@needs_llama_cpp
+def test_llama_cpp_computes_the_same_model(tmp_path):
+    import llama_cpp
+    import msgspec
+    from hotcold.pipeline.bench.llama_cpp_peer import LlamaCpp
+
+    bundle = Bundle(synthetic_bundle(tmp_path, "tiny", "f16", None).folder)
+    # llama.cpp always applies SiLU, which costs the same as ReLU.
+    bundle.architecture = msgspec.structs.replace(bundle.architecture, activation="silu")
+    write_gguf(bundle, tmp_path / "file", powerinfer=False)
+    work = random_workload(1024, Lengths(depth=5, prompt=20, decoded=3))
+    peer, model = LlamaCpp(Job(bundle.folder, work, 2, tmp_path / "file")), load_model(bundle, 64)
+    peer.run(), peer.run()
+    wanted = model.begin(model.new_state(), work.earlier + work.prompt + work.decoded)
+    for context in peer.contexts.values():
+        np.testing.assert_allclose(
+            llama_cpp.llama_get_logits_ith(context, -1)[:1024], wanted, atol=3e-3
+        )
+
+
+@needs_llama_cpp
+def test_a_llama_cpp_without_the_machines_simd_is_refused(monkeypatch):
+    from hotcold.pipeline.bench import llama_cpp_peer
+
+    monkeypatch.setattr(llama_cpp_peer, "FEATURES", {"avx2", "neon"})
+    monkeypatch.setattr(
+        llama_cpp_peer.llama, "llama_print_system_info", lambda: b"CPU : SSE3 = 1 |"
+    )
+    with pytest.raises(HotcoldError, match=r"without (AVX2|NEON)"):
+        llama_cpp_peer.checked_features()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="uses a shell script")
+def test_powerinfers_own_timings_are_read(tmp_path):
+    log = (
+        "llama_print_timings: prompt eval time =    2000.00 ms /     4 tokens\n"
+        "llama_print_timings:        eval time =     500.00 ms /     2 runs"
+    )
+    (tmp_path / "main").write_text(f"#!/bin/sh\necho '{log}' >&2\n")
+    (tmp_path / "main").chmod(0o755)
+    job = Job(tmp_path / "bundle", Workload([], [0] * 4, [0] * 2), 1, binary=tmp_path / "main")
+    assert list(PowerInfer(job).run().values()) == [Timing(2, 0.25)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "phrase"),
+    [
+        ((), "either a bundle or --synthetic"),
+        (("--synthetic", "9000b"), "not a synthetic shape"),
+        (("--synthetic", "7b", "--peer", "vllm"), "not a peer"),
+        (("--synthetic", "7b", "--peer", "powerinfer"), "--powerinfer PATH"),
+        (("--synthetic", "7b", "--depth", 9000), "context"),
+        (
+            ("--synthetic", "7b", "--layers", 256, "--weights", "f16", "--peer", "transformers"),
+            "is free",
+        ),
+        (("--synthetic", "7b", "-t", 0), "threads"),
+    ],
+)
+def test_bad_requests_are_refused_before_any_weights_are_written(
+    hotcold, tmp_path, arguments, phrase
+):
+    hotcold("bench", *arguments).assert_refused(phrase)
+    assert not list(tmp_path.rglob("*.safetensors"))

@@ -1,0 +1,101 @@
+"""Other people's machines: thread counts, the kernel cache, and Windows' habits."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from hotcold import pipeline
+from hotcold.runtime import Engine, HotcoldError
+from hotcold.runtime.cpu import native, target
+
+
+@pytest.mark.parametrize(
+    ("files", "usable"),
+    [
+        ({}, 12),
+        ({"cpu.max": "max 100000\n"}, 12),
+        ({"cpu.max": "350000 100000\n"}, 3),
+        ({"cpu.max": "20000 100000\n"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "400000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 4),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 12),
+    ],
+)
+def test_affinity_and_container_quotas(tmp_path, monkeypatch, files, usable):
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: range(12), raising=False)
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert target.usable_processors(tmp_path) == usable
+
+
+@pytest.mark.parametrize(
+    ("usable", "requested", "threads"), [(16, None, 8), (3, None, 3), (16, 12, 12), (16, 64, 16)]
+)
+def test_threads_default_to_physical_cores_and_never_pass_what_can_run(
+    monkeypatch, usable, requested, threads
+):
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 16 if logical else 8)
+    monkeypatch.setattr(target, "usable_processors", lambda: usable)
+    assert target.choose_threads(requested) == threads
+
+
+def test_a_change_to_any_kernel_source_gives_a_new_cache(tmp_path, monkeypatch):
+    copy = shutil.copytree(Path(native.__file__).parent.parent, tmp_path / "runtime")
+    monkeypatch.setattr(native, "__file__", str(copy / "cpu/native.py"))
+    monkeypatch.setenv("HOTCOLD_CACHE", str(tmp_path / "cache"))
+    folders = {native.cache_folder.__wrapped__(), native.cache_folder.__wrapped__()}
+    for name in ("cpu/simd.py", "cpu/attention.py", "formats.py"):
+        (copy / name).write_bytes((copy / name).read_bytes() + b"\n")
+        folders.add(native.cache_folder.__wrapped__())
+    assert len(folders) == 4
+
+
+def python(script, **environment):
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | environment, capture_output=True
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout.decode() + result.stderr.decode()
+
+
+def test_kernels_are_cached_outside_the_install_and_run_without_a_cache(tmp_path):
+    script = "from hotcold.runtime.cpu.kernels import kernel;"
+    script += "print('hits', kernel('dot')._compiled.cache_hits)"
+    assert "hits 0" in python(script, HOTCOLD_CACHE=str(tmp_path))
+    assert python(script, HOTCOLD_CACHE=str(tmp_path)).strip() == "hits 1"
+    assert not list(Path(native.__file__).parent.rglob("*.nbc"))
+    (tmp_path / "file").touch()
+    assert "Cannot write" in python(script, HOTCOLD_CACHE=str(tmp_path / "file"))
+
+
+def test_output_survives_a_legacy_code_page(bundle):
+    script = f"""if True:
+        import sys; from hotcold.cli.main import main
+        sys.argv = ["hotcold", "inspect", {str(bundle)!r}]; main()"""
+    assert "───" in python(script, PYTHONIOENCODING="cp1252")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's mappings")
+def test_under_windows_rules_a_mapped_file_is_never_replaced(work, bundle, monkeypatch):
+    replace = Path.replace
+
+    def replace_unless_mapped(source, destination):
+        mapped = Path("/proc/self/maps").read_text()
+        if any(f"{path}\n" in mapped for path in (source, destination)):
+            raise PermissionError(13, "The file is being used by another process")
+        return replace(source, destination)
+
+    monkeypatch.setattr(Path, "replace", replace_unless_mapped)
+    pipeline.solve(work, weights="q8_0")
+    engine = Engine(bundle)
+    with pytest.raises(HotcoldError, match="in use"):
+        pipeline.bundle(work, bundle)
+    assert (
+        Engine(bundle).generate("a", max_tokens=3).text == engine.generate("a", max_tokens=3).text
+    )
+    del engine
+    assert pipeline.bundle(work, bundle).weights == "q8_0"
