@@ -24,7 +24,7 @@ _PART_OF = {"extend": "attention", "attend": "attention", "predict": "predictor"
 class _Timed:
     """Stands in for a backend or one of its blocks, and adds up the time in each operation."""
 
-    def __init__(self, inner: Any, seconds: Counter) -> None:
+    def __init__(self, inner: Any, seconds: dict[str, float]) -> None:
         self._inner, self._seconds = inner, seconds
 
     def __getattr__(self, name: str) -> Any:
@@ -72,13 +72,13 @@ def profile(
 def _time_parts(
     model: Model, state: State, tokens: list[int], run_ffn: RunFeedForward
 ) -> dict[str, float]:
-    seconds, sampler = Counter[str](), Sampler(SAMPLING)
+    seconds, sampler = dict.fromkeys(PARTS, 0.0), Sampler(SAMPLING)
     backend: Any = _Timed(model.backend, seconds)
     timed = Model(model.weights, backend)
     start = time.perf_counter()
     for token in tokens:
         sampler.choose(timed.step(state, token, run_ffn), ())
-    overhead = time.perf_counter() - start - seconds.total()
+    overhead = time.perf_counter() - start - sum(seconds.values())
     return {
         part: (overhead if part == "overhead" else seconds[part]) / len(tokens) for part in PARTS
     }
