@@ -74,6 +74,8 @@ def show_report(report: dict[str, Any]) -> None:
         best = (
             f"decodes best with {peer['decode_setting']}, prefills with {peer['prefill_setting']}"
         )
+        if peer["settings_in_memory"] > 1:
+            best += "; its peak memory is that of both settings together"
         print(f"{peer['engine']}: {'; '.join(filter(None, [*facts, best]))}")
     print()
     _show_parts(ours, report["read_bytes_per_second"])

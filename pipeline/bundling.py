@@ -8,10 +8,11 @@ import torch
 from ..data import traces
 from ..runtime.bundle import Bundle
 from ..runtime.engine import check_finite, load_model
-from ..runtime.errors import HotcoldError
+from ..runtime.errors import HotcoldError, NewerFormat
 from ..runtime.files import read_json, write_bytes, write_json
 from ..runtime.formats import Format
 from ..runtime.manifest import (
+    BUNDLE_VERSION,
     CHAT_TEMPLATE,
     MANIFEST,
     PLACEMENT,
@@ -28,7 +29,7 @@ from .encoding import encode_part, list_files
 from .evaluation import scoring_context
 from .forward import FloatModel, choose_device, scored_rows
 from .scoring import Comparison, scored_logits
-from .staging import claim, fingerprint, staged
+from .staging import check_ours, claim, drop_unfinished, fingerprint, staged
 from .work import SOLVED, Stage, Work
 
 
@@ -39,9 +40,11 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
         placement = _current_placement(opened)
         wanted = fingerprint(opened.trained().fingerprint, placement.weights)
         with claim(output, "bundle", MANIFEST):
+            check_replaceable(output, opened.origin.identity)
             before = _existing(output)
             if before and before.manifest.fingerprint == wanted and _is_whole(before):
                 write_json(output / PLACEMENT, placement)
+                drop_unfinished(output)
                 notify("The bundle's weights are up to date.")
                 return before.manifest
             old_files = set(before.manifest.files) if before else {CHAT_TEMPLATE}
@@ -56,6 +59,22 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
             for name in old_files - set(manifest.files):
                 (output / name).unlink(missing_ok=True)
     return manifest
+
+
+def check_replaceable(output: Path, identity: str) -> None:
+    """A bundle may be the only copy of hours of work, so only the same model's is replaced."""
+    check_ours(output, "bundle", MANIFEST)
+    try:
+        manifest = read_json(output / MANIFEST, Manifest, BUNDLE_VERSION, "")
+    except NewerFormat:
+        raise
+    except HotcoldError:  # none yet, or a damaged one
+        return
+    if manifest.identity != identity:
+        raise HotcoldError(
+            f"{output} holds a bundle of another model ({manifest.model}). "
+            "Name another folder, or delete that one."
+        )
 
 
 def _current_placement(work: Work) -> Placement:
@@ -91,6 +110,7 @@ def _write_files(work: Work, folder: Path, weights: Format, fingerprint: str) ->
         write_bytes(folder / name, (work.folder / name).read_bytes())
     return Manifest(
         model=work.origin.model,
+        identity=work.origin.identity,
         fingerprint=fingerprint,
         source_config=work.checkpoint.config,
         weights=weights,

@@ -8,9 +8,9 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError
 
-from ..runtime.architecture import Architecture
 from ..runtime.errors import HotcoldError, first_line
 from .families import describe
+from .staging import MARKER
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _SMALL_FILES = ["*.json", "*.model", "*.txt", "*.jinja"]
@@ -40,11 +40,13 @@ def weight_files(folder: Path) -> list[Path]:
 
 def find_model(model: str) -> Path:
     folder = Path(model).expanduser()
-    if folder.is_dir():
+    # Our own output, as in `prepare NAME -o NAME`, must not hide the hub's NAME.
+    is_output = (folder / MARKER).exists() and not (folder / "config.json").exists()
+    if folder.is_dir() and not (is_output and _HUB_NAME.fullmatch(model)):
         if not (folder / "config.json").is_file():
             raise HotcoldError(f"{folder} has no config.json. Give a Hugging Face model's folder.")
         return folder.resolve()
-    if folder.exists() or not _HUB_NAME.fullmatch(model):
+    if folder.is_file() or not _HUB_NAME.fullmatch(model):
         raise HotcoldError(
             f"{model} is not a folder. Give a Hugging Face model's folder, or its name on the hub."
         )
@@ -85,7 +87,3 @@ def _is_whole(folder: Path) -> bool:
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in TOKENIZER_FILES)
-
-
-def read_architecture(model: str) -> Architecture:
-    return describe(read_settings(find_model(model) / "config.json")).architecture

@@ -91,7 +91,9 @@ def compare_with_dense(
             sparse = scored_logits(model, states[1], sample, probe.run)
             targets = sample.targets[: tokens - comparison.tokens]
             for target, reference, logits in zip(targets, dense, sparse, strict=False):
-                comparison.add(check_finite(reference, bundle), logits, target)
+                comparison.add(
+                    check_finite(reference, bundle), check_finite(logits, bundle), target
+                )
                 advance(1)
     if not comparison.tokens:
         raise HotcoldError("The text is too short to score. Give a paragraph at least.")

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..data.sources import Sources
+from ..data.sources import Sources, checked_sources
 from ..runtime.errors import HotcoldError
 from ..runtime.manifest import MANIFEST, Manifest
 from ..runtime.placement import choose_context
 from ..runtime.planning import Budget
-from .bundling import bundle
-from .download import read_architecture
+from .bundling import bundle, check_replaceable
+from .checkpoint import Checkpoint
 from .solving import check_format, solve
 from .staging import check_ours
 from .tracing import trace
@@ -55,8 +55,10 @@ def prepare(
     check_max_kl(max_kl)
     check_format(weights)
     Budget.parse(vram_budget, ram_budget, hardware, context, slots)
-    if context is not None:
-        choose_context(read_architecture(str(model)), context)
+    checked_sources(data)
+    checkpoint = Checkpoint(str(model))
+    choose_context(checkpoint.architecture, context)
+    check_replaceable(output, checkpoint.identity)
 
     traced = trace(model, work, data=data, tokens=tokens, device=device)
     trained = train(work, max_kl=max_kl, device=device)

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 
 from ..runtime.errors import HotcoldError
 
-_MARKER, _LOCK, _PARTIAL = ".hotcold", ".hotcold.lock", ".partial-"
+MARKER, _LOCK, _PARTIAL = ".hotcold", ".hotcold.lock", ".partial-"
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", _LOCK}
 
 
@@ -25,7 +25,7 @@ def check_ours(folder: Path, kind: str, record: str) -> None:
         return
     if not folder.is_dir():
         raise HotcoldError(f"{folder} is a file. Name a folder for the {kind}.")
-    marks = (path.read_bytes() for path in (folder / _MARKER, folder / record) if path.is_file())
+    marks = (path.read_bytes() for path in (folder / MARKER, folder / record) if path.is_file())
     if any(f"hotcold {kind}".encode() in mark for mark in marks):
         return
     if {path.name for path in folder.iterdir()} - _LITTER:
@@ -45,8 +45,8 @@ def claim(folder: Path, kind: str, record: str) -> Iterator[None]:
     except Timeout:
         raise HotcoldError(f"Another hotcold is using {folder}. Wait for it to finish.") from None
     try:
-        if not (folder / _MARKER).exists():
-            (folder / _MARKER).write_text(f"hotcold {kind}\n")
+        if not (folder / MARKER).exists():
+            (folder / MARKER).write_text(f"hotcold {kind}\n")
         yield
     finally:
         lock.release()
@@ -63,17 +63,21 @@ def staged(folder: Path, fingerprint: str, record: str) -> Iterator[Path]:
     partial.mkdir(parents=True, exist_ok=True)
     yield partial
     finished = sorted(partial.glob("[!.]*"), key=lambda path: path.name == record)
-    _check_replaceable([folder / path.name for path in finished])
+    _check_not_in_use([folder / path.name for path in finished])
     (folder / record).unlink(missing_ok=True)
     for path in finished:
         if (folder / path.name).is_dir() and path.is_dir():
             shutil.rmtree(folder / path.name)
         path.replace(folder / path.name)
+    drop_unfinished(folder)
+
+
+def drop_unfinished(folder: Path) -> None:
     for leftover in folder.glob(f"{_PARTIAL}*"):
         shutil.rmtree(leftover)
 
 
-def _check_replaceable(paths: list[Path]) -> None:
+def _check_not_in_use(paths: list[Path]) -> None:
     """Windows cannot rename a file that is mapped. Find that out before changing anything."""
     for path in filter(Path.is_file, paths):
         try:

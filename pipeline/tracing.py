@@ -19,7 +19,7 @@ from .checkpoint import Checkpoint
 from .encoding import dense_model
 from .forward import FloatModel, choose_device, positions_of
 from .samples import WINDOW, Author, take
-from .staging import check_ours, claim, fingerprint, staged
+from .staging import check_ours, claim, drop_unfinished, fingerprint, staged
 from .work import KIND, STAGE, WORK, Origin, Traced, Work, read_arrays, read_stage
 
 CPU_TOKENS, GPU_TOKENS = 16_000, 64_000
@@ -48,8 +48,9 @@ def trace(
 
     with claim(folder, KIND, WORK), torch.no_grad():
         opened = _open_work(folder, str(model), checkpoint)
-        wanted = fingerprint(checkpoint.identity, drawn, tokens)
+        wanted = fingerprint(checkpoint.identity, opened.origin.text, drawn, tokens)
         if (done := read_stage(opened.trace_folder, Traced)) and done.fingerprint == wanted:
+            drop_unfinished(opened.trace_folder)
             notify("The trace is up to date.")
             return done
         with staged(opened.trace_folder, wanted, STAGE) as partial:
@@ -69,18 +70,14 @@ def trace(
 
 def _open_work(folder: Path, model: str, checkpoint: Checkpoint) -> Work:
     if (folder / WORK).is_file():
-        existing = Work(folder)
-        existing.check_model(checkpoint)
-        text = existing.origin.text
-    else:
-        text = checkpoint.export_tokenizer(folder)
-    local = Path(model).expanduser().is_dir()
+        Work(folder).check_model(checkpoint)
+    local = Path(model).expanduser().resolve() == checkpoint.folder
     origin = Origin(
         model=checkpoint.folder.name if local else model,
         location=str(checkpoint.folder) if local else model,  # it may have moved since last time
         identity=checkpoint.identity,
         architecture=checkpoint.architecture,
-        text=text,
+        text=checkpoint.export_tokenizer(folder),
     )
     write_json(folder / WORK, origin)
     return Work(folder)

@@ -162,4 +162,4 @@ def _mean_kl(model: FloatModel, reference: Tensor, other: Tensor) -> float:
     for pair in zip(reference.split(256), other.split(256), strict=True):
         p, q = (model.logits(states).log_softmax(-1) for states in pair)
         total += float((p.exp() * (p - q)).sum())
-    return max(0.0, total / len(reference))
+    return max(0.0, total / len(reference)) if math.isfinite(total) else math.inf

@@ -7,7 +7,8 @@ from torch.nn import functional
 from ..runtime.architecture import SEGMENT
 from .ffn import FeedForward, Tensors
 
-EPOCHS, BATCH, LEARNING_RATE = 6, 128, 3e-3
+EPOCHS, BATCH = 6, 128
+FEATURE_RATE, SCORE_RATE = 0.015, 0.009  # the first is relative to the size of a weight
 _SHIFT = 3.0  # features have unit variance, so with this bias the ReLU starts out linear
 _RIDGE = 1e-2  # keeps the weights tame in directions that the inputs hardly use
 
@@ -33,7 +34,7 @@ class PredictorFitter:
         directions = functional.normalize(self.gate, dim=1)
         self.basis = torch.linalg.eigh(directions.T @ directions).eigenvectors.flip(1).T
 
-    def fit(self, width: int, epochs: int = EPOCHS) -> Tensors:
+    def fit(self, width: int) -> Tensors:
         features = self.basis[:width].clone()
         scores = self.gate @ features.T
         # Dividing by what the SVD misses turns an estimate of the gate into a logit.
@@ -46,8 +47,7 @@ class PredictorFitter:
             scores * sharpness[:, None],
             (self.gate_means * sharpness).clamp(-30, 30),
         ]
-        if epochs:
-            self._train(weights, epochs)
+        self._train(weights)
         features, feature_bias, scores, score_bias = (weight.detach() for weight in weights)
         features = features @ self.whitening
         return {
@@ -58,15 +58,15 @@ class PredictorFitter:
         }
 
     @torch.enable_grad()
-    def _train(self, weights: list[Tensor], epochs: int) -> None:
+    def _train(self, weights: list[Tensor]) -> None:
         features, feature_bias, scores, score_bias = (w.requires_grad_() for w in weights)
         generator, tokens = torch.Generator().manual_seed(0), len(self.whitened)
         batches = [
             batch
-            for _ in range(epochs)
+            for _ in range(EPOCHS)
             for batch in torch.randperm(tokens, generator=generator).split(BATCH)
         ]
-        rates = [LEARNING_RATE * features.shape[1] ** -0.5 * 5, LEARNING_RATE * 3]
+        rates = [FEATURE_RATE * features.shape[1] ** -0.5, SCORE_RATE]
         groups = [{"params": [features]}, {"params": [feature_bias, scores, score_bias]}]
         optimizer = torch.optim.Adam(groups, fused=True)
         for step, batch in enumerate(batches):

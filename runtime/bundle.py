@@ -42,6 +42,7 @@ class Bundle:
                 raise self._damaged(name, "the file is missing")
             if (size := (self.folder / name).stat().st_size) != file.bytes:
                 raise self._damaged(name, f"{size:,} bytes where {file.bytes:,} were written")
+        self.verify([name for name in (TOKENIZER, CHAT_TEMPLATE) if name in self.manifest.files])
         self.parts = {part: self._map(part) for part in self.architecture.parts}
 
     @cached_property
@@ -50,7 +51,6 @@ class Bundle:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        self.verify([name for name in (TOKENIZER, CHAT_TEMPLATE) if name in self.manifest.files])
         return Tokenizer(self.folder, self.manifest.text, self.architecture.vocabulary)
 
     @cached_property

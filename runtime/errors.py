@@ -5,6 +5,10 @@ class HotcoldError(Exception):
     """Bad input. The message is one line that names the cause and the remedy."""
 
 
+class NewerFormat(HotcoldError):
+    """A file from a later hotcold, which must not be taken for a damaged one."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, cut down to fit inside one of our messages."""
     lines = str(error).strip().splitlines()

@@ -10,7 +10,7 @@ from typing import TypeVar
 import msgspec
 import platformdirs
 
-from .errors import HotcoldError, first_line
+from .errors import HotcoldError, NewerFormat, first_line
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ def read_json(path: Path, kind: type[T], version: int, remedy: str) -> T:
         text = path.read_bytes()
         found = msgspec.json.decode(text, type=_Versioned).version
         if found > version:
-            raise HotcoldError(
+            raise NewerFormat(
                 f"{path} has format version {found}, and this hotcold reads up to {version}. "
                 "Upgrade hotcold."
             )

@@ -66,6 +66,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     kind: Literal["hotcold bundle"] = "hotcold bundle"
     version: Literal[1] = 1
     model: str
+    identity: str  # of the checkpoint
     fingerprint: str  # of what it was made from
     source_config: dict[str, Any]  # the checkpoint's config.json; the runtime does not read it
     weights: Format

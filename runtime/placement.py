@@ -107,7 +107,7 @@ class Layout:
         return Step(f"layer {index}", size, size, read, (segment,))
 
     def _scratch_bytes(self, context: int) -> int:
-        """An upper bound on the float buffers for one chunk of a prompt."""
+        """An estimate of the float buffers for one chunk of a prompt, on a few threads."""
         model = self.model
         widest = max(model.hidden, model.heads * model.head_size)
         per_token = 8 * widest + 2 * model.neurons + context + 2048

@@ -51,11 +51,14 @@ class Tokenizer:
 class TextStream:
     """Turns new tokens into text that never splits a character or shows part of a stop string."""
 
-    _CONTEXT = 4  # a token's text can depend on those before it, as with a leading space
-
     def __init__(self, tokenizer: Tokenizer, preceding: Sequence[int], stop: Sequence[str]) -> None:
         self._tokenizer, self._stop = tokenizer, [string for string in stop if string]
-        self._shown, self._waiting = list(preceding[-self._CONTEXT :]), list[int]()
+        # A token's text can depend on those before it, as with a leading space, so keep a few.
+        # They must start on a whole character, or the bytes that follow would be spoilt too.
+        count = 4
+        while count < len(preceding) and tokenizer.decode(preceding[-count:])[:1] in "\ufffd":
+            count += 1
+        self._shown, self._waiting = list(preceding[-count:]), list[int]()
         self._held = ""
         self.stopped = False
 

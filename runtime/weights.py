@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .architecture import SEGMENT, SHARED, Architecture
-from .formats import Format, decode, encode
+from .formats import Format, decode
 
 
 @dataclass(frozen=True)
@@ -15,10 +15,6 @@ class Matrix:
     data: np.ndarray  # bytes [rows, row_bytes]; rows need not be adjacent
     format: Format
     width: int
-
-    @staticmethod
-    def of(weights: np.ndarray, format: Format) -> Matrix:
-        return Matrix(encode(weights, format), format, weights.shape[1])
 
     @property
     def rows(self) -> int:

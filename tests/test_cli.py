@@ -117,7 +117,17 @@ def test_nothing_that_is_not_ours_is_overwritten(hotcold, checkpoint, work, bund
     hotcold("bundle", work, "-o", work).assert_refused("not empty")
     hotcold("trace", checkpoint("opt"), "-w", bundle).assert_refused("not empty")
     hotcold("trace", checkpoint("opt"), "-w", work).assert_refused("another model")
+    hotcold("prepare", checkpoint("opt"), "-o", bundle).assert_refused("another model")
     assert hotcold("solve", work).status == 0
+
+
+def test_a_changed_end_token_reaches_the_bundle(hotcold, checkpoint, texts, tmp_path):
+    model = shutil.copytree(checkpoint("opt"), tmp_path / "model")
+    prepare = ("prepare", model, "-o", tmp_path / "b", "--data", texts[0], "--tokens", 300)
+    hotcold(*prepare)
+    (model / "generation_config.json").write_text('{"eos_token_id": [1, 77]}')
+    hotcold(*prepare)
+    assert json.loads((tmp_path / "b/manifest.json").read_text())["text"]["end_tokens"] == [1, 77]
 
 
 def test_bad_requests_of_a_bundle(hotcold, bundle, tmp_path):
@@ -177,6 +187,7 @@ def test_a_damaged_bundle_is_named_and_can_be_rebuilt(hotcold, bundle, work, dam
     assert hotcold("generate", bundle, "-p", "a", "-n", 2).status == 0
 
 
-def test_a_newer_format_is_refused_by_name(hotcold, bundle):
+def test_a_newer_format_is_refused_by_name(hotcold, bundle, work):
     edit_json("manifest.json", lambda manifest: manifest.update(version=2, novelty=1))(bundle)
     hotcold("inspect", bundle).assert_refused("version 2", "Upgrade")
+    hotcold("bundle", work, "-o", bundle).assert_refused("version 2")

@@ -7,13 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tiny
+import tokenizers
 import torch
 import transformers
 from hotcold.runtime import Engine, HotcoldError, Sampling
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.chat_template import render
 from hotcold.runtime.sampling import Sampler, candidates
-from hotcold.runtime.tokenizer import TextStream
+from hotcold.runtime.tokenizer import TextStream, Tokenizer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -71,6 +72,21 @@ def test_streamed_pieces_join_to_the_text_before_any_stop(tokenizer, text, stop)
         if not stream.stopped:
             pieces.append(stream.push(token))
     assert "".join([*pieces, stream.finish()]) == (text.split(stop[0])[0] if stop else text)
+
+
+@pytest.mark.parametrize(("prompt", "reply"), [("a😀\n", "\na"), ("a龘龘", "龘龘 a"), ("a", " a")])
+def test_streaming_with_a_byte_fallback_tokenizer(tmp_path, prompt, reply):
+    pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["a", "▁"]
+    model = tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, [], byte_fallback=True)
+    built, steps = tokenizers.Tokenizer(model), tokenizers.decoders
+    built.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    built.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1)]
+    )
+    built.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = Tokenizer(tmp_path, None, len(pieces))
+    stream = TextStream(tokenizer, tokenizer.encode(prompt), [])
+    assert "".join(map(stream.push, tokenizer.encode(reply))) + stream.finish() == reply
 
 
 def test_chats_are_encoded_as_by_transformers(tokenizer):

@@ -11,6 +11,7 @@ import pytest
 from hotcold.runtime.architecture import Architecture
 from hotcold.runtime.cpu import target
 from hotcold.runtime.cpu.backend import CpuBackend
+from hotcold.runtime.formats import encode
 from hotcold.runtime.reference import ReferenceBackend
 from hotcold.runtime.weights import (
     AttentionWeights,
@@ -53,7 +54,9 @@ class Random:
         return self.rng.standard_normal(shape, dtype=np.float32)
 
     def linear(self, rows, width, outputs=None):
-        matrix = Matrix.of(self.floats(rows, width) / width**0.5, self.format)
+        matrix = Matrix(
+            encode(self.floats(rows, width) / width**0.5, self.format), self.format, width
+        )
         return Linear(matrix, 0.3 * self.floats(outputs or rows))
 
     def norm(self, width):

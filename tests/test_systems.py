@@ -11,6 +11,7 @@ import pytest
 from hotcold import pipeline
 from hotcold.runtime import Engine, HotcoldError
 from hotcold.runtime.cpu import native, target
+from hotcold.runtime.files import write_bytes
 
 
 @pytest.mark.parametrize(
@@ -20,15 +21,16 @@ from hotcold.runtime.cpu import native, target
         ({"cpu.max": "max 100000\n"}, 12),
         ({"cpu.max": "350000 100000\n"}, 3),
         ({"cpu.max": "20000 100000\n"}, 1),
+        ({"pod/cpu.max": "500000 100000\n", "pod/app/cpu.max": "max 100000\n"}, 5),
         ({"cpu/cpu.cfs_quota_us": "400000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 4),
         ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 12),
     ],
 )
 def test_affinity_and_container_quotas(tmp_path, monkeypatch, files, usable):
     monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: range(12), raising=False)
-    (tmp_path / "cpu").mkdir()
+    write_bytes(tmp_path / "proc/self/cgroup", b"0::/pod/app\n")
     for name, text in files.items():
-        (tmp_path / name).write_text(text)
+        write_bytes(tmp_path / "sys/fs/cgroup" / name, text.encode())
     assert target.usable_processors(tmp_path) == usable
 
 
@@ -38,9 +40,17 @@ def test_affinity_and_container_quotas(tmp_path, monkeypatch, files, usable):
 def test_threads_default_to_physical_cores_and_never_pass_what_can_run(
     monkeypatch, usable, requested, threads
 ):
-    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 16 if logical else 8)
+    monkeypatch.setattr(target, "physical_cores", lambda: 8)
     monkeypatch.setattr(target, "usable_processors", lambda: usable)
     assert target.choose_threads(requested) == threads
+
+
+def test_hyperthreads_in_the_affinity_mask_count_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: [0, 1, 2], raising=False)
+    for cpu, siblings in enumerate([b"0-1", b"0-1", b"2-3", b"2-3", b"4-5"]):
+        topology = tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        write_bytes(topology / "thread_siblings_list", siblings)
+    assert target.physical_cores(tmp_path) == 2
 
 
 def test_a_change_to_any_kernel_source_gives_a_new_cache(tmp_path, monkeypatch):
@@ -68,6 +78,9 @@ def test_kernels_are_cached_outside_the_install_and_run_without_a_cache(tmp_path
     assert "hits 0" in python(script, HOTCOLD_CACHE=str(tmp_path))
     assert python(script, HOTCOLD_CACHE=str(tmp_path)).strip() == "hits 1"
     assert not list(Path(native.__file__).parent.rglob("*.nbc"))
+    for file in tmp_path.rglob("*.nbc"):
+        file.write_bytes(file.read_bytes()[:100])
+    assert "hits 0" in python(script, HOTCOLD_CACHE=str(tmp_path))
     (tmp_path / "file").touch()
     assert "Cannot write" in python(script, HOTCOLD_CACHE=str(tmp_path / "file"))
 

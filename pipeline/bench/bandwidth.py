@@ -7,12 +7,12 @@ import psutil
 
 from ...runtime.cpu.reading import read_memory
 
-_BYTES = 2**30  # far more than any cache
+BUFFER_BYTES = 2**30  # far more than any cache
 
 
 class Bandwidth:
     def __init__(self, threads: int) -> None:
-        size = min(_BYTES, psutil.virtual_memory().available // 4)
+        size = min(BUFFER_BYTES, psutil.virtual_memory().available // 4)
         self.memory, self.read = np.ones(size, np.uint8), read_memory(threads)
 
     def measure(self) -> float:

@@ -112,7 +112,8 @@ def _tensors(bundle: Bundle, powerinfer: bool) -> Named:
     weights = bundle.weights
     yield "token_embd.weight", weights.embedding
     yield "output_norm.weight", weights.decoder_norm.gain
-    yield "output.weight", weights.head
+    if powerinfer or not bundle.architecture.tied_head:
+        yield "output.weight", weights.head
     for index, layer in enumerate(weights.decoder):
         for name, tensor in _layer_tensors(bundle, layer, powerinfer):
             yield f"blk.{index}.{name}.weight", tensor

@@ -23,7 +23,7 @@ from ...runtime.placement import choose_context, kv_bytes, stored_bytes
 from ...runtime.planning import show_size
 from ...runtime.progress import notify, progress
 from ..solving import check_format
-from .bandwidth import Bandwidth
+from .bandwidth import BUFFER_BYTES, Bandwidth
 from .engine import Job, Timing
 from .worker import ENGINES, Worker
 from .workload import Lengths, Workload, random_workload, text_workload
@@ -61,10 +61,11 @@ def bench(
 
         shape, format = str(synthetic).lower(), check_format(weights) or "q4_0"
         _check_size(shape_architecture(shape, layers), format, lengths, peers)
-        notify(f"Synthetic weights and peers' files are kept in {folder}.")
         opened = synthetic_bundle(folder, shape, format, layers)
         workload = random_workload(opened.architecture.vocabulary, lengths)
 
+    if synthetic or "llama.cpp" in peers:
+        notify(f"Synthetic weights and peers' files are kept in {folder}.")
     binary = powerinfer and powerinfer.resolve()
     jobs = {
         name: Job(opened.folder, workload, threads, _peer_file(folder, opened, name), binary)
@@ -123,6 +124,7 @@ def _check_size(model: Architecture, weights: Format, lengths: Lengths, peers: l
     stored = sum(stored_bytes(part, model.shapes(part), weights) for part in model.parts)
     floats = 6 * model.parameters  # float32 and bfloat16
     needed = stored + sum(floats if peer == "transformers" else stored for peer in peers)
+    needed += BUFFER_BYTES + 2 * (1 + len(peers)) * model.layers * kv_bytes(model, lengths.total)
     if needed > (available := psutil.virtual_memory().available):
         raise HotcoldError(
             f"These engines need {show_size(needed)} at once, and {show_size(available)} is free. "
@@ -177,6 +179,7 @@ def _summarize(
         result[f"{measure}_tokens_per_second"] = median(rates[best])
         result[f"{measure}_range"] = [min(rates[best]), max(rates[best])]
         result[f"{measure}_setting"] = best
+    result["settings_in_memory"] = len(rounds[0])
     result["first_token_seconds"] = workload.prefilled / result["prefill_tokens_per_second"]
     if "bytes_per_token" in facts:
         result["bytes_per_second"] = facts["bytes_per_token"] * result["decode_tokens_per_second"]

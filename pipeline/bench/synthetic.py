@@ -1,5 +1,6 @@
 """A bundle of random weights whose real predictors select neurons as a sparse 7B's do."""
 
+from contextlib import suppress
 from pathlib import Path
 from statistics import NormalDist
 from typing import Any
@@ -30,6 +31,7 @@ from ..families import describe
 from ..staging import claim, fingerprint, staged
 
 SELECTED = 0.2  # of the neurons; half of those fire
+_RECIPE = 1  # raise this when the weights change, so that cached ones are made again
 _OUTPUT_SCALE = 0.1  # keeps the embedding dominant, so that every token selects afresh
 
 
@@ -73,12 +75,13 @@ def synthetic_bundle(root: Path, shape: str, weights: Format, layers: int | None
     config, model = _config(shape, layers), shape_architecture(shape, layers)
     selector, wanted = (
         Selector(kind="predicted", width=model.hidden // 4),
-        fingerprint(config, weights),
+        fingerprint(config, weights, _RECIPE),
     )
     folder = root / f"synthetic-{shape}-{model.layers}-layers-{weights}"
     with claim(folder, "bundle", MANIFEST):
-        if (folder / MANIFEST).is_file() and (folder / PLACEMENT).is_file():
-            return Bundle(folder)
+        with suppress(HotcoldError):
+            if (existing := Bundle(folder)).manifest.fingerprint == wanted:
+                return existing
         with staged(folder, wanted, MANIFEST) as partial:
             source = _RandomWeights(model, selector, weights)
             for index, part in track(enumerate(model.parts), "Writing synthetic weights"):
@@ -89,6 +92,7 @@ def synthetic_bundle(root: Path, shape: str, weights: Format, layers: int | None
             write_bytes(partial / TOKENIZER, tokenizer.to_str().encode())
             manifest = Manifest(
                 model=f"synthetic {shape} (random weights, {model.layers} layers)",
+                identity=wanted,
                 fingerprint=wanted,
                 source_config=config,
                 weights=weights,

@@ -7,6 +7,7 @@ Calling by address keeps each one a separate small compilation, made only if a m
 import ctypes
 import hashlib
 import os
+import pickle
 import tempfile
 from collections.abc import Callable
 from functools import cache, cached_property
@@ -66,8 +67,13 @@ class Native:
         kinds = [types.int64 if kind is int else numba.from_dtype(kind) for kind in self.parameters]
         folder, users_folder = cache_folder(), numba.config.CACHE_DIR
         numba.config.CACHE_DIR = str(folder or users_folder)
+        build = numba.cfunc(types.void(*kinds), cache=bool(folder), **_OPTIONS)
         try:
-            return numba.cfunc(types.void(*kinds), cache=bool(folder), **_OPTIONS)(self.function)
+            return build(self.function)
+        except (EOFError, pickle.UnpicklingError):  # a cache file was cut short
+            for file in folder.rglob("*.nb[ci]") if folder else ():
+                file.unlink(missing_ok=True)
+            return build(self.function)
         finally:
             numba.config.CACHE_DIR = users_folder
 

@@ -2,6 +2,8 @@
 
 import math
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -29,19 +31,35 @@ KERNELS = "avx512-vnni" if AVX512 else "avx2" if AVX2 else "portable"
 LANES = 16 if AVX512 else 8  # of 32 bits
 
 
-def usable_processors(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """How many threads can run at once, given the affinity mask and any container quota."""
+def _allowed_processors() -> list[int]:
     process = psutil.Process()
-    allowed = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
-    return max(1, int(min(allowed or 1, _quota(cgroup))))
+    every = range(os.cpu_count() or 1)
+    return list(process.cpu_affinity() if hasattr(process, "cpu_affinity") else every)
+
+
+def usable_processors(root: Path = Path("/")) -> int:
+    """How many threads can run at once, given the affinity mask and any container quota."""
+    cgroups, groups = root / "sys/fs/cgroup", [Path()]
+    with suppress(OSError):  # a quota may be on the process's own group or on any above it
+        for own in re.findall(r"^0::/(.+)", (root / "proc/self/cgroup").read_text(), re.MULTILINE):
+            groups += [Path(own), *Path(own).parents]
+    return max(1, int(min(len(_allowed_processors()), *(_quota(cgroups / g) for g in groups))))
+
+
+def physical_cores(root: Path = Path("/")) -> int:
+    """Within the affinity mask, where the system says which processors share a core."""
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    try:
+        return len({(root / siblings.format(cpu)).read_text() for cpu in _allowed_processors()})
+    except OSError:
+        return psutil.cpu_count(logical=False) or len(_allowed_processors())
 
 
 def choose_threads(requested: int | None) -> int:
     """One for each physical core by default, and never more than can run at once."""
     if requested is not None and requested < 1:
         raise HotcoldError(f"{requested} is not a number of threads. Give 1 or more.")
-    usable = usable_processors()
-    return min(usable, requested or psutil.cpu_count(logical=False) or usable)
+    return min(usable_processors(), requested or physical_cores())
 
 
 def _quota(cgroup: Path) -> float:
