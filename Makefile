@@ -54,7 +54,7 @@ train: $(READY) ## Fit predictors and thresholds
 solve: $(READY) ## Place the model within VRAM, as WEIGHTS
 	$(HOTCOLD) solve "$$WORK" $(WITH_BUDGET) $(ARGS)
 
-bundle: $(READY) ## Write the bundle, solving again first if VRAM or WEIGHTS is given
+bundle: $(READY) ## Write the bundle; given VRAM or WEIGHTS, first solve anew with just those
 	$(if $(VRAM)$(WEIGHTS),$(HOTCOLD) solve "$$WORK" $(WITH_BUDGET))
 	$(HOTCOLD) bundle "$$WORK" -o "$$BUNDLE" $(ARGS)
 

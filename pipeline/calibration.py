@@ -12,6 +12,7 @@ from ..runtime.errors import HotcoldError
 from ..runtime.progress import notify, progress, track
 from ..runtime.tokenizer import Tokenizer
 from .samples import (
+    LONGEST_OUTPUT,
     SCORED_TOKENS,
     SHORTEST_WINDOW,
     WINDOW,
@@ -62,7 +63,7 @@ def make_splits(
     total = sum(wanted.values())
     if model.has_encoder:
         sources = interleave(tasks(tokenizer, documents, model.max_context) for documents in drawn)
-        samples = _with_progress(author().answers(sources), total)
+        samples = _with_progress(author().answers(sources), total + 2 * LONGEST_OUTPUT)
     else:
         encoded = [_encode(tokenizer, documents, total) for documents in drawn]
         if builtin and model.parameters < _CHEAP_PARAMETERS:
@@ -72,7 +73,8 @@ def make_splits(
         window = min(WINDOW, model.max_context, max(SHORTEST_WINDOW, available // 8))
         samples = interleave(windows(tokenizer, documents, window) for documents in encoded)
 
-    chosen = take(samples, total + 2 * WINDOW * (not model.has_encoder), _size)
+    # Two samples to spare, since each held-out set ends on a whole one.
+    chosen = take(samples, total + 2 * (LONGEST_OUTPUT if model.has_encoder else WINDOW), _size)
     found = sum(map(_size, chosen))
     remaining, share = iter(chosen), min(1, found / total)
     splits = {name: take(remaining, max(1, int(share * wanted[name])), _size) for name in wanted}

@@ -12,6 +12,7 @@ from ..data.traces import Sample
 from ..predictors.ffn import ROWS_AT_ONCE, FeedForward
 from ..runtime.errors import HotcoldError
 from ..runtime.files import write_json
+from ..runtime.manifest import CHAT_TEMPLATE
 from ..runtime.progress import notify, progress
 from ..runtime.tensor_files import write_tensors
 from .calibration import FEWEST_TOKENS, draw_documents, make_splits
@@ -69,8 +70,10 @@ def trace(
 
 
 def _open_work(folder: Path, model: str, checkpoint: Checkpoint) -> Work:
-    if (folder / WORK).is_file():
+    if (folder / "trace" / STAGE).is_file():  # else there is no finished work to protect
         Work(folder).check_model(checkpoint)
+    else:
+        (folder / CHAT_TEMPLATE).unlink(missing_ok=True)
     local = Path(model).expanduser().resolve() == checkpoint.folder
     origin = Origin(
         model=checkpoint.folder.name if local else model,

@@ -84,6 +84,8 @@ class _Trainer:
         model, samples = self.model, traces.read_samples(self.work.trace_folder, "tune")
         scored = scored_rows(samples).to(model.device)
         layers = [self._options(layer).options for layer in range(len(self.parts))]
+        if max_kl == 0:
+            return budget.frontier(layers)[0], 0.0
         passes = 1 + min(budget.MAX_PASSES, math.ceil(math.log2(len(budget.frontier(layers)))))
 
         with progress("Tuning thresholds", passes * len(self.parts)) as advance:

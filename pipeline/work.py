@@ -84,10 +84,10 @@ class Work:
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder).expanduser()
         if not (self.folder / WORK).is_file():
-            raise HotcoldError(
-                f"{self.folder} is not a work folder. "
-                f"Run `hotcold trace MODEL -w {self.folder}` first."
-            )
+            beside = Path(f"{self.folder.resolve()}.work")
+            remedy = "Make one with `hotcold trace MODEL -w WORK` first."
+            remedy = f"Did you mean {beside}?" if (beside / WORK).is_file() else remedy
+            raise HotcoldError(f"{self.folder} is not a work folder. {remedy}")
         self.origin = read_json(self.folder / WORK, Origin, 1, "Trace into a new folder.")
         self.architecture = self.origin.architecture
         self.trace_folder = self.folder / "trace"

@@ -17,7 +17,7 @@ def frontier(layers: list[list[Option]]) -> list[list[Option]]:
     picks = []
     for options in layers:
         times, errors = np.array([(option.time, option.error) for option in options]).T
-        exact = np.where(errors == 0, times, np.inf).argmin()
+        exact = np.where([option.is_exact for option in options], times, np.inf).argmin()
         picks.append([exact, *(times + prices[:, None] * errors).argmin(1)])
     distinct = dict.fromkeys(zip(*picks, strict=True))
     return [[options[i] for options, i in zip(layers, pick, strict=True)] for pick in distinct]

@@ -24,6 +24,11 @@ class Option(Struct, frozen=True):
     error: float  # squared, relative to the residual stream
     recall: float
 
+    @property
+    def is_exact(self) -> bool:
+        """On any text: a predictor that has missed nothing so far still can."""
+        return self.selector.kind != "predicted" and self.threshold == 0
+
 
 class LayerOptions:
     """The options, and the tensors that they need."""

@@ -1,5 +1,7 @@
 """The one error that users see."""
 
+import textwrap
+
 
 class HotcoldError(Exception):
     """Bad input. The message is one line that names the cause and the remedy."""
@@ -12,4 +14,8 @@ class NewerFormat(HotcoldError):
 def first_line(error: BaseException) -> str:
     """A library's error, cut down to fit inside one of our messages."""
     lines = str(error).strip().splitlines()
-    return lines[0].rstrip(". ") if lines else type(error).__name__
+    return (
+        textwrap.shorten(lines[0], 200, placeholder="...").rstrip(". ")
+        if lines
+        else type(error).__name__
+    )

@@ -23,7 +23,7 @@ class Sampling:
 
     def __post_init__(self) -> None:
         for name, valid, expected in (
-            ("repeat_penalty", 0 < self.repeat_penalty < math.inf, "a number above 0"),
+            ("repeat_penalty", 0.001 <= self.repeat_penalty <= 1000, "a number from 0.001 to 1000"),
             ("repeat_last_n", self.repeat_last_n >= 0, "0 or more"),
             ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
             ("top_k", self.top_k >= 0, "0 (no limit) or more"),
@@ -42,7 +42,7 @@ def candidates(
     if settings.repeat_penalty != 1 and settings.repeat_last_n:
         logits, seen = logits.copy(), list(set(history[-settings.repeat_last_n :]))
         logits[seen] *= settings.repeat_penalty ** -np.sign(logits[seen])
-    if settings.temperature == 0:
+    if settings.temperature < 1e-6:
         return np.array([logits.argmax()]), np.ones(1)
 
     if 0 < settings.top_k < len(logits):

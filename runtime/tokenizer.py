@@ -1,6 +1,7 @@
 """Text to tokens and back."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from pathlib import Path
 
 import tokenizers
@@ -23,6 +24,10 @@ class Tokenizer:
         return tokens
 
     def check(self, tokens: Sequence[int]) -> None:
+        if not all(isinstance(token, Integral) for token in tokens):
+            raise HotcoldError(
+                "A prompt is text or token numbers. For messages, use `chat_prompt`."
+            )
         if outside := [token for token in tokens if not 0 <= token < self.vocabulary]:
             raise HotcoldError(
                 f"Token {outside[0]} is outside the model's vocabulary of {self.vocabulary:,}. "

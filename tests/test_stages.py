@@ -84,7 +84,8 @@ def test_a_budget_of_zero_is_exact_and_a_larger_one_reads_less(work, tmp_path, t
     monkeypatch.setattr(training, "find_options", None)  # another budget fits nothing again
     results = []
     for max_kl in (0, 0.05):
-        pipeline.train(work, max_kl=max_kl)
+        kinds = {layer.selector.kind for layer in pipeline.train(work, max_kl=max_kl).layers}
+        assert kinds == {"predicted" if max_kl else "gate-first"}
         pipeline.solve(work, weights="f16")
         pipeline.bundle(work, tmp_path / "b")
         results.append(pipeline.evaluate(tmp_path / "b", texts[1], tokens=256))

@@ -19,7 +19,7 @@ from ...runtime.cpu.target import KERNELS, choose_threads
 from ...runtime.errors import HotcoldError
 from ...runtime.files import cache_root
 from ...runtime.formats import Format
-from ...runtime.placement import choose_context, kv_bytes, stored_bytes
+from ...runtime.placement import kv_bytes, stored_bytes
 from ...runtime.planning import show_size
 from ...runtime.progress import notify, progress
 from ..solving import check_format
@@ -120,7 +120,11 @@ def _check_peers(
 
 def _check_size(model: Architecture, weights: Format, lengths: Lengths, peers: list[str]) -> None:
     """An engine whose weights are paged out would be measuring the disk."""
-    choose_context(model, lengths.total)
+    if lengths.total > model.max_context:
+        raise HotcoldError(
+            f"--depth, --prompt-tokens and -n come to {lengths.total:,} tokens, more than this "
+            f"model's context of {model.max_context:,}. Lower them."
+        )
     stored = sum(stored_bytes(part, model.shapes(part), weights) for part in model.parts)
     floats = 6 * model.parameters  # float32 and bfloat16
     needed = stored + sum(floats if peer == "transformers" else stored for peer in peers)

@@ -1,9 +1,11 @@
 """Each engine lives in a process of its own, so that its memory and its threads are its own."""
 
 import multiprocessing
+import os
 import re
 import signal
 import sys
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from importlib import import_module
@@ -29,8 +31,16 @@ _engine: BenchEngine  # in the worker's process
 def _start(name: str, job: Job) -> None:
     global _engine
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C is reported once, by the parent
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     module, kind = ENGINES[name].split(".")
     _engine = getattr(import_module(f".{module}", __package__), kind)(job)
+
+
+def _end_with_parent() -> None:
+    """Or a killed benchmark would leave its models loaded."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _run() -> Any:
