@@ -12,16 +12,20 @@ export MODEL DATA VRAM WEIGHTS BUNDLE WORK PROMPT
 BIN := .venv/bin
 READY := .venv/.ready
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
+CUDA_EXTRA := $(if $(CUDA),$(if $(filter 11 12,$(CUDA)),cuda12,cuda13),cuda-check)
+# Three equals signs rule out a CPU build, whose version ends in +cpu.
+CUDA_TORCH := $(BIN)/python -m pip install --quiet "$$(sed -n 's/^torch==/torch===/p' constraints.txt)"
 HOTCOLD := $(BIN)/hotcold
 WITH_DATA := $(if $(DATA),--data "$$DATA")
 WITH_BUDGET := $(if $(VRAM),--vram-budget "$$VRAM") $(if $(WEIGHTS),--weights "$$WEIGHTS")
 SYNTHETIC := --synthetic 7b $(if $(WEIGHTS),--weights "$$WEIGHTS")
 BENCHED := $(if $(filter-out file,$(origin MODEL) $(origin BUNDLE)),"$$BUNDLE" $(WITH_DATA),$(SYNTHETIC))
 
-.PHONY: help setup demo prepare trace train solve bundle run eval inspect bench test lint
+.PHONY: help setup demo prepare trace train solve bundle run eval inspect bench hardware test test-gpu lint
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-8s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-9s %s\n", $$1, $$2}' Makefile
 	@echo
 	@echo '  MODEL    a hub name or a folder (google-t5/t5-small)'
 	@echo '  DATA     a file, folder or hub dataset (built-in text; eval needs one)'
@@ -36,7 +40,8 @@ setup: $(READY) ## Create .venv with the tested versions
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(INSTALL) '.[dev]'
+	$(INSTALL) '.[dev,$(CUDA_EXTRA)]'
+	$(if $(CUDA),$(BIN)/python -c 'import torch; exit(not torch.version.cuda)' || $(CUDA_TORCH))
 	touch $@
 
 demo: $(READY) ## Prepare MODEL, run it, and show its quality, speed and placement
@@ -71,6 +76,12 @@ inspect: $(READY) ## Describe the bundle
 bench: $(READY) ## Measure speed: of BUNDLE if MODEL or BUNDLE is given, else of a synthetic 7B
 	$(if $(filter llama.cpp,$(PEER)),$(INSTALL) '.[bench]')
 	$(HOTCOLD) bench $(BENCHED) $(addprefix --peer ,$(PEER)) $(ARGS)
+
+hardware: $(READY) ## Measure this machine, as a profile for --hardware
+	$(HOTCOLD) hardware $(ARGS)
+
+test-gpu: $(READY) ## Run the tests, stages, demo and benchmark on a real GPU, into one report
+	$(BIN)/python tests/gpu_report.py out/gpu $(ARGS)
 
 test: $(READY) ## Run the tests
 	$(BIN)/python -m pytest -q $(ARGS)

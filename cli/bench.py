@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from ..runtime.files import write_json
 from ..runtime.planning import show_size
 from . import options, show
 
@@ -23,12 +24,18 @@ def bench(
     tokens: Annotated[int, Option("-n", "--tokens", min=2, help="Tokens to decode.")] = 64,
     depth: Annotated[int, Option(min=0, help="Tokens in the context before the prompt.")] = 0,
     rounds: Annotated[int, Option(min=1, help="Turns for each engine, after a warm-up.")] = 5,
+    device: options.RunDevice = "auto",
+    vram_budget: options.RunBudget = None,
+    hardware: options.RunHardware = None,
+    reset_gpu_index: options.ResetIndex = False,
+    disable_gpu_index: options.DisableIndex = False,
     threads: options.Threads = None,
     json: options.Json = False,
 ) -> None:
     """Measure speed and memory, beside other engines."""
     from ..pipeline.bench import run
 
+    devices = options.devices(device, vram_budget, hardware, reset_gpu_index, disable_gpu_index)
     report = run.bench(
         bundle,
         synthetic=synthetic,
@@ -40,14 +47,30 @@ def bench(
         lengths=run.Lengths(depth, prompt_tokens, tokens),
         rounds=rounds,
         threads=threads,
+        devices=devices,
     )
     (show.as_json if json else show_report)(report)
+
+
+def hardware(
+    output: Annotated[Path | None, Option("-o", "--output", help="The file to write.")] = None,
+    threads: options.Threads = None,
+) -> None:
+    """Measure this machine, as a profile for --hardware."""
+    from ..pipeline.bench.machine import check_output, measure_machine
+
+    check_output(output)
+    profile = measure_machine(threads)
+    if output:
+        write_json(output.expanduser(), profile)
+    show.as_json(profile)
 
 
 def show_report(report: dict[str, Any]) -> None:
     ours, start = report["results"][0], report["depth"] + report["prompt_tokens"]
     print(f"{report['model']}, {report['weights']}, {show_size(report['bundle_bytes'])}")
     print(f"{report['processor']}, {report['threads']} threads, {report['kernels']} kernels")
+    print(ours["notice"])
     print(
         f"A prompt of {report['prompt_tokens']:,} tokens, then {report['decoded_tokens']:,} "
         f"decoded from a context of {start:,}. Medians of {report['rounds']} rounds (least-most).\n"
@@ -79,6 +102,13 @@ def show_report(report: dict[str, Any]) -> None:
         print(f"{peer['engine']}: {'; '.join(filter(None, [*facts, best]))}")
     print()
     _show_parts(ours, report["read_bytes_per_second"])
+    if gpu := ours.get("gpu"):
+        print(
+            f"The GPU computed {gpu['activation_share']:.1%} of the activations; "
+            f"{gpu['planned_activation_share']:.1%} was planned. For each token the CPU waited "
+            f"{1000 * gpu['cpu_wait_seconds']:.2f} ms for it, and it waited "
+            f"{1000 * gpu['gpu_wait_seconds']:.2f} ms for the CPU."
+        )
 
 
 def _show_parts(ours: dict[str, Any], bandwidth: float) -> None:

@@ -66,5 +66,6 @@ def demo(
     sparse, dense = (
         median(c.tokens_per_second for c in runs) for runs in zip(*rounds, strict=True)
     )
-    print(f"\nDecoding on the CPU: {sparse:,.0f} tokens/s sparse, {dense:,.0f} tokens/s dense.\n")
+    print(f"\nDecoding: {sparse:,.0f} tokens/s sparse, {dense:,.0f} tokens/s dense.")
+    print(f"{engine.notice}\n")
     show.placement(plan)

@@ -18,6 +18,7 @@ app.command()(running.generate)
 app.command("eval")(running.evaluate)
 app.command()(running.inspect)
 app.command()(bench.bench)
+app.command()(bench.hardware)
 
 
 @app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})

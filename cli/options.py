@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from .. import runtime
+
 Model = Annotated[str, Argument(help="A name on the Hugging Face hub, or a checkpoint's folder.")]
 BundleFolder = Annotated[Path, Argument(metavar="BUNDLE", help="A bundle's folder.")]
 WorkFolder = Annotated[Path, Argument(metavar="WORK", help="The folder that `trace` filled.")]
@@ -25,7 +27,7 @@ MaxKl = Annotated[
 
 VramBudget = Annotated[
     str | None,
-    Option(help="Such as 8GiB; a bare number is GiB. Default: 0, or 90% of --hardware's card."),
+    Option(help="Such as 8GiB, or 12GiB,8GiB for two GPUs. Default: 0, or 90% of --hardware."),
 ]
 RamBudget = Annotated[str | None, Option(help="Such as 16GiB. Default: no limit.")]
 Hardware = Annotated[
@@ -38,9 +40,45 @@ Weights = Annotated[
 Context = Annotated[
     int | None, Option("-c", "--context", help="Tokens in the KV cache. Default: at most 4,096.")
 ]
+Objective = Annotated[
+    str, Option(help="time, or one of the baselines: layers, attention, powerinfer.")
+]
+
+RunDevice = Annotated[
+    str, Option("--device", help="auto (a GPU if one works, else the CPU), cpu or cuda.")
+]
+RunBudget = Annotated[
+    str | None,
+    Option(
+        "--vram-budget",
+        help="Such as 8GiB, or 12GiB,8GiB for two GPUs. Default: as solved, or the free VRAM.",
+    ),
+]
+RunHardware = Annotated[
+    str | None,
+    Option("--hardware", help="A profile or file to plan by. Default: by the GPU's name."),
+]
+ResetIndex = Annotated[
+    bool, Option("--reset-gpu-index", help="Solve again, ignoring any stored placement.")
+]
+DisableIndex = Annotated[
+    bool, Option("--disable-gpu-index", help="Keep every FFN neuron on the CPU.")
+]
 Slots = Annotated[int, Option(help="How many sequences' KV caches to plan for.")]
 
 Threads = Annotated[
     int | None, Option("-t", "--threads", help="Default: one for each physical core.")
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def devices(
+    device: str, vram_budget: str | None, hardware: str | None, reset: bool, disable: bool
+) -> "runtime.Devices":
+    return runtime.Devices(
+        device=device,
+        vram_budget=vram_budget,
+        hardware=hardware,
+        objective="attention" if disable else "time",
+        reset_gpu_index=reset,
+    )

@@ -6,7 +6,7 @@ from typer import Option
 
 from .. import pipeline, runtime
 from ..runtime.bundle import Bundle
-from ..runtime.planning import describe
+from ..runtime.plan_report import describe
 from ..runtime.progress import notify
 from . import options, show
 
@@ -29,6 +29,11 @@ def generate(
     stop: Annotated[list[str] | None, Option(help="End before this text; repeatable.")] = None,
     dense: Annotated[bool, Option("--dense", help="Compute every neuron.")] = False,
     context: options.Context = None,
+    device: options.RunDevice = "auto",
+    vram_budget: options.RunBudget = None,
+    hardware: options.RunHardware = None,
+    reset_gpu_index: options.ResetIndex = False,
+    disable_gpu_index: options.DisableIndex = False,
     threads: options.Threads = None,
     json: options.Json = False,
 ) -> None:
@@ -42,7 +47,8 @@ def generate(
         repeat_last_n=repeat_last_n,
         seed=seed,
     )
-    engine = runtime.Engine(bundle, threads=threads, context=context)
+    devices = options.devices(device, vram_budget, hardware, reset_gpu_index, disable_gpu_index)
+    engine = runtime.Engine(bundle, threads=threads, context=context, devices=devices)
     completion = engine.generate(
         prompt,
         max_tokens=max_tokens,
@@ -58,18 +64,24 @@ def generate(
     if completion.finish_reason == "context":
         notify(f"Stopped because the context of {engine.context:,} tokens is full.")
     speed = f"{len(completion.token_ids)} tokens at {completion.tokens_per_second:.1f} tokens/s"
-    notify(f"{speed} on the CPU. {engine.notice or ''}".strip())
+    notify(f"{speed}. {engine.notice}")
 
 
 def evaluate(
     bundle: options.BundleFolder,
     data: Annotated[list[str], Option(help="A file, folder or hub dataset; repeat to mix.")],
     tokens: Annotated[int, Option(help="How many positions to score.")] = 4096,
+    device: options.RunDevice = "auto",
+    vram_budget: options.RunBudget = None,
+    hardware: options.RunHardware = None,
+    reset_gpu_index: options.ResetIndex = False,
+    disable_gpu_index: options.DisableIndex = False,
     threads: options.Threads = None,
     json: options.Json = False,
 ) -> None:
     """Measure the sparse path's quality against the same bundle dense."""
-    result = pipeline.evaluate(bundle, data, tokens=tokens, threads=threads)
+    devices = options.devices(device, vram_budget, hardware, reset_gpu_index, disable_gpu_index)
+    result = pipeline.evaluate(bundle, data, tokens=tokens, threads=threads, devices=devices)
     (show.as_json if json else show.evaluation)(result)
 
 

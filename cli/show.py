@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ..runtime.planning import show_size
+from ..solver.strategies import BASELINES
 
 if TYPE_CHECKING:
     from ..pipeline.evaluation import Evaluation
@@ -63,27 +64,60 @@ def placement(plan: dict[str, Any]) -> None:
             neurons += f" +{extra:,} gates"
         ffn = (neurons, f"{step['gpu_share']:.0%}") if step["neurons"] else ("", "")
         where = step["dense_parts"].upper()
+        if len(plan["vram_budgets"]) > 1 and step["gpu"] is not None:
+            where += f" {step['gpu']}" if where == "GPU" else f", with GPU {step['gpu']}"
         return (step["name"], where, *ffn, show_size(step["vram_bytes"]), step["why"])
 
     estimate = f"Estimated, not measured: {plan['estimated_tokens_per_second']:,.0f} tokens/s"
     print(
         f"Placement for {plan['weights']} weights, a context of {plan['context']:,} and "
-        f"{show_size(plan['vram_budget'])} of VRAM ({plan['hardware']} profile):"
+        f"{_sizes(plan['vram_budgets'])} of VRAM ({plan['hardware']} profile):"
     )
     headings = ("Part", "Dense parts", "GPU neurons", "GPU's FFN work", "VRAM", "Why")
     table(headings, map(row, plan["steps"]))
     reserve = f"{show_size(plan['vram_overhead_bytes'])} for the CUDA reserve and scratch"
     ram = f"RAM {show_size(plan['ram_bytes'])}"
     if plan["vram_bytes"]:
-        print(f"VRAM {show_size(plan['vram_bytes'])}, with {reserve}. {ram}.")
+        print(f"VRAM {_sizes(plan['vram_bytes_by_gpu'])}, with {reserve}. {ram}.")
         print(f"{estimate}, against {plan['estimated_cpu_tokens_per_second']:,.0f} with no GPU.")
+        for name, speed in plan.get("estimated_baselines", {}).items():
+            print(f"  {BASELINES[name]}: {_speed(speed)} (estimate)")
+        if plan["fits_entirely"]:
+            print("The model fits entirely in VRAM.")
     else:
-        cause = f" Using a GPU at all takes {reserve}." if plan["vram_budget"] else ""
+        cause = f" Using a GPU at all takes {reserve}." if any(plan["vram_budgets"]) else ""
         print(f"No VRAM. {ram}.{cause}")
         print(f"{estimate} on that profile's CPU.")
     if not plan["optimal"]:
         print("The solver ran out of time: this placement fits, but may not be the fastest.")
-    print("There is no CUDA backend yet, so the bundle runs wholly on the CPU.")
+
+
+def _sizes(counts: Sequence[int]) -> str:
+    return " + ".join(map(show_size, counts))
+
+
+def _speed(tokens_per_second: float | None) -> str:
+    return f"{tokens_per_second:,.1f}" if tokens_per_second else "does not fit"
+
+
+def comparison(plans: list[dict[str, Any]]) -> None:
+    rows = (
+        (
+            plan["weights"],
+            _sizes(plan["vram_budgets"]),
+            _sizes(plan["vram_bytes_by_gpu"]),
+            show_size(plan["ram_bytes"]),
+            "fits entirely" if plan["fits_entirely"] else f"{plan['gpu_activation_share']:.0%}",
+            _speed(plan["estimated_tokens_per_second"]) + "*" * (not plan["optimal"]),
+            *map(_speed, plan["estimated_baselines"].values()),
+        )
+        for plan in plans
+    )
+    print(f"Estimated tokens/s, not measured ({plans[0]['hardware']} profile):")
+    table(("Weights", "Budget", "VRAM", "RAM", "GPU's activations", "Placed", *BASELINES), rows)
+    if not all(plan["optimal"] for plan in plans):
+        print("* The solver ran out of time, so a faster placement may exist.")
+    print("Nothing was stored. Give one budget and one format to keep a placement.")
 
 
 def bundled(manifest: Manifest, folder: object) -> None:

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from .. import pipeline
+from ..runtime.planning import Budget
 from . import options, show
 
 
@@ -24,6 +25,7 @@ def prepare(
     weights: options.Weights = None,
     context: options.Context = None,
     slots: options.Slots = 1,
+    objective: options.Objective = "time",
     device: options.Device = "auto",
     json: options.Json = False,
 ) -> None:
@@ -41,6 +43,7 @@ def prepare(
         weights=weights,
         context=context,
         slots=slots,
+        objective=objective,
         device=device,
     )
     if json:
@@ -75,23 +78,37 @@ def train(
 
 def solve(
     folder: Annotated[Path, Argument(metavar="WORK|BUNDLE", help="Where to store the placement.")],
-    vram_budget: options.VramBudget = None,
+    vram_budget: Annotated[
+        list[str] | None,
+        Option(help="Such as 8GiB, or 12GiB,8GiB for two GPUs. Repeat to compare."),
+    ] = None,
     ram_budget: options.RamBudget = None,
     hardware: options.Hardware = None,
-    weights: options.Weights = None,
+    weights: Annotated[
+        list[str] | None, Option(help="f16, q8_0 or q4_0. Repeat to compare.")
+    ] = None,
     context: options.Context = None,
     slots: options.Slots = 1,
+    objective: options.Objective = "time",
     json: options.Json = False,
 ) -> None:
     """Decide what goes in VRAM, for the least time per token."""
+    budgets, formats = vram_budget or [None], weights or []
+    if len(budgets) > 1 or len(formats) > 1:
+        from ..pipeline.solving import compare
+
+        parsed = [Budget.parse(vram, ram_budget, hardware, context, slots) for vram in budgets]
+        plans = compare(folder, parsed, formats, objective)
+        return show.as_json({"plans": plans}) if json else show.comparison(plans)
     plan = pipeline.solve(
         folder,
-        vram_budget=vram_budget,
+        vram_budget=budgets[0],
         ram_budget=ram_budget,
         hardware=hardware,
-        weights=weights,
+        weights=formats[0] if formats else None,
         context=context,
         slots=slots,
+        objective=objective,
     )
     (show.as_json if json else show.placement)(plan)
 

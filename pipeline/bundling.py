@@ -82,7 +82,7 @@ def _current_placement(work: Work) -> Placement:
     path = work.folder / SOLVED
     if not path.is_file() or read_json(path, Stage, 1, remedy).fingerprint != trained.fingerprint:
         raise HotcoldError(f"{work.folder} has no placement for its selectors. {remedy}")
-    return read_placement(work.folder, work.architecture)
+    return read_placement(work.folder / PLACEMENT, work.architecture)
 
 
 def _existing(folder: Path) -> Bundle | None:

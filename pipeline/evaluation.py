@@ -11,6 +11,7 @@ from ..data.sources import Sources, checked_sources, read_source
 from ..data.traces import Sample, read_samples
 from ..runtime.backend import FeedForward
 from ..runtime.bundle import Bundle
+from ..runtime.devices import Devices, load
 from ..runtime.engine import check_finite, load_model
 from ..runtime.errors import HotcoldError
 from ..runtime.model import Model, State, run_dense, run_sparse
@@ -46,6 +47,7 @@ def evaluate(
     *,
     tokens: int = SCORED_TOKENS,
     threads: int | None = None,
+    devices: Devices | None = None,
 ) -> Evaluation:
     """Score `tokens` positions from the start of `data`, sparse against the same bundle dense."""
     sources = checked_sources(data)
@@ -55,7 +57,10 @@ def evaluate(
         raise HotcoldError(f"Cannot score {tokens} tokens. Ask for 1 or more.")
     opened = Bundle(bundle)
     tokenizer, context = opened.tokenizer, scoring_context(opened)
-    model = load_model(opened, context, threads)
+    slots = 3 if opened.architecture.has_encoder else 2  # dense, sparse, and writing outputs
+    loaded = load(opened, context, threads, devices or Devices(), slots)
+    model = loaded.model
+    notify(loaded.notice)
     streams = [passages(read_source(source)) for source in sources]
     if opened.architecture.has_encoder:
         inputs = interleave(tasks(tokenizer, stream, context) for stream in streams)

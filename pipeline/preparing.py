@@ -11,7 +11,7 @@ from ..runtime.placement import choose_context
 from ..runtime.planning import Budget
 from .bundling import bundle, check_replaceable
 from .checkpoint import Checkpoint
-from .solving import check_format, solve
+from .solving import check_format, check_objective, solve
 from .staging import check_ours
 from .tracing import trace
 from .training import check_max_kl, train
@@ -42,6 +42,7 @@ def prepare(
     weights: str | None = None,
     context: int | None = None,
     slots: int = 1,
+    objective: str = "time",
     device: str = "auto",
 ) -> Prepared:
     """Make the bundle `output` from `model`. Work is kept in `work`, by default `output`.work."""
@@ -54,6 +55,7 @@ def prepare(
     check_ours(output, "bundle", MANIFEST)
     check_max_kl(max_kl)
     check_format(weights)
+    check_objective(objective)
     Budget.parse(vram_budget, ram_budget, hardware, context, slots)
     checked_sources(data)
     checkpoint = Checkpoint(str(model))
@@ -70,5 +72,6 @@ def prepare(
         weights=weights,
         context=context,
         slots=slots,
+        objective=objective,
     )
     return Prepared(output, work, traced, trained, placement, bundle(work, output, device=device))

@@ -1,5 +1,6 @@
 """The solve stage: place a work folder's or a bundle's model within the budgets."""
 
+from itertools import product
 from pathlib import Path
 from typing import Any, get_args
 
@@ -8,8 +9,11 @@ from ..runtime.errors import HotcoldError
 from ..runtime.files import write_json
 from ..runtime.formats import Format
 from ..runtime.manifest import MANIFEST, PLACEMENT, default_format
-from ..runtime.planning import Budget, describe, place
-from ..runtime.progress import notify
+from ..runtime.placement import Layout, Placement
+from ..runtime.plan_report import baseline_speeds, describe
+from ..runtime.planning import Budget, place
+from ..runtime.progress import notify, track
+from ..solver.strategies import Objective
 from .staging import claim
 from .work import SOLVED, Stage, Work
 
@@ -23,6 +27,13 @@ def check_format(weights: str | None) -> Format | None:
     return None
 
 
+def check_objective(name: str) -> Objective:
+    known: tuple[Objective, ...] = get_args(Objective)
+    if name not in known:
+        raise HotcoldError(f"{name!r} is not an objective. Choose from {', '.join(known)}.")
+    return name
+
+
 def solve(
     folder: str | Path,
     *,
@@ -32,31 +43,53 @@ def solve(
     weights: str | None = None,
     context: int | None = None,
     slots: int = 1,
+    objective: str = "time",
 ) -> dict[str, Any]:
     """Store a placement in `folder`, a work folder or a bundle, and return its description."""
     budget = Budget.parse(vram_budget, ram_budget, hardware, context, slots)
     format, folder = check_format(weights), Path(folder).expanduser()
+    aim = check_objective(objective)
     if is_bundle(folder):
-        return _solve_bundle(Bundle(folder), format, budget)
+        return _solve_bundle(Bundle(folder), format, budget, aim)
     work = Work(folder)
     with work.locked():
         layout = work.layout()
-        placement = place(layout, format or default_format(work.architecture), budget)
+        placement = place(layout, format or default_format(work.architecture), budget, aim)
         write_json(folder / PLACEMENT, placement)
         write_json(folder / SOLVED, Stage(fingerprint=work.trained().fingerprint))
-    return describe(layout, placement)
+    return _report(layout, placement)
 
 
-def _solve_bundle(bundle: Bundle, format: Format | None, budget: Budget) -> dict[str, Any]:
+def compare(
+    folder: Path, budgets: list[Budget], formats: list[str], objective: str
+) -> list[dict[str, Any]]:
+    """Every budget in every format. Stores nothing."""
+    folder, aim = folder.expanduser(), check_objective(objective)
+    bundle = Bundle(folder) if is_bundle(folder) else None
+    layout = bundle.layout if bundle else Work(folder).layout()
+    default = bundle.manifest.weights if bundle else default_format(layout.model)
+    chosen = [check_format(format) or default for format in formats] or [default]
+    pairs = track(product(chosen, budgets), "Solving")
+    return [_report(layout, place(layout, format, budget, aim)) for format, budget in pairs]
+
+
+def _report(layout: Layout, placement: Placement) -> dict[str, Any]:
+    baselines = baseline_speeds(layout, placement)
+    return describe(layout, placement) | {"estimated_baselines": baselines}
+
+
+def _solve_bundle(
+    bundle: Bundle, format: Format | None, budget: Budget, aim: Objective
+) -> dict[str, Any]:
     if format not in (None, bundle.manifest.weights):
         raise HotcoldError(
             f"{bundle.folder} holds {bundle.manifest.weights} weights, and solving rewrites none. "
             f"For {format}, solve its work folder with --weights and bundle that again."
         )
-    placement = place(bundle.layout, bundle.manifest.weights, budget)
+    placement = place(bundle.layout, bundle.manifest.weights, budget, aim)
     try:
         with claim(bundle.folder, "bundle", MANIFEST):
             write_json(bundle.folder / PLACEMENT, placement)
     except OSError as error:
         notify(f"The placement was not saved in {bundle.folder}: {error.strerror}.")
-    return describe(bundle.layout, placement)
+    return _report(bundle.layout, placement)

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 from .errors import HotcoldError
 
 if TYPE_CHECKING:
+    from .devices import Devices
     from .engine import Completion, Engine
     from .sampling import Sampling
 
-__all__ = ["Completion", "Engine", "HotcoldError", "Sampling"]
+__all__ = ["Completion", "Devices", "Engine", "HotcoldError", "Sampling"]
 
 
 def __getattr__(name: str) -> Any:

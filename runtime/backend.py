@@ -12,6 +12,7 @@ import numpy as np
 from .architecture import Architecture
 from .weights import AttentionWeights, FeedForwardWeights, Matrix, Norm
 
+CHUNK = 192  # tokens of a prompt that go through a layer together
 KVCache = Any  # each backend has its own kind
 
 
@@ -22,6 +23,10 @@ class Activity:
     selected: np.ndarray  # its gate row was read
     kept: np.ndarray  # its up and down rows were read too
     activations: np.ndarray  # what its down row was multiplied by
+
+    @staticmethod
+    def none(neurons: int) -> "Activity":
+        return Activity(*np.zeros((2, neurons), bool), np.zeros(neurons, np.float32))
 
 
 class Attention(Protocol):
@@ -53,13 +58,8 @@ class Head(Protocol):
         """For the chunk's last token."""
 
 
-class Backend(Protocol):
-    chunk: int  # the most tokens that `load` takes
-
-    def load(self, hidden: np.ndarray, start: int) -> None:
-        """Take the hidden states [tokens, hidden] of the positions from `start` on."""
-
-    def read(self) -> np.ndarray: ...
+class Site(Protocol):
+    """Makes the blocks of one step of a placement: the encoder, a decoder layer or the head."""
 
     def new_cache(self) -> KVCache: ...
 
@@ -68,6 +68,20 @@ class Backend(Protocol):
     def feed_forward(self, weights: FeedForwardWeights) -> FeedForward: ...
 
     def head(self, norm: Norm, matrix: Matrix) -> Head: ...
+
+
+class Backend(Protocol):
+    chunk: int  # the most tokens that `load` takes
+
+    def load(self, hidden: np.ndarray, start: int) -> None:
+        """Take the hidden states [tokens, hidden] of the positions from `start` on."""
+
+    def read(self) -> np.ndarray: ...
+
+    def synchronize(self) -> None:
+        """Wait for what a GPU has only queued. Needed for timing, never for results."""
+
+    def site(self, step: int) -> Site: ...
 
 
 def rotary_table(architecture: Architecture, context: int) -> np.ndarray:

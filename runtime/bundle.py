@@ -9,7 +9,15 @@ from .architecture import SEGMENT
 from .errors import HotcoldError, first_line
 from .files import read_json, sha256
 from .formats import row_bytes
-from .manifest import BUNDLE_VERSION, CHAT_TEMPLATE, MANIFEST, TOKENIZER, Manifest, part_file
+from .manifest import (
+    BUNDLE_VERSION,
+    CHAT_TEMPLATE,
+    MANIFEST,
+    PLACEMENT,
+    TOKENIZER,
+    Manifest,
+    part_file,
+)
 from .placement import Layout, Placement, read_placement
 from .tensor_files import map_tensors
 from .tokenizer import Tokenizer
@@ -64,7 +72,7 @@ class Bundle:
 
     @cached_property
     def placement(self) -> Placement:
-        return read_placement(self.folder, self.architecture)
+        return read_placement(self.folder / PLACEMENT, self.architecture)
 
     @property
     def bytes(self) -> int:

@@ -10,8 +10,7 @@ from typing import Literal
 import numpy as np
 
 from .bundle import REMEDY, Bundle
-from .cpu.backend import CpuBackend
-from .cpu.target import choose_threads
+from .devices import Devices, load
 from .errors import HotcoldError
 from .model import Model, run_dense, run_sparse
 from .placement import choose_context
@@ -32,7 +31,8 @@ class Completion:
 
 
 def load_model(bundle: Bundle, context: int, threads: int | None = None) -> Model:
-    return Model(bundle.weights, CpuBackend(bundle.architecture, context, choose_threads(threads)))
+    """On the CPU."""
+    return load(bundle, context, threads, Devices(device="cpu")).model
 
 
 def check_finite(logits: np.ndarray, bundle: Bundle) -> np.ndarray:
@@ -45,7 +45,12 @@ class Engine:
     """A loaded bundle. Calls from several threads take turns."""
 
     def __init__(
-        self, bundle: str | Path, *, threads: int | None = None, context: int | None = None
+        self,
+        bundle: str | Path,
+        *,
+        threads: int | None = None,
+        context: int | None = None,
+        devices: Devices | None = None,
     ) -> None:
         self._bundle = Bundle(bundle)
         self._tokenizer = self._bundle.tokenizer
@@ -53,16 +58,10 @@ class Engine:
         self.context = choose_context(
             self._bundle.architecture, planned if context is None else context
         )
-        self._model = load_model(self._bundle, self.context, threads)
+        loaded = load(self._bundle, self.context, threads, devices or Devices())
+        self._model, self.notice = loaded.model, loaded.notice  # where it runs, and why
         self._state = self._model.new_state()
         self._lock = Lock()
-
-    @property
-    def notice(self) -> str | None:
-        """What a user should know about where the model runs."""
-        if not self._bundle.placement.uses_gpu:
-            return None
-        return "This bundle is planned for a GPU, but runs wholly on the CPU: no CUDA backend yet."
 
     def chat_prompt(self, messages: list[dict[str, str]]) -> list[int]:
         """The tokens that ask for the assistant's next turn."""

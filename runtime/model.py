@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 
 import numpy as np
 
-from .backend import Backend, FeedForward, KVCache
+from .backend import Backend, FeedForward, KVCache, Site
 from .weights import LayerWeights, ModelWeights, Norm
 
 # How to run the FFN of a decoder layer, given its index.
@@ -27,31 +28,41 @@ class State:
 
     caches: list[KVCache]
     source_caches: list[KVCache]  # the encoder's output, as each decoder layer reads it
+    encoder_cache: KVCache  # shared by the encoder's layers
     length: int = 0
     source_length: int = 0
 
 
 class _Layer:
-    def __init__(self, backend: Backend, weights: LayerWeights, source_norm: Norm | None) -> None:
-        self.attention = backend.attention(weights.attention)
-        self.ffn = backend.feed_forward(weights.ffn)
+    def __init__(self, site: Site, weights: LayerWeights, source_norm: Norm | None) -> None:
+        self.new_cache = site.new_cache
+        self.attention = site.attention(weights.attention)
+        self.ffn = site.feed_forward(weights.ffn)
         if weights.cross_attention and source_norm:
-            self.cross_attention = backend.attention(weights.cross_attention)
+            self.cross_attention = site.attention(weights.cross_attention)
             # Its keys and values come from the encoder's output, after the encoder's last norm.
-            self.source = backend.attention(replace(weights.cross_attention, norm=source_norm))
+            self.source = site.attention(replace(weights.cross_attention, norm=source_norm))
 
 
 class Model:
     def __init__(self, weights: ModelWeights, backend: Backend) -> None:
         self.weights = weights
         self.backend = backend
-        self.encoder = [_Layer(backend, layer, None) for layer in weights.encoder]
-        self.decoder = [_Layer(backend, layer, weights.encoder_norm) for layer in weights.decoder]
-        self.head = backend.head(weights.decoder_norm, weights.head)
+        self.encoder = [_Layer(backend.site(0), layer, None) for layer in weights.encoder]
+        steps = count(1 if self.encoder else 0)
+        self.decoder = [
+            _Layer(backend.site(next(steps)), layer, weights.encoder_norm)
+            for layer in weights.decoder
+        ]
+        self.head = backend.site(next(steps)).head(weights.decoder_norm, weights.head)
 
     def new_state(self) -> State:
-        caches = [self.backend.new_cache() for _ in self.decoder]
-        return State(caches, [self.backend.new_cache() for _ in self.decoder if self.encoder])
+        """On a GPU, only as many as the placement has slots."""
+        return State(
+            caches=[layer.new_cache() for layer in self.decoder],
+            source_caches=[layer.new_cache() for layer in self.decoder if self.encoder],
+            encoder_cache=self.encoder[0].new_cache() if self.encoder else None,
+        )
 
     def begin(self, state: State, prompt: Sequence[int], source: Sequence[int] = ()) -> np.ndarray:
         """Start `state` afresh with a dense prompt. Returns the logits of what follows it."""
@@ -81,8 +92,7 @@ class Model:
         state.length += len(tokens)
 
     def _encode(self, state: State, source: Sequence[int]) -> None:
-        hidden = self._embed(source, 0)
-        cache = state.caches[0]  # free until decoding starts
+        hidden, cache = self._embed(source, 0), state.encoder_cache
         for layer in self.encoder:
             for _ in self._chunks(hidden):
                 layer.attention.store(cache)

@@ -1,5 +1,6 @@
 """Counts a model's bytes for the solver, and stores what it decides."""
 
+import re
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -9,16 +10,18 @@ import numpy as np
 
 from ..solver.cost import Choice, Problem, Segment, Step
 from ..solver.hardware import Hardware
+from ..solver.strategies import Objective
 from .architecture import SEGMENT, SHARED, Architecture, Record, Shapes, Size
+from .backend import CHUNK
+from .cuda.memory import SLACK, scratch_bytes
 from .errors import HotcoldError
 from .files import read_json
 from .formats import Format, row_bytes
-from .manifest import PLACEMENT, Selector, matrix_format
+from .manifest import Selector, matrix_format
 
 DEFAULT_CONTEXT = 4096
 _TYPICAL_POSITIONS = 256  # how full the KV cache is taken to be, for time estimates
 _TOKENS_PER_ENCODING = 32  # the encoder runs once for about this many decoded tokens
-_SCRATCH_TOKENS = 192
 
 
 class Placement(Record, frozen=True, kw_only=True):
@@ -26,25 +29,28 @@ class Placement(Record, frozen=True, kw_only=True):
     weights: Format
     context: Size
     slots: Size
-    vram_budget: int
+    vram_budgets: tuple[int, ...]  # one for each GPU
     ram_budget: int | None
     hardware: Hardware
+    objective: Objective
     optimal: bool
     choices: list[Choice]  # the encoder if there is one, each decoder layer, then the head
 
-    @property
-    def uses_gpu(self) -> bool:
-        return any(c.dense_on_gpu or any(cut.gate_rows for cut in c.cuts) for c in self.choices)
 
-
-def read_placement(folder: Path, model: Architecture) -> Placement:
-    path, remedy = folder / PLACEMENT, "Run `hotcold solve` on its folder."
+def read_placement(path: Path, model: Architecture) -> Placement:
+    remedy = "Run `hotcold solve` on its folder."
     placement = read_json(path, Placement, 1, remedy)
-    segments = [0] * model.has_encoder + [1] * model.layers + [0]
-    cuts = [cut for choice in placement.choices for cut in choice.cuts]
-    if [len(choice.cuts) for choice in placement.choices] != segments or not all(
-        0 <= cut.neurons <= cut.gate_rows <= model.neurons for cut in cuts
-    ):
+
+    def is_sound(choice: Choice) -> bool:
+        return 0 <= choice.gpu < len(placement.vram_budgets) and all(
+            0 <= cut.neurons <= cut.gate_rows <= model.neurons
+            and (choice.dense_on_gpu or cut.gate_rows == cut.neurons)
+            for cut in choice.cuts
+        )
+
+    segments = [len(choice.cuts) for choice in placement.choices]
+    wanted = [0] * model.has_encoder + [1] * model.layers + [0]
+    if segments != wanted or not all(map(is_sound, placement.choices)):
         raise HotcoldError(f"{path} is damaged (its cuts do not fit the model). {remedy}")
     return placement
 
@@ -81,34 +87,49 @@ class Layout:
     selected: list[np.ndarray]
     kept: list[np.ndarray]
 
+    def problem_of(self, placement: Placement) -> Problem:
+        return self.problem(
+            placement.weights, placement.context, placement.slots, placement.hardware
+        )
+
     def problem(self, weights: Format, context: int, slots: int, hardware: Hardware) -> Problem:
-        model = self.model
-        steps = [self._layer(index, weights, context, slots) for index in range(model.layers)]
+        model, cache = self.model, slots * kv_bytes(self.model, context)
+        steps = [self._layer(index, weights, context, cache) for index in range(model.layers)]
         if model.has_encoder:
             size = sum(stored_bytes(p, model.shapes(p), weights) for p in model.encoder_parts)
-            steps.insert(0, Step("encoder", size, size, size / _TOKENS_PER_ENCODING))
+            vram = size + cache + model.encoder_layers * SLACK
+            steps.insert(0, Step("encoder", vram, size + cache, size / _TOKENS_PER_ENCODING))
         head = stored_bytes(SHARED, {"head.weight": (model.vocabulary, model.hidden)}, weights)
         head_in_ram = 0 if model.tied_head else head  # the embedding is there anyway
-        steps.append(Step("head", head, head_in_ram, head))
+        steps.append(Step("head", head + SLACK, head_in_ram, head))
         host = stored_bytes(SHARED, model.shapes(SHARED), weights) - head_in_ram
-        return Problem(steps, host, self._scratch_bytes(context), hardware)
+        host += self.cpu_scratch_bytes(context)
+        return Problem(steps, host, scratch_bytes(model, context), hardware)
 
-    def _layer(self, index: int, weights: Format, context: int, slots: int) -> Step:
+    def _layer(self, index: int, weights: Format, context: int, cache: int) -> Step:
         model, part = self.model, self.model.decoder_parts[index]
-        row = row_bytes(model.hidden, matrix_format(part, f"{SEGMENT}.gate.weight", weights))
-        segment = Segment(self.selected[index], self.kept[index], row, other_rows=1 + model.gated)
         shapes = model.shapes(part) | self.selectors[index].shapes(model)
-        dense = stored_bytes(part, shapes, weights) - model.neurons * row * (1 + segment.other_rows)
+
+        def size(pattern: str) -> int:
+            matching = {name: shape for name, shape in shapes.items() if re.match(pattern, name)}
+            return stored_bytes(part, matching, weights)
+
+        dense = size(r"(cross_)?attention\.|.*\.predictor\.")
+        vectors = size(r"ffn\.norm|.*\.(gate|up|down)\.bias|.*\.gate_thresholds")
+        statistics = size(r".*\.(selected|kept)$")
+        row = row_bytes(model.hidden, matrix_format(part, f"{SEGMENT}.gate.weight", weights))
+        frequencies = self.selected[index], self.kept[index]
+        segment = Segment(*frequencies, row, 1 + model.gated, vectors + SLACK)
         blocks = 1 + model.has_encoder
-        size = dense + blocks * slots * kv_bytes(model, context)
-        read = dense + blocks * kv_bytes(model, min(context, _TYPICAL_POSITIONS))
+        read = dense + vectors + blocks * kv_bytes(model, min(context, _TYPICAL_POSITIONS))
         if model.has_encoder:  # decoding does not read the cross-attention's key and value rows
             read -= 2 * model.kv_heads * model.head_size * row
-        return Step(f"layer {index}", size, size, read, (segment,))
+        held = dense + blocks * cache
+        return Step(f"layer {index}", held + SLACK, held + vectors + statistics, read, (segment,))
 
-    def _scratch_bytes(self, context: int) -> int:
+    def cpu_scratch_bytes(self, context: int) -> int:
         """An estimate of the float buffers for one chunk of a prompt, on a few threads."""
         model = self.model
         widest = max(model.hidden, model.heads * model.head_size)
         per_token = 8 * widest + 2 * model.neurons + context + 2048
-        return 4 * (_SCRATCH_TOKENS * per_token + 2 * model.vocabulary + context * model.head_size)
+        return 4 * (CHUNK * per_token + 2 * model.vocabulary + context * model.head_size)

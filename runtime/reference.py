@@ -50,6 +50,12 @@ class ReferenceBackend:
     def read(self) -> np.ndarray:
         return self.hidden.copy()
 
+    def synchronize(self) -> None:
+        pass
+
+    def site(self, step: int) -> ReferenceBackend:
+        return self
+
     def new_cache(self) -> np.ndarray:
         shape = (2, self.context, self.architecture.kv_heads, self.architecture.head_size)
         return np.zeros(shape, np.float16)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -76,6 +76,17 @@ class FeedForwardWeights:
     predictor: Predictor | None = None
     # A neuron whose activation is no larger in magnitude skips its up and down rows.
     gate_thresholds: np.ndarray | None = None
+
+    def without_first(self, count: int) -> FeedForwardWeights:
+        """The later neurons. The predictor still scores them all."""
+
+        def rest(linear: Linear, bias_by_row: bool = True) -> Linear:
+            bias = linear.bias[count:] if bias_by_row and linear.bias is not None else linear.bias
+            return Linear(replace(linear.matrix, data=linear.matrix.data[count:]), bias)
+
+        thresholds = None if self.gate_thresholds is None else self.gate_thresholds[count:]
+        gate, up, down = rest(self.gate), self.up and rest(self.up), rest(self.down, False)
+        return replace(self, gate=gate, up=up, down=down, gate_thresholds=thresholds)
 
     @property
     def dense_bytes(self) -> int:

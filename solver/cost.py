@@ -29,6 +29,7 @@ class Segment:
     kept: np.ndarray  # how often its other rows are
     row_bytes: int
     other_rows: int  # down, and up if the FFN is gated
+    vector_bytes: int = 0  # its norm, biases and thresholds, on any GPU that works on it
 
     @property
     def neurons(self) -> int:
@@ -59,8 +60,8 @@ class Step:
 @dataclass(frozen=True)
 class Problem:
     steps: list[Step]
-    host_bytes: int  # always in RAM
-    scratch_bytes: int  # on each device in use
+    host_bytes: int  # always in RAM, scratch included
+    scratch_bytes: int  # on each GPU in use
     hardware: Hardware
 
     @property
@@ -78,6 +79,11 @@ class Cut(Struct, frozen=True, forbid_unknown_fields=True):
 class Choice(Struct, frozen=True, forbid_unknown_fields=True):
     dense_on_gpu: bool
     cuts: tuple[Cut, ...] = ()
+    gpu: int = 0  # which one
+
+    @property
+    def uses_gpu(self) -> bool:
+        return self.dense_on_gpu or any(cut.gate_rows for cut in self.cuts)
 
 
 @dataclass(frozen=True)
@@ -96,36 +102,44 @@ def step_cost(step: Step, choice: Choice, hardware: Hardware) -> Cost:
         gpu_rows = cut.gate_rows + cut.neurons * segment.other_rows
         cpu_rows = segment.neurons * (1 + segment.other_rows) - gpu_rows
         vram += gpu_rows * segment.row_bytes
+        vram += segment.vector_bytes if choice.dense_on_gpu or gpu_rows else 0
         ram += cpu_rows * segment.row_bytes
         uses_other_device |= bool(cpu_rows if choice.dense_on_gpu else gpu_rows)
 
-        gate, other = (
-            (costs[count] / gpu, (costs[-1] - costs[count]) / cpu)
-            for costs, count in (
-                (segment.gate_costs, cut.gate_rows),
-                (segment.other_costs, cut.neurons),
-            )
-        )
-        if cut.gate_rows == cut.neurons:  # the two sides work at once
-            seconds += max(gate[0] + other[0], gate[1] + other[1])
-        else:  # the CPU's up and down rows wait for gates from the GPU
-            seconds += max(gate) + max(other)
+        # First the GPU computes any gates of cold neurons; then the two sides work at once.
+        gates, others = segment.gate_costs, segment.other_costs
+        hot = gates[cut.neurons] + others[cut.neurons]
+        cold = gates[-1] - gates[cut.gate_rows] + others[-1] - others[cut.neurons]
+        seconds += (gates[cut.gate_rows] - gates[cut.neurons]) / gpu + max(hot / gpu, cold / cpu)
     return Cost(vram, ram, float(seconds + uses_other_device * hardware.sync_seconds))
 
 
 def handover_seconds(hardware: Hardware) -> float:
-    """Between successive steps on different devices: one way."""
+    """Between successive steps, from the CPU to a GPU or back."""
     return hardware.sync_seconds / 2
+
+
+def vram_by_gpu(problem: Problem, choices: list[Choice]) -> dict[int, int]:
+    """For the GPUs that are used, with each one's reserve and scratch."""
+    vram: dict[int, int] = {}
+    for step, choice in zip(problem.steps, choices, strict=True):
+        if choice.uses_gpu:
+            size = step_cost(step, choice, problem.hardware).vram_bytes
+            vram[choice.gpu] = vram.get(choice.gpu, problem.gpu_overhead) + size
+    return vram
 
 
 def total_cost(problem: Problem, choices: list[Choice]) -> Cost:
     pairs = zip(problem.steps, choices, strict=True)
     costs = [step_cost(step, choice, problem.hardware) for step, choice in pairs]
-    vram = sum(cost.vram_bytes for cost in costs)
-    handovers = sum(a.dense_on_gpu != b.dense_on_gpu for a, b in pairwise(choices))
+    handovers = sum(
+        a.dense_on_gpu + b.dense_on_gpu
+        for a, b in pairwise(choices)
+        if (a.dense_on_gpu, a.gpu) != (b.dense_on_gpu, b.gpu)
+    )
     return Cost(
-        vram_bytes=vram + problem.gpu_overhead if vram else 0,
-        ram_bytes=problem.host_bytes + problem.scratch_bytes + sum(c.ram_bytes for c in costs),
+        vram_bytes=sum(vram_by_gpu(problem, choices).values()),
+        ram_bytes=problem.host_bytes + sum(cost.ram_bytes for cost in costs),
         seconds=sum(c.seconds for c in costs) + handovers * handover_seconds(problem.hardware),
     )
 
@@ -140,3 +154,9 @@ def gpu_share(step: Step, choice: Choice) -> float:
     pairs = list(zip(step.segments, choice.cuts, strict=True))
     on_gpu = sum(s.gate_costs[cut.gate_rows] + s.other_costs[cut.neurons] for s, cut in pairs)
     return float(on_gpu / (sum(s.gate_costs[-1] + s.other_costs[-1] for s, _ in pairs) or 1))
+
+
+def gpu_activations(step: Step, choice: Choice) -> float:
+    """How many of the neurons that are kept for a token are expected to be on the GPU."""
+    pairs = zip(step.segments, choice.cuts, strict=True)
+    return float(sum(segment.kept[: cut.neurons].sum() for segment, cut in pairs))

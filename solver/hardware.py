@@ -16,6 +16,8 @@ class Hardware(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     vram_bytes: Bytes
     gpu_bytes_per_second: Rate  # what decoding reaches, not the peak
     cpu_bytes_per_second: Rate
+    transfer_bytes_per_second: Rate = 10e9  # from RAM to the GPU
+    cpu_multiplies_per_second: Rate = 500e9  # on a prompt
     sync_seconds: Seconds = 30e-6  # sending a hidden state to the other device and back
     layer_seconds: Seconds = 30e-6  # norms, launches and the like, on either device
     reserve_bytes: Bytes = 300 * MIB  # the CUDA context

@@ -1,37 +1,27 @@
-"""The placement with the least time per token, as an integer linear program.
+"""Picks one choice for each step, as an integer linear program.
 
-Each step gets a list of choices, priced by the cost model, and the program picks one for each.
-So the cost model need not be linear, and the optimum is exact for it on the grid of cuts.
+The choices come priced, so the cost model need not be linear, and the optimum is exact for it.
 """
 
 import math
 from dataclasses import dataclass
-from itertools import pairwise, product
+from itertools import pairwise
 
 import pulp
 
-from .cost import (
-    Choice,
-    Cost,
-    Cut,
-    Problem,
-    Segment,
-    Step,
-    handover_seconds,
-    step_cost,
-    total_cost,
-    whole_on,
-)
+from .cost import Choice, Cost
 from .hardware import MIB
-
-CUTS_PER_SEGMENT = 32
-_MICROSECONDS = 1e6  # with MiB, units that keep the coefficients near 1
-
-Menu = list[tuple[Choice, Cost]]
 
 
 class DoesNotFit(Exception):
-    """No placement meets both budgets."""
+    """No placement meets the budgets."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    choice: Choice
+    cost: Cost
+    price: float  # what is minimised
 
 
 @dataclass(frozen=True)
@@ -40,94 +30,65 @@ class Solution:
     optimal: bool  # within the gap; false if the time ran out first
 
 
-def solve(
-    problem: Problem,
-    vram_budget: int,
-    ram_budget: int | None = None,
-    gap: float = 0.002,
-    time_limit: float = 30,
-) -> Solution:
-    on_cpu = [whole_on(step, gpu=False) for step in problem.steps]
-    on_gpu = [whole_on(step, gpu=True) for step in problem.steps]
-    if ram_budget is not None and total_cost(problem, on_cpu).ram_bytes <= ram_budget:
-        ram_budget = None  # it cannot bind
-    vram_left = min(vram_budget, total_cost(problem, on_gpu).vram_bytes) - problem.gpu_overhead
-    if vram_left <= 0:
-        if ram_budget is not None:
-            raise DoesNotFit
-        return Solution(on_cpu, optimal=True)
+@dataclass(frozen=True)
+class Program:
+    menus: list[list[Entry]]  # for each step
+    vram: dict[int, int]  # bytes for the choices on each GPU
+    ram: int | None
+    handover_price: float  # where successive steps' dense parts change between CPU and GPU
 
-    menus = [priced_choices(step, problem) for step in problem.steps]
-    ram_left = None
-    if ram_budget is None:
-        menus = [_without_dominated(menu) for menu in menus]
-    else:
-        ram_left = ram_budget - problem.host_bytes - problem.scratch_bytes
-    margin = 0
+
+def pick(program: Program, gap: float, time_limit: float) -> Solution:
+    menus = program.menus if program.ram is not None else map(_without_dominated, program.menus)
+    menus, margin = list(menus), 0
     while True:
-        limits = (vram_left - margin, None if ram_left is None else ram_left - margin)
-        solution = _pick(problem, menus, *limits, gap, time_limit)
-        cost = total_cost(problem, solution.choices)
-        if cost.vram_bytes <= vram_budget and (ram_budget is None or cost.ram_bytes <= ram_budget):
-            return solution
+        entries, optimal = _run(program, menus, margin, gap, time_limit)
+        fits = program.ram is None or sum(e.cost.ram_bytes for e in entries) <= program.ram
+        for gpu, limit in program.vram.items():
+            fits &= sum(e.cost.vram_bytes for e in entries if e.choice.gpu == gpu) <= limit
+        if fits:
+            return Solution([entry.choice for entry in entries], optimal)
         margin = 4 * margin + 1  # the solver's tolerance let a few bytes through
 
 
-def priced_choices(step: Step, problem: Problem) -> Menu:
-    cuts = product(*(_cuts(segment) for segment in step.segments))
-    choices = [Choice(on_gpu, cut) for cut, on_gpu in product(cuts, (False, True))]
-    return [(choice, step_cost(step, choice, problem.hardware)) for choice in choices]
-
-
-def _cuts(segment: Segment) -> list[Cut]:
-    """Hot neurons alone, hot neurons with every gate row, or gate rows alone."""
-    size = math.ceil(segment.neurons / CUTS_PER_SEGMENT)
-    counts = [*range(0, segment.neurons, size), segment.neurons]
-    cuts = (cut for n in counts for cut in (Cut(n, n), Cut(n, segment.neurons), Cut(0, n)))
-    return list(dict.fromkeys(cuts))
-
-
-def _without_dominated(menu: Menu) -> Menu:
-    """Drop what takes more VRAM without being faster. The device matters to the neighbours."""
-    kept: Menu = []
-    fastest = {False: math.inf, True: math.inf}
-    for choice, cost in sorted(menu, key=lambda entry: (entry[1].vram_bytes, entry[1].seconds)):
-        if cost.seconds < fastest[choice.dense_on_gpu]:
-            fastest[choice.dense_on_gpu] = cost.seconds
-            kept.append((choice, cost))
+def _without_dominated(menu: list[Entry]) -> list[Entry]:
+    """Drop what takes more VRAM without being better. The device matters to the neighbours."""
+    kept, best = [], {False: math.inf, True: math.inf}
+    for entry in sorted(menu, key=lambda entry: (entry.cost.vram_bytes, entry.price)):
+        if entry.price < best[entry.choice.dense_on_gpu]:
+            best[entry.choice.dense_on_gpu] = entry.price
+            kept.append(entry)
     return kept
 
 
-def _pick(
-    problem: Problem, menus: list[Menu], vram: int, ram: int | None, gap: float, time_limit: float
-) -> Solution:
-    program = pulp.LpProblem("placement", pulp.LpMinimize)
+def _run(
+    program: Program, menus: list[list[Entry]], margin: int, gap: float, time_limit: float
+) -> tuple[list[Entry], bool]:
+    ilp = pulp.LpProblem("placement", pulp.LpMinimize)
     steps = [
-        [
-            (program.add_variable(f"pick_{step}_{index}", cat=pulp.LpBinary), choice, cost)
-            for index, (choice, cost) in enumerate(menu)
-        ]
-        for step, menu in enumerate(menus)
+        [(ilp.add_variable(f"pick_{i}_{j}", cat=pulp.LpBinary), e) for j, e in enumerate(menu)]
+        for i, menu in enumerate(menus)
     ]
-    every = [(pick, cost) for step in steps for pick, _, cost in step]
+    every = [pair for step in steps for pair in step]
     for step in steps:
-        program += pulp.lpSum(pick for pick, _, _ in step) == 1
-    program += pulp.lpSum(cost.vram_bytes / MIB * pick for pick, cost in every) <= vram / MIB
-    if ram is not None:
-        program += pulp.lpSum(cost.ram_bytes / MIB * pick for pick, cost in every) <= ram / MIB
+        ilp += pulp.lpSum(x for x, _ in step) == 1
+    for gpu, limit in program.vram.items():  # in MiB, which keeps the coefficients near 1
+        sizes = ((x, e.cost.vram_bytes / MIB) for x, e in every if e.choice.gpu == gpu)
+        ilp += pulp.LpAffineExpression(sizes) <= max(0, limit - margin) / MIB
+    if program.ram is not None:
+        sizes = ((x, entry.cost.ram_bytes / MIB) for x, entry in every)
+        ilp += pulp.LpAffineExpression(sizes) <= (program.ram - margin) / MIB
 
-    on_gpu = [pulp.lpSum(pick for pick, choice, _ in s if choice.dense_on_gpu) for s in steps]
-    handovers = [program.add_variable(f"handover_{step}", 0, 1) for step in range(len(steps) - 1)]
+    on_gpu = [pulp.lpSum(x for x, entry in step if entry.choice.dense_on_gpu) for step in steps]
+    handovers = [ilp.add_variable(f"handover_{i}", 0, 1) for i in range(len(steps) - 1)]
     for handover, (before, after) in zip(handovers, pairwise(on_gpu), strict=True):
-        program += handover >= before - after
-        program += handover >= after - before
-    seconds = pulp.lpSum(cost.seconds * pick for pick, cost in every)
-    program += _MICROSECONDS * (
-        seconds + handover_seconds(problem.hardware) * pulp.lpSum(handovers)
-    )
+        ilp += handover >= before - after
+        ilp += handover >= after - before
+    prices = pulp.LpAffineExpression((x, entry.price) for x, entry in every)
+    ilp += prices + program.handover_price * pulp.lpSum(handovers)
 
-    program.solve(pulp.HiGHS(msg=False, timeLimit=time_limit, gapRel=gap, presolve="off"))
-    if program.sol_status not in (pulp.LpSolutionOptimal, pulp.LpSolutionIntegerFeasible):
+    ilp.solve(pulp.HiGHS(msg=False, timeLimit=time_limit, gapRel=gap, presolve="off"))
+    if ilp.sol_status not in (pulp.LpSolutionOptimal, pulp.LpSolutionIntegerFeasible):
         raise DoesNotFit
-    choices = [max(step, key=lambda entry: entry[0].value())[1] for step in steps]
-    return Solution(choices, optimal=program.sol_status == pulp.LpSolutionOptimal)
+    entries = [max(step, key=lambda pair: pair[0].value())[1] for step in steps]
+    return entries, ilp.sol_status == pulp.LpSolutionOptimal

@@ -1,12 +1,16 @@
 import json
+import os
 import shutil
 import sys
 from dataclasses import dataclass
 from functools import cache
 
 import pytest
+from emulator.fake_cupy import Machine
 from hotcold import pipeline
 from hotcold.cli.main import main
+from hotcold.runtime import devices
+from hotcold.runtime.cuda import driver
 
 
 @pytest.fixture(scope="session")
@@ -79,3 +83,44 @@ def hotcold(monkeypatch, capsys):
         return Result(exit.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+ON_REAL_GPU = bool(os.environ.get("HOTCOLD_TEST_GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_gpu_unless_asked():
+    """The other tests are about the CPU, wherever they run."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not ON_REAL_GPU:
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        yield
+
+
+@pytest.fixture
+def emulate(monkeypatch, tmp_path):
+    """Installs emulated GPUs with so many free bytes each."""
+    if not shutil.which("g++"):
+        pytest.skip("the emulator needs g++")
+    monkeypatch.setattr(devices, "cache_root", lambda: tmp_path / "cache")
+
+    def install(*free_bytes):
+        machine = Machine(*free_bytes)
+        monkeypatch.setattr(driver, "load", lambda: machine)
+        return machine
+
+    return install
+
+
+@pytest.fixture
+def gpus(request):
+    """Emulated, or under `make test-gpu` real: then this gives None."""
+
+    def provide(count=1):
+        if not ON_REAL_GPU:
+            return request.getfixturevalue("emulate")(*[2**33] * count)
+        if len(driver.find_cards()) < count:
+            pytest.skip(f"needs {count} GPUs")
+        return None
+
+    return provide

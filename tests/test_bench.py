@@ -25,7 +25,9 @@ def private_cache(tmp_path, monkeypatch):
 
 
 def test_the_synthetic_shape_selects_and_fires_as_stated(hotcold):
-    report = hotcold("bench", "--synthetic", "tiny", "--rounds", 2, "--json").json
+    report = hotcold(
+        "bench", "--synthetic", "tiny", "--rounds", 2, "--device", "cpu", "--json"
+    ).json
     sparse, dense = report["results"]
     assert (report["synthetic"], sparse["engine"], dense["engine"]) == (
         True,

@@ -19,7 +19,7 @@ def test_the_stages_in_order_and_out_of_it(hotcold, checkpoint, texts, tmp_path)
     assert "predicted" in hotcold("train", work).out
     hotcold("bundle", work, "-o", bundle).assert_refused("hotcold solve")
     assert not bundle.exists()
-    assert "wholly on the CPU" in hotcold("solve", work, "--vram-budget", "8 GB").out
+    assert "fits entirely" in hotcold("solve", work, "--vram-budget", "8 GB").out
     assert "KL from the float model" in hotcold("bundle", work, "-o", bundle).out
     assert "up to date" in hotcold(*trace, 1000).err
 
@@ -30,11 +30,14 @@ def test_the_stages_in_order_and_out_of_it(hotcold, checkpoint, texts, tmp_path)
 
     shutil.rmtree(work)
     moved = bundle.rename(tmp_path / "moved")
-    generated = hotcold("generate", moved, "-p", "Hello", "-n", 5, "--json")
+    generated = hotcold("generate", moved, "-p", "Hello", "-n", 5, "--json", "--device", "cpu")
     assert len(generated.json["token_ids"]) == 5
     assert generated.json["tokens_per_second"] > 0
     assert "wholly on the CPU" in generated.err
-    assert hotcold("generate", moved, "-p", "Hello", "-n", 5).out == generated.json["text"] + "\n"
+    assert (
+        hotcold("generate", moved, "-p", "Hello", "-n", 5, "--device", "cpu").out
+        == generated.json["text"] + "\n"
+    )
     assert hotcold("inspect", moved, "--verify", "--json").json["gpu_neurons"] == [330, 330]
     scored = hotcold("eval", moved, "--data", texts[1], "--tokens", 200, "--json").json
     assert scored["tokens"] == 200
@@ -56,9 +59,21 @@ def test_solving_a_bundle_changes_only_its_placement(hotcold, bundle):
     before = {path.name: path.read_bytes() for path in bundle.glob("[!.]*")}
     plan = hotcold("solve", bundle, "--hardware", "rtx4090", "--slots", 2, "--json").json
     assert plan.keys() >= PLAN_KEYS
+    assert plan.pop("estimated_baselines").keys() == {"layers", "attention", "powerinfer"}
     assert plan.items() <= hotcold("inspect", bundle, "--json").json.items()
     changed = [name for name, content in before.items() if (bundle / name).read_bytes() != content]
     assert changed == ["placement.json"]
+
+
+def test_solve_compares_budgets_and_formats_and_stores_nothing(hotcold, work):
+    before = (work / "placement.json").read_bytes()
+    options = ("--vram-budget", 0, "--vram-budget", 1, "--weights", "f16", "--weights", "q4_0")
+    plans = hotcold("solve", work, *options, "--json").json["plans"]
+    assert [(plan["weights"], plan["fits_entirely"]) for plan in plans] == [
+        ("f16", False), ("f16", True), ("q4_0", False), ("q4_0", True),
+    ]  # fmt: skip
+    assert hotcold("solve", work, *options).out.count("fits entirely") == 2
+    assert (work / "placement.json").read_bytes() == before
 
 
 @pytest.mark.parametrize(

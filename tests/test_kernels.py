@@ -92,7 +92,7 @@ def assert_close(got, wanted, format):
 
 
 def run_ffn(backend, weights, hidden, sparse):
-    ffn = backend.feed_forward(weights)
+    ffn = backend.site(0).feed_forward(weights)
     backend.load(hidden, 0)
     if sparse:
         ffn.predict()

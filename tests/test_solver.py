@@ -1,12 +1,24 @@
 from itertools import product
 
 import numpy as np
+import pulp
 import pytest
 from hotcold.runtime import HotcoldError
-from hotcold.runtime.planning import find_hardware, parse_size
-from hotcold.solver.cost import Choice, Cut, Problem, Segment, Step, step_cost, total_cost, whole_on
+from hotcold.runtime.planning import find_hardware, parse_budgets, parse_size
+from hotcold.solver.cost import (
+    Choice,
+    Cut,
+    Problem,
+    Segment,
+    Step,
+    step_cost,
+    total_cost,
+    vram_by_gpu,
+    whole_on,
+)
 from hotcold.solver.hardware import GIB, MIB, PROFILES, Hardware
-from hotcold.solver.ilp import DoesNotFit, solve
+from hotcold.solver.ilp import DoesNotFit
+from hotcold.solver.strategies import BASELINES, solve
 
 
 def random_problem(seed, layers, neurons, row_bytes):
@@ -36,7 +48,8 @@ def every_choice(step):
     for segment in step.segments:
         pairs = product(range(segment.neurons + 1), repeat=2)
         cuts = [(Cut(n, g),) for n, g in pairs if n <= g and (n in (0, g) or g == segment.neurons)]
-    return [Choice(on_gpu, cut) for on_gpu in (False, True) for cut in cuts]
+    plain = [cut for cut in cuts if all(c.neurons == c.gate_rows for c in cut)]
+    return [Choice(True, cut) for cut in cuts] + [Choice(False, cut) for cut in plain]
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -48,9 +61,9 @@ def test_matches_brute_force(seed):
     times = [c.seconds for c in costs if c.vram_bytes <= vram and c.ram_bytes <= (ram or np.inf)]
     if not times:
         with pytest.raises(DoesNotFit):
-            solve(problem, vram, ram)
+            solve(problem, [vram], ram)
         return
-    solution = solve(problem, vram, ram, gap=0)
+    solution = solve(problem, [vram], ram, gap=0)
     assert solution.optimal
     assert total_cost(problem, solution.choices).seconds == pytest.approx(min(times), rel=1e-7)
 
@@ -60,7 +73,7 @@ def test_never_exceeds_the_budget_even_by_one_byte(seed):
     problem, whole, rng = random_problem(seed, layers=4, neurons=5000, row_bytes=2304)
     budget = int(rng.uniform(0.1, 1) * whole.vram_bytes)
     for _ in range(3):
-        used = total_cost(problem, solve(problem, budget).choices).vram_bytes
+        used = total_cost(problem, solve(problem, [budget]).choices).vram_bytes
         assert 0 < used <= budget
         budget = used - 1
 
@@ -68,8 +81,52 @@ def test_never_exceeds_the_budget_even_by_one_byte(seed):
 def test_no_budget_uses_no_gpu_and_a_large_one_is_no_slower_than_all_on_it():
     problem, whole, _ = random_problem(0, layers=3, neurons=1000, row_bytes=2304)
     for budget in (0, problem.gpu_overhead):
-        assert total_cost(problem, solve(problem, budget).choices).vram_bytes == 0
-    assert total_cost(problem, solve(problem, 10**15, gap=0).choices).seconds <= whole.seconds
+        assert total_cost(problem, solve(problem, [budget]).choices).vram_bytes == 0
+    assert total_cost(problem, solve(problem, [10**15], gap=0).choices).seconds <= whole.seconds
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_never_worse_than_a_baseline_and_each_is_what_it_says(seed):
+    problem, whole, rng = random_problem(seed, layers=6, neurons=3000, row_bytes=2304)
+    budgets = [int(rng.uniform(0.1, 1) * whole.vram_bytes)]
+    plans = {name: solve(problem, budgets, objective=name).choices for name in ["time", *BASELINES]}
+    costs = {name: total_cost(problem, plan) for name, plan in plans.items()}
+    assert all(cost.vram_bytes <= budgets[0] for cost in costs.values())
+    assert costs["time"].seconds == min(cost.seconds for cost in costs.values())
+    for step, choice in zip(problem.steps, plans["layers"], strict=True):
+        assert choice == whole_on(step, choice.dense_on_gpu)
+    assert not any(cut.gate_rows for choice in plans["attention"] for cut in choice.cuts)
+    dense_first = [choice.dense_on_gpu for choice in plans["powerinfer"]]
+    assert dense_first == sorted(dense_first, reverse=True)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_several_gpus_take_runs_of_layers_within_their_own_budgets(seed):
+    problem, whole, rng = random_problem(seed, layers=8, neurons=3000, row_bytes=2304)
+    budgets = [int(share * whole.vram_bytes) for share in rng.uniform(0.15, 0.35, 3)]
+    choices = solve(problem, budgets).choices
+    assert [choice.gpu for choice in choices] == sorted(choice.gpu for choice in choices)
+    used = vram_by_gpu(problem, choices)
+    assert len(used) == 3 and all(used[gpu] <= budgets[gpu] for gpu in used)
+    alone = total_cost(problem, solve(problem, budgets[:1]).choices)
+    assert total_cost(problem, choices).seconds < alone.seconds
+
+
+def test_running_out_of_time_is_never_called_optimal(monkeypatch):
+    real = pulp.LpProblem.solve
+
+    def time_out(program, solver):
+        real(program, solver)  # PuLP leaves `status` at optimal when HiGHS stops early
+        program.sol_status = pulp.LpSolutionIntegerFeasible
+
+    problem, whole, _ = random_problem(0, layers=3, neurons=1000, row_bytes=2304)
+    monkeypatch.setattr(pulp.LpProblem, "solve", time_out)
+    assert not solve(problem, [whole.vram_bytes // 2]).optimal
+
+
+def test_budgets_for_several_gpus():
+    assert parse_budgets("12GiB,8GiB") == parse_budgets("12, 8") == (12 * GIB, 8 * GIB)
+    assert parse_budgets("7,5GiB") == (7.5 * GIB,)
 
 
 def test_a_split_layer_costs_its_slower_side_and_a_synchronisation():

@@ -145,7 +145,7 @@ def test_coarser_formats_are_smaller_and_record_their_cost(work, tmp_path):
         kls.append(pipeline.bundle(work, tmp_path / weights).against_float.kl)
         bundle = Bundle(tmp_path / weights)
         sizes.append(bundle.bytes)
-        scratch = plan["vram_overhead_bytes"] - bundle.placement.hardware.reserve_bytes
+        scratch = bundle.layout.cpu_scratch_bytes(1)
         stored = [t for part in bundle.parts.values() for t in part.values()]
         weight_bytes = sum(np.asarray(getattr(t, "data", t)).nbytes for t in stored)
         assert plan["ram_bytes"] - scratch == weight_bytes + 2 * (

@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from ...runtime.bundle import Bundle
 from ...runtime.cpu.target import KERNELS
-from ...runtime.engine import load_model
+from ...runtime.devices import Devices, load
 from ...runtime.model import run_dense, run_sparse
 from ...runtime.sampling import Sampler
 from .profile import profile
@@ -22,6 +22,8 @@ class Job:
     threads: int
     peer_file: Path | None = None
     binary: Path | None = None
+    devices: Devices = field(default_factory=Devices)
+    vram_bytes: tuple[int, ...] | None = None  # the first engine's budgets, if it uses a GPU
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,9 @@ class Hotcold:
 
     def __init__(self, job: Job) -> None:
         self.bundle, self.workload = Bundle(job.bundle), job.workload
-        self.model = load_model(self.bundle, job.workload.context, job.threads)
+        self.loaded = load(self.bundle, job.workload.context, job.threads, job.devices)
+        self.model, placement = self.loaded.model, self.loaded.placement
+        self.vram_bytes = placement.vram_budgets if placement else None
         self.state, self.sampler = self.model.new_state(), Sampler(SAMPLING)
         if job.workload.earlier:
             self.model.begin(self.state, job.workload.earlier)
@@ -77,8 +81,16 @@ class Hotcold:
     def facts(self) -> dict[str, Any]:
         """After a round, whose prompt is still in the cache."""
         self.state.length -= len(self.workload.decoded)
-        return profile(self.bundle, self.model, self.state, self.workload.decoded, self.run_ffn)
+        facts = profile(self.bundle, self.loaded, self.state, self.workload.decoded, self.run_ffn)
+        return facts | {"notice": self.loaded.notice}
 
 
 class HotcoldDense(Hotcold):
+    """On a GPU it is split by whole layers, as a dense engine would be."""
+
     run_ffn = staticmethod(run_dense)
+
+    def __init__(self, job: Job) -> None:
+        budget = ",".join(f"{size}B" for size in job.vram_bytes or [0])
+        devices = replace(job.devices, device="auto", vram_budget=budget, objective="layers")
+        super().__init__(replace(job, devices=devices))

@@ -6,8 +6,10 @@ from typing import Any
 
 import llama_cpp as llama
 
+from ...runtime.bundle import Bundle
 from ...runtime.cpu.target import FEATURES, X86
 from ...runtime.errors import HotcoldError
+from ...runtime.placement import kv_bytes, stored_bytes
 from .engine import Job, Timing, time_round
 from .workload import SAMPLING
 
@@ -39,13 +41,30 @@ def checked_features() -> list[str]:
     return built
 
 
+def _layers_that_fit(job: Job) -> int:
+    """In hotcold's VRAM budget. The head counts as one more layer."""
+    if not job.vram_bytes:
+        return 0
+    if not llama.llama_supports_gpu_offload():
+        raise HotcoldError(
+            "This llama.cpp was built without CUDA, so it is no fair peer on a GPU. Give --device "
+            "cpu, or build it again with CMAKE_ARGS=-DGGML_CUDA=on."
+        )
+    bundle = Bundle(job.bundle)
+    model, weights = bundle.architecture, bundle.manifest.weights
+    layer = stored_bytes("decoder.0", model.shapes("decoder.0"), weights)
+    layer += kv_bytes(model, job.workload.context)
+    room = sum(size - bundle.placement.hardware.reserve_bytes for size in job.vram_bytes)
+    return max(0, 1 + (room - bundle.weights.head.data.nbytes) // layer)
+
+
 class LlamaCpp:
     def __init__(self, job: Job) -> None:
         self.workload = job.workload
         llama.llama_log_set(_silence, ctypes.c_void_p(0))
         llama.llama_backend_init()
         options = llama.llama_model_default_params()
-        options.n_gpu_layers = 0
+        options.n_gpu_layers = _layers_that_fit(job)
         self.model = llama.llama_model_load_from_file(str(job.peer_file).encode(), options)
         if not self.model:
             raise HotcoldError(f"llama.cpp cannot load {job.peer_file}. Delete it and run again.")

@@ -2,14 +2,18 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ...runtime.backend import FeedForward
 from ...runtime.bundle import Bundle
+from ...runtime.cuda.hybrid import HybridBackend, Waits
+from ...runtime.devices import Loaded
 from ...runtime.model import Model, RunFeedForward, State, run_sparse
 from ...runtime.placement import kv_bytes
+from ...runtime.plan_report import planned_activation_share
 from ...runtime.sampling import Sampler
 from .workload import SAMPLING
 
@@ -24,19 +28,20 @@ _PART_OF = {"extend": "attention", "attend": "attention", "predict": "predictor"
 class _Timed:
     """Stands in for a backend or one of its blocks, and adds up the time in each operation."""
 
-    def __init__(self, inner: Any, seconds: dict[str, float]) -> None:
-        self._inner, self._seconds = inner, seconds
+    def __init__(self, inner: Any, seconds: dict[str, float], wait: Callable[[], None]) -> None:
+        self._inner, self._seconds, self._wait = inner, seconds, wait
 
     def __getattr__(self, name: str) -> Any:
         target, seconds = getattr(self._inner, name), self._seconds
-        if name in ("attention", "feed_forward", "head"):
-            return lambda *weights: _Timed(target(*weights), seconds)
+        if name in ("site", "attention", "feed_forward", "head"):
+            return lambda *weights: _Timed(target(*weights), seconds, self._wait)
         if name not in _PART_OF:
             return target
 
         def timed(*arguments: Any) -> Any:
             start = time.perf_counter()
             result = target(*arguments)
+            self._wait()
             seconds[_PART_OF[name]] += time.perf_counter() - start
             return result
 
@@ -45,9 +50,11 @@ class _Timed:
 
 
 def profile(
-    bundle: Bundle, model: Model, state: State, tokens: list[int], run_ffn: RunFeedForward
+    bundle: Bundle, loaded: Loaded, state: State, tokens: list[int], run_ffn: RunFeedForward
 ) -> dict[str, Any]:
-    start = state.length
+    start, model = state.length, loaded.model
+    gpu = _gpu_facts(bundle, loaded, state, tokens, run_ffn)
+    state.length = start
     seconds = _time_parts(model, state, tokens, run_ffn)
     state.length = start
     shares, ffn_bytes = _count_neurons(bundle, model, state, tokens, run_ffn)
@@ -63,9 +70,38 @@ def profile(
         "overhead": 0,
     }
     return shares | {
+        "gpu": gpu,
         "bytes_per_token": sum(read.values()),
         "parts": {part: {"seconds": seconds[part], "bytes": read[part]} for part in PARTS},
         "bottleneck": max(PARTS, key=seconds.__getitem__),
+    }
+
+
+def _gpu_facts(
+    bundle: Bundle, loaded: Loaded, state: State, tokens: list[int], run_ffn: RunFeedForward
+) -> dict[str, float] | None:
+    backend, placement, start = loaded.model.backend, loaded.placement, state.length
+    if placement is None or not isinstance(backend, HybridBackend):
+        return None
+    waits = backend.waits = Waits()
+    for token in tokens:
+        loaded.model.step(state, token, run_ffn)
+    backend.waits, state.length = None, start
+    hot, counts = [cut.neurons for c in placement.choices for cut in c.cuts], Counter[str]()
+
+    def run_and_count(index: int, ffn: FeedForward) -> None:
+        run_ffn(index, ffn)
+        kept = ffn.activity().kept
+        counts.update(all=int(kept.sum()), gpu=int(kept[: hot[index]].sum()))
+
+    for token in tokens:
+        loaded.model.step(state, token, run_and_count)
+    problem = bundle.layout.problem_of(placement)
+    return {
+        "activation_share": counts["gpu"] / max(1, counts["all"]),
+        "planned_activation_share": planned_activation_share(problem, placement),
+        "cpu_wait_seconds": waits.cpu / len(tokens),
+        "gpu_wait_seconds": waits.gpu / len(tokens),
     }
 
 
@@ -73,7 +109,7 @@ def _time_parts(
     model: Model, state: State, tokens: list[int], run_ffn: RunFeedForward
 ) -> dict[str, float]:
     seconds, sampler = dict.fromkeys(PARTS, 0.0), Sampler(SAMPLING)
-    backend: Any = _Timed(model.backend, seconds)
+    backend: Any = _Timed(model.backend, seconds, model.backend.synchronize)
     timed = Model(model.weights, backend)
     start = time.perf_counter()
     for token in tokens:

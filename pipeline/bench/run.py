@@ -6,6 +6,7 @@ import shutil
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
@@ -16,6 +17,7 @@ import psutil
 from ...runtime.architecture import Architecture
 from ...runtime.bundle import Bundle
 from ...runtime.cpu.target import KERNELS, choose_threads
+from ...runtime.devices import Devices
 from ...runtime.errors import HotcoldError
 from ...runtime.files import cache_root
 from ...runtime.formats import Format
@@ -44,6 +46,7 @@ def bench(
     lengths: Lengths,
     rounds: int = 5,
     threads: int | None = None,
+    devices: Devices,
 ) -> dict[str, Any]:
     if (bundle is None) == (synthetic is None):
         raise HotcoldError("Give either a bundle or --synthetic 7b.")
@@ -68,7 +71,9 @@ def bench(
         notify(f"Synthetic weights and peers' files are kept in {folder}.")
     binary = powerinfer and powerinfer.resolve()
     jobs = {
-        name: Job(opened.folder, workload, threads, _peer_file(folder, opened, name), binary)
+        name: Job(
+            opened.folder, workload, threads, _peer_file(folder, opened, name), binary, devices
+        )
         for name in [*OWN_ENGINES, *peers]
     }
     results, bandwidth = _take_turns(jobs, workload, rounds, threads)
@@ -156,7 +161,9 @@ def _take_turns(
     with ExitStack() as stack, progress("Measuring", (rounds + 2) * len(jobs)) as advance:
         for worker in workers:
             stack.enter_context(worker.process)
-            worker.start(jobs[worker.name])
+            # Later engines get the VRAM that the first has taken, so that all have the same.
+            vram = workers[0].vram_bytes
+            worker.start(replace(jobs[worker.name], vram_bytes=vram))
             worker.run()  # to warm up
             advance(1)
         for _ in range(rounds):

@@ -28,12 +28,13 @@ ENGINES = {
 _engine: BenchEngine  # in the worker's process
 
 
-def _start(name: str, job: Job) -> None:
+def _start(name: str, job: Job) -> tuple[int, ...] | None:
     global _engine
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C is reported once, by the parent
     threading.Thread(target=_end_with_parent, daemon=True).start()
     module, kind = ENGINES[name].split(".")
     _engine = getattr(import_module(f".{module}", __package__), kind)(job)
+    return getattr(_engine, "vram_bytes", None)
 
 
 def _end_with_parent() -> None:
@@ -71,10 +72,11 @@ def _peak_bytes() -> int:
 class Worker:
     def __init__(self, name: str) -> None:
         self.name = name
+        self.vram_bytes: tuple[int, ...] | None = None
         self.process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
     def start(self, job: Job) -> None:
-        self._call(_start, self.name, job)
+        self.vram_bytes = self._call(_start, self.name, job)
 
     def run(self) -> Any:
         return self._call(_run)

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ...solver.cost import Cut
 from ..architecture import Architecture
-from ..backend import Activity, rotary_table
+from ..backend import CHUNK, Activity, rotary_table
 from ..formats import BLOCK, GROUP, blocks_in
 from ..weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
 from . import attention, feed_forward, linear, records
@@ -18,8 +19,6 @@ from .native import Native
 from .pool import Pool
 from .records import Structure, address_of, aligned_zeros, matrix_fields, norm_fields
 from .rows import COMBINE_ROWS
-
-CHUNK = 192
 
 
 def _buffer_shapes(model: Architecture, context: int, threads: int) -> dict[str, tuple[int, int]]:
@@ -40,6 +39,7 @@ def _buffer_shapes(model: Architecture, context: int, threads: int) -> dict[str,
         "outputs": (CHUNK, groups(model.hidden) * GROUP),
         "features": (1, as_input(model.neurons)),
         "scores": (1, model.neurons),
+        "gates": (1, model.neurons),
         "logits": (1, model.vocabulary),
         "counts": (parts, 2),
         "selected": (parts, per_part),
@@ -125,6 +125,12 @@ class CpuBackend:
 
         return bound
 
+    def synchronize(self) -> None:
+        pass
+
+    def site(self, step: int) -> CpuBackend:
+        return self
+
     def new_cache(self) -> Structure:
         heads, blocks = self.architecture.kv_heads, blocks_in(self.architecture.head_size)
         halves = aligned_zeros(2 * heads, self.context * blocks * BLOCK, np.float16)
@@ -141,8 +147,8 @@ class CpuBackend:
     def attention(self, weights: AttentionWeights) -> _Attention:
         return _Attention(self, weights)
 
-    def feed_forward(self, weights: FeedForwardWeights) -> _FeedForward:
-        return _FeedForward(self, weights)
+    def feed_forward(self, weights: FeedForwardWeights, cut: Cut | None = None) -> CpuFeedForward:
+        return CpuFeedForward(self, weights, cut or Cut(0, 0))
 
     def head(self, norm: Norm, matrix: Matrix) -> _Head:
         return _Head(self, norm, matrix)
@@ -171,9 +177,12 @@ class _Attention:
         self.run(cache.address, True, attention.CAUSAL)
 
 
-class _FeedForward:
-    def __init__(self, backend: CpuBackend, weights: FeedForwardWeights) -> None:
-        self.backend, self.predictor = backend, weights.predictor
+class CpuFeedForward:
+    """The neurons past a cut: all of them, unless a GPU has the first."""
+
+    def __init__(self, backend: CpuBackend, whole: FeedForwardWeights, cut: Cut) -> None:
+        self.backend, self.first, weights = backend, cut.neurons, whole.without_first(cut.neurons)
+        predictor, buffers = weights.predictor, backend.buffers
         block = Structure(
             records.FEED_FORWARD,
             owner=weights,
@@ -181,36 +190,48 @@ class _FeedForward:
             gate=matrix_fields(weights.gate, "dot"),
             up=matrix_fields(weights.up, "dot"),
             down=matrix_fields(weights.down, "add", "combine"),
-            features=matrix_fields(self.predictor.features if self.predictor else None, "dot"),
-            scores=matrix_fields(self.predictor.scores if self.predictor else None, "dot"),
+            features=matrix_fields(predictor.features if predictor else None, "dot"),
+            scores=matrix_fields(predictor.scores if predictor else None, "dot"),
             thresholds=address_of(weights.gate_thresholds),
+            mask=address_of(buffers["scores"][0, self.first :] if predictor else None),
+            given=cut.gate_rows - cut.neurons,
+            given_gates=address_of(buffers["gates"][0, self.first :]),
         )
         self.run_token = backend.bind(feed_forward.run_token, block)
         self.run_prompt = backend.bind(feed_forward.run_prompt, block)
-        self.run_predictor = self.predictor and backend.bind(feed_forward.run_predictor, block)
+        self.run_predictor = predictor and backend.bind(feed_forward.run_predictor, block)
+        self.normalized = False
 
     def dense(self) -> None:
         if self.backend.tokens == 1:
-            self.run_token(False)
+            self.run_token(False, False)
         else:
             self.run_prompt()
 
     def predict(self) -> None:
         if self.run_predictor:
             self.run_predictor()
+            self.normalized = True
+
+    def scores(self) -> np.ndarray:
+        return self.backend.buffers["scores"][0, : self.backend.architecture.neurons]
+
+    def supply(self, scores: np.ndarray, gates: np.ndarray) -> None:
+        """In place of `predict`: a GPU's scores, and its activated gates up to the cut's."""
+        self.scores()[:] = scores
+        self.backend.buffers["gates"][0, : len(gates)] = gates
+        self.normalized = False
 
     def sparse(self) -> None:
-        self.run_token(True)
+        self.run_token(True, self.normalized)
 
     def activity(self) -> Activity:
-        buffers, neurons = self.backend.buffers, self.backend.architecture.neurons
+        buffers, activity = self.backend.buffers, Activity.none(self.backend.architecture.neurons)
         counts, slots = buffers["counts"].view(np.int32), np.arange(buffers["kept"].shape[1])
-        activity = Activity(
-            np.zeros(neurons, bool), np.zeros(neurons, bool), np.zeros(neurons, np.float32)
-        )
-        activity.selected[buffers["selected"].view(np.int32)[slots < counts[:, :1]]] = True
+        selected = buffers["selected"].view(np.int32)[slots < counts[:, :1]]
+        activity.selected[self.first + selected] = True
         filled = slots < counts[:, 1:2]
-        kept = buffers["kept"].view(np.int32)[filled]
+        kept = self.first + buffers["kept"].view(np.int32)[filled]
         activity.kept[kept] = True
         activity.activations[kept] = buffers["factors"][filled]
         return activity

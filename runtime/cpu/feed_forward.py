@@ -45,14 +45,14 @@ def _multiply_neurons(work: Record, matrix: Record, neurons: int, count: int, ou
 
 
 @helper
-def _select(work: Record, part: int, neurons: int, predicted: bool) -> int:
+def _select(work: Record, part: int, neurons: int, mask: int) -> int:
     selected = integers(at(work.selected, part), neurons)
     count = np.uint64(0)  # unsigned, or Numba would allow for a negative index at every store
     for stripe in range(part * STRIPE, neurons, work.parts * STRIPE):
-        scores = floats(work.scores.address + 4 * stripe, min(STRIPE, neurons - stripe))
+        scores = floats((mask or work.scores.address) + 4 * stripe, min(STRIPE, neurons - stripe))
         for i in range(len(scores)):
             selected[count] = stripe + i  # kept only if the count moves on, which saves a branch
-            count += np.uint64((scores[i] > 0) | (not predicted))
+            count += np.uint64((scores[i] > 0) | (mask == 0))
     return int(np.int64(count))
 
 
@@ -67,12 +67,28 @@ def _keep(work: Record, part: int, count: int, thresholds: int, neurons: int) ->
     return remaining
 
 
+@helper
+def _take_given_gates(work: Record, block: Record, part: int, count: int) -> int:
+    """A GPU has already computed the activated gates of the first neurons."""
+    selected, factors = (
+        integers(at(work.selected, part), count),
+        floats(at(work.factors, part), count),
+    )
+    gates, taken = floats(block.given_gates, block.given), 0
+    while taken < count and selected[taken] < block.given:
+        factors[taken] = gates[selected[taken]]
+        taken += 1
+    return taken
+
+
 @native(int, int, WORKSPACE, FEED_FORWARD, int)
 def run_part(part: int, thread: int, work: Record, block: Record, sparse: int) -> None:
     gate, down, factors = block.gate, block.down, at(work.factors, part)
-    selected = _select(work, part, gate.rows, sparse != 0 and block.scores.base != 0)
-    _multiply_neurons(work, gate, at(work.selected, part), selected, factors)
-    activate(work.activation, floats(factors, selected))
+    selected = _select(work, part, gate.rows, block.mask if sparse else 0)
+    given = _take_given_gates(work, block, part, selected)
+    rest, rest_factors = at(work.selected, part) + 4 * given, factors + 4 * given
+    _multiply_neurons(work, gate, rest, selected - given, rest_factors)
+    activate(work.activation, floats(rest_factors, selected - given))
     kept = _keep(work, part, selected, block.thresholds if sparse else 0, gate.rows)
     if block.up.base:
         _multiply_neurons(work, block.up, at(work.kept, part), kept, at(work.scratch, thread))
@@ -83,9 +99,9 @@ def run_part(part: int, thread: int, work: Record, block: Record, sparse: int) -
     counts[0], counts[1] = selected, kept
 
 
-@native(WORKSPACE, FEED_FORWARD, int)
-def run_token(work: Record, block: Record, sparse: int) -> None:
-    if not (sparse and block.scores.base):  # else the predictor has just done it
+@native(WORKSPACE, FEED_FORWARD, int, int)
+def run_token(work: Record, block: Record, sparse: int, normalized: int) -> None:
+    if not normalized:  # else the predictor has just done it
         normalize_chunk(work, block.norm)
     run_tasks(work.pool, work.functions.run_part, work.parts, (work, block, sparse))
     total = floats(work.partial_sums.address, work.width)

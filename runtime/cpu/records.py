@@ -21,7 +21,13 @@ MATRIX = _structure("base stride blocks rows width bias dot add combine")
 CACHE = _structure("keys values head_stride stride blocks")
 ATTENTION = _structure("position_bias", norm=NORM, qkv=MATRIX, output=MATRIX)
 FEED_FORWARD = _structure(
-    "thresholds", norm=NORM, gate=MATRIX, up=MATRIX, down=MATRIX, features=MATRIX, scores=MATRIX
+    "thresholds mask given given_gates",
+    norm=NORM,
+    gate=MATRIX,
+    up=MATRIX,
+    down=MATRIX,
+    features=MATRIX,
+    scores=MATRIX,
 )
 HEAD = _structure("", norm=NORM, matrix=MATRIX)
 
@@ -44,6 +50,7 @@ WORKSPACE = _structure(
     # One row
     features=BUFFER,
     scores=BUFFER,
+    gates=BUFFER,
     logits=BUFFER,
     # A row for each part of the FFN
     counts=BUFFER,

@@ -1,0 +1,157 @@
+"""Measures the rates in a hardware profile, with the runtime's own blocks on random weights."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from msgspec.structs import replace
+
+from ...runtime.architecture import Architecture
+from ...runtime.backend import CHUNK, Backend
+from ...runtime.cpu.backend import CpuBackend
+from ...runtime.cpu.target import choose_threads
+from ...runtime.cuda import driver
+from ...runtime.cuda.hybrid import HybridBackend
+from ...runtime.cuda.memory import SLACK, scratch_bytes
+from ...runtime.errors import HotcoldError
+from ...runtime.formats import encode
+from ...runtime.planning import find_hardware
+from ...runtime.progress import notify
+from ...runtime.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
+from ...solver.cost import Choice, Cut
+from ...solver.hardware import DEFAULT_PROFILE, PROFILES, Hardware
+
+SHAPE = (4096, 14336, 6)  # width, neurons and layers: 600 MB, far more than any cache
+_REPEATS = 9
+
+
+def check_output(path: Path | None) -> None:
+    if path and path.expanduser().exists():
+        try:
+            find_hardware(str(path))
+        except HotcoldError:
+            raise HotcoldError(f"{path} is not a hardware profile. Name a new file.") from None
+
+
+def measure_machine(threads: int | None) -> Hardware:
+    (width, neurons, layers), threads = SHAPE, choose_threads(threads)
+    notify("Measuring. Keep the machine otherwise idle.")
+    ffns = [_random_ffn(width, neurons) for _ in range(layers)]
+    size, cpu = (
+        sum(ffn.dense_bytes for ffn in ffns),
+        CpuBackend(_model(width, neurons), CHUNK, threads),
+    )
+    profile = replace(
+        PROFILES[DEFAULT_PROFILE],
+        name=f"measured CPU, with {DEFAULT_PROFILE} figures for the GPU",
+        vram_bytes=0,
+        cpu_bytes_per_second=size / _seconds(_runner(cpu, ffns, width, 1)),
+        cpu_multiplies_per_second=3
+        * width
+        * neurons
+        * 48
+        / _seconds(_runner(cpu, ffns[:1], width, 48)),
+        layer_seconds=_empty_layer_seconds(threads),
+    )
+    try:
+        card = driver.find_cards()[0]
+    except driver.CudaUnavailable as reason:
+        notify(f"The GPU's figures are {DEFAULT_PROFILE}'s, not measured. {reason}")
+        return profile
+
+    planned = size + scratch_bytes(cpu.architecture, CHUNK) + layers * (4 * width + SLACK)
+    hybrid = HybridBackend(cpu, [Choice(True, (Cut(neurons, neurons),))], {0: planned}, profile)
+    work, hidden, gate = hybrid.workspaces[0], np.ones((1, width), np.float32), ffns[0].gate
+    rows = min(neurons, work.streamed_rows(gate))
+
+    def transfer() -> None:
+        work.stream(gate, slice(0, rows))
+        work.gpu.stream.synchronize()
+
+    def round_trip() -> None:
+        work.upload(hidden, 0)
+        work.start_download(1)
+        work.finish_download()
+
+    return replace(
+        profile,
+        name=f"measured {card.name}",
+        vram_bytes=card.total_bytes,
+        gpu_bytes_per_second=size / _seconds(_runner(hybrid, ffns, width, 1)),
+        transfer_bytes_per_second=rows * gate.matrix.row_bytes / _seconds(transfer),
+        sync_seconds=_seconds(round_trip, repeats=101),
+    )
+
+
+def _seconds(action: Callable[[], None], repeats: int = _REPEATS) -> float:
+    times = []
+    for _ in range(1 + repeats):
+        start = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - start)
+    return median(times[1:])
+
+
+def _model(width: int, neurons: int) -> Architecture:
+    return Architecture(
+        vocabulary=1,
+        hidden=width,
+        layers=1,
+        max_context=CHUNK,
+        norm="rms",
+        norm_epsilon=1e-5,
+        positions="rotary",
+        heads=8,
+        kv_heads=8,
+        head_size=8,
+        attention_scale=1.0,
+        neurons=neurons,
+        activation="relu",
+        gated=True,
+        tied_head=True,
+    )
+
+
+def _random_linear(rows: int, width: int) -> Linear:
+    some = encode(np.random.default_rng(0).standard_normal((64, width)) / width, "q4_0")
+    return Linear(Matrix(np.resize(some, (rows, some.shape[1])), "q4_0", width))
+
+
+def _random_ffn(width: int, neurons: int) -> FeedForwardWeights:
+    gate, up, down = (_random_linear(neurons, width) for _ in range(3))
+    return FeedForwardWeights(Norm(np.ones(width, np.float32)), gate, up, down)
+
+
+def _runner(
+    backend: Backend, ffns: list[FeedForwardWeights], width: int, tokens: int
+) -> Callable[[], None]:
+    blocks = [backend.site(0).feed_forward(ffn) for ffn in ffns]
+    hidden = np.random.default_rng(0).standard_normal((tokens, width))
+
+    def run() -> None:
+        backend.load(hidden, 0)
+        for block in blocks:
+            block.dense()
+        backend.synchronize()
+
+    return run
+
+
+def _empty_layer_seconds(threads: int) -> float:
+    """A layer so small that only its fixed costs show."""
+    backend, ffn = CpuBackend(_model(64, 64), CHUNK, threads), _random_ffn(64, 64)
+    weights = AttentionWeights(ffn.norm, _random_linear(192, 64), _random_linear(64, 64))
+    attention, block, cache = (
+        backend.attention(weights),
+        backend.feed_forward(ffn),
+        backend.new_cache(),
+    )
+
+    def layer() -> None:
+        backend.load(np.ones((1, 64)), 0)
+        attention.extend(cache)
+        block.dense()
+
+    return _seconds(layer, repeats=1001)

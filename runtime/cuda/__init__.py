@@ -1,0 +1,1 @@
+"""The hybrid backend: CUDA kernels through CuPy, working beside the CPU backend."""

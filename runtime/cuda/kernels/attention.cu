@@ -1,0 +1,89 @@
+// Attention. The cache is [keys or values][KV head][position][head size in whole blocks], float16.
+// The chunk's first position is read from device memory, so that a token's launches never change.
+
+constexpr int WIDEST_HEAD = 256, CAUSAL = -1;
+
+struct Heads {
+    const float *qkv, *rotary;
+    u16* cache;
+    int heads, kv_heads, size, context, position;
+
+    // Value `i` of one of this block's token's heads, counting queries, then keys, then values.
+    INLINE float at(int head, int i) const {
+        const float* values = qkv + (blockIdx.y * (heads + 2 * kv_heads) + head) * size;
+        if (!rotary || head >= heads + kv_heads) return values[i];
+        int half = size / 2, pair = i % half;
+        float cosine = rotary[position * size + pair], sine = rotary[position * size + half + pair];
+        return values[i] * cosine + (i < half ? -values[i + half] : values[pair]) * sine;
+    }
+
+    // `index` counts the keys' heads, then the values'.
+    INLINE u16* cached(int index, int where) const {
+        return cache + ((long long)index * context + where) * blocks_in(size) * BLOCK;
+    }
+
+    INLINE void store(int kv_head) const {
+        for (int i = threadIdx.x; i < 2 * size; i += THREADS) {
+            int index = kv_head + i / size * kv_heads;
+            float value = at(heads + index, i % size);
+            cached(index, position)[i % size] = to_half(fabsf(value) > 65504 ? copysignf(65504, value) : value);
+        }
+    }
+};
+
+// The grid is (KV heads, tokens).
+KERNEL void store_heads(const float* qkv, const float* rotary, u16* cache, int heads, int kv_heads,
+                        int size, int context, const float* start) {
+    Heads all = {qkv, rotary, cache, heads, kv_heads, size, context, (int)*start + (int)blockIdx.y};
+    all.store(blockIdx.x);
+}
+
+// The grid is (heads, tokens). Each warp keeps a running softmax over every eighth position.
+// With `store`, for one token, the heads that share a KV head each write the same values first.
+KERNEL void attend(const float* qkv, const float* rotary, u16* cache, int heads, int kv_heads,
+                   int size, int context, const float* start, int store, int visible, float scale,
+                   const float* position_bias, int reach, float* output) {
+    constexpr int PER_LANE = WIDEST_HEAD / WARP;
+    __shared__ float mixes[WARPS][WIDEST_HEAD], tops[WARPS], totals[WARPS];
+    Heads all = {qkv, rotary, cache, heads, kv_heads, size, context, (int)*start + (int)blockIdx.y};
+    int head = blockIdx.x, kv_head = head / (heads / kv_heads);
+    if (store) all.store(kv_head);
+    __syncthreads();
+
+    float query[PER_LANE], mix[PER_LANE] = {}, top = -3e38f, total = 0;
+#pragma unroll
+    for (int k = 0; k < PER_LANE; k++)
+        query[k] = k * WARP + lane() < size ? all.at(head, k * WARP + lane()) * scale : 0.0f;
+
+    for (int where = warp(); where < (visible == CAUSAL ? all.position + 1 : visible); where += WARPS) {
+        const u16* key = all.cached(kv_head, where) + lane();
+        const u16* value = all.cached(kv_heads + kv_head, where) + lane();
+        float score = 0;
+#pragma unroll
+        for (int k = 0; k < PER_LANE; k++)
+            if (k * WARP + lane() < size) score += query[k] * from_half(key[k * WARP]);
+        int distance = min(max(where - all.position, -reach), reach);
+        score = warp_sum(score) + bias_at(position_bias, head * (2 * reach + 1) + reach + distance);
+
+        float new_top = fmaxf(top, score), fade = expf(top - new_top), share = expf(score - new_top);
+        top = new_top;
+        total = total * fade + share;
+#pragma unroll
+        for (int k = 0; k < PER_LANE; k++)
+            if (k * WARP + lane() < size) mix[k] = mix[k] * fade + share * from_half(value[k * WARP]);
+    }
+
+#pragma unroll
+    for (int k = 0; k < PER_LANE; k++) mixes[warp()][k * WARP + lane()] = mix[k];
+    if (lane() == 0) tops[warp()] = top, totals[warp()] = total;
+    __syncthreads();
+    if (threadIdx.x >= size) return;
+    for (int w = 0; w < WARPS; w++) top = fmaxf(top, tops[w]);
+    float mixed = total = 0;
+    for (int w = 0; w < WARPS; w++) {
+        float fade = expf(tops[w] - top);
+        mixed += fade * mixes[w][threadIdx.x];
+        total += fade * totals[w];
+    }
+    output[(blockIdx.y * heads + head) * size + threadIdx.x] = mixed / total;
+}

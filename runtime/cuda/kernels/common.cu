@@ -1,0 +1,153 @@
+// What all kernels share. NVRTC compiles the files as one, this first, without any header.
+//
+// On the GPU a matrix is two arrays: each row's payload as 16-byte pieces in column order, and a
+// float16 scale for each block of 32 weights. A lane then takes one piece with one wide load.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+
+constexpr int WARP = 32, WARPS = 8, THREADS = WARP * WARPS, BLOCK = 32;
+constexpr u32 ALL_LANES = 0xffffffffu;
+
+enum Format { F16, Q8_0, Q4_0 };
+enum Activation { RELU, SILU, GELU_TANH };
+enum Preparation { PLAIN, RECTIFIED, RMS_NORM, LAYER_NORM };
+
+#ifdef __CUDA_ARCH__
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 2)  // 2: room for 128 registers
+#define INLINE __device__ __forceinline__
+
+extern __shared__ uint4 dynamic_shared[];
+
+INLINE float from_half(u16 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+INLINE u16 to_half(float value) {
+    u16 bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
+INLINE int dot_bytes(u32 a, u32 b, int sum) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+#endif
+
+INLINE int lane() { return threadIdx.x % WARP; }
+INLINE int warp() { return threadIdx.x / WARP; }
+INLINE int blocks_in(int width) { return (width + BLOCK - 1) / BLOCK; }
+INLINE int pieces_per_block(int format) { return format == F16 ? 4 : format == Q8_0 ? 2 : 1; }
+INLINE float bias_at(const float* bias, int index) { return bias ? bias[index] : 0.0f; }
+
+INLINE float warp_sum(float value) {
+    for (int distance = WARP / 2; distance; distance /= 2)
+        value += __shfl_xor_sync(ALL_LANES, value, distance);
+    return value;
+}
+
+INLINE float block_sum(float value) {
+    __shared__ float sums[WARPS];
+    value = warp_sum(value);
+    __syncthreads();  // the previous call's readers are done
+    if (lane() == 0) sums[warp()] = value;
+    __syncthreads();
+    float total = 0;
+    for (int i = 0; i < WARPS; i++) total += sums[i];
+    return total;
+}
+
+INLINE float activate(int activation, float x) {
+    if (activation == RELU) return x < 0 ? 0.0f : x;
+    float exponent = activation == SILU ? x : 1.5957691216f * (x + 0.044715f * x * x * x);
+    return x / (1 + expf(-exponent));
+}
+
+struct Matrix {
+    const u8* payload;
+    const u16* scales;
+    int format, blocks;
+
+    INLINE const uint4* pieces(int row) const {
+        return (const uint4*)payload + (long long)row * blocks * pieces_per_block(format);
+    }
+    INLINE float scale(int row, int block) const {
+        return format == F16 ? 1.0f : from_half(scales[(long long)row * blocks + block]);
+    }
+};
+
+// Weight `index` of a word, unscaled. For Q4_0, indices 0 to 3 are its low nibbles, 4 to 7 its high.
+INLINE float level(int format, u32 word, int index) {
+    if (format == F16) return from_half((u16)(word >> 16 * index));
+    if (format == Q8_0) return (float)(signed char)(word >> 8 * index);
+    return (float)((int)(word >> (8 * (index % 4) + 4 * (index / 4)) & 15) - 8);
+}
+
+// A vector as a matrix will see it: normalised or rectified, and zero past its width.
+struct Input {
+    const float *values, *gain, *bias;
+    int width, preparation;
+    float mean, factor;
+
+    INLINE float operator[](int i) const {
+        if (i >= width) return 0;
+        if (preparation == PLAIN) return values[i];
+        if (preparation == RECTIFIED) return activate(RELU, values[i]);
+        return (values[i] - mean) * factor * gain[i] + bias_at(bias, i);
+    }
+
+    // The step of a block's 8-bit rounding. Compared as integers, so that a NaN is not lost.
+    INLINE float step(int block) const {
+        int largest = 1 << 27;
+        for (int i = 0; i < BLOCK; i++)
+            largest = max(largest, __float_as_int((*this)[block * BLOCK + i]) & 0x7fffffff);
+        return __int_as_float(largest) / 127;
+    }
+};
+
+// Every thread of the block must call this.
+INLINE Input read_input(const float* values, int width, int preparation, const float* gain,
+                        const float* bias, float epsilon) {
+    Input input = {values, gain, bias, width, preparation, 0.0f, 1.0f};
+    float sum = 0, squares = 0;
+    if (preparation == LAYER_NORM) {
+        for (int i = threadIdx.x; i < width; i += THREADS) sum += values[i];
+        input.mean = block_sum(sum) / width;
+    }
+    if (preparation >= RMS_NORM) {
+        for (int i = threadIdx.x; i < width; i += THREADS)
+            squares += (values[i] - input.mean) * (values[i] - input.mean);
+        input.factor = 1 / sqrtf(block_sum(squares) / width + epsilon);
+    }
+    return input;
+}
+
+// From the bundle's layout (docs/formats.md) to the GPU's. A thread moves one block.
+KERNEL void repack(const u16* stored, int format, int rows, int blocks, u8* payload, u16* scales) {
+    int index = blockIdx.x * THREADS + threadIdx.x;
+    if (index >= rows * blocks) return;
+    int halves = 8 * pieces_per_block(format);
+    u16* target = (u16*)payload + index * halves;
+    if (format == F16) {
+        for (int i = 0; i < halves; i++) target[i] = stored[index * halves + i];
+        return;
+    }
+    int block = index % blocks, place = block % 8, lanes = min(8, blocks - block + place);
+    const u16* group = stored + (index - place) * (halves + 1);
+    scales[index] = group[place];
+    for (int i = 0; i < halves; i++) target[i] = group[lanes + 2 * (i / 2 * lanes + place) + i % 2];
+}
+
+// hidden = (hidden if `keep`) + bias + the sum of `parts` partial sums, in a fixed order.
+KERNEL void merge(float* hidden, int count, int width, int keep, const float* bias,
+                  const float* sums, int parts) {
+    int i = blockIdx.x * THREADS + threadIdx.x;
+    if (i >= count) return;
+    float total = bias_at(bias, i % width);
+    for (int part = 0; part < parts; part++) total += sums[part * count + i];
+    hidden[i] = keep ? hidden[i] + total : total;
+}

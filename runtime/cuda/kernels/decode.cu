@@ -1,0 +1,148 @@
+// One token: a warp for each row. Each block prepares the input for itself in shared memory,
+// which saves a launch: floats for F16, else 8-bit levels followed by a step for each block.
+
+INLINE void stage_input(const Input& input, int format) {
+    int blocks = blocks_in(input.width);
+    if (format == F16) {
+        for (int i = threadIdx.x; i < blocks * BLOCK; i += THREADS)
+            ((float*)dynamic_shared)[i] = input[i];
+    } else {
+        signed char* levels = (signed char*)dynamic_shared;
+        float* steps = (float*)(levels + blocks * BLOCK);
+        for (int block = threadIdx.x; block < blocks; block += THREADS) {
+            float step = steps[block] = input.step(block);
+            for (int i = block * BLOCK; i < (block + 1) * BLOCK; i++)
+                levels[i] = (signed char)(int)rintf(input[i] / step);
+        }
+    }
+    __syncthreads();
+}
+
+INLINE int dot_words(uint4 a, uint4 b, int sum) {
+    return dot_bytes(a.w, b.w, dot_bytes(a.z, b.z, dot_bytes(a.y, b.y, dot_bytes(a.x, b.x, sum))));
+}
+
+// Moved to the top of its byte with the sign bit flipped, a nibble n is the byte 16 * (n - 8).
+INLINE u32 signed_nibbles(u32 word, int shift) { return (word << shift & 0xf0f0f0f0u) ^ 0x80808080u; }
+
+INLINE uint4 signed_nibbles(uint4 p, int shift) {
+    return make_uint4(signed_nibbles(p.x, shift), signed_nibbles(p.y, shift),
+                      signed_nibbles(p.z, shift), signed_nibbles(p.w, shift));
+}
+
+// A row times the staged input. Every lane gets the result.
+template <int FORMAT>
+INLINE float dot_row_as(const Matrix& matrix, int row) {
+    const uint4* pieces = matrix.pieces(row);
+    const float* steps = (const float*)(dynamic_shared + 2 * matrix.blocks);
+    float total = 0;
+#pragma unroll 4
+    for (int i = lane(); i < matrix.blocks * pieces_per_block(FORMAT); i += WARP) {
+        uint4 piece = pieces[i];
+        int block = i / pieces_per_block(FORMAT);
+        if (FORMAT == F16) {
+            uint4 low = dynamic_shared[2 * i], high = dynamic_shared[2 * i + 1];
+            u32 words[] = {piece.x, piece.y, piece.z, piece.w};
+            u32 x[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+            for (int k = 0; k < 8; k++) total += level(F16, words[k / 2], k % 2) * __int_as_float(x[k]);
+        } else if (FORMAT == Q8_0) {
+            total += dot_words(piece, dynamic_shared[i], 0) * matrix.scale(row, block) * steps[block];
+        } else {
+            int sum = dot_words(signed_nibbles(piece, 4), dynamic_shared[2 * i], 0);
+            sum = dot_words(signed_nibbles(piece, 0), dynamic_shared[2 * i + 1], sum);
+            total += (sum >> 4) * matrix.scale(row, block) * steps[block];
+        }
+    }
+    return warp_sum(total);
+}
+
+INLINE float dot_row(const Matrix& matrix, int row) {
+    if (matrix.format == F16) return dot_row_as<F16>(matrix, row);
+    return matrix.format == Q8_0 ? dot_row_as<Q8_0>(matrix, row) : dot_row_as<Q4_0>(matrix, row);
+}
+
+// output[first:stop] is set to, or with `add` increased by, those rows times the input.
+KERNEL void project(const float* values, int width, int preparation, const float* gain,
+                    const float* norm_bias, float epsilon, const u8* payload, const u16* scales,
+                    int format, const float* bias, int first, int stop, int add, float* output) {
+    stage_input(read_input(values, width, preparation, gain, norm_bias, epsilon), format);
+    Matrix matrix = {payload, scales, format, blocks_in(width)};
+    for (int row = first + blockIdx.x * WARPS + warp(); row < stop; row += gridDim.x * WARPS) {
+        float value = dot_row(matrix, row) + bias_at(bias, row);
+        if (lane() == 0) output[row] = add ? output[row] + value : value;
+    }
+}
+
+// Gate, activation and up in one. A neuron that is not selected, or stays under its threshold,
+// gives zero and reads no further row. Without `up_payload` the activated gates are the result.
+KERNEL void fire(const float* values, int width, int preparation, const float* gain,
+                 const float* norm_bias, float epsilon, const u8* gate_payload,
+                 const u16* gate_scales, int format, const float* gate_bias, const u8* up_payload,
+                 const u16* up_scales, const float* up_bias, const float* scores,
+                 const float* thresholds, int activation, int first, int stop, float* output) {
+    stage_input(read_input(values, width, preparation, gain, norm_bias, epsilon), format);
+    Matrix gate = {gate_payload, gate_scales, format, blocks_in(width)};
+    Matrix up = {up_payload, up_scales, format, blocks_in(width)};
+    for (int row = first + blockIdx.x * WARPS + warp(); row < stop; row += gridDim.x * WARPS) {
+        float value = 0;
+        if (!scores || scores[row] > 0) {
+            value = activate(activation, dot_row(gate, row) + bias_at(gate_bias, row));
+            if (thresholds && fabsf(value) <= thresholds[row]) value = 0;
+            else if (up_payload) value *= dot_row(up, row) + bias_at(up_bias, row);
+        }
+        if (lane() == 0) output[row] = value;
+    }
+}
+
+template <int FORMAT>
+INLINE void add_rows_as(const Matrix& matrix, int width, const float* factors, int count,
+                        int skip_zeros, float* sums, float (*shared)[WARP + 1]) {
+    constexpr int WEIGHTS = FORMAT == F16 ? 8 : FORMAT == Q8_0 ? 16 : 32;  // in a piece
+    constexpr int PER_WORD = FORMAT == F16 ? 2 : 4;
+    int piece = blockIdx.x * WARP + lane(), stride = gridDim.y * WARPS;
+    bool inside = piece * WEIGHTS < width;
+    float totals[WEIGHTS] = {};
+
+    // Rows are dealt out in turn, so that each warp gets its share of the hot ones. The lanes
+    // look at 32 factors at once, and the warp then visits only the rows that count.
+    for (int first = blockIdx.y * WARPS + warp(); first < count; first += WARP * stride) {
+        int own = first + lane() * stride;
+        float own_factor = own < count ? factors[own] : 0.0f;
+        u32 wanted = __ballot_sync(ALL_LANES, own < count && !(skip_zeros && own_factor == 0));
+        for (; wanted; wanted &= wanted - 1) {
+            int source = __ffs(wanted) - 1, row = first + source * stride;
+            float factor = __shfl_sync(ALL_LANES, own_factor, source);
+            if (!inside) continue;
+            uint4 loaded = matrix.pieces(row)[piece];
+            u32 words[] = {loaded.x, loaded.y, loaded.z, loaded.w};
+            factor *= matrix.scale(row, piece * WEIGHTS / BLOCK);
+#pragma unroll
+            for (int k = 0; k < WEIGHTS; k++)
+                totals[k] += factor * level(FORMAT, words[k / PER_WORD % 4], k % PER_WORD + k / 16 * 4);
+        }
+    }
+
+    for (int turn = 0; turn < WARPS; turn++) {
+        if (warp() == turn) {
+#pragma unroll
+            for (int k = 0; k < WEIGHTS; k++) shared[k][lane()] = totals[k] + (turn ? shared[k][lane()] : 0);
+        }
+        __syncthreads();
+    }
+    for (int i = threadIdx.x; i < WARP * WEIGHTS; i += THREADS) {
+        int column = blockIdx.x * WARP * WEIGHTS + i;
+        if (column < width) sums[blockIdx.y * width + column] = shared[i % WEIGHTS][i / WEIGHTS];
+    }
+}
+
+// The down projection: sums[part] = that part's share of the sum of factors[row] times each row.
+// The grid is (runs of 32 pieces, parts).
+KERNEL void add_rows(const u8* payload, const u16* scales, int format, int width,
+                     const float* factors, int count, int skip_zeros, float* sums) {
+    __shared__ float shared[BLOCK][WARP + 1];
+    Matrix matrix = {payload, scales, format, blocks_in(width)};
+    if (format == F16) add_rows_as<F16>(matrix, width, factors, count, skip_zeros, sums, shared);
+    else if (format == Q8_0) add_rows_as<Q8_0>(matrix, width, factors, count, skip_zeros, sums, shared);
+    else add_rows_as<Q4_0>(matrix, width, factors, count, skip_zeros, sums, shared);
+}

@@ -1,0 +1,82 @@
+// Many tokens: tiled matrix products in float, on weights that are expanded as a tile is loaded.
+
+constexpr int TILE = 64;  // tokens and columns of a block; a thread has four by four of them
+
+enum Outcome { SET, ADD, ACTIVATE, MULTIPLY };
+
+// Normalises a token for each block, and rounds it as one-token kernels do for this format.
+KERNEL void prepare(const float* values, int width, int preparation, const float* gain,
+                    const float* norm_bias, float epsilon, int format, float* output) {
+    Input input = read_input(values + blockIdx.x * width, width, preparation, gain, norm_bias, epsilon);
+    for (int block = threadIdx.x; block < blocks_in(width); block += THREADS) {
+        float step = input.step(block);
+        for (int i = block * BLOCK; i < min(width, (block + 1) * BLOCK); i++)
+            output[blockIdx.x * width + i] = format == F16 ? input[i] : rintf(input[i] / step) * step;
+    }
+}
+
+// Weights 8 * eighth to 8 * eighth + 7 of a row.
+INLINE void load_eight(const Matrix& matrix, int row, int eighth, float* weights) {
+    const u32* words = (const u32*)matrix.pieces(row);
+    float scale = matrix.scale(row, eighth / 4);
+#pragma unroll
+    for (int k = 0; k < 8; k++) {
+        if (matrix.format == F16) weights[k] = level(F16, words[4 * eighth + k / 2], k % 2);
+        else if (matrix.format == Q8_0) weights[k] = scale * level(Q8_0, words[2 * eighth + k / 4], k % 4);
+        else {
+            u32 word = words[eighth / 4 * 4 + eighth % 2 * 2 + k / 4];
+            weights[k] = scale * level(Q4_0, word >> eighth / 2 % 2 * 4, k % 4);
+        }
+    }
+}
+
+// outputs[tokens, first:stop] from inputs[tokens, depth] and the matrix's rows first to stop, or
+// if `transposed` its first `depth` rows. The grid is (tiles of columns, tiles of tokens).
+KERNEL void multiply(const float* inputs, int input_stride, int tokens, int depth,
+                     const u8* payload, const u16* scales, int format, const float* bias, int first,
+                     int stop, int transposed, int outcome, int activation, float* outputs,
+                     int output_stride) {
+    __shared__ float input_tile[BLOCK][TILE + 1], weight_tile[BLOCK][TILE + 1];
+    Matrix matrix = {payload, scales, format, blocks_in(transposed ? stop : depth)};
+    int first_token = blockIdx.y * TILE, first_column = first + blockIdx.x * TILE;
+    int own_token = threadIdx.x / 16, own_column = threadIdx.x % 16;
+    float totals[4][4] = {};
+
+    for (int start = 0; start < depth; start += BLOCK) {
+        for (int token = warp(); token < TILE; token += WARPS) {
+            bool inside = first_token + token < tokens && start + lane() < depth;
+            int index = (first_token + token) * input_stride + start + lane();
+            input_tile[lane()][token] = inside ? inputs[index] : 0.0f;
+        }
+        int k = transposed ? threadIdx.x / 8 : threadIdx.x % 4 * 8;
+        int column = transposed ? threadIdx.x % 8 * 8 : threadIdx.x / 4;
+        float weights[8] = {};
+        if (first_column + column < stop && start + k < depth) {
+            if (transposed) load_eight(matrix, start + k, (first_column + column) / 8, weights);
+            else load_eight(matrix, first_column + column, (start + k) / 8, weights);
+        }
+#pragma unroll
+        for (int i = 0; i < 8; i++) weight_tile[transposed ? k : k + i][transposed ? column + i : column] = weights[i];
+        __syncthreads();
+
+#pragma unroll 4
+        for (int k = 0; k < BLOCK; k++) {
+#pragma unroll
+            for (int i = 0; i < 16; i++)
+                totals[i / 4][i % 4] += input_tile[k][own_token + i / 4 * 16] * weight_tile[k][own_column + i % 4 * 16];
+        }
+        __syncthreads();
+    }
+
+#pragma unroll
+    for (int i = 0; i < 16; i++) {
+        int token = first_token + own_token + i / 4 * 16, column = first_column + own_column + i % 4 * 16;
+        if (token >= tokens || column >= stop) continue;
+        float value = totals[i / 4][i % 4] + bias_at(bias, column);
+        float& output = outputs[token * output_stride + column];
+        if (outcome == SET) output = value;
+        else if (outcome == ADD) output += value;
+        else if (outcome == ACTIVATE) output = activate(activation, value);
+        else output *= value;
+    }
+}

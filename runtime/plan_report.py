@@ -1,0 +1,104 @@
+"""A placement's figures, and the reasons for its choices."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from ..solver.cost import (
+    Choice,
+    Problem,
+    Step,
+    gpu_activations,
+    gpu_share,
+    step_cost,
+    total_cost,
+    vram_by_gpu,
+    whole_on,
+)
+from ..solver.ilp import DoesNotFit
+from ..solver.strategies import BASELINES, solve
+from .placement import Layout, Placement
+
+
+def describe(layout: Layout, placement: Placement) -> dict[str, Any]:
+    problem = layout.problem_of(placement)
+    cost = total_cost(problem, placement.choices)
+    cpu_only = total_cost(problem, [whole_on(step, gpu=False) for step in problem.steps])
+    by_gpu = vram_by_gpu(problem, placement.choices)
+    pairs = list(zip(problem.steps, placement.choices, strict=True))
+    return {
+        "weights": placement.weights,
+        "context": placement.context,
+        "slots": placement.slots,
+        "hardware": placement.hardware.name,
+        "objective": placement.objective,
+        "vram_budgets": placement.vram_budgets,
+        "vram_bytes": cost.vram_bytes,
+        "vram_bytes_by_gpu": [by_gpu.get(gpu, 0) for gpu in range(len(placement.vram_budgets))],
+        "fits_entirely": all(c == replace(whole_on(s, True), gpu=c.gpu) for s, c in pairs),
+        "gpu_activation_share": planned_activation_share(problem, placement),
+        "vram_overhead_bytes": problem.gpu_overhead,
+        "ram_bytes": cost.ram_bytes,
+        "gpu_neurons": [sum(cut.neurons for cut in c.cuts) for c in placement.choices if c.cuts],
+        "estimated_tokens_per_second": 1 / cost.seconds,
+        "estimated_cpu_tokens_per_second": 1 / cpu_only.seconds,
+        "optimal": placement.optimal,
+        "steps": [_describe_step(problem, step, choice, placement) for step, choice in pairs],
+    }
+
+
+def baseline_speeds(layout: Layout, placement: Placement) -> dict[str, float | None]:
+    """Estimated tokens per second under the same budgets; None if that plan cannot meet them."""
+    problem, speeds = layout.problem_of(placement), dict[str, float | None]()
+    for baseline in BASELINES:
+        try:
+            plan = solve(problem, placement.vram_budgets, placement.ram_budget, baseline).choices
+            speeds[baseline] = 1 / total_cost(problem, plan).seconds
+        except DoesNotFit:
+            speeds[baseline] = None
+    return speeds
+
+
+def planned_activation_share(problem: Problem, placement: Placement) -> float:
+    pairs = zip(problem.steps, placement.choices, strict=True)
+    total = sum(float(segment.kept.sum()) for step in problem.steps for segment in step.segments)
+    return sum(gpu_activations(step, choice) for step, choice in pairs) / (total or 1)
+
+
+def _describe_step(
+    problem: Problem, step: Step, choice: Choice, placement: Placement
+) -> dict[str, Any]:
+    cost = step_cost(step, choice, problem.hardware)
+    return {
+        "name": step.name,
+        "dense_parts": "gpu" if choice.dense_on_gpu else "cpu",
+        "gpu": choice.gpu if choice.uses_gpu else None,
+        "neurons": sum(segment.neurons for segment in step.segments),
+        "gpu_neurons": sum(cut.neurons for cut in choice.cuts),
+        "gpu_gate_rows": sum(cut.gate_rows for cut in choice.cuts),
+        "gpu_share": gpu_share(step, choice),
+        "vram_bytes": cost.vram_bytes,
+        "estimated_seconds": cost.seconds,
+        "why": _reason(problem, step, choice, placement),
+    }
+
+
+def _reason(problem: Problem, step: Step, choice: Choice, placement: Placement) -> str:
+    if not any(placement.vram_budgets):
+        return "no VRAM budget"
+    if max(placement.vram_budgets) <= problem.gpu_overhead:
+        return "the reserve takes the whole budget"
+    if placement.objective != "time":
+        return f"by the {placement.objective} objective"
+    if replace(choice, gpu=0) == whole_on(step, gpu=True):
+        return "all of it is worth its VRAM" if step.segments else "read whole, so worth its VRAM"
+    if any(cut.gate_rows > cut.neurons for cut in choice.cuts):
+        return "gate rows are read most often"
+    if any(cut.neurons for cut in choice.cuts):
+        return "hot neurons pay for the split"
+    if choice.dense_on_gpu:
+        return "attention saves more per byte"
+    alone = step_cost(step, Choice(True, choice.cuts), problem.hardware).vram_bytes
+    if alone + problem.gpu_overhead > max(placement.vram_budgets):
+        return "too large for the budget"
+    return "runs once per prompt" if step.name == "encoder" else "VRAM saves more elsewhere"

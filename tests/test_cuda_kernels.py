@@ -1,0 +1,223 @@
+"""The CUDA kernels: compiled for real cards, and run against their NumPy twins."""
+
+import ctypes
+import inspect
+import re
+import sys
+from importlib.util import find_spec
+from operator import attrgetter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from emulator import fake_cupy
+from hotcold.runtime.cpu.backend import CpuBackend
+from hotcold.runtime.cuda import driver, source
+from hotcold.runtime.cuda.gpu import Gpu
+from hotcold.runtime.cuda.hybrid import HybridBackend
+from hotcold.runtime.reference import ReferenceBackend
+from hotcold.runtime.weights import AttentionWeights
+from hotcold.solver.cost import Choice, Cut
+from hotcold.solver.hardware import PROFILES
+from msgspec.structs import replace
+from test_kernels import CONTEXT, FORMATS, Random, architecture, assert_close, run_ffn
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="loads NVRTC by its Linux name")
+@pytest.mark.parametrize("target", ["sm_61", "sm_75", "sm_86", "sm_89", "sm_120"])
+def test_nvrtc_compiles_every_kernel_without_spills(target):
+    folder = Path(find_spec("nvidia.cuda_nvrtc").submodule_search_locations[0]) / "lib"
+    ctypes.CDLL(str(next(folder.glob("libnvrtc-builtins.so*"))))
+    nvrtc, program = ctypes.CDLL(str(folder / "libnvrtc.so.12")), ctypes.c_void_p()
+    nvrtc.nvrtcCreateProgram(
+        ctypes.byref(program), source.source().encode(), b"k.cu", 0, None, None
+    )
+    options = [f"-arch={target}".encode(), b"-std=c++17", b"-ftz=true", b"--ptxas-options=-v"]
+    status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * 4)(*options))
+    buffer = ctypes.create_string_buffer(2**20)
+    nvrtc.nvrtcGetProgramLog(program, buffer)
+    log = buffer.value.decode()
+    assert status == 0 and "): warning" not in log, log
+    usage = r"properties for (\w+)\s.*?(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) "
+    found = {name: list(map(int, sizes)) for name, *sizes in re.findall(usage, log, re.DOTALL)}
+    assert {name: sum(found[name]) for name in found} == dict.fromkeys(source.signatures(), 0)
+
+
+@pytest.fixture
+def hybrid(gpus, monkeypatch):
+    """A backend with one step. Emulated, every buffer is an allocation with guards of its own."""
+    if machine := gpus():
+        monkeypatch.setattr(
+            Gpu, "allocate", lambda _, n, kind: machine.empty(n, kind) if n else None
+        )
+
+    def make(model, cut=None, dense_on_gpu=True, streams=False):
+        choice = Choice(dense_on_gpu, (cut or Cut(model.neurons, model.neurons),))
+        hardware = replace(PROFILES["rtx3060"], cpu_multiplies_per_second=1e6 if streams else 1e15)
+        backend = HybridBackend(
+            CpuBackend(model, CONTEXT, 2), [choice], {0: 16 if machine else 2**27}, hardware
+        )
+        return backend, ReferenceBackend(model, CONTEXT)
+
+    return make
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("hidden", "neurons"), [(1, 1), (7, 3), (96, 37), (257, 130), (1100, 70), (32, 8300)]
+)
+@pytest.mark.parametrize("chosen", ["empty", "single", "full", "predicted"])
+def test_sparse_ffn(hybrid, format, hidden, neurons, chosen):
+    model, random = architecture(hidden, neurons), Random(format)
+    sets = {"empty": [], "single": [neurons - 1], "full": range(neurons), "predicted": None}
+    compare_ffn(
+        hybrid(model), random.ffn(model, sets[chosen]), random.floats(1, hidden), True, format
+    )
+
+
+def compare_ffn(backends, weights, x, sparse, format):
+    (got, fast), (wanted, plain) = (run_ffn(backend, weights, x, sparse) for backend in backends)
+    assert_close(got, wanted, format)
+    if len(x) == 1:
+        assert (fast.activity().selected == plain.activity().selected).all()
+        assert (fast.activity().kept == plain.activity().kept).all()
+        assert_close(fast.activity().activations, plain.activity().activations, format)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("cut", "dense_on_gpu"),
+    [(Cut(150, 150), True), (Cut(41, 41), True), (Cut(41, 100), True), (Cut(0, 150), True),
+     (Cut(0, 0), True), (Cut(41, 41), False), (Cut(150, 150), False)],
+)  # fmt: skip
+@pytest.mark.parametrize(
+    ("tokens", "sparse", "streams", "changes"),
+    [
+        (1, True, False, {}),
+        (1, True, False, {"activation": "gelu_tanh", "gated": False, "norm": "layer"}),
+        (1, False, False, {"activation": "silu"}),
+        (5, False, False, {"gated": False, "norm": "layer"}),
+        (70, False, True, {"activation": "silu"}),
+    ],
+)
+def test_ffn_however_it_is_split(
+    hybrid, monkeypatch, format, cut, dense_on_gpu, tokens, sparse, streams, changes
+):
+    monkeypatch.setattr("hotcold.runtime.cuda.memory._STAGING_BYTES", 9000)  # several runs of rows
+    model, random = architecture(290, 150, **changes), Random(format)
+    backends = hybrid(model, cut, dense_on_gpu, streams)
+    compare_ffn(backends, random.ffn(model), random.floats(tokens, 290), sparse, format)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"heads": 3, "kv_heads": 3, "head_size": 6},
+        {"heads": 4, "kv_heads": 2, "head_size": 64},
+        {"heads": 2, "kv_heads": 1, "head_size": 256},
+        {"heads": 2, "kv_heads": 2, "head_size": 33, "positions": "relative", "max_distance": 20},
+    ],
+)
+def test_attention_and_head(hybrid, format, changes):
+    model, random = architecture(70, logit_scale=0.5, **changes), Random(format)
+    weights = AttentionWeights(
+        random.norm(70),
+        qkv=random.linear((model.heads + 2 * model.kv_heads) * model.head_size, 70),
+        output=random.linear(70, model.heads * model.head_size),
+        position_bias=random.floats(model.heads, 41) if model.positions == "relative" else None,
+    )
+    x, head = random.floats(90, 70), (random.norm(70), random.linear(101, 70).matrix)
+
+    def run(backend):
+        site, results = backend.site(0), []
+        block, cache = site.attention(weights), site.new_cache()
+        for start, stop in ((0, 1), (1, 70), (70, 71), (71, 72)):
+            backend.load(x[start:stop], start)
+            block.extend(cache)
+            results.append(backend.read() - x[start:stop])
+        backend.load(x[72:], 72)
+        block.store(cache)
+        block.attend(cache, 81)
+        results.append(backend.read() - x[72:])
+        backend.load(x[:3], 0)
+        return np.concatenate(results), site.head(*head).logits()
+
+    for got, wanted in zip(*map(run, hybrid(model)), strict=True):
+        assert_close(got, wanted, format)
+
+
+def test_launch_arguments_are_checked(emulate):
+    emulate(2**20, 2**20)
+    other, gpu = Gpu(1, 1024).allocate(8, np.float32), Gpu(0, 1024)
+    floats = gpu.allocate(8, np.float32)
+    good = (floats, 8, 8, True, None, floats, 1)
+    gpu.bind("merge", (1,), *good)
+    wrong = [other, floats[::2], floats.view(np.uint8), np.zeros(8, np.float32), 0]
+    for arguments in [good[1:], (floats, 8.0, *good[2:]), *((first, *good[1:]) for first in wrong)]:
+        with pytest.raises(TypeError):
+            gpu.bind("merge", (1,), *arguments)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("if (index >= rows * blocks) return;", "if (index > rows * blocks) return;"),
+        ("own < count && !(", "own < count - 1 && !("),
+        (
+            "    }\n    __syncthreads();\n}\n\nINLINE int dot_words",
+            "    }\n}\n\nINLINE int dot_words",
+        ),
+        (
+            "if (lane() == 0) output[row] = value;",
+            "if (lane() == 0) output[row] = warp_sum(value);",
+        ),
+    ],
+    ids=["index past the end", "last row left out", "no barrier", "divergent shuffle"],
+)
+def test_planted_kernel_faults_are_caught(emulate, monkeypatch, right, wrong):
+    assert right in source.source()
+    machine = emulate(2**30)
+    monkeypatch.setattr(driver, "source", lambda: source.source().replace(right, wrong))
+    monkeypatch.setattr(Gpu, "allocate", lambda _, n, kind: machine.empty(n, kind) if n else None)
+    model, random = architecture(300, 50), Random("f16")
+    cpu, choices = CpuBackend(model, CONTEXT, 1), [Choice(True, (Cut(50, 50),))]
+    backends = (
+        HybridBackend(cpu, choices, {0: 16}, PROFILES["rtx3060"]),
+        ReferenceBackend(model, CONTEXT),
+    )
+    with pytest.raises((AssertionError, fake_cupy.KernelFault)):
+        compare_ffn(backends, random.ffn(model), random.floats(1, 300), False, "f16")
+
+
+def parameters(function):
+    """Compiled functions give their signatures only in their docstrings."""
+    try:
+        return [name for name in inspect.signature(function).parameters if name != "self"]
+    except ValueError:
+        listed = function.__doc__.partition("\n")[0].partition("(")[2]
+        return [
+            n for n in re.findall(r"(\w+)(?:=[^,]*)?(?:,|\)(?: ->.*)?$)", listed) if n != "self"
+        ]
+
+
+def test_the_double_has_cupys_signatures():
+    cupy, cupyx = pytest.importorskip("cupy"), pytest.importorskip("cupyx")
+    machine = fake_cupy.Machine(0)
+    pairs = [
+        (machine.cupyx.empty_pinned, cupyx.empty_pinned),
+        (fake_cupy.RawKernel.__call__, cupy.RawKernel.__call__),
+        (
+            machine.cupy.get_default_memory_pool().free_all_blocks,
+            cupy.cuda.MemoryPool.free_all_blocks,
+        ),
+    ]
+    paths = """empty get_default_memory_pool RawModule RawModule.get_function ndarray.set
+        ndarray.get ndarray.view cuda.Device cuda.Device.use cuda.Event cuda.Event.synchronize
+        cuda.Stream cuda.Stream.record cuda.Stream.synchronize cuda.get_elapsed_time
+        cuda.runtime.getDeviceCount cuda.runtime.getDeviceProperties cuda.runtime.memGetInfo"""
+    for path in paths.split():
+        pairs.append((attrgetter(path)(machine.cupy), attrgetter(path)(cupy)))
+    for double, real in pairs:
+        assert parameters(double) == parameters(real)[: len(parameters(double))], real
+    assert issubclass(cupy.cuda.memory.OutOfMemoryError, MemoryError)

@@ -1,0 +1,280 @@
+"""Whole models on the hybrid backend: the same logits as the CPU's, inside the planned memory."""
+
+import shutil
+
+import numpy as np
+import pytest
+import tiny
+from hotcold import pipeline
+from hotcold.pipeline.bench import machine as measuring
+from hotcold.pipeline.bench.engine import Hotcold, HotcoldDense, Job
+from hotcold.pipeline.bench.workload import Lengths, random_workload
+from hotcold.runtime import Devices, Engine, HotcoldError, devices
+from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.cpu.backend import CpuBackend
+from hotcold.runtime.cuda import driver
+from hotcold.runtime.cuda.hybrid import HybridBackend
+from hotcold.runtime.cuda.memory import SLACK, scratch_bytes
+from hotcold.runtime.cuda.workspace import Workspace
+from hotcold.runtime.engine import load_model
+from hotcold.runtime.files import write_json
+from hotcold.runtime.model import Model, run_dense
+from hotcold.runtime.planning import find_hardware
+from hotcold.solver.cost import Choice, Cut, total_cost, vram_by_gpu, whole_on
+from hotcold.solver.hardware import MIB, PROFILES
+from msgspec.structs import replace
+
+CONTEXT = 256
+
+
+@pytest.fixture
+def hardware(tmp_path):
+    """With synchronising nearly free, even tiny layers are worth splitting."""
+    profile = replace(PROFILES["rtx3060"], sync_seconds=1e-9, reserve_bytes=MIB)
+    write_json(tmp_path / "hardware.json", profile)
+    return str(tmp_path / "hardware.json")
+
+
+def budget(bundle, hardware, *shares, slots=1):
+    """For each GPU, its overhead and a share of the model."""
+    problem = bundle.layout.problem(
+        bundle.manifest.weights, CONTEXT, slots, find_hardware(hardware)
+    )
+    whole = total_cost(problem, [whole_on(step, True) for step in problem.steps]).vram_bytes
+    model = whole - problem.gpu_overhead
+    return [problem.gpu_overhead + int(share * model) for share in shares]
+
+
+def load(bundle, hardware, budgets, slots=1):
+    text = ",".join(f"{size}B" for size in budgets)
+    options = Devices(device="cuda", vram_budget=text, hardware=hardware, reset_gpu_index=True)
+    return devices.load(bundle, CONTEXT, 2, options, slots)
+
+
+def logits_of(model, prompt_tokens=7):
+    tokens = np.random.default_rng(0).integers(3, tiny.VOCABULARY, prompt_tokens + 4).tolist()
+    state, source = model.new_state(), tokens[::-1] if model.encoder else ()
+    logits = [model.begin(state, tokens[:-4], source)]
+    logits += [model.step(state, token) for token in tokens[-4:-1]]
+    return np.array([*logits, model.step(state, tokens[-1], run_dense)])
+
+
+def assert_same_logits(bundle, model, prompt_tokens=7):
+    wanted = logits_of(load_model(bundle, CONTEXT), prompt_tokens)
+    # In the quantised formats, one input that rounds the other way spreads through the layers.
+    tolerance = 0.005 if bundle.manifest.weights == "f16" else 0.1
+    np.testing.assert_allclose(
+        logits_of(model, prompt_tokens), wanted, atol=tolerance * wanted.std()
+    )
+
+
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+@pytest.mark.parametrize("shares", [(0,), (0.08,), (0.3,), (0.6,), (1,), (0.3, 0.3), (0.7, 0.7)])
+def test_every_budget_gives_the_cpus_logits(gpus, prepared, hardware, name, shares):
+    gpus(len(shares))
+    bundle = Bundle(prepared(name).bundle)
+    loaded = load(bundle, hardware, budget(bundle, hardware, *shares))
+    used = loaded.model.backend.workspaces if loaded.placement else []
+    assert len(used) == np.count_nonzero(shares)
+    assert_same_logits(bundle, loaded.model)
+
+
+@pytest.mark.parametrize("weights", ["q8_0", "q4_0"])
+def test_quantised_bundles(gpus, work, tmp_path, hardware, weights):
+    gpus()
+    pipeline.solve(work, weights=weights)
+    pipeline.bundle(work, tmp_path / "b")
+    bundle = Bundle(tmp_path / "b")
+    for share in (0.2, 0.7, 1):
+        assert_same_logits(bundle, load(bundle, hardware, budget(bundle, hardware, share)).model)
+
+
+@pytest.mark.parametrize("name", ["llama-relu", "t5"])
+def test_a_prompt_of_several_chunks_streams_its_cold_weights(
+    gpus, prepared, hardware, monkeypatch, name
+):
+    gpus()
+    bundle, streamed, real = Bundle(prepared(name).bundle), [], Workspace.stream
+    monkeypatch.setattr(Workspace, "stream", lambda *a: streamed.append(1) or real(*a))
+    model = load(bundle, hardware, budget(bundle, hardware, 0.3)).model
+    assert_same_logits(bundle, model, prompt_tokens=200)
+    assert streamed
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_allocations_equal_the_plan_and_stay_within_the_budget(emulate, prepared, hardware, seed):
+    rng, machine = np.random.default_rng(seed), emulate(2**30, 2**30)
+    bundle, slots = Bundle(prepared(list(tiny.CONFIGS)[seed % 5]).bundle), int(rng.integers(1, 4))
+    budgets = budget(bundle, hardware, *rng.uniform(0.1, 1.1, rng.integers(1, 3)), slots=slots)
+    loaded = load(bundle, hardware, budgets, slots)
+    for _ in range(slots):
+        loaded.model.new_state()
+    planned = vram_by_gpu(bundle.layout.problem_of(loaded.placement), loaded.placement.choices)
+    assert {gpu: size + MIB for gpu, size in machine.allocated.items()} == planned
+    for gpu, work in loaded.model.backend.workspaces.items():
+        assert planned[gpu] <= budgets[gpu]
+        # Nor is the plan padded: all but the allowance for alignment and final norms is in use.
+        assert machine.allocated[gpu] - work.gpu.used_bytes < 10 * SLACK + 4096
+
+
+@pytest.mark.parametrize(
+    ("choice", "transfers"), [("whole", 0), ("led by the GPU", 1), ("led by the CPU", 1)]
+)
+def test_decoding_allocates_nothing_and_transfers_once_each_way(emulate, bundle, choice, transfers):
+    machine, opened = emulate(2**30), Bundle(bundle)
+    model = placed(opened, choice)
+    state = model.new_state()
+    model.begin(state, [5])
+    machine.counts.clear()
+    model.step(state, 6)
+    ends = choice != "led by the CPU"  # the token goes up, and the logits come down
+    assert machine.counts["uploads"] == machine.counts["downloads"] == 2 * transfers + ends
+    assert machine.counts["allocations"] == 0
+    assert machine.counts["launches"] <= 2 * 8 + 1
+
+
+def placed(bundle, choice):
+    count, on_gpu = 330 if choice == "whole" else 100, choice != "led by the CPU"
+    choices = [Choice(on_gpu, (Cut(count, count),))] * 2 + [Choice(on_gpu)]
+    planned = {0: scratch_bytes(bundle.architecture, CONTEXT) + 2 * MIB}
+    cpu = CpuBackend(bundle.architecture, CONTEXT, 2)
+    return Model(bundle.weights, HybridBackend(cpu, choices, planned, PROFILES["rtx3060"]))
+
+
+@pytest.mark.parametrize("choice", ["led by the GPU", "led by the CPU"])
+def test_hot_neurons_are_in_flight_while_the_cpu_computes(emulate, bundle, monkeypatch, choice):
+    machine, queued = emulate(2**30), []
+    model = placed(Bundle(bundle), choice)
+    for layer in model.decoder:
+        real = layer.ffn.cold.sparse
+        spy = lambda real=real: queued.append(len(machine.streams[0]._queue)) or real()  # noqa: E731
+        monkeypatch.setattr(layer.ffn.cold, "sparse", spy)
+    logits_of(model)
+    assert len(queued) == 6 and min(queued) >= 2
+
+
+@pytest.mark.parametrize(
+    ("choice", "event", "prompt_tokens"),
+    [
+        ("led by the GPU", "_downloaded", 7),
+        ("led by the CPU", "_downloaded", 7),
+        ("whole", "_uploaded", 200),
+    ],
+)
+def test_a_dropped_wait_is_caught(emulate, bundle, choice, event, prompt_tokens):
+    emulate(2**30)
+    opened = Bundle(bundle)
+    assert_same_logits(opened, placed(opened, choice), prompt_tokens)
+    faulty = placed(opened, choice)
+    getattr(faulty.backend.workspaces[0], event).synchronize = lambda: None
+    with pytest.raises(AssertionError):
+        assert_same_logits(opened, faulty, prompt_tokens)
+
+
+def test_eval_on_a_gpu_agrees_with_the_cpu(gpus, prepared, texts, hardware):
+    gpus()
+    folder = prepared("opt").bundle
+    (size,) = budget(Bundle(folder), hardware, 0.5, slots=2)
+    split = Devices(device="cuda", vram_budget=f"{size}B", hardware=hardware)
+    on_gpu, on_cpu = (
+        pipeline.evaluate(folder, texts[1], tokens=12, devices=where)
+        for where in (split, Devices(device="cpu"))
+    )
+    assert vars(on_gpu) == pytest.approx(vars(on_cpu), rel=0.02, abs=1e-4)
+
+
+def test_bench_reports_the_gpus_share_and_the_waits(gpus, bundle, hardware):
+    gpus()
+    (size,) = budget(Bundle(bundle), hardware, 0.5)
+    where = Devices(device="cuda", vram_budget=f"{size}B", hardware=hardware)
+    job = Job(bundle, random_workload(tiny.VOCABULARY, Lengths(0, 240, 16)), 2, devices=where)
+    sparse = Hotcold(job)
+    sparse.run()
+    facts = sparse.facts()["gpu"]
+    assert 0.1 < facts["planned_activation_share"] < 1
+    assert facts["activation_share"] == pytest.approx(facts["planned_activation_share"], abs=0.1)
+    assert facts["cpu_wait_seconds"] > 0 and facts["gpu_wait_seconds"] >= 0
+    dense = HotcoldDense(Job(bundle, job.workload, 2, devices=where, vram_bytes=sparse.vram_bytes))
+    assert {cut.neurons for c in dense.loaded.placement.choices for cut in c.cuts} == {0, 330}
+
+
+@pytest.fixture
+def solves(monkeypatch):
+    """The VRAM budgets of each solve at run time."""
+    calls, real = [], devices.place
+    monkeypatch.setattr(devices, "place", lambda *a: calls.append(a[2].vram) or real(*a))
+    return calls
+
+
+def test_a_given_budget_is_solved_once_and_cached_outside_the_bundle(
+    emulate, hotcold, bundle, solves
+):
+    emulate(2**32)
+    before = {path: path.read_bytes() for path in bundle.iterdir()}
+    generate = ("generate", bundle, "-p", "a", "-n", 2, "--vram-budget")
+    for options in (("1",), ("1GiB",), ("2",), ("1", "-c", 64), ("1", "--reset-gpu-index")):
+        assert "of Emulated RTX 4090" in hotcold(*generate, *options).err
+    assert solves == [(2**30,), (2**31,), (2**30,), (2**30,)]
+    assert before == {path: path.read_bytes() for path in bundle.iterdir()}
+
+
+def test_the_shipped_placement_is_used_if_it_fits(emulate, bundle, solves):
+    emulate(2**32)
+    assert "Using" in Engine(bundle).notice  # solved with no budget, so the free VRAM is taken
+    assert solves.pop() == (2**32 - 512 * MIB,)
+    pipeline.solve(bundle, vram_budget=1)
+    assert "Using" in Engine(bundle).notice
+    assert not solves
+    emulate(768 * MIB)
+    assert "wholly on the CPU" in Engine(bundle).notice
+    assert solves == [(256 * MIB,)]
+
+
+def test_disabling_the_index_keeps_neurons_off_the_gpu(emulate, bundle, hardware):
+    emulate(2**32)
+    options = Devices(vram_budget=1, hardware=hardware, objective="attention")
+    choices = devices.load(Bundle(bundle), CONTEXT, 1, options).placement.choices
+    assert all(c.dense_on_gpu and not any(cut.gate_rows for cut in c.cuts) for c in choices)
+
+
+def test_without_a_gpu_auto_says_why_and_cuda_fails(hotcold, bundle, monkeypatch):
+    def no_driver(name):
+        raise OSError(name)
+
+    monkeypatch.setattr(driver, "ctypes", type("ctypes", (), {"CDLL": no_driver}))
+    generate = ("generate", bundle, "-p", "a", "-n", 2)
+    result = hotcold(*generate, "--vram-budget", 8, "--disable-gpu-index")
+    assert result.status == 0 and "wholly on the CPU. No NVIDIA driver" in result.err
+    hotcold(*generate, "--device", "cuda").assert_refused("No NVIDIA driver", "Install")
+    hotcold(*generate, "--device", "tpu").assert_refused("auto, cpu or cuda")
+    hotcold(*generate, "--vram-budget", "lots").assert_refused("not a VRAM budget")
+
+
+@pytest.mark.parametrize("taken_since", [False, True])
+def test_running_out_of_memory_names_a_budget_that_works(emulate, bundle, taken_since):
+    machine = emulate(2**32 if taken_since else MIB)
+    machine.allocated[0] = 2**32 - MIB if taken_since else 0
+    with pytest.raises(HotcoldError, match="Out of GPU memory") as caught:
+        Engine(bundle, devices=Devices(vram_budget=8))
+    suggested = str(caught.value).rpartition("--vram-budget ")[2].rstrip(".")
+    assert (
+        Engine(bundle, devices=Devices(vram_budget=suggested)).generate("a", max_tokens=1).token_ids
+    )
+    with pytest.raises(HotcoldError, match="2 VRAM budgets"):
+        Engine(bundle, devices=Devices(vram_budget="1G,1G"))
+
+
+@pytest.mark.parametrize("with_gpu", [False, True])
+def test_a_measured_profile_can_be_solved_with(
+    emulate, hotcold, bundle, tmp_path, monkeypatch, with_gpu
+):
+    emulate(*[2**30] * with_gpu)
+    monkeypatch.setattr(measuring, "SHAPE", (256, 512, 1))
+    profile = hotcold("hardware", "-o", tmp_path / "pc.json").json
+    assert profile["vram_bytes"] == 2**30 * with_gpu
+    assert (
+        hotcold("solve", bundle, "--hardware", tmp_path / "pc.json", "--json").json["hardware"]
+        == profile["name"]
+    )
+    mine = shutil.copy(bundle / "manifest.json", tmp_path / "mine.json")
+    hotcold("hardware", "-o", mine).assert_refused("not a hardware profile")
