@@ -93,7 +93,8 @@ def solve(
     json: options.Json = False,
 ) -> None:
     """Decide what goes in VRAM, for the least time per token."""
-    budgets, formats = vram_budget or [None], weights or []
+    budgets: list[str | None] = [*vram_budget] if vram_budget else [None]
+    formats = weights or []
     if len(budgets) > 1 or len(formats) > 1:
         from ..pipeline.solving import compare
 

@@ -26,7 +26,9 @@ class Activity:
 
     @staticmethod
     def none(neurons: int) -> "Activity":
-        return Activity(*np.zeros((2, neurons), bool), np.zeros(neurons, np.float32))
+        return Activity(
+            np.zeros(neurons, bool), np.zeros(neurons, bool), np.zeros(neurons, np.float32)
+        )
 
 
 class Attention(Protocol):
