@@ -11,11 +11,15 @@ export MODEL DATA VRAM WEIGHTS BUNDLE WORK PROMPT
 
 BIN := .venv/bin
 READY := .venv/.ready
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
-CUDA_EXTRA := $(if $(CUDA),$(if $(filter 11 12,$(CUDA)),cuda12,cuda13),cuda-check)
-# Three equals signs rule out a CPU build, whose version ends in +cpu.
-CUDA_TORCH := $(BIN)/python -m pip install --quiet "$$(sed -n 's/^torch==/torch===/p' constraints.txt)"
+# CUDA 13 has dropped cards under compute capability 7.5, though their driver still reports it.
+OLD_CARD := $(if $(CUDA),$(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader | awk '$$1 < 7.5'))
+EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA))$(OLD_CARD),cuda12,cuda13),cuda-check)
+# With a driver, === rules out a CPU build of torch. The tested torch needs CUDA 13, so CUDA 12
+# takes an earlier one, with the NVRTC that it asks for.
+PINS_cuda13 := s/^torch==/torch===/
+PINS_cuda12 := s/^torch==.*/torch===2.9.1/; /nvrtc/d
+INSTALL := $(BIN)/python -m pip install --quiet --constraint .venv/constraints.txt --editable
 HOTCOLD := $(BIN)/hotcold
 WITH_DATA := $(if $(DATA),--data "$$DATA")
 WITH_BUDGET := $(if $(VRAM),--vram-budget "$$VRAM") $(if $(WEIGHTS),--weights "$$WEIGHTS")
@@ -40,8 +44,8 @@ setup: $(READY) ## Create .venv with the tested versions
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(INSTALL) '.[dev,$(CUDA_EXTRA)]'
-	$(if $(CUDA),$(BIN)/python -c 'import torch; exit(not torch.version.cuda)' || $(CUDA_TORCH))
+	sed '$(PINS_$(EXTRA))' constraints.txt > .venv/constraints.txt
+	$(INSTALL) '.[dev,$(EXTRA)]'
 	touch $@
 
 demo: $(READY) ## Prepare MODEL, run it, and show its quality, speed and placement

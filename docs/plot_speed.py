@@ -17,7 +17,9 @@ def plot(report: dict, output: Path) -> None:
     names = [result["engine"] for result in results]
     speeds = [result[SPEED] for result in results]
     figure, axes = pyplot.subplots(figsize=(7, 2.6), layout="constrained")
-    axes.barh(names, speeds, color=["#d9480f" if name == "hotcold" else "#adb5bd" for name in names])
+    axes.barh(
+        names, speeds, color=["#d9480f" if name == "hotcold" else "#adb5bd" for name in names]
+    )
     for row, result in enumerate(results):
         least, most = result["decode_range"]
         axes.plot([least, most], [row, row], color="#343a40", marker="|")

@@ -1,6 +1,7 @@
 """The float forward pass in torch, with one layer in memory at a time."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 
 import torch
@@ -20,9 +21,11 @@ RunFeedForward = Callable[[int, FeedForward, Tensor], Tensor]
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        with suppress(HotcoldError):  # torch may see a card that it has no kernels for
+            return choose_device("cuda" if torch.cuda.is_available() else "cpu")
+        return torch.device("cpu")
     try:
-        torch.zeros(1, device=name).cpu()
+        torch.ones(1, device=name).exp().cpu()
     except (AssertionError, ImportError, RuntimeError) as error:
         raise HotcoldError(
             f"torch cannot use the device {name!r} ({first_line(error)}). Choose cpu or auto."

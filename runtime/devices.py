@@ -66,7 +66,7 @@ def load(
         return on_cpu("")
     try:
         _check_supported(bundle)
-        cards = driver.find_cards()
+        cards = driver.find_cards([gpu for gpu, size in enumerate(budgets or ()) if size] or None)
     except CudaUnavailable as reason:
         if devices.device == "cuda":
             raise
@@ -76,12 +76,15 @@ def load(
             f"{len(budgets)} VRAM budgets for {len(cards)} GPU. Give at most one for each."
         )
 
-    free = tuple(max(0, card.free_bytes - _DISPLAY_HEADROOM) for card in cards)
+    # A budget includes the reserve, which opening the card has already taken from what is free.
+    profile = hardware or _profile_of(max(cards, key=lambda card: card.total_bytes))
+    spare = (card.free_bytes - _DISPLAY_HEADROOM for card in cards)
+    free = tuple(size + profile.reserve_bytes if size > 0 else 0 for size in spare)
     placement = None if budgets or hardware else _shipped(bundle, context, slots, free, devices)
     if placement is None:
         # Rounded down, so that the display's changing needs do not defeat the cache.
         budgets = budgets or tuple(size - size % (128 * MIB) for size in free)
-        budget = Budget(budgets, None, hardware or _profile_of(cards[0]), context, slots)
+        budget = Budget(budgets, None, profile, context, slots)
         placement = _solved(bundle, budget, devices)
     vram = _vram_needed(bundle, placement)
     if not vram and devices.device == "cuda" and devices.vram_budget is None:

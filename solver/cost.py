@@ -96,7 +96,10 @@ class Cost:
 def step_cost(step: Step, choice: Choice, hardware: Hardware) -> Cost:
     gpu, cpu = hardware.gpu_bytes_per_second, hardware.cpu_bytes_per_second
     vram, ram = (step.vram_bytes, 0) if choice.dense_on_gpu else (0, step.ram_bytes)
-    seconds = hardware.layer_seconds + step.read_bytes / (gpu if choice.dense_on_gpu else cpu)
+    if choice.dense_on_gpu:
+        seconds = hardware.gpu_layer_seconds + step.read_bytes / gpu
+    else:
+        seconds = hardware.layer_seconds + step.read_bytes / cpu
     uses_other_device = False
     for segment, cut in zip(step.segments, choice.cuts, strict=True):
         gpu_rows = cut.gate_rows + cut.neurons * segment.other_rows

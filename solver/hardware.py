@@ -19,7 +19,8 @@ class Hardware(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     transfer_bytes_per_second: Rate = 10e9  # from RAM to the GPU
     cpu_multiplies_per_second: Rate = 500e9  # on a prompt
     sync_seconds: Seconds = 30e-6  # sending a hidden state to the other device and back
-    layer_seconds: Seconds = 30e-6  # norms, launches and the like, on either device
+    layer_seconds: Seconds = 30e-6  # a layer's fixed costs on the CPU
+    gpu_layer_seconds: Seconds = 30e-6  # and on a GPU: its launches
     reserve_bytes: Bytes = 300 * MIB  # the CUDA context
 
 
@@ -29,6 +30,7 @@ def _from_peaks(name: str, vram_gib: int, gpu_gb_per_s: float, ram_gb_per_s: flo
         vram_bytes=vram_gib * GIB,
         gpu_bytes_per_second=0.8 * gpu_gb_per_s * 1e9,
         cpu_bytes_per_second=0.7 * ram_gb_per_s * 1e9,
+        reserve_bytes=(450 if vram_gib > 16 else 300) * MIB,  # a larger card has a larger context
     )
 
 

@@ -89,6 +89,9 @@ def _run(
 
     ilp.solve(pulp.HiGHS(msg=False, timeLimit=time_limit, gapRel=gap, presolve="off"))
     if ilp.sol_status not in (pulp.LpSolutionOptimal, pulp.LpSolutionIntegerFeasible):
-        raise DoesNotFit
+        if ilp.status == pulp.LpStatusInfeasible or program.ram is not None:
+            raise DoesNotFit
+        # Out of time with nothing found. Taking the least VRAM always fits.
+        return [min(menu, key=lambda entry: entry.cost.vram_bytes) for menu in menus], False
     entries = [max(step, key=lambda pair: pair[0].value())[1] for step in steps]
     return entries, ilp.sol_status == pulp.LpSolutionOptimal

@@ -81,10 +81,13 @@ def _solve_for(
         handover = 0 if objective == "powerinfer" else handover_seconds(problem.hardware)
         return pick(Program(menus, vram, ram, handover * _MICROSECONDS), gap, time_limit)
 
-    # Solve as for one large GPU; then give each its run of steps and solve within those.
-    first = min(room)
-    pooled = pick_with([first] * len(problem.steps), {first: sum(room.values())})
-    return pooled if len(room) == 1 else pick_with(_runs(problem, pooled.choices, room), room)
+    largest = max(room, key=room.__getitem__)
+    on_largest = [largest] * len(problem.steps)
+    pooled = pick_with(on_largest, {largest: sum(room.values())})
+    if total_cost(problem, pooled.choices).vram_bytes <= vram_budgets[largest]:
+        return pooled
+    # That was as if the GPUs were one. Now give each its run of steps, and solve within those.
+    return pick_with(_runs(problem, pooled.choices, room), room)
 
 
 def _runs(problem: Problem, choices: list[Choice], room: dict[int, int]) -> list[int]:

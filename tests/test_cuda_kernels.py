@@ -220,4 +220,5 @@ def test_the_double_has_cupys_signatures():
         pairs.append((attrgetter(path)(machine.cupy), attrgetter(path)(cupy)))
     for double, real in pairs:
         assert parameters(double) == parameters(real)[: len(parameters(double))], real
+    assert isinstance(cupy.cuda.Stream.done, property)
     assert issubclass(cupy.cuda.memory.OutOfMemoryError, MemoryError)

@@ -1,5 +1,6 @@
 """Whole models on the hybrid backend: the same logits as the CPU's, inside the planned memory."""
 
+import os
 import shutil
 
 import numpy as np
@@ -69,7 +70,7 @@ def assert_same_logits(bundle, model, prompt_tokens=7):
 
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
-@pytest.mark.parametrize("shares", [(0,), (0.08,), (0.3,), (0.6,), (1,), (0.3, 0.3), (0.7, 0.7)])
+@pytest.mark.parametrize("shares", [(0,), (0.08,), (0.3,), (0.6,), (1,), (0.3, 0.3), (0.55, 0.55)])
 def test_every_budget_gives_the_cpus_logits(gpus, prepared, hardware, name, shares):
     gpus(len(shares))
     bundle = Bundle(prepared(name).bundle)
@@ -115,6 +116,16 @@ def test_allocations_equal_the_plan_and_stay_within_the_budget(emulate, prepared
         assert planned[gpu] <= budgets[gpu]
         # Nor is the plan padded: all but the allowance for alignment and final norms is in use.
         assert machine.allocated[gpu] - work.gpu.used_bytes < 10 * SLACK + 4096
+
+
+@pytest.mark.skipif(not os.environ.get("HOTCOLD_TEST_GPU"), reason="needs a real GPU")
+def test_the_driver_sees_no_more_than_the_planned_memory(prepared, hardware):
+    bundle, before = Bundle(prepared("opt").bundle), driver.find_cards([0])[0].free_bytes
+    (size,) = budget(bundle, hardware, 1)
+    model = load(bundle, hardware, [size]).model
+    logits_of(model)
+    # The driver hands out memory in steps of 2 MiB, and loads each kernel on first use.
+    assert before - driver.find_cards([0])[0].free_bytes <= size + 16 * MIB
 
 
 @pytest.mark.parametrize(
@@ -221,13 +232,13 @@ def test_a_given_budget_is_solved_once_and_cached_outside_the_bundle(
 def test_the_shipped_placement_is_used_if_it_fits(emulate, bundle, solves):
     emulate(2**32)
     assert "Using" in Engine(bundle).notice  # solved with no budget, so the free VRAM is taken
-    assert solves.pop() == (2**32 - 512 * MIB,)
+    assert solves.pop() == (2**32 - 128 * MIB,)  # 512 for the display; the reserve is taken
     pipeline.solve(bundle, vram_budget=1)
     assert "Using" in Engine(bundle).notice
     assert not solves
-    emulate(768 * MIB)
+    emulate(512 * MIB)
     assert "wholly on the CPU" in Engine(bundle).notice
-    assert solves == [(256 * MIB,)]
+    assert solves == [(0,)]
 
 
 def test_disabling_the_index_keeps_neurons_off_the_gpu(emulate, bundle, hardware):

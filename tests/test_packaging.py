@@ -87,3 +87,23 @@ def test_make_passes_text_as_text(tmp_path):
     listed = run(*make, "help", **options)
     for target in ("demo", "trace", "train", "solve", "bundle", "prepare", "run", "eval", "test"):
         assert f"make {target} " in listed
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+@pytest.mark.parametrize(
+    ("driver", "capability", "extra"),
+    [
+        ("", "", "cuda-check"),
+        ("13.0", "8.9", "cuda13"),
+        ("12.4", "8.6", "cuda12"),
+        ("13.0", "6.1", "cuda12"),
+    ],
+)
+def test_make_installs_the_extra_for_the_driver_and_card(tmp_path, driver, capability, extra):
+    script = f'if [ "$1" ]; then echo {capability}; else echo "| CUDA Version: {driver} |"; fi'
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    environment = {"PATH": os.pathsep.join([str(tmp_path), os.environ["PATH"]])}
+    commands = run("make", "--dry-run", "--always-make", "setup", cwd=ROOT, env=environment)
+    assert f"'.[dev,{extra}]'" in commands
+    assert ("torch===" in commands) == bool(driver)

@@ -112,6 +112,19 @@ def test_several_gpus_take_runs_of_layers_within_their_own_budgets(seed):
     assert total_cost(problem, choices).seconds < alone.seconds
 
 
+def test_a_second_gpu_is_left_alone_when_one_is_enough():
+    problem, whole, _ = random_problem(0, layers=4, neurons=3000, row_bytes=2304)
+    choices = solve(problem, [whole.vram_bytes // 2, whole.vram_bytes], gap=0).choices
+    assert list(vram_by_gpu(problem, choices)) == [1]
+
+
+def test_a_time_out_with_no_solution_is_not_taken_for_a_misfit():
+    problem, whole, _ = random_problem(0, layers=3, neurons=1000, row_bytes=2304)
+    solution = solve(problem, [whole.vram_bytes // 2], time_limit=1e-9)
+    assert not solution.optimal
+    assert total_cost(problem, solution.choices).vram_bytes <= whole.vram_bytes // 2
+
+
 def test_running_out_of_time_is_never_called_optimal(monkeypatch):
     real = pulp.LpProblem.solve
 
@@ -135,7 +148,7 @@ def test_a_split_layer_costs_its_slower_side_and_a_synchronisation():
         gpu_bytes_per_second=1000,
         cpu_bytes_per_second=100,
         sync_seconds=0.5,
-        layer_seconds=0,
+        gpu_layer_seconds=0,
     )
     step = Step("layer", 70, 60, 50, (Segment(np.ones(4), np.ones(4), row_bytes=10, other_rows=2),))
     cost = step_cost(step, Choice(True, (Cut(3, 3),)), hardware)

@@ -92,5 +92,10 @@ class HotcoldDense(Hotcold):
 
     def __init__(self, job: Job) -> None:
         budget = ",".join(f"{size}B" for size in job.vram_bytes or [0])
-        devices = replace(job.devices, device="auto", vram_budget=budget, objective="layers")
+        devices = replace(
+            job.devices,
+            device="cuda" if job.vram_bytes else "cpu",
+            vram_budget=budget,
+            objective="layers",
+        )
         super().__init__(replace(job, devices=devices))

@@ -1,5 +1,6 @@
 """Measures the rates in a hardware profile, with the runtime's own blocks on random weights."""
 
+import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -21,10 +22,11 @@ from ...runtime.planning import find_hardware
 from ...runtime.progress import notify
 from ...runtime.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
 from ...solver.cost import Choice, Cut
-from ...solver.hardware import DEFAULT_PROFILE, PROFILES, Hardware
+from ...solver.hardware import DEFAULT_PROFILE, MIB, PROFILES, Hardware
 
 SHAPE = (4096, 14336, 6)  # width, neurons and layers: 600 MB, far more than any cache
 _REPEATS = 9
+_LAZY_BYTES = 32 * MIB  # for what the driver loads only on first use
 
 
 def check_output(path: Path | None) -> None:
@@ -43,6 +45,7 @@ def measure_machine(threads: int | None) -> Hardware:
         sum(ffn.dense_bytes for ffn in ffns),
         CpuBackend(_model(width, neurons), CHUNK, threads),
     )
+    small = CpuBackend(_model(64, 64), CHUNK, threads)
     profile = replace(
         PROFILES[DEFAULT_PROFILE],
         name=f"measured CPU, with {DEFAULT_PROFILE} figures for the GPU",
@@ -53,16 +56,17 @@ def measure_machine(threads: int | None) -> Hardware:
         * neurons
         * 48
         / _seconds(_runner(cpu, ffns[:1], width, 48)),
-        layer_seconds=_empty_layer_seconds(threads),
+        layer_seconds=_empty_layer_seconds(small),
     )
     try:
-        card = driver.find_cards()[0]
+        in_use = _vram_in_use()
+        card = driver.find_cards([0])[0]
+        context_bytes = _vram_in_use() - in_use
     except driver.CudaUnavailable as reason:
         notify(f"The GPU's figures are {DEFAULT_PROFILE}'s, not measured. {reason}")
         return profile
 
-    planned = size + scratch_bytes(cpu.architecture, CHUNK) + layers * (4 * width + SLACK)
-    hybrid = HybridBackend(cpu, [Choice(True, (Cut(neurons, neurons),))], {0: planned}, profile)
+    hybrid = _all_on_gpu(cpu, size + layers * (4 * width + SLACK), profile)
     work, hidden, gate = hybrid.workspaces[0], np.ones((1, width), np.float32), ffns[0].gate
     rows = min(neurons, work.streamed_rows(gate))
 
@@ -79,10 +83,27 @@ def measure_machine(threads: int | None) -> Hardware:
         profile,
         name=f"measured {card.name}",
         vram_bytes=card.total_bytes,
+        reserve_bytes=context_bytes + _LAZY_BYTES if context_bytes > 0 else profile.reserve_bytes,
+        gpu_layer_seconds=_empty_layer_seconds(_all_on_gpu(small, _LAZY_BYTES, profile)),
         gpu_bytes_per_second=size / _seconds(_runner(hybrid, ffns, width, 1)),
         transfer_bytes_per_second=rows * gate.matrix.row_bytes / _seconds(transfer),
         sync_seconds=_seconds(round_trip, repeats=101),
     )
+
+
+def _vram_in_use() -> int:
+    """On all cards, asked from outside so that no context is made. Zero if that fails."""
+    command = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    try:
+        return MIB * sum(map(int, subprocess.check_output(command, timeout=20).split()))
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return 0
+
+
+def _all_on_gpu(cpu: CpuBackend, weight_bytes: int, hardware: Hardware) -> HybridBackend:
+    model = cpu.architecture
+    choice = Choice(True, (Cut(model.neurons, model.neurons),))
+    return HybridBackend(cpu, [choice], {0: weight_bytes + scratch_bytes(model, CHUNK)}, hardware)
 
 
 def _seconds(action: Callable[[], None], repeats: int = _REPEATS) -> float:
@@ -139,19 +160,17 @@ def _runner(
     return run
 
 
-def _empty_layer_seconds(threads: int) -> float:
+def _empty_layer_seconds(backend: Backend, layers: int = 16) -> float:
     """A layer so small that only its fixed costs show."""
-    backend, ffn = CpuBackend(_model(64, 64), CHUNK, threads), _random_ffn(64, 64)
+    site, ffn = backend.site(0), _random_ffn(64, 64)
     weights = AttentionWeights(ffn.norm, _random_linear(192, 64), _random_linear(64, 64))
-    attention, block, cache = (
-        backend.attention(weights),
-        backend.feed_forward(ffn),
-        backend.new_cache(),
-    )
+    attention, block, cache = site.attention(weights), site.feed_forward(ffn), site.new_cache()
 
-    def layer() -> None:
+    def token() -> None:
         backend.load(np.ones((1, 64)), 0)
-        attention.extend(cache)
-        block.dense()
+        for _ in range(layers):
+            attention.extend(cache)
+            block.dense()
+        backend.synchronize()
 
-    return _seconds(layer, repeats=1001)
+    return _seconds(token, repeats=21) / layers

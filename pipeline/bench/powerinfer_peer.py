@@ -14,6 +14,8 @@ _TIMES = re.compile(r"(prompt eval|eval) time = *([\d.]+) ms / *(\d+)")
 
 class PowerInfer:
     def __init__(self, job: Job) -> None:
+        if job.vram_bytes:
+            raise HotcoldError("PowerInfer is compared on the CPU only. Give --device cpu.")
         self.job, self.features = job, list[str]()
 
     def run(self) -> dict[str, Timing]:

@@ -156,24 +156,29 @@ def _peer_file(folder: Path, bundle: Bundle, engine: str) -> Path | None:
 def _take_turns(
     jobs: dict[str, Job], workload: Workload, rounds: int, threads: int
 ) -> tuple[list[dict[str, Any]], float]:
-    timings: dict[str, list[dict[str, Timing]]] = {name: [] for name in jobs}
-    workers, bandwidth, rates = [Worker(name) for name in jobs], Bandwidth(threads), []
-    with ExitStack() as stack, progress("Measuring", (rounds + 2) * len(jobs)) as advance:
-        for worker in workers:
-            stack.enter_context(worker.process)
-            # Later engines get the VRAM that the first has taken, so that all have the same.
-            vram = workers[0].vram_bytes
-            worker.start(replace(jobs[worker.name], vram_bytes=vram))
-            worker.run()  # to warm up
-            advance(1)
-        for _ in range(rounds):
-            for worker in workers:
-                time.sleep(_SETTLE_SECONDS)
-                timings[worker.name].append(worker.run())
-                advance(1)
-            time.sleep(_SETTLE_SECONDS)
-            rates.append(bandwidth.measure())
-        results = [_summarize(w.name, timings[w.name], workload, w.facts()) for w in workers]
+    bandwidth, rates, results = Bandwidth(threads), list[float](), []
+    vram: tuple[int, ...] | None = None
+    waiting = list(jobs)
+    with progress("Measuring", (rounds + 1) * len(jobs)) as advance:
+        while waiting:
+            with ExitStack() as stack:
+                timings: dict[Worker, list[dict[str, Timing]]] = {}
+                # On a GPU each engine needs the whole budget, so they cannot be loaded together.
+                while waiting and not (vram and timings):
+                    worker = Worker(waiting.pop(0))
+                    stack.enter_context(worker.process)
+                    taken = worker.start(replace(jobs[worker.name], vram_bytes=vram))
+                    vram, timings[worker] = vram or taken, []
+                    worker.run()  # to warm up
+                    advance(1)
+                for _ in range(rounds):
+                    for worker, own in timings.items():
+                        time.sleep(_SETTLE_SECONDS)
+                        own.append(worker.run())
+                        advance(1)
+                    time.sleep(_SETTLE_SECONDS)
+                    rates.append(bandwidth.measure())
+                results += [_summarize(w.name, t, workload, w.facts()) for w, t in timings.items()]
     return results, median(rates)
 
 

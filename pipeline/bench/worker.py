@@ -72,11 +72,11 @@ def _peak_bytes() -> int:
 class Worker:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.vram_bytes: tuple[int, ...] | None = None
         self.process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
-    def start(self, job: Job) -> None:
-        self.vram_bytes = self._call(_start, self.name, job)
+    def start(self, job: Job) -> tuple[int, ...] | None:
+        """Returns the VRAM budgets that it has taken, if any."""
+        return self._call(_start, self.name, job)
 
     def run(self) -> Any:
         return self._call(_run)

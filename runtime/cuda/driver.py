@@ -1,13 +1,19 @@
 """Finding CuPy and the GPUs, or the reason why they cannot be used."""
 
 import ctypes
+import gc
 import sys
+from collections.abc import Container
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 from ..errors import HotcoldError, first_line
 from .source import signatures, source
+
+_WHICH_EXTRA = (
+    "Install hotcold's cuda13 extra, or cuda12 for a CUDA 12 driver, a GTX 10-series or a Volta."
+)
 
 
 class CudaUnavailable(HotcoldError):
@@ -32,8 +38,7 @@ def load() -> Any:
         import cupyx
     except ImportError as error:
         raise CudaUnavailable(
-            f"CuPy cannot be imported ({first_line(error)}). Install hotcold's cuda12 or cuda13 "
-            "extra, to match the CUDA version that nvidia-smi shows."
+            f"CuPy cannot be imported ({first_line(error)}). {_WHICH_EXTRA}"
         ) from None
     return SimpleNamespace(cupy=cupy, cupyx=cupyx)
 
@@ -44,20 +49,31 @@ def compile_kernels(cupy: Any) -> dict[str, Any]:
     return {name: module.get_function(name) for name in signatures()}
 
 
-def find_cards() -> list[Card]:
-    cupy, cards = load().cupy, []
+def find_cards(wanted: Container[int] | None = None) -> list[Card]:
+    """Opening a card takes memory on it, so one that is not `wanted` is listed as empty."""
+    cupy, cards, failure = load().cupy, [], "the driver lists no GPU"
+    gc.collect()  # an earlier engine may still hold its memory
     try:
-        for index in range(cupy.cuda.runtime.getDeviceCount()):
-            cupy.cuda.Device(index).use()
-            compile_kernels(cupy)
-            cupy.get_default_memory_pool().free_all_blocks()  # an earlier engine's, perhaps
-            name = cupy.cuda.runtime.getDeviceProperties(index)["name"].decode()
-            cards.append(Card(name, *cupy.cuda.runtime.memGetInfo()))
+        count = cupy.cuda.runtime.getDeviceCount()
     except Exception as error:  # CuPy's driver, runtime and compiler errors share no base class
-        raise CudaUnavailable(
-            f"CUDA does not work ({first_line(error)}). It needs a GTX 10-series card or newer, "
-            "and the cuda12 or cuda13 extra that matches the CUDA version in nvidia-smi."
-        ) from None
-    if not cards:
-        raise CudaUnavailable("The driver lists no GPU. Check CUDA_VISIBLE_DEVICES.")
+        count, failure = 0, first_line(error)
+    for index in range(count):
+        cards.append(Card("", 0, 0))
+        try:
+            if wanted is None or index in wanted:
+                cards[index] = _open(cupy, index)
+        except Exception as error:  # one old or busy card must not rule out the others
+            failure = first_line(error)
+    if not any(card.total_bytes for card in cards):
+        full = "memory" in failure.lower()
+        remedy = "Close other programs that use the GPU." if full else _WHICH_EXTRA
+        raise CudaUnavailable(f"CUDA does not work ({failure}). {remedy}")
     return cards
+
+
+def _open(cupy: Any, index: int) -> Card:
+    cupy.cuda.Device(index).use()
+    compile_kernels(cupy)
+    cupy.get_default_memory_pool().free_all_blocks()
+    name = cupy.cuda.runtime.getDeviceProperties(index)["name"].decode()
+    return Card(name, *cupy.cuda.runtime.memGetInfo())

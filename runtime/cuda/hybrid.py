@@ -84,31 +84,29 @@ class _Site:
     def attention(self, weights: AttentionWeights) -> Attention:
         if self.work:
             return _Attention(self.backend, blocks.GpuAttention(self.work, weights))
-        return _on_cpu(self.backend, self.backend.cpu.attention(weights))
+        return _Fetching(self.backend, self.backend.cpu.attention(weights))
 
     def feed_forward(self, weights: FeedForwardWeights) -> FeedForward:
         if self.choice.uses_gpu:
             return _FeedForward(self.backend, weights, self.choice)
-        return _on_cpu(self.backend, self.backend.cpu.feed_forward(weights))
+        return _Fetching(self.backend, self.backend.cpu.feed_forward(weights))
 
     def head(self, norm: Norm, matrix: Matrix) -> Head:
         if self.work:
             return _Head(self.backend, blocks.GpuHead(self.work, norm, matrix))
-        return _on_cpu(self.backend, self.backend.cpu.head(norm, matrix))
+        return _Fetching(self.backend, self.backend.cpu.head(norm, matrix))
 
 
-def _on_cpu(backend: HybridBackend, block: Any) -> Any:
-    """The CPU's block, fetching the hidden states before each of its operations."""
+@dataclass
+class _Fetching:
+    """A CPU block that fetches the hidden states before each of its operations."""
 
-    class Fetching:
-        def __getattr__(self, name: str) -> Any:
-            def operation(*arguments: Any) -> Any:
-                backend.move_to(None)
-                return getattr(block, name)(*arguments)
+    backend: HybridBackend
+    block: Any
 
-            return operation
-
-    return Fetching()
+    def __getattr__(self, name: str) -> Any:
+        self.backend.move_to(None)
+        return getattr(self.block, name)
 
 
 @dataclass
@@ -213,11 +211,9 @@ class _FeedForward:
         cpu.load(cpu.read() + backend.as_rows(self._wait_for_download()), backend.start)
 
     def _compute_cold(self, sparse: bool) -> None:
-        run, waits, gpu = (
-            self.cold.sparse if sparse else self.cold.dense,
-            self.backend.waits,
-            self.work.gpu,
-        )
+        run = self.cold.sparse if sparse else self.cold.dense
+        waits, gpu = self.backend.waits, self.work.gpu
+        self.work.flush()
         if waits is None:
             return run()
         # The second event passes right behind the first unless the GPU has run out of work.

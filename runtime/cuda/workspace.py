@@ -87,6 +87,10 @@ class Workspace:
         self.packet.span(first, tokens).get(stream=stream, out=incoming, blocking=False)
         stream.record(self._downloaded)
 
+    def flush(self) -> None:
+        """Windows holds launches back until something asks about them."""
+        _ = self.gpu.stream.done
+
     def finish_download(self) -> Packet:
         """Waits for the download only, not for what was launched after it."""
         self._downloaded.synchronize()

@@ -133,18 +133,18 @@ template <class... Parameters> auto indices(void (*)(Parameters...)) {
 
 inline void __syncthreads() { fibers::pause_at(fibers::AT_BARRIER); }
 
-inline float __shfl_sync(unsigned, float value, int lane) {
+template <class T> T __shfl_sync(unsigned, T value, int lane) {
     fibers::offered[threadIdx.x % 32] = same_bits<unsigned>(value);
     fibers::pause_at(fibers::AT_SHUFFLE);
-    return same_bits<float>(fibers::published[lane]);
+    return same_bits<T>(fibers::published[lane]);
 }
 
-inline float __shfl_xor_sync(unsigned mask, float value, int distance) {
+template <class T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
     return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
 }
 
 inline unsigned __ballot_sync(unsigned mask, bool vote) {
-    __shfl_sync(mask, vote, 0);
+    __shfl_sync(mask, (int)vote, 0);
     unsigned votes = 0;
     for (int lane = 0; lane < 32; lane++) votes |= (unsigned)(fibers::published[lane] != 0) << lane;
     return votes;

@@ -94,6 +94,10 @@ class Stream:
         self._device, self._queue, self._done = self.machine.current, deque(), 0
         self.machine.streams.append(self)
 
+    @property
+    def done(self):
+        return not self._queue
+
     def record(self, event=None):
         assert self._device == self.machine.current
         self._queue.append(lambda: setattr(event, "time", time.perf_counter()))

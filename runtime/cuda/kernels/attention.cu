@@ -26,7 +26,8 @@ struct Heads {
         for (int i = threadIdx.x; i < 2 * size; i += THREADS) {
             int index = kv_head + i / size * kv_heads;
             float value = at(heads + index, i % size);
-            cached(index, position)[i % size] = to_half(fabsf(value) > 65504 ? copysignf(65504, value) : value);
+            cached(index, position)[i % size] =
+                to_half(fabsf(value) > 65504 ? copysignf(65504, value) : value);
         }
     }
 };
@@ -38,7 +39,7 @@ KERNEL void store_heads(const float* qkv, const float* rotary, u16* cache, int h
     all.store(blockIdx.x);
 }
 
-// The grid is (heads, tokens). Each warp keeps a running softmax over every eighth position.
+// The grid is (heads, tokens). Each warp keeps a running softmax over its share of positions.
 // With `store`, for one token, the heads that share a KV head each write the same values first.
 KERNEL void attend(const float* qkv, const float* rotary, u16* cache, int heads, int kv_heads,
                    int size, int context, const float* start, int store, int visible, float scale,
@@ -55,22 +56,28 @@ KERNEL void attend(const float* qkv, const float* rotary, u16* cache, int heads,
     for (int k = 0; k < PER_LANE; k++)
         query[k] = k * WARP + lane() < size ? all.at(head, k * WARP + lane()) * scale : 0.0f;
 
-    for (int where = warp(); where < (visible == CAUSAL ? all.position + 1 : visible); where += WARPS) {
-        const u16* key = all.cached(kv_head, where) + lane();
-        const u16* value = all.cached(kv_heads + kv_head, where) + lane();
-        float score = 0;
+    int length = visible == CAUSAL ? all.position + 1 : visible;
+    for (int first = warp() * IN_FLIGHT; first < length; first += WARPS * IN_FLIGHT) {
+        float scores[IN_FLIGHT] = {}, values[IN_FLIGHT][PER_LANE] = {};
 #pragma unroll
-        for (int k = 0; k < PER_LANE; k++)
-            if (k * WARP + lane() < size) score += query[k] * from_half(key[k * WARP]);
-        int distance = min(max(where - all.position, -reach), reach);
-        score = warp_sum(score) + bias_at(position_bias, head * (2 * reach + 1) + reach + distance);
-
-        float new_top = fmaxf(top, score), fade = expf(top - new_top), share = expf(score - new_top);
-        top = new_top;
-        total = total * fade + share;
+        for (int i = 0; i < IN_FLIGHT * PER_LANE; i++) {
+            int row = i / PER_LANE, k = i % PER_LANE, column = k * WARP + lane();
+            if (first + row >= length || column >= size) continue;
+            scores[row] += query[k] * from_half(all.cached(kv_head, first + row)[column]);
+            values[row][k] = from_half(all.cached(kv_heads + kv_head, first + row)[column]);
+        }
 #pragma unroll
-        for (int k = 0; k < PER_LANE; k++)
-            if (k * WARP + lane() < size) mix[k] = mix[k] * fade + share * from_half(value[k * WARP]);
+        for (int row = 0; row < IN_FLIGHT; row++) {
+            if (first + row >= length) continue;
+            int distance = min(max(first + row - all.position, -reach), reach);
+            float bias = bias_at(position_bias, head * (2 * reach + 1) + reach + distance);
+            float score = warp_sum(scores[row]) + bias, new_top = fmaxf(top, score);
+            float fade = expf(top - new_top), share = expf(score - new_top);
+            top = new_top;
+            total = total * fade + share;
+#pragma unroll
+            for (int k = 0; k < PER_LANE; k++) mix[k] = mix[k] * fade + share * values[row][k];
+        }
     }
 
 #pragma unroll

@@ -8,6 +8,7 @@ typedef unsigned short u16;
 typedef unsigned int u32;
 
 constexpr int WARP = 32, WARPS = 8, THREADS = WARP * WARPS, BLOCK = 32;
+constexpr int IN_FLIGHT = 4;  // rows that a warp loads before it uses any, to hide the latency
 constexpr u32 ALL_LANES = 0xffffffffu;
 
 enum Format { F16, Q8_0, Q4_0 };
@@ -80,7 +81,8 @@ struct Matrix {
     }
 };
 
-// Weight `index` of a word, unscaled. For Q4_0, indices 0 to 3 are its low nibbles, 4 to 7 its high.
+// Weight `index` of a word, unscaled. For Q4_0, indices 0 to 3 are its low nibbles, 4 to 7 its
+// high.
 INLINE float level(int format, u32 word, int index) {
     if (format == F16) return from_half((u16)(word >> 16 * index));
     if (format == Q8_0) return (float)(signed char)(word >> 8 * index);
@@ -100,12 +102,21 @@ struct Input {
         return (values[i] - mean) * factor * gain[i] + bias_at(bias, i);
     }
 
-    // The step of a block's 8-bit rounding. Compared as integers, so that a NaN is not lost.
-    INLINE float step(int block) const {
+    // Rounds values 4 * quad to 4 * quad + 3 to 8 bits, and returns their block's step. The whole
+    // warp calls this, on neighbouring quads. Sizes compare as integers, so that a NaN is not lost.
+    INLINE float round_four(int quad, float* levels) const {
         int largest = 1 << 27;
-        for (int i = 0; i < BLOCK; i++)
-            largest = max(largest, __float_as_int((*this)[block * BLOCK + i]) & 0x7fffffff);
-        return __int_as_float(largest) / 127;
+#pragma unroll
+        for (int k = 0; k < 4; k++) {
+            levels[k] = (*this)[4 * quad + k];
+            largest = max(largest, __float_as_int(levels[k]) & 0x7fffffff);
+        }
+        for (int distance = 4; distance; distance /= 2)
+            largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
+        float step = __int_as_float(largest) / 127;
+#pragma unroll
+        for (int k = 0; k < 4; k++) levels[k] = rintf(levels[k] / step);
+        return step;
     }
 };
 

@@ -7,12 +7,15 @@ INLINE void stage_input(const Input& input, int format) {
         for (int i = threadIdx.x; i < blocks * BLOCK; i += THREADS)
             ((float*)dynamic_shared)[i] = input[i];
     } else {
-        signed char* levels = (signed char*)dynamic_shared;
-        float* steps = (float*)(levels + blocks * BLOCK);
-        for (int block = threadIdx.x; block < blocks; block += THREADS) {
-            float step = steps[block] = input.step(block);
-            for (int i = block * BLOCK; i < (block + 1) * BLOCK; i++)
-                levels[i] = (signed char)(int)rintf(input[i] / step);
+        u32* words = (u32*)dynamic_shared;
+        for (int quad = threadIdx.x; quad - lane() < 8 * blocks; quad += THREADS) {
+            float levels[4], step = input.round_four(quad, levels);
+            if (quad >= 8 * blocks) continue;
+            u32 word = 0;
+#pragma unroll
+            for (int k = 0; k < 4; k++) word |= (u32)((int)levels[k] & 255) << 8 * k;
+            words[quad] = word;
+            if (quad % 8 == 0) ((float*)words)[8 * blocks + quad / 8] = step;
         }
     }
     __syncthreads();
@@ -23,7 +26,9 @@ INLINE int dot_words(uint4 a, uint4 b, int sum) {
 }
 
 // Moved to the top of its byte with the sign bit flipped, a nibble n is the byte 16 * (n - 8).
-INLINE u32 signed_nibbles(u32 word, int shift) { return (word << shift & 0xf0f0f0f0u) ^ 0x80808080u; }
+INLINE u32 signed_nibbles(u32 word, int shift) {
+    return (word << shift & 0xf0f0f0f0u) ^ 0x80808080u;
+}
 
 INLINE uint4 signed_nibbles(uint4 p, int shift) {
     return make_uint4(signed_nibbles(p.x, shift), signed_nibbles(p.y, shift),
@@ -45,9 +50,11 @@ INLINE float dot_row_as(const Matrix& matrix, int row) {
             u32 words[] = {piece.x, piece.y, piece.z, piece.w};
             u32 x[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
 #pragma unroll
-            for (int k = 0; k < 8; k++) total += level(F16, words[k / 2], k % 2) * __int_as_float(x[k]);
+            for (int k = 0; k < 8; k++)
+                total += level(F16, words[k / 2], k % 2) * __int_as_float(x[k]);
         } else if (FORMAT == Q8_0) {
-            total += dot_words(piece, dynamic_shared[i], 0) * matrix.scale(row, block) * steps[block];
+            total +=
+                dot_words(piece, dynamic_shared[i], 0) * matrix.scale(row, block) * steps[block];
         } else {
             int sum = dot_words(signed_nibbles(piece, 4), dynamic_shared[2 * i], 0);
             sum = dot_words(signed_nibbles(piece, 0), dynamic_shared[2 * i + 1], sum);
@@ -88,8 +95,10 @@ KERNEL void fire(const float* values, int width, int preparation, const float* g
         float value = 0;
         if (!scores || scores[row] > 0) {
             value = activate(activation, dot_row(gate, row) + bias_at(gate_bias, row));
-            if (thresholds && fabsf(value) <= thresholds[row]) value = 0;
-            else if (up_payload) value *= dot_row(up, row) + bias_at(up_bias, row);
+            if (thresholds && fabsf(value) <= thresholds[row])
+                value = 0;
+            else if (up_payload)
+                value *= dot_row(up, row) + bias_at(up_bias, row);
         }
         if (lane() == 0) output[row] = value;
     }
@@ -110,23 +119,36 @@ INLINE void add_rows_as(const Matrix& matrix, int width, const float* factors, i
         int own = first + lane() * stride;
         float own_factor = own < count ? factors[own] : 0.0f;
         u32 wanted = __ballot_sync(ALL_LANES, own < count && !(skip_zeros && own_factor == 0));
-        for (; wanted; wanted &= wanted - 1) {
-            int source = __ffs(wanted) - 1, row = first + source * stride;
-            float factor = __shfl_sync(ALL_LANES, own_factor, source);
-            if (!inside) continue;
-            uint4 loaded = matrix.pieces(row)[piece];
-            u32 words[] = {loaded.x, loaded.y, loaded.z, loaded.w};
-            factor *= matrix.scale(row, piece * WEIGHTS / BLOCK);
+        while (wanted) {
+            uint4 loaded[IN_FLIGHT] = {};
+            float scaled[IN_FLIGHT] = {};
 #pragma unroll
-            for (int k = 0; k < WEIGHTS; k++)
-                totals[k] += factor * level(FORMAT, words[k / PER_WORD % 4], k % PER_WORD + k / 16 * 4);
+            for (int i = 0; i < IN_FLIGHT; i++) {
+                int source = wanted ? __ffs(wanted) - 1 : 0, row = first + source * stride;
+                float factor = __shfl_sync(ALL_LANES, own_factor, source);
+                if (wanted && inside) {
+                    loaded[i] = matrix.pieces(row)[piece];
+                    scaled[i] = factor * matrix.scale(row, piece * WEIGHTS / BLOCK);
+                }
+                wanted &= wanted - 1;
+            }
+#pragma unroll
+            for (int i = 0; i < IN_FLIGHT; i++) {
+                u32 words[] = {loaded[i].x, loaded[i].y, loaded[i].z, loaded[i].w};
+#pragma unroll
+                for (int k = 0; k < WEIGHTS; k++) {
+                    u32 word = words[k / PER_WORD % 4];
+                    totals[k] += scaled[i] * level(FORMAT, word, k % PER_WORD + k / 16 * 4);
+                }
+            }
         }
     }
 
     for (int turn = 0; turn < WARPS; turn++) {
         if (warp() == turn) {
 #pragma unroll
-            for (int k = 0; k < WEIGHTS; k++) shared[k][lane()] = totals[k] + (turn ? shared[k][lane()] : 0);
+            for (int k = 0; k < WEIGHTS; k++)
+                shared[k][lane()] = totals[k] + (turn ? shared[k][lane()] : 0);
         }
         __syncthreads();
     }
@@ -142,7 +164,10 @@ KERNEL void add_rows(const u8* payload, const u16* scales, int format, int width
                      const float* factors, int count, int skip_zeros, float* sums) {
     __shared__ float shared[BLOCK][WARP + 1];
     Matrix matrix = {payload, scales, format, blocks_in(width)};
-    if (format == F16) add_rows_as<F16>(matrix, width, factors, count, skip_zeros, sums, shared);
-    else if (format == Q8_0) add_rows_as<Q8_0>(matrix, width, factors, count, skip_zeros, sums, shared);
-    else add_rows_as<Q4_0>(matrix, width, factors, count, skip_zeros, sums, shared);
+    if (format == F16)
+        add_rows_as<F16>(matrix, width, factors, count, skip_zeros, sums, shared);
+    else if (format == Q8_0)
+        add_rows_as<Q8_0>(matrix, width, factors, count, skip_zeros, sums, shared);
+    else
+        add_rows_as<Q4_0>(matrix, width, factors, count, skip_zeros, sums, shared);
 }

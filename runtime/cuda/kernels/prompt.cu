@@ -7,11 +7,18 @@ enum Outcome { SET, ADD, ACTIVATE, MULTIPLY };
 // Normalises a token for each block, and rounds it as one-token kernels do for this format.
 KERNEL void prepare(const float* values, int width, int preparation, const float* gain,
                     const float* norm_bias, float epsilon, int format, float* output) {
-    Input input = read_input(values + blockIdx.x * width, width, preparation, gain, norm_bias, epsilon);
-    for (int block = threadIdx.x; block < blocks_in(width); block += THREADS) {
-        float step = input.step(block);
-        for (int i = block * BLOCK; i < min(width, (block + 1) * BLOCK); i++)
-            output[blockIdx.x * width + i] = format == F16 ? input[i] : rintf(input[i] / step) * step;
+    Input input =
+        read_input(values + blockIdx.x * width, width, preparation, gain, norm_bias, epsilon);
+    output += blockIdx.x * width;
+    if (format == F16) {
+        for (int i = threadIdx.x; i < width; i += THREADS) output[i] = input[i];
+        return;
+    }
+    for (int quad = threadIdx.x; 4 * (quad - lane()) < width; quad += THREADS) {
+        float levels[4], step = input.round_four(quad, levels);
+#pragma unroll
+        for (int k = 0; k < 4; k++)
+            if (4 * quad + k < width) output[4 * quad + k] = levels[k] * step;
     }
 }
 
@@ -21,8 +28,10 @@ INLINE void load_eight(const Matrix& matrix, int row, int eighth, float* weights
     float scale = matrix.scale(row, eighth / 4);
 #pragma unroll
     for (int k = 0; k < 8; k++) {
-        if (matrix.format == F16) weights[k] = level(F16, words[4 * eighth + k / 2], k % 2);
-        else if (matrix.format == Q8_0) weights[k] = scale * level(Q8_0, words[2 * eighth + k / 4], k % 4);
+        if (matrix.format == F16)
+            weights[k] = level(F16, words[4 * eighth + k / 2], k % 2);
+        else if (matrix.format == Q8_0)
+            weights[k] = scale * level(Q8_0, words[2 * eighth + k / 4], k % 4);
         else {
             u32 word = words[eighth / 4 * 4 + eighth % 2 * 2 + k / 4];
             weights[k] = scale * level(Q4_0, word >> eighth / 2 % 2 * 4, k % 4);
@@ -52,31 +61,40 @@ KERNEL void multiply(const float* inputs, int input_stride, int tokens, int dept
         int column = transposed ? threadIdx.x % 8 * 8 : threadIdx.x / 4;
         float weights[8] = {};
         if (first_column + column < stop && start + k < depth) {
-            if (transposed) load_eight(matrix, start + k, (first_column + column) / 8, weights);
-            else load_eight(matrix, first_column + column, (start + k) / 8, weights);
+            if (transposed)
+                load_eight(matrix, start + k, (first_column + column) / 8, weights);
+            else
+                load_eight(matrix, first_column + column, (start + k) / 8, weights);
         }
 #pragma unroll
-        for (int i = 0; i < 8; i++) weight_tile[transposed ? k : k + i][transposed ? column + i : column] = weights[i];
+        for (int i = 0; i < 8; i++)
+            weight_tile[transposed ? k : k + i][transposed ? column + i : column] = weights[i];
         __syncthreads();
 
 #pragma unroll 4
         for (int k = 0; k < BLOCK; k++) {
 #pragma unroll
             for (int i = 0; i < 16; i++)
-                totals[i / 4][i % 4] += input_tile[k][own_token + i / 4 * 16] * weight_tile[k][own_column + i % 4 * 16];
+                totals[i / 4][i % 4] +=
+                    input_tile[k][own_token + i / 4 * 16] * weight_tile[k][own_column + i % 4 * 16];
         }
         __syncthreads();
     }
 
 #pragma unroll
     for (int i = 0; i < 16; i++) {
-        int token = first_token + own_token + i / 4 * 16, column = first_column + own_column + i % 4 * 16;
+        int token = first_token + own_token + i / 4 * 16,
+            column = first_column + own_column + i % 4 * 16;
         if (token >= tokens || column >= stop) continue;
         float value = totals[i / 4][i % 4] + bias_at(bias, column);
         float& output = outputs[token * output_stride + column];
-        if (outcome == SET) output = value;
-        else if (outcome == ADD) output += value;
-        else if (outcome == ACTIVATE) output = activate(activation, value);
-        else output *= value;
+        if (outcome == SET)
+            output = value;
+        else if (outcome == ADD)
+            output += value;
+        else if (outcome == ACTIVATE)
+            output = activate(activation, value);
+        else
+            output *= value;
     }
 }
