@@ -46,10 +46,12 @@ def budget(bundle, hardware, *shares, slots=1):
     return [problem.gpu_overhead + int(share * model) for share in shares]
 
 
-def load(bundle, hardware, budgets, slots=1):
+def load(bundle, hardware, budgets, slots=1, **options):
     text = ",".join(f"{size}B" for size in budgets)
-    options = Devices(device="cuda", vram_budget=text, hardware=hardware, reset_gpu_index=True)
-    return devices.load(bundle, CONTEXT, 2, options, slots)
+    where = Devices(
+        device="cuda", vram_budget=text, hardware=hardware, reset_gpu_index=True, **options
+    )
+    return devices.load(bundle, CONTEXT, 2, where, slots)
 
 
 def logits_of(model, prompt_tokens=7):
@@ -70,11 +72,13 @@ def assert_same_logits(bundle, model, prompt_tokens=7):
 
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
-@pytest.mark.parametrize("shares", [(0,), (0.08,), (0.3,), (0.6,), (1,), (0.3, 0.3), (0.55, 0.55)])
+@pytest.mark.parametrize("shares", [(0,), (0.08,), (0.3,), (0.6,), (1,), (0.3, 0.3), (0.7, 0.7)])
 def test_every_budget_gives_the_cpus_logits(gpus, prepared, hardware, name, shares):
     gpus(len(shares))
     bundle = Bundle(prepared(name).bundle)
-    loaded = load(bundle, hardware, budget(bundle, hardware, *shares))
+    # Placed for time, the hot part of the model could fit the first of two roomy GPUs.
+    objective = "layers" if sum(shares) > 1 else "time"
+    loaded = load(bundle, hardware, budget(bundle, hardware, *shares), objective=objective)
     used = loaded.model.backend.workspaces if loaded.placement else []
     assert len(used) == np.count_nonzero(shares)
     assert_same_logits(bundle, loaded.model)
