@@ -1,7 +1,7 @@
 """Choosing the calibration samples: to fit on, to tune thresholds on, and to test on."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
 from ..data.builtin import builtin_documents, builtin_prompts
@@ -61,9 +61,10 @@ def make_splits(
         "fit": tokens,
     }
     total = sum(wanted.values())
+    # Each kind takes two samples to spare, since each held-out set ends on a whole one.
     if model.has_encoder:
         sources = interleave(tasks(tokenizer, documents, model.max_context) for documents in drawn)
-        samples = _with_progress(author().answers(sources), total + 2 * LONGEST_OUTPUT)
+        chosen = _take_with_progress(author().answers(sources), total + 2 * LONGEST_OUTPUT)
     else:
         encoded = [_encode(tokenizer, documents, total) for documents in drawn]
         if builtin and model.parameters < _CHEAP_PARAMETERS:
@@ -72,9 +73,8 @@ def make_splits(
         available = min(total, sum(len(document) for document in chain(*encoded)))
         window = min(WINDOW, model.max_context, max(SHORTEST_WINDOW, available // 8))
         samples = interleave(windows(tokenizer, documents, window) for documents in encoded)
+        chosen = take(samples, total + 2 * WINDOW, _size)
 
-    # Two samples to spare, since each held-out set ends on a whole one.
-    chosen = take(samples, total + 2 * (LONGEST_OUTPUT if model.has_encoder else WINDOW), _size)
     found = sum(map(_size, chosen))
     remaining, share = iter(chosen), min(1, found / total)
     splits = {name: take(remaining, max(1, int(share * wanted[name])), _size) for name in wanted}
@@ -112,12 +112,11 @@ def _own_replies(tokenizer: Tokenizer, author: Author, tokens: int) -> list[list
     ]
 
 
-def _with_progress(samples: Iterable[Sample], total: int) -> Iterator[Sample]:
-    with progress("Writing the model's outputs", total) as advance:
-        chosen = []
-        for sample in samples:
-            chosen.append(sample)
+def _take_with_progress(samples: Iterator[Sample], wanted: int) -> list[Sample]:
+    with progress("Writing the model's outputs", wanted) as advance:
+
+        def size(sample: Sample) -> int:
             advance(_size(sample))
-            if (total := total - _size(sample)) <= 0:
-                break
-    return iter(chosen)
+            return _size(sample)
+
+        return take(samples, wanted, size)

@@ -8,10 +8,10 @@ from ..data.sources import Sources, checked_sources
 from ..runtime.errors import HotcoldError
 from ..runtime.manifest import MANIFEST, Manifest
 from ..runtime.placement import choose_context
-from ..runtime.planning import Budget
+from ..runtime.planning import Budget, check_objective
 from .bundling import bundle, check_replaceable
 from .checkpoint import Checkpoint
-from .solving import check_format, check_objective, solve
+from .solving import check_format, solve
 from .staging import check_ours
 from .tracing import trace
 from .training import check_max_kl, train

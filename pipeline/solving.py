@@ -11,7 +11,7 @@ from ..runtime.formats import Format
 from ..runtime.manifest import MANIFEST, PLACEMENT, default_format
 from ..runtime.placement import Layout, Placement
 from ..runtime.plan_report import baseline_speeds, describe
-from ..runtime.planning import Budget, place
+from ..runtime.planning import Budget, check_objective, place
 from ..runtime.progress import notify, track
 from ..solver.strategies import Objective
 from .staging import claim
@@ -25,13 +25,6 @@ def check_format(weights: str | None) -> Format | None:
     if weights is not None:
         raise HotcoldError(f"{weights!r} is not a weight format. Choose f16, q8_0 or q4_0.")
     return None
-
-
-def check_objective(name: str) -> Objective:
-    known: tuple[Objective, ...] = get_args(Objective)
-    if name not in known:
-        raise HotcoldError(f"{name!r} is not an objective. Choose from {', '.join(known)}.")
-    return name
 
 
 def solve(

@@ -3,7 +3,6 @@
 import hashlib
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import get_args
 
 import msgspec
 
@@ -20,7 +19,7 @@ from .errors import HotcoldError
 from .files import cache_root, write_json
 from .model import Model
 from .placement import Placement, read_placement
-from .planning import Budget, find_hardware, parse_budgets, place, show_size
+from .planning import Budget, check_objective, find_hardware, parse_budgets, place, show_size
 
 _DISPLAY_HEADROOM = 512 * MIB
 _WIDEST_INPUT = 12_000  # as floats, it must fit 48 KiB of shared memory
@@ -49,10 +48,7 @@ def load(
 ) -> Loaded:
     if devices.device not in ("auto", "cpu", "cuda"):
         raise HotcoldError(f"{devices.device!r} is not a device. Choose auto, cpu or cuda.")
-    if devices.objective not in get_args(Objective):
-        raise HotcoldError(
-            f"{devices.objective!r} is not one of: {', '.join(get_args(Objective))}."
-        )
+    check_objective(devices.objective)
     budgets = None if devices.vram_budget is None else parse_budgets(devices.vram_budget)
     hardware = find_hardware(devices.hardware) if devices.hardware else None
     cpu = CpuBackend(bundle.architecture, context, choose_threads(threads))

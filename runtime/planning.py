@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 
@@ -41,6 +42,13 @@ def show_size(count: float) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def check_objective(name: str) -> Objective:
+    known: tuple[Objective, ...] = get_args(Objective)
+    if name not in known:
+        raise HotcoldError(f"{name!r} is not an objective. Choose from {', '.join(known)}.")
+    return name
 
 
 def find_hardware(name: str) -> Hardware:
