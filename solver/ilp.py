@@ -87,7 +87,7 @@ def _run(
     prices = pulp.LpAffineExpression((x, entry.price) for x, entry in every)
     ilp += prices + program.handover_price * pulp.lpSum(handovers)
 
-    ilp.solve(pulp.HiGHS(msg=False, timeLimit=time_limit, gapRel=gap, presolve="off"))
+    ilp.solve(pulp.HiGHS(msg=False, timeLimit=time_limit, gapRel=gap))
     if ilp.sol_status not in (pulp.LpSolutionOptimal, pulp.LpSolutionIntegerFeasible):
         if ilp.status == pulp.LpStatusInfeasible or program.ram is not None:
             raise DoesNotFit
