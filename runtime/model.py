@@ -6,11 +6,13 @@ from itertools import count
 
 import numpy as np
 
-from .backend import Backend, FeedForward, KVCache, Site
+from .backend import Activity, Backend, FeedForward, KVCache, Site
 from .weights import LayerWeights, ModelWeights, Norm
 
 # How to run the FFN of a decoder layer, given its index.
 RunFeedForward = Callable[[int, FeedForward], None]
+# Takes a sequence's place in the batch, a layer's index, and what that layer's FFN did for it.
+Watch = Callable[[int, int, Activity], None]
 
 
 def run_dense(index: int, ffn: FeedForward) -> None:
@@ -35,7 +37,7 @@ class State:
 
 class _Layer:
     def __init__(self, site: Site, weights: LayerWeights, source_norm: Norm | None) -> None:
-        self.new_cache = site.new_cache
+        self.new_cache, self.copy_cache = site.new_cache, site.copy_cache
         self.attention = site.attention(weights.attention)
         self.ffn = site.feed_forward(weights.ffn)
         if weights.cross_attention and source_norm:
@@ -81,6 +83,35 @@ class Model:
         """Append one token. Returns the logits of what follows it."""
         self._decode(state, [token], run_ffn)
         return self.head.logits()
+
+    def step_batch(
+        self,
+        states: Sequence[State],
+        tokens: Sequence[int],
+        dense: bool = False,
+        watch: Watch | None = None,
+    ) -> np.ndarray:
+        """Append one token to each state. Row i of the result is exactly what `step` gives."""
+        logits = []
+        for sequence, (state, token) in enumerate(zip(states, tokens, strict=True)):
+
+            def run_ffn(index: int, ffn: FeedForward, sequence: int = sequence) -> None:
+                (run_dense if dense else run_sparse)(index, ffn)
+                if watch:
+                    watch(sequence, index, ffn.activity())
+
+            logits.append(self.step(state, token, run_ffn))
+        return np.stack(logits)
+
+    def copy_prefix(self, source: State, target: State, length: int) -> None:
+        """Make `target` a copy of the first `length` positions of `source`."""
+        for layer, one, other in zip(self.decoder, source.caches, target.caches, strict=True):
+            layer.copy_cache(one, other, length)
+        for layer, one, other in zip(
+            self.decoder, source.source_caches, target.source_caches, strict=False
+        ):
+            layer.copy_cache(one, other, source.source_length)
+        target.length, target.source_length = length, source.source_length
 
     def _decode(self, state: State, tokens: Sequence[int], run_ffn: RunFeedForward) -> None:
         self.backend.load(self._embed(tokens, state.length), state.length)

@@ -60,6 +60,9 @@ class ReferenceBackend:
         shape = (2, self.context, self.architecture.kv_heads, self.architecture.head_size)
         return np.zeros(shape, np.float16)
 
+    def copy_cache(self, source: np.ndarray, target: np.ndarray, length: int) -> None:
+        target[:, :length] = source[:, :length]
+
     def attention(self, weights: AttentionWeights) -> _Attention:
         return _Attention(self, weights)
 

@@ -144,6 +144,10 @@ class CpuBackend:
             blocks=blocks,
         )
 
+    def copy_cache(self, source: Structure, target: Structure, length: int) -> None:
+        filled = length * blocks_in(self.architecture.head_size) * BLOCK
+        target.owner[:, :filled] = source.owner[:, :filled]
+
     def attention(self, weights: AttentionWeights) -> _Attention:
         return _Attention(self, weights)
 

@@ -81,7 +81,7 @@ def address_of(array: np.ndarray | None) -> int:
 class Structure:
     """One record, kept alive together with the memory that it points to."""
 
-    def __init__(self, dtype: np.dtype, owner: object, **fields: Any) -> None:
+    def __init__(self, dtype: np.dtype, owner: Any, **fields: Any) -> None:
         self.owner = owner
         self.fields = np.zeros((), dtype)
         self.address: int = self.fields.ctypes.data

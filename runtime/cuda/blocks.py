@@ -34,6 +34,14 @@ def new_cache(work: Workspace) -> DeviceArray:
     return work.gpu.allocate(2 * work.model.kv_heads * work.context * size, np.uint16)
 
 
+def copy_cache(work: Workspace, source: DeviceArray, target: DeviceArray, length: int) -> None:
+    size = blocks_in(work.model.head_size) * BLOCK
+    if length:
+        work.gpu.use()
+        grid = (-(-length * size // THREADS), 2 * work.model.kv_heads)
+        work.gpu.bind("copy_heads", grid, source, target, work.context * size, length * size)()
+
+
 class GpuAttention(_Block):
     def __init__(self, work: Workspace, weights: AttentionWeights) -> None:
         super().__init__(work)

@@ -81,6 +81,12 @@ class _Site:
     def new_cache(self) -> KVCache:
         return blocks.new_cache(self.work) if self.work else self.backend.cpu.new_cache()
 
+    def copy_cache(self, source: KVCache, target: KVCache, length: int) -> None:
+        if self.work:
+            blocks.copy_cache(self.work, source, target, length)
+        else:
+            self.backend.cpu.copy_cache(source, target, length)
+
     def attention(self, weights: AttentionWeights) -> Attention:
         if self.work:
             return _Attention(self.backend, blocks.GpuAttention(self.work, weights))

@@ -39,6 +39,13 @@ KERNEL void store_heads(const float* qkv, const float* rotary, u16* cache, int h
     all.store(blockIdx.x);
 }
 
+// The first `count` values of each cached head. The grid is (runs of values, keys' and values' heads).
+KERNEL void copy_heads(const u16* source, u16* target, int head_stride, int count) {
+    int i = blockIdx.x * THREADS + threadIdx.x;
+    long long place = (long long)blockIdx.y * head_stride + i;
+    if (i < count) target[place] = source[place];
+}
+
 // The grid is (heads, tokens). Each warp keeps a running softmax over its share of positions.
 // With `store`, for one token, the heads that share a KV head each write the same values first.
 KERNEL void attend(const float* qkv, const float* rotary, u16* cache, int heads, int kv_heads,

@@ -1,0 +1,1 @@
+"""Converting a model to ReLU, or making a ReLU model sparser."""
