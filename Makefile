@@ -27,6 +27,7 @@ SYNTHETIC := --synthetic 7b $(if $(WEIGHTS),--weights "$$WEIGHTS")
 BENCHED := $(if $(filter-out file,$(origin MODEL) $(origin BUNDLE)),"$$BUNDLE" $(WITH_DATA),$(SYNTHETIC))
 
 .PHONY: help setup demo prepare trace train solve bundle run eval inspect bench hardware test test-gpu lint
+.PHONY: chat serve test-page test-load
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-9s %s\n", $$1, $$2}' Makefile
@@ -70,6 +71,12 @@ bundle: $(READY) ## Write the bundle; given VRAM or WEIGHTS, first solve anew wi
 run: $(READY) ## Continue PROMPT
 	$(HOTCOLD) generate "$$BUNDLE" -p "$$PROMPT" $(ARGS)
 
+chat: $(READY) ## Talk to the bundle in the terminal
+	$(HOTCOLD) chat "$$BUNDLE" $(ARGS)
+
+serve: $(READY) ## Serve the bundle at http://127.0.0.1:8080
+	$(HOTCOLD) serve "$$BUNDLE" $(ARGS)
+
 eval: $(READY) ## Score sparse against dense on DATA
 	$(if $(DATA),,$(error Give the text to score, as in: make eval DATA=test.txt))
 	$(HOTCOLD) eval "$$BUNDLE" $(WITH_DATA) $(ARGS)
@@ -86,6 +93,13 @@ hardware: $(READY) ## Measure this machine, as a profile for --hardware
 
 test-gpu: $(READY) ## Run the tests, stages, demo and benchmark on a real GPU, into one report
 	$(BIN)/python tests/gpu_report.py out/gpu $(ARGS)
+
+test-page: $(READY) ## Try the chat page in headless Chromium, and save out/page.png
+	$(INSTALL) '.[page-test]'
+	$(BIN)/python -m pytest -q tests/in_browser.py $(ARGS)
+
+test-load: $(READY) ## Send 1,000 mixed requests from 16 clients to a server of BUNDLE
+	$(BIN)/python tests/under_load.py "$$BUNDLE" $(ARGS)
 
 test: $(READY) ## Run the tests
 	$(BIN)/python -m pytest -q $(ARGS)

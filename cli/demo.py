@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from .. import pipeline, runtime
 from . import options, show
-from .running import write_now
+from .generate import write_now
 
 SENTENCE = "The old library by the river stays open until midnight during the summer."
 QUESTION = "Explain in two sentences why the sky is blue."
