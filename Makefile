@@ -27,7 +27,7 @@ SYNTHETIC := --synthetic 7b $(if $(WEIGHTS),--weights "$$WEIGHTS")
 BENCHED := $(if $(filter-out file,$(origin MODEL) $(origin BUNDLE)),"$$BUNDLE" $(WITH_DATA),$(SYNTHETIC))
 
 .PHONY: help setup demo prepare trace train solve bundle run eval inspect bench hardware test test-gpu lint
-.PHONY: chat serve test-page test-load
+.PHONY: finetune chat serve test-page test-load
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-9s %s\n", $$1, $$2}' Makefile
@@ -54,6 +54,9 @@ demo: $(READY) ## Prepare MODEL, run it, and show its quality, speed and placeme
 
 prepare: $(READY) ## Trace, train, solve and bundle
 	$(HOTCOLD) prepare "$$MODEL" -o "$$BUNDLE" -w "$$WORK" $(WITH_DATA) $(WITH_BUDGET) $(ARGS)
+
+finetune: $(READY) ## Convert MODEL to ReLU, into out/NAME-relu
+	$(HOTCOLD) finetune "$$MODEL" -o "$$BUNDLE-relu" $(WITH_DATA) $(ARGS)
 
 trace: $(READY) ## Record which neurons fire on DATA
 	$(HOTCOLD) trace "$$MODEL" -w "$$WORK" $(WITH_DATA) $(ARGS)

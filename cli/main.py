@@ -9,11 +9,12 @@ from typing import Annotated, NoReturn
 import typer
 
 from ..runtime.errors import HotcoldError
-from . import bench, demo, generate, running, stages
+from . import bench, demo, finetuning, generate, running, stages
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (demo.demo, stages.prepare, stages.trace, stages.train, stages.solve, stages.bundle):
     app.command()(command)
+app.command()(finetuning.finetune)
 app.command()(generate.generate)
 app.command("eval")(running.evaluate)
 app.command()(running.inspect)
