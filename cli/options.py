@@ -19,6 +19,12 @@ Data = Annotated[
 Tokens = Annotated[
     int | None, Option(help="Calibration tokens. Default: 16,000, or 64,000 of --data on a GPU.")
 ]
+Activation = Annotated[
+    str | None,
+    Option(
+        help="In place of the config's: relu, relu2, fatrelu:0.01, drelu, silu, gelu or gelu_new."
+    ),
+]
 Device = Annotated[str, Option(help="Where torch computes: auto, cpu, cuda, cuda:1 and so on.")]
 MaxKl = Annotated[
     float | None,

@@ -18,6 +18,7 @@ def prepare(
     ] = None,
     data: options.Data = None,
     tokens: options.Tokens = None,
+    activation: options.Activation = None,
     max_kl: options.MaxKl = None,
     vram_budget: options.VramBudget = None,
     ram_budget: options.RamBudget = None,
@@ -36,6 +37,7 @@ def prepare(
         work=work,
         data=data or (),
         tokens=tokens,
+        activation=activation,
         max_kl=max_kl,
         vram_budget=vram_budget,
         ram_budget=ram_budget,
@@ -58,11 +60,14 @@ def trace(
     work: Annotated[Path, Option("-w", "--work", help="The folder to keep the stages in.")],
     data: options.Data = None,
     tokens: options.Tokens = None,
+    activation: options.Activation = None,
     device: options.Device = "auto",
     json: options.Json = False,
 ) -> None:
     """Record which neurons fire on calibration text."""
-    result = pipeline.trace(model, work, data=data or (), tokens=tokens, device=device)
+    result = pipeline.trace(
+        model, work, data=data or (), tokens=tokens, activation=activation, device=device
+    )
     (show.as_json if json else show.traced)(result)
 
 

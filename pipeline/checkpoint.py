@@ -18,10 +18,12 @@ from ..runtime.files import write_bytes
 from ..runtime.manifest import CHAT_TEMPLATE, TOKENIZER, TextSettings
 from .download import TOKENIZER_FILES, find_model, has_tokenizer, read_settings, weight_files
 from .families import describe
+from .half_range import fit_half_range
 
 Tensors = dict[str, torch.Tensor]
 
 _TEXT_FILES = (*TOKENIZER_FILES, "merges.txt", "tokenizer_config.json", CHAT_TEMPLATE)
+_PREFIX = re.compile(r"^(model|transformer)\.")  # present or not, by how it was saved
 _SAMPLES_PER_FILE, _SAMPLE_BYTES = 4096, 4096
 
 
@@ -47,18 +49,23 @@ class _WeightFile:
         return list(state), state.__getitem__
 
 
+def _join(*tensors: torch.Tensor) -> torch.Tensor:
+    return torch.cat(tensors) if tensors[1:] else tensors[0]
+
+
 class Checkpoint:
-    def __init__(self, model: str) -> None:
-        self.folder = find_model(model)
+    def __init__(self, model: str, activation: str | None = None) -> None:
+        """`activation` replaces the one in its config."""
+        self.folder, self.activation = find_model(model, activation), activation
         self.config = read_settings(self.folder / "config.json")
-        self._description = describe(self.config)
+        self._description = describe(self.config, activation)
         self._files = [_WeightFile(path) for path in weight_files(self.folder)]
         if not self._files:
             raise HotcoldError(
                 f"{model} has no model.safetensors or pytorch_model.bin. Download its weights."
             )
         self._stored = {
-            name.removeprefix("model."): (file, name) for file in self._files for name in file.names
+            _PREFIX.sub("", name): (file, name) for file in self._files for name in file.names
         }
         self.architecture = self._description.architecture
         if self.architecture.tied_head and self._has_own_head():
@@ -66,7 +73,7 @@ class Checkpoint:
         self._check_names()
 
     def load(self, part: str) -> Tensors:
-        """As float32, with the down matrix transposed."""
+        """As float32, with the down matrix transposed, and rescaled if float16 needs that."""
         readers: dict[_WeightFile, Callable[[str], torch.Tensor]] = {}
 
         def read(source: str) -> torch.Tensor:
@@ -75,18 +82,20 @@ class Checkpoint:
                 readers[file] = file.open()[1]
             return readers[file](name).float()
 
-        tensors = {}
+        tensors, converts = {}, self._description.convert
         for name, shape in self.architecture.shapes(part).items():
             sources = self._sources(part, name)
+            convert = converts.get(f"{part}/{name}") or converts.get(name) or _join
             try:
-                tensor = torch.cat([read(s) for s in sources]) if sources[1:] else read(sources[0])
-                tensor = self._description.convert.get(name, lambda same: same)(tensor)
+                tensor = convert(*map(read, sources))
                 tensor = tensor.T if name == f"{SEGMENT}.down.weight" else tensor
             except (IndexError, RuntimeError):
                 tensor = torch.empty(0)
             if tensor.shape != shape:
                 raise self._mismatch(f"{sources[0]} has another shape than config.json says")
             tensors[name] = tensor
+        if part != SHARED:
+            fit_half_range(self.architecture, tensors)
         return tensors
 
     @cached_property

@@ -38,7 +38,7 @@ def weight_files(folder: Path) -> list[Path]:
     return []
 
 
-def find_model(model: str) -> Path:
+def find_model(model: str, activation: str | None = None) -> Path:
     folder = Path(model).expanduser()
     # Our own output, as in `prepare NAME -o NAME`, must not hide the hub's NAME.
     is_output = (folder / MARKER).exists() and not (folder / "config.json").exists()
@@ -51,7 +51,7 @@ def find_model(model: str) -> Path:
             f"{model} is not a folder. Give a Hugging Face model's folder, or its name on the hub."
         )
     try:
-        return _download(model)
+        return _download(model, activation)
     except HotcoldError:
         raise
     except GatedRepoError:
@@ -65,13 +65,13 @@ def find_model(model: str) -> Path:
         ) from None
 
 
-def _download(name: str) -> Path:
+def _download(name: str, activation: str | None) -> Path:
     """A whole copy in the cache is used as it is: no network, and the same weights every time."""
     cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
     if isinstance(cached, str) and _is_whole(Path(cached).parent):
         return Path(cached).parent
     config = Path(huggingface_hub.hf_hub_download(name, "config.json"))
-    describe(read_settings(config))  # refuse before any weights arrive
+    describe(read_settings(config), activation)  # refuse before any weights arrive
     for weights in WEIGHT_FILES:
         patterns = [*_SMALL_FILES, weights.replace(".", "*.")]
         huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")

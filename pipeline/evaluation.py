@@ -126,7 +126,7 @@ class _Probe:
         ffn.dense()
         # Without a ReLU every neuron fires a little, so recall weighs each by its magnitude.
         truth = np.abs(ffn.activity().activations)
-        truth = np.sign(truth) if self.bundle.architecture.activation == "relu" else truth
+        truth = np.sign(truth) if self.bundle.architecture.exact_zeros else truth
         self.backend.load(hidden, self.state.length)
         run_sparse(index, ffn)
         activity = ffn.activity()

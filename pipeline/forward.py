@@ -73,10 +73,14 @@ class FloatModel:
         hidden = self._embed(inputs)
         for index, part in enumerate(model.decoder_parts):
             layer = self.load(part)
-            hidden = hidden + self._self_attention("decoder", layer, hidden, inputs)
+            before, window = hidden if model.blocks == "parallel" else None, model.window(index)
+            hidden = hidden + self._self_attention("decoder", layer, hidden, inputs, window)
             if memory is not None:
                 hidden = hidden + self._cross_attention(layer, hidden, memory, samples)
-            hidden = hidden + run_ffn(index, FeedForward(model, layer), hidden)
+            hidden = normalize(model, layer, "attention.post_norm", hidden)
+            residuals = hidden if before is None else before
+            hidden = hidden + run_ffn(index, FeedForward(model, layer), residuals)
+            hidden = normalize(model, layer, "ffn.post_norm", hidden)
             after_layer()
         if not hidden.isfinite().all():
             raise HotcoldError(
@@ -110,10 +114,17 @@ class FloatModel:
         """Queries, keys and values, each [1, heads, tokens, head_size]."""
         model = self.architecture
         heads = linear(layer, f"{name}.qkv", x).view(1, len(x), -1, model.head_size).transpose(1, 2)
-        return list(heads.split([model.heads, model.kv_heads, model.kv_heads], 1))
+        queries, keys, values = heads.split([model.heads, model.kv_heads, model.kv_heads], 1)
+        queries = normalize(model, layer, f"{name}.query_norm", queries)
+        return [queries, normalize(model, layer, f"{name}.key_norm", keys), values]
 
     def _self_attention(
-        self, stack: str, layer: Tensors, hidden: Tensor, sequences: list[list[int]]
+        self,
+        stack: str,
+        layer: Tensors,
+        hidden: Tensor,
+        sequences: list[list[int]],
+        window: int = 0,
     ) -> Tensor:
         model, lengths = self.architecture, [len(sequence) for sequence in sequences]
         steps = torch.arange(max(lengths), device=self.device)
@@ -127,6 +138,8 @@ class FloatModel:
             )
         if stack == "decoder":
             bias = bias.masked_fill(distance > 0, -torch.inf)
+        if window:
+            bias = bias.masked_fill(distance <= -window, -torch.inf)
 
         x = normalize(model, layer, "attention.norm", hidden)
         queries, keys, values = self._heads(layer, "attention", x)
@@ -176,5 +189,6 @@ class FloatModel:
 
 
 def _rotate(heads: Tensor, table: Tensor) -> Tensor:
-    (cos, sin), (first, second) = table.chunk(2, -1), heads.chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+    cos, sin = table.chunk(2, -1)
+    first, second, rest = heads.tensor_split([cos.shape[-1], table.shape[-1]], -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)

@@ -35,6 +35,7 @@ def prepare(
     work: str | Path | None = None,
     data: Sources = (),
     tokens: int | None = None,
+    activation: str | None = None,
     max_kl: float | None = None,
     vram_budget: str | float | None = None,
     ram_budget: str | float | None = None,
@@ -58,11 +59,11 @@ def prepare(
     check_objective(objective)
     Budget.parse(vram_budget, ram_budget, hardware, context, slots)
     checked_sources(data)
-    checkpoint = Checkpoint(str(model))
+    checkpoint = Checkpoint(str(model), activation)
     choose_context(checkpoint.architecture, context)
     check_replaceable(output, checkpoint.identity)
 
-    traced = trace(model, work, data=data, tokens=tokens, device=device)
+    traced = trace(model, work, data=data, tokens=tokens, activation=activation, device=device)
     trained = train(work, max_kl=max_kl, device=device)
     placement = solve(
         work,

@@ -33,9 +33,13 @@ def trace(
     *,
     data: Sources = (),
     tokens: int | None = None,
+    activation: str | None = None,
     device: str = "auto",
 ) -> Traced:
-    """Trace `model` (a hub name or a folder) on `data` into the folder `work`."""
+    """Trace `model` (a hub name or a folder) on `data` into the folder `work`.
+
+    `activation` replaces the one in its config.
+    """
     sources = checked_sources(data)
     if tokens is not None and tokens < FEWEST_TOKENS:
         raise HotcoldError(
@@ -45,7 +49,10 @@ def trace(
     check_ours(folder, KIND, WORK)
     tokens = tokens or (CPU_TOKENS if chosen_device.type == "cpu" or not sources else GPU_TOKENS)
     drawn = draw_documents(sources, tokens)
-    checkpoint = Checkpoint(str(model))
+    checkpoint = Checkpoint(str(model), activation)
+    found = checkpoint.architecture
+    if "relu" in Path(model).name.lower() and not (found.exact_zeros or activation):
+        notify(f"Its config makes this a {found.activation} model. If not, give --activation relu.")
 
     with claim(folder, KIND, WORK), torch.no_grad():
         opened = _open_work(folder, str(model), checkpoint)
@@ -78,6 +85,7 @@ def _open_work(folder: Path, model: str, checkpoint: Checkpoint) -> Work:
     origin = Origin(
         model=checkpoint.folder.name if local else model,
         location=str(checkpoint.folder) if local else model,  # it may have moved since last time
+        activation=checkpoint.activation,
         identity=checkpoint.identity,
         architecture=checkpoint.architecture,
         text=checkpoint.export_tokenizer(folder),
@@ -137,7 +145,7 @@ def _trace_shard(
             sums[layer] += torch.stack(
                 [sizes.sign().sum(0), sizes.sum(0), sizes.square().sum(0)]
             ).cpu()
-        active = torch.cat(firing).numpy() if ffn.model.activation == "relu" else None
+        active = torch.cat(firing).numpy() if ffn.model.exact_zeros else None
         path = traces.shard_path(folder, layer, shard)
         traces.write_shard(
             path, numbers.numpy(), positions.numpy(), residuals.cpu().numpy(), active

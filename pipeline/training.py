@@ -40,7 +40,7 @@ def train(work: str | Path, *, max_kl: float | None = None, device: str = "auto"
     check_max_kl(max_kl)
     opened, chosen_device = Work(work), choose_device(device)
     if max_kl is None:
-        max_kl = RELU_MAX_KL if opened.architecture.activation == "relu" else OTHER_MAX_KL
+        max_kl = RELU_MAX_KL if opened.architecture.exact_zeros else OTHER_MAX_KL
     with opened.locked(), torch.no_grad():
         traced = opened.traced()
         wanted = fingerprint(traced.fingerprint, float(max_kl))

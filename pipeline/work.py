@@ -29,6 +29,7 @@ class Origin(Record, frozen=True, kw_only=True):
     version: Literal[1] = 1
     model: str  # a hub name, or a folder's own name
     location: str  # a hub name, or a full path
+    activation: str | None = None  # given in place of the config's
     identity: str
     architecture: Architecture
     text: TextSettings
@@ -103,16 +104,23 @@ class Work:
     def checkpoint(self) -> "Checkpoint":
         from .checkpoint import Checkpoint  # imports torch, which solving does not need
 
-        checkpoint = Checkpoint(self.origin.location)
+        checkpoint = Checkpoint(self.origin.location, self.origin.activation)
         self.check_model(checkpoint)
         return checkpoint
 
     def check_model(self, checkpoint: "Checkpoint") -> None:
-        if checkpoint.identity != self.origin.identity:
+        if checkpoint.identity == self.origin.identity:
+            return
+        if checkpoint.activation != (before := self.origin.activation):
+            option = f"with --activation {before}" if before else "without --activation"
             raise HotcoldError(
-                f"{self.folder} holds work on another model, or on an earlier state of it "
-                f"({self.origin.location}). Trace into a new folder."
+                f"{self.folder} holds work on {self.origin.location} {option}. "
+                "Ask for the same, or trace into a new folder."
             )
+        raise HotcoldError(
+            f"{self.folder} holds work on another model, or on an earlier state of it "
+            f"({self.origin.location}). Trace into a new folder."
+        )
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

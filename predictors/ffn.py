@@ -17,7 +17,16 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "gelu": functional.gelu,
+    "relu2": lambda x: x.relu().square(),
+    "drelu": functional.relu,
 }
+
+
+def activate(model: Architecture, x: Tensor) -> Tensor:
+    if model.activation == "fatrelu":
+        return x.masked_fill(x < model.activation_threshold, 0)
+    return _ACTIVATIONS[model.activation](x)
 
 
 def linear(tensors: Tensors, name: str, x: Tensor) -> Tensor:
@@ -25,7 +34,10 @@ def linear(tensors: Tensors, name: str, x: Tensor) -> Tensor:
 
 
 def normalize(model: Architecture, tensors: Tensors, name: str, x: Tensor) -> Tensor:
-    gain, bias = tensors[f"{name}.gain"], tensors.get(f"{name}.bias")
+    """`x` itself where the architecture has no such norm."""
+    gain, bias = tensors.get(f"{name}.gain"), tensors.get(f"{name}.bias")
+    if gain is None:
+        return x
     if model.norm == "layer":
         return functional.layer_norm(x, gain.shape, gain, bias, model.norm_epsilon)
     return functional.rms_norm(x, list(gain.shape), gain, model.norm_epsilon)
@@ -62,10 +74,13 @@ class FeedForward:
         return normalize(self.model, self.tensors, "ffn.norm", residual)
 
     def gates(self, x: Tensor) -> Tensor:
-        return _ACTIVATIONS[self.model.activation](linear(self.tensors, f"{SEGMENT}.gate", x))
+        return activate(self.model, linear(self.tensors, f"{SEGMENT}.gate", x))
 
     def ups(self, x: Tensor) -> Tensor:
-        return linear(self.tensors, f"{SEGMENT}.up", x) if self.model.gated else x.new_ones(1, 1)
+        if not self.model.gated:
+            return x.new_ones(1, 1)
+        ups = linear(self.tensors, f"{SEGMENT}.up", x)
+        return ups.relu() if self.model.activation == "drelu" else ups
 
     def activations(self, x: Tensor) -> Tensor:
         return self.gates(x) * self.ups(x)

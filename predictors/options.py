@@ -93,9 +93,10 @@ class _Ranking:
     def __init__(self, ffn: FeedForward, residuals: Tensor) -> None:
         self.ffn, self.inputs = ffn, ffn.normalize(residuals)
         self.gates, ups = ffn.gates(self.inputs), ffn.ups(self.inputs)
-        self.firing = self.gates != 0
+        self.open = self.gates != 0
+        self.firing = self.open & (ups != 0)  # fewer only with dReLU
         self.harm = _harm(ffn, residuals, self.gates * ups)
-        self.mass = self.firing if ffn.model.activation == "relu" else (self.gates * ups).abs()
+        self.mass = self.firing if ffn.model.exact_zeros else (self.gates * ups).abs()
         # What one unit of each neuron's gate typically adds to the output.
         self.leverage = (ups.square().mean(0).sqrt() * ffn.down_norms).clamp(min=1e-12)
 
@@ -111,7 +112,7 @@ class _Ranking:
     def gate_first(self) -> list[Option]:
         scores = self.gates.abs() * self.leverage
         shares = np.linspace(0, 1, LEVELS, endpoint=False)[1:]
-        thresholds = [0.0, *_quantiles(scores[self.firing], shares)]
+        thresholds = [0.0, *_quantiles(scores[self.open], shares)]
         every = np.ones(self.ffn.model.neurons)
         return [
             self._option(Selector(kind="gate-first"), threshold, every, scores > threshold)
@@ -126,7 +127,7 @@ class _Ranking:
         for threshold in _quantiles(scores, 1 - shares):
             selected = scores > threshold
             options.append(
-                self._option(selector, threshold, _frequency(selected), selected & self.firing)
+                self._option(selector, threshold, _frequency(selected), selected & self.open)
             )
         return options
 

@@ -7,7 +7,9 @@ from msgspec import Meta, Struct
 Size = Annotated[int, Meta(ge=1, le=2**24)]
 Depth = Annotated[int, Meta(ge=0, le=1024)]
 Positive = Annotated[float, Meta(gt=0)]
-Activation = Literal["relu", "silu", "gelu_tanh"]
+Window = Annotated[int, Meta(ge=0, le=2**24)]
+# "relu2" is squared, "fatrelu" is zero below a threshold, and "drelu" also rectifies `up`.
+Activation = Literal["relu", "silu", "gelu_tanh", "gelu", "relu2", "fatrelu", "drelu"]
 Shapes = dict[str, tuple[int, ...]]
 
 SHARED = "shared"  # the part with everything outside the layers
@@ -19,7 +21,7 @@ class Record(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 
 
 class Architecture(Record, frozen=True, kw_only=True):
-    """A pre-norm transformer. Its FFN is down(activation(gate x) * up x); `up` only if gated."""
+    """A transformer. Its FFN is down(activation(gate x) * up x); `up` only if gated."""
 
     vocabulary: Size
     hidden: Size
@@ -29,19 +31,30 @@ class Architecture(Record, frozen=True, kw_only=True):
 
     norm: Literal["rms", "layer"]
     norm_epsilon: Positive
+    # "parallel": attention and FFN both read the layer's input.
+    # "post-norm": blocks read the residual as it is, and it is normalised after each.
+    blocks: Literal["pre-norm", "parallel", "post-norm"] = "pre-norm"
+    final_norm: bool = True
 
     positions: Literal["rotary", "learned", "relative"]
     rope_theta: Positive = 10_000.0
+    rope_size: Size | None = None  # how much of each head rotates, if not all
+    rope_stretch: tuple[Positive, ...] = ()  # divides each pair's frequency
+    rope_gain: Positive = 1.0  # multiplies what is rotated
     max_distance: Size = 1  # relative positions further apart than this share one bias
 
     heads: Size
     kv_heads: Size
     head_size: Size
     attention_scale: Positive
-    attention_bias: bool = False
+    qkv_bias: bool = False
+    output_bias: bool = False
+    head_norms: bool = False  # on each query and key, before it rotates
+    windows: tuple[Window, ...] = ()  # how many positions each decoder layer sees; 0 is all
 
     neurons: Size
     activation: Activation
+    activation_threshold: Annotated[float, Meta(ge=0)] = 0.0  # of "fatrelu"
     gated: bool
     ffn_bias: bool = False
 
@@ -53,8 +66,29 @@ class Architecture(Record, frozen=True, kw_only=True):
             raise ValueError("the model has no layers")
         if self.heads % self.kv_heads:
             raise ValueError(f"{self.kv_heads} KV heads do not divide {self.heads} heads")
-        if self.positions == "rotary" and self.head_size % 2:
-            raise ValueError("rotary positions need an even head size")
+        if self.rotated % 2 or self.rotated > self.head_size:
+            raise ValueError("rotary positions need an even size, within the head's")
+        if len(self.rope_stretch) not in (0, self.rotated // 2):
+            raise ValueError("RoPE scaling needs one factor for each rotated pair")
+        if len(self.windows) not in (0, self.layers):
+            raise ValueError(f"{len(self.windows)} attention windows for {self.layers} layers")
+        if self.activation == "drelu" and not self.gated:
+            raise ValueError("drelu needs an FFN with an up matrix")
+        if self.has_encoder and (self.blocks != "pre-norm" or not self.final_norm):
+            raise ValueError("an encoder needs pre-norm blocks and a final norm")
+
+    @property
+    def exact_zeros(self) -> bool:
+        """Whether a neuron that does not fire gives exactly zero, as with any kind of ReLU."""
+        return self.activation in ("relu", "relu2", "fatrelu", "drelu")
+
+    @property
+    def rotated(self) -> int:
+        """How many of a head's first values rotate."""
+        return (self.rope_size or self.head_size) if self.positions == "rotary" else 0
+
+    def window(self, layer: int) -> int:
+        return self.windows[layer] if self.windows else 0
 
     @property
     def has_encoder(self) -> bool:
@@ -94,26 +128,35 @@ class Architecture(Record, frozen=True, kw_only=True):
         if self.positions == "learned":
             shapes["positions"] = (self.max_context, self.hidden)
         for stack in ("decoder", "encoder") if self.has_encoder else ("decoder",):
-            shapes |= self._norm_shapes(f"{stack}.norm")
+            if self.final_norm:
+                shapes |= self._norm_shapes(f"{stack}.norm", self.hidden)
             if self.positions == "relative":
                 shapes[f"{stack}.position_bias"] = (self.heads, 2 * self.max_distance + 1)
         return shapes
 
-    def _norm_shapes(self, name: str) -> Shapes:
+    def _norm_shapes(self, name: str, width: int) -> Shapes:
         kinds = ("gain", "bias") if self.norm == "layer" else ("gain",)
-        return {f"{name}.{kind}": (self.hidden,) for kind in kinds}
+        return {f"{name}.{kind}": (width,) for kind in kinds}
+
+    def _block_norm_shapes(self, block: str) -> Shapes:
+        name = "post_norm" if self.blocks == "post-norm" else "norm"
+        return self._norm_shapes(f"{block}.{name}", self.hidden)
 
     def _attention_shapes(self, name: str) -> Shapes:
         qkv_rows = (self.heads + 2 * self.kv_heads) * self.head_size
-        shapes = self._norm_shapes(f"{name}.norm")
+        shapes = self._block_norm_shapes(name)
         shapes[f"{name}.qkv.weight"] = (qkv_rows, self.hidden)
         shapes[f"{name}.output.weight"] = (self.hidden, self.heads * self.head_size)
-        if self.attention_bias:
-            shapes |= {f"{name}.qkv.bias": (qkv_rows,), f"{name}.output.bias": (self.hidden,)}
+        if self.qkv_bias:
+            shapes[f"{name}.qkv.bias"] = (qkv_rows,)
+        if self.output_bias:
+            shapes[f"{name}.output.bias"] = (self.hidden,)
+        for kind in ("query", "key") if self.head_norms else ():
+            shapes |= self._norm_shapes(f"{name}.{kind}_norm", self.head_size)
         return shapes
 
     def _ffn_shapes(self) -> Shapes:
-        shapes = self._norm_shapes("ffn.norm")
+        shapes = self._block_norm_shapes("ffn")
         for matrix in ("gate", "up", "down") if self.gated else ("gate", "down"):
             # Down is stored transposed, so that a neuron is one row of each matrix.
             shapes[f"{SEGMENT}.{matrix}.weight"] = (self.neurons, self.hidden)

@@ -1,7 +1,7 @@
 """The block-sized operations that the forward pass is made of.
 
-A backend holds one chunk of hidden states. Each block normalises them, computes, and adds its
-result back. `reference.py` is the plain NumPy statement of what every operation must do.
+A backend holds one chunk of hidden states. Each block normalises them if it has a norm, computes,
+and adds its result back. `reference.py` is the plain NumPy statement of what each must do.
 """
 
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Activity:
     """What an FFN did for one token, by neuron."""
 
     selected: np.ndarray  # its gate row was read
-    kept: np.ndarray  # its up and down rows were read too
+    kept: np.ndarray  # its up and down rows were read too; dReLU skips down if up gives zero
     activations: np.ndarray  # what its down row was multiplied by
 
     @staticmethod
@@ -39,7 +39,10 @@ class Attention(Protocol):
         """Let every token of the chunk attend to the first `visible` stored positions."""
 
     def extend(self, cache: KVCache) -> None:
-        """Store, then let every token attend to itself and what came before."""
+        """Store, then let every token attend to itself and what came before, within the window."""
+
+    def finish(self) -> None:
+        """Add the result that a `deferred` block has held back while the FFN ran."""
 
 
 class FeedForward(Protocol):
@@ -53,6 +56,11 @@ class FeedForward(Protocol):
 
     def activity(self) -> Activity:
         """What the last one-token `dense` or `sparse` did."""
+
+
+class PostNorm(Protocol):
+    def apply(self) -> None:
+        """Replace the hidden states by their norm."""
 
 
 class Head(Protocol):
@@ -71,7 +79,9 @@ class Site(Protocol):
 
     def feed_forward(self, weights: FeedForwardWeights) -> FeedForward: ...
 
-    def head(self, norm: Norm, matrix: Matrix) -> Head: ...
+    def post_norm(self, norm: Norm) -> PostNorm: ...
+
+    def head(self, norm: Norm | None, matrix: Matrix) -> Head: ...
 
 
 class Backend(Protocol):
@@ -89,7 +99,9 @@ class Backend(Protocol):
 
 
 def rotary_table(architecture: Architecture, context: int) -> np.ndarray:
-    """[position, the cosines then the sines] for pairs (i, i + head_size / 2)."""
-    half = architecture.head_size // 2
-    angles = np.outer(np.arange(context), architecture.rope_theta ** (-np.arange(half) / half))
-    return np.concatenate([np.cos(angles), np.sin(angles)], 1).astype(np.float32)
+    """[position, the cosines then the sines] for pairs (i, i + rotated / 2)."""
+    half = architecture.rotated // 2
+    frequencies = architecture.rope_theta ** (-np.arange(half) / half)
+    angles = np.outer(np.arange(context), frequencies / (architecture.rope_stretch or 1))
+    table = architecture.rope_gain * np.concatenate([np.cos(angles), np.sin(angles)], 1)
+    return table.astype(np.float32)

@@ -40,6 +40,8 @@ class _Layer:
         self.new_cache, self.copy_cache = site.new_cache, site.copy_cache
         self.attention = site.attention(weights.attention)
         self.ffn = site.feed_forward(weights.ffn)
+        self.parallel = weights.attention.deferred
+        self.post_norms = [site.post_norm(norm) for norm in weights.post_norms or ()]
         if weights.cross_attention and source_norm:
             self.cross_attention = site.attention(weights.cross_attention)
             # Its keys and values come from the encoder's output, after the encoder's last norm.
@@ -119,7 +121,13 @@ class Model:
             layer.attention.extend(state.caches[index])
             if self.encoder:
                 layer.cross_attention.attend(state.source_caches[index], state.source_length)
+            if layer.post_norms:
+                layer.post_norms[0].apply()
             run_ffn(index, layer.ffn)
+            if layer.parallel:
+                layer.attention.finish()
+            if layer.post_norms:
+                layer.post_norms[1].apply()
         state.length += len(tokens)
 
     def _encode(self, state: State, source: Sequence[int]) -> None:

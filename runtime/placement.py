@@ -114,14 +114,15 @@ class Layout:
             matching = {name: shape for name, shape in shapes.items() if re.match(pattern, name)}
             return stored_bytes(part, matching, weights)
 
-        dense = size(r"(cross_)?attention\.|.*\.predictor\.")
+        dense = size(r"(cross_)?attention\.|ffn\.post_norm|.*\.predictor\.")
         vectors = size(r"ffn\.norm|.*\.(gate|up|down)\.bias|.*\.gate_thresholds")
         statistics = size(r".*\.(selected|kept)$")
         row = row_bytes(model.hidden, matrix_format(part, f"{SEGMENT}.gate.weight", weights))
         frequencies = self.selected[index], self.kept[index]
         segment = Segment(*frequencies, row, 1 + model.gated, vectors + SLACK)
         blocks = 1 + model.has_encoder
-        read = dense + vectors + blocks * kv_bytes(model, min(context, _TYPICAL_POSITIONS))
+        positions = min(context, _TYPICAL_POSITIONS, model.window(index) or context)
+        read = dense + vectors + blocks * kv_bytes(model, positions)
         if model.has_encoder:  # decoding does not read the cross-attention's key and value rows
             read -= 2 * model.kv_heads * model.head_size * row
         held = dense + blocks * cache
@@ -131,5 +132,6 @@ class Layout:
         """An estimate of the float buffers for one chunk of a prompt, on a few threads."""
         model = self.model
         widest = max(model.hidden, model.heads * model.head_size)
-        per_token = 8 * widest + 2 * model.neurons + context + 2048
+        held = model.hidden if model.blocks == "parallel" else 0
+        per_token = 8 * widest + held + 2 * model.neurons + context + 2048
         return 4 * (CHUNK * per_token + 2 * model.vocabulary + context * model.head_size)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +16,16 @@ ACTIVATIONS = {
     "relu": lambda x: np.maximum(x, 0),
     "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+    "gelu": lambda x: x * (1 + np.vectorize(math.erf, [np.float32])(x / 2**0.5)) / 2,
+    "relu2": lambda x: np.maximum(x, 0) ** 2,
+    "drelu": lambda x: np.maximum(x, 0),
 }
+
+
+def activate(model: Architecture, x: np.ndarray) -> np.ndarray:
+    if model.activation == "fatrelu":
+        return np.where(x < model.activation_threshold, 0, x)
+    return ACTIVATIONS[model.activation](x)
 
 
 def round_inputs(x: np.ndarray) -> np.ndarray:
@@ -69,11 +79,17 @@ class ReferenceBackend:
     def feed_forward(self, weights: FeedForwardWeights) -> _FeedForward:
         return _FeedForward(self, weights)
 
-    def head(self, norm: Norm, matrix: Matrix) -> _Head:
+    def post_norm(self, norm: Norm) -> _PostNorm:
+        return _PostNorm(self, norm)
+
+    def head(self, norm: Norm | None, matrix: Matrix) -> _Head:
         return _Head(self, norm, matrix)
 
-    def normalized(self, norm: Norm) -> np.ndarray:
-        x = self.hidden
+    def normalized(self, norm: Norm | None, x: np.ndarray | None = None) -> np.ndarray:
+        """`x`, or else the hidden states."""
+        x = self.hidden if x is None else x
+        if norm is None:
+            return x
         if self.architecture.norm == "layer":
             x = x - x.mean(-1, keepdims=True)
         x = x / np.sqrt((x * x).mean(-1, keepdims=True) + self.architecture.norm_epsilon)
@@ -95,11 +111,16 @@ class _Attention:
         self.store(cache)
         self._attend(cache[:, : self.backend.positions[-1] + 1], causal=True)
 
+    def finish(self) -> None:
+        self.backend.hidden += self.result
+
     def _qkv(self) -> list[np.ndarray]:
         model = self.backend.architecture
         qkv = project(self.weights.qkv, self.backend.normalized(self.weights.norm))
         heads = qkv.reshape(len(qkv), -1, model.head_size)
         queries, keys, values = np.split(heads, [model.heads, model.heads + model.kv_heads], 1)
+        if norms := self.weights.head_norms:
+            queries, keys = map(self.backend.normalized, norms, (queries, keys))
         return [self._rotate(queries), self._rotate(keys), values]
 
     def _rotate(self, x: np.ndarray) -> np.ndarray:
@@ -107,8 +128,9 @@ class _Attention:
         if backend.architecture.positions != "rotary":
             return x
         table = rotary_table(backend.architecture, backend.context)[backend.positions, None]
-        (cos, sin), (first, second) = np.split(table, 2, -1), np.split(x, 2, -1)
-        return np.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+        cos, sin = np.split(table, 2, -1)
+        first, second, rest = np.split(x, [cos.shape[-1], table.shape[-1]], -1)
+        return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
     def _attend(self, cache: np.ndarray, causal: bool) -> None:
         model = self.backend.architecture
@@ -120,9 +142,13 @@ class _Attention:
             scores += self.weights.position_bias[:, distance.clip(-reach, reach) + reach]
         if causal:
             scores[:, distance > 0] = -np.inf
+            if self.weights.window:
+                scores[:, distance <= -self.weights.window] = -np.inf
         shares = np.exp(scores - scores.max(-1, keepdims=True))
         mixed = np.einsum("hqk,khd->qhd", shares / shares.sum(-1, keepdims=True), values)
-        self.backend.hidden += project(self.weights.output, mixed.reshape(len(mixed), -1))
+        self.result = project(self.weights.output, mixed.reshape(len(mixed), -1))
+        if not self.weights.deferred:
+            self.finish()
 
 
 @dataclass
@@ -147,10 +173,12 @@ class _FeedForward:
 
     def _apply(self, selected: np.ndarray, thresholds: np.ndarray | None) -> None:
         weights, x = self.weights, self.backend.normalized(self.weights.norm)
-        activations = ACTIVATIONS[self.backend.architecture.activation](project(weights.gate, x))
+        model = self.backend.architecture
+        activations = activate(model, project(weights.gate, x))
         kept = selected if thresholds is None else selected & (np.abs(activations[0]) > thresholds)
         if weights.up:
-            activations = activations * project(weights.up, x)
+            ups = project(weights.up, x)
+            activations = activations * (np.maximum(ups, 0) if model.activation == "drelu" else ups)
         activations = activations * kept
         output = activations @ weights.down.matrix.floats()
         self.backend.hidden += _add_bias(output, weights.down.bias)
@@ -158,9 +186,18 @@ class _FeedForward:
 
 
 @dataclass
-class _Head:
+class _PostNorm:
     backend: ReferenceBackend
     norm: Norm
+
+    def apply(self) -> None:
+        self.backend.hidden = self.backend.normalized(self.norm)
+
+
+@dataclass
+class _Head:
+    backend: ReferenceBackend
+    norm: Norm | None
     matrix: Matrix
 
     def logits(self) -> np.ndarray:

@@ -49,10 +49,13 @@ class Norm:
 
 @dataclass(frozen=True)
 class AttentionWeights:
-    norm: Norm
+    norm: Norm | None
     qkv: Linear
     output: Linear
     position_bias: np.ndarray | None = None  # [heads, key position - query position]
+    head_norms: tuple[Norm, Norm] | None = None  # for each query, and each key
+    window: int = 0  # a token sees this many positions, its own included; 0 is all
+    deferred: bool = False  # its result is added after the FFN's, as in a parallel block
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,7 @@ class Predictor:
 
 @dataclass(frozen=True)
 class FeedForwardWeights:
-    norm: Norm
+    norm: Norm | None
     gate: Linear
     up: Linear | None
     down: Linear  # transposed: a row per neuron
@@ -104,6 +107,7 @@ class LayerWeights:
     attention: AttentionWeights
     cross_attention: AttentionWeights | None
     ffn: FeedForwardWeights
+    post_norms: tuple[Norm, Norm] | None = None  # after the attention, and after the FFN
 
 
 @dataclass(frozen=True)
@@ -113,7 +117,7 @@ class ModelWeights:
     encoder: list[LayerWeights]
     encoder_norm: Norm | None
     decoder: list[LayerWeights]
-    decoder_norm: Norm
+    decoder_norm: Norm | None
     head: Matrix
 
 
@@ -122,13 +126,18 @@ def arrange(architecture: Architecture, parts: dict[str, Tensors]) -> ModelWeigh
 
     def stack(name: str, layers: list[str]) -> list[LayerWeights]:
         position_bias = shared.array(f"{name}.position_bias")
-        return [_Part(parts[layer]).layer(position_bias) for layer in layers]
+        windows = architecture.windows if name == "decoder" else ()
+        parallel = architecture.blocks == "parallel"
+        return [
+            _Part(parts[layer]).layer(position_bias, window, parallel)
+            for layer, window in zip(layers, windows or [0] * len(layers), strict=True)
+        ]
 
     return ModelWeights(
         embedding=shared.linear("embedding").matrix,
         positions=shared.array("positions"),
         encoder=stack("encoder", architecture.encoder_parts),
-        encoder_norm=shared.norm("encoder.norm") if architecture.has_encoder else None,
+        encoder_norm=shared.norm("encoder.norm"),
         decoder=stack("decoder", architecture.decoder_parts),
         decoder_norm=shared.norm("decoder.norm"),
         head=shared.linear("embedding" if architecture.tied_head else "head").matrix,
@@ -152,21 +161,25 @@ class _Part:
         assert isinstance(matrix, Matrix)
         return Linear(matrix, self.array(f"{name}.bias"))
 
-    def norm(self, name: str) -> Norm:
+    def norm(self, name: str) -> Norm | None:
         gain = self.array(f"{name}.gain")
-        assert gain is not None
-        return Norm(gain, self.array(f"{name}.bias"))
+        return None if gain is None else Norm(gain, self.array(f"{name}.bias"))
 
-    def attention(self, name: str, position_bias: np.ndarray | None = None) -> AttentionWeights:
+    def norms(self, *names: str) -> tuple[Norm, Norm] | None:
+        first, second = map(self.norm, names)
+        return (first, second) if first and second else None
+
+    def attention(self, name: str) -> AttentionWeights:
         qkv, output = self.linear(f"{name}.qkv"), self.linear(f"{name}.output")
-        return AttentionWeights(self.norm(f"{name}.norm"), qkv, output, position_bias)
+        head_norms = self.norms(f"{name}.query_norm", f"{name}.key_norm")
+        return AttentionWeights(self.norm(f"{name}.norm"), qkv, output, head_norms=head_norms)
 
     def predictor(self, name: str) -> Predictor | None:
         if not self.has(f"{name}.scores"):
             return None
         return Predictor(self.linear(f"{name}.features"), self.linear(f"{name}.scores"))
 
-    def layer(self, position_bias: np.ndarray | None) -> LayerWeights:
+    def layer(self, position_bias: np.ndarray | None, window: int, parallel: bool) -> LayerWeights:
         ffn = FeedForwardWeights(
             norm=self.norm("ffn.norm"),
             gate=self.linear(f"{SEGMENT}.gate"),
@@ -176,4 +189,10 @@ class _Part:
             gate_thresholds=self.array(f"{SEGMENT}.gate_thresholds"),
         )
         cross = self.attention("cross_attention") if self.has("cross_attention.qkv") else None
-        return LayerWeights(self.attention("attention", position_bias), cross, ffn)
+        own = replace(
+            self.attention("attention"),
+            position_bias=position_bias,
+            window=window,
+            deferred=parallel,
+        )
+        return LayerWeights(own, cross, ffn, self.norms("attention.post_norm", "ffn.post_norm"))

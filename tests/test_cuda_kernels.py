@@ -16,11 +16,19 @@ from hotcold.runtime.cuda import driver, source
 from hotcold.runtime.cuda.gpu import Gpu
 from hotcold.runtime.cuda.hybrid import HybridBackend
 from hotcold.runtime.reference import ReferenceBackend
-from hotcold.runtime.weights import AttentionWeights
 from hotcold.solver.cost import Choice, Cut
 from hotcold.solver.hardware import PROFILES
 from msgspec.structs import replace
-from test_kernels import CONTEXT, FORMATS, Random, architecture, assert_close, run_ffn
+from test_kernels import (
+    CONTEXT,
+    FORMATS,
+    HEAD_FEATURES,
+    OTHER_ACTIVATIONS,
+    Random,
+    architecture,
+    assert_close,
+    compare_ffn,
+)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="loads NVRTC by its Linux name")
@@ -75,13 +83,12 @@ def test_sparse_ffn(hybrid, format, hidden, neurons, chosen):
     )
 
 
-def compare_ffn(backends, weights, x, sparse, format):
-    (got, fast), (wanted, plain) = (run_ffn(backend, weights, x, sparse) for backend in backends)
-    assert_close(got, wanted, format)
-    if len(x) == 1:
-        assert (fast.activity().selected == plain.activity().selected).all()
-        assert (fast.activity().kept == plain.activity().kept).all()
-        assert_close(fast.activity().activations, plain.activity().activations, format)
+@pytest.mark.parametrize("changes", OTHER_ACTIVATIONS)
+@pytest.mark.parametrize(("tokens", "sparse"), [(1, True), (1, False), (9, False)])
+def test_other_activations(hybrid, changes, tokens, sparse):
+    model, random = architecture(96, 150, **changes), Random("f16")
+    backends = hybrid(model, Cut(70, 100))
+    compare_ffn(backends, random.ffn(model), random.floats(tokens, 96), sparse, "f16")
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -117,16 +124,12 @@ def test_ffn_however_it_is_split(
         {"heads": 4, "kv_heads": 2, "head_size": 64},
         {"heads": 2, "kv_heads": 1, "head_size": 256},
         {"heads": 2, "kv_heads": 2, "head_size": 33, "positions": "relative", "max_distance": 20},
+        *HEAD_FEATURES,
     ],
 )
 def test_attention_and_head(hybrid, format, changes):
     model, random = architecture(70, logit_scale=0.5, **changes), Random(format)
-    weights = AttentionWeights(
-        random.norm(70),
-        qkv=random.linear((model.heads + 2 * model.kv_heads) * model.head_size, 70),
-        output=random.linear(70, model.heads * model.head_size),
-        position_bias=random.floats(model.heads, 41) if model.positions == "relative" else None,
-    )
+    weights = random.attention(model)
     x, head = random.floats(90, 70), (random.norm(70), random.linear(101, 70).matrix)
 
     def run(backend):

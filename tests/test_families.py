@@ -16,6 +16,7 @@ from hotcold.runtime.engine import load_model
 from hotcold.runtime.model import Model, run_dense
 from hotcold.runtime.reference import ReferenceBackend
 from safetensors.torch import load_file, save_file
+from variants import edit_config
 
 
 def random_sample(name, length):
@@ -39,8 +40,8 @@ def test_dense_f16_logits_match_transformers(prepared, name, backend):
     np.testing.assert_allclose(logits, wanted[sample.prompt - 1 :], atol=0.01 * wanted.std())
 
 
-def float_logits(folder, samples):
-    model = FloatModel(Checkpoint(str(folder)), torch.device("cpu"))
+def float_logits(folder, samples, activation=None):
+    model = FloatModel(Checkpoint(str(folder), activation), torch.device("cpu"))
     return model.logits(model.final_states(samples)).numpy()
 
 
@@ -57,11 +58,6 @@ def test_float_logits_match_transformers(checkpoint, name):
 @pytest.fixture
 def folder(checkpoint, tmp_path):
     return shutil.copytree(checkpoint("opt"), tmp_path / "a módel [1]")
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.mark.parametrize("storage", ["sharded", "bin", "old bin", "sharded bin", "no prefix"])
@@ -107,7 +103,7 @@ def test_a_bin_file_runs_no_code(folder, tmp_path):
     ("name", "changes", "message"),
     [
         ("opt", {"model_type": "mamba"}, "'mamba' is not supported"),
-        ("opt", {"do_layer_norm_before": False}, "do_layer_norm_before"),
+        ("opt", {"layer_norm_elementwise_affine": False}, "layer_norm_elementwise_affine"),
         ("opt", {"activation_function": "mish"}, "activation_function to 'mish'"),
         ("opt", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("opt", {"hidden_size": None}, "has no hidden_size"),
@@ -117,7 +113,7 @@ def test_a_bin_file_runs_no_code(folder, tmp_path):
         ("opt", {"num_hidden_layers": 1}, "not part of this architecture"),
         ("opt", {"ffn_dim": 64}, "another shape"),
         ("llama-silu", {"sliding_window": 64}, "sliding_window"),
-        ("llama-silu", {"rope_scaling": {"type": "linear", "factor": 2}}, "RoPE scaling"),
+        ("llama-silu", {"rope_scaling": {"type": "proportional"}}, "RoPE type"),
     ],
 )
 def test_settings_are_refused_by_name(checkpoint, tmp_path, name, changes, message):

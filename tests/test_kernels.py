@@ -25,6 +25,17 @@ from hotcold.runtime.weights import (
 FORMATS = ["f16", "q8_0", "q4_0"]
 SIZES = [(1, 1), (7, 3), (32, 64), (96, 37), (257, 130), (576, 301), (768, 1030)]
 CONTEXT = 300
+OTHER_ACTIVATIONS = [
+    {"activation": "gelu", "gated": False},
+    {"activation": "relu2", "gated": False},
+    {"activation": "fatrelu", "activation_threshold": 0.3},
+    {"activation": "drelu"},
+]
+# These rotate part of each head, normalise heads, and look through a window.
+HEAD_FEATURES = [
+    {"head_size": 20, "rope_size": 6, "head_norms": True, "norm": "layer", "windows": (1,)},
+    {"head_norms": True, "rope_stretch": (1, 2, 3, 4), "rope_gain": 1.3, "windows": (53,)},
+]
 
 
 def architecture(hidden, neurons=8, **changes):
@@ -61,6 +72,19 @@ class Random:
 
     def norm(self, width):
         return Norm(1 + 0.2 * self.floats(width), 0.1 * self.floats(width))
+
+    def attention(self, model):
+        size, relative = model.head_size, model.positions == "relative"
+        return AttentionWeights(
+            self.norm(model.hidden),
+            qkv=self.linear((model.heads + 2 * model.kv_heads) * size, model.hidden),
+            output=self.linear(model.hidden, model.heads * size),
+            position_bias=self.floats(model.heads, 2 * model.max_distance + 1)
+            if relative
+            else None,
+            head_norms=(self.norm(size), self.norm(size)) if model.head_norms else None,
+            window=model.window(0),
+        )
 
     def ffn(self, model, chosen=None):
         """With `chosen`, a predictor that selects exactly those neurons."""
@@ -102,6 +126,15 @@ def run_ffn(backend, weights, hidden, sparse):
     return backend.read() - hidden, ffn
 
 
+def compare_ffn(backends, weights, x, sparse, format):
+    (got, fast), (wanted, plain) = (run_ffn(backend, weights, x, sparse) for backend in backends)
+    assert_close(got, wanted, format)
+    if len(x) == 1:
+        assert (fast.activity().selected == plain.activity().selected).all()
+        assert (fast.activity().kept == plain.activity().kept).all()
+        assert_close(fast.activity().activations, plain.activity().activations, format)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(("hidden", "neurons"), SIZES)
 @pytest.mark.parametrize("chosen", ["empty", "single", "full", "predicted"])
@@ -140,16 +173,12 @@ def test_dense_ffn(format, hidden, neurons, tokens, activation, gated, norm):
         {"heads": 9, "kv_heads": 3, "head_size": 64},
         {"heads": 2, "kv_heads": 1, "head_size": 290},
         {"heads": 2, "kv_heads": 2, "head_size": 33, "positions": "relative", "max_distance": 20},
+        *HEAD_FEATURES,
     ],
 )
 def test_attention(format, changes):
     model, random = architecture(70, **changes), Random(format)
-    weights = AttentionWeights(
-        random.norm(70),
-        qkv=random.linear((model.heads + 2 * model.kv_heads) * model.head_size, 70),
-        output=random.linear(70, model.heads * model.head_size),
-        position_bias=random.floats(model.heads, 41) if model.positions == "relative" else None,
-    )
+    weights = random.attention(model)
     x = random.floats(200, 70)
 
     def run(backend):
@@ -164,6 +193,37 @@ def test_attention(format, changes):
         return np.concatenate([*results, backend.read() - x[154:]])
 
     assert_close(*map(run, twins(model)), format)
+
+
+def test_positions_before_the_window_are_not_read():
+    model, random = architecture(70, windows=(20,)), Random("f16")
+    backend, x = CpuBackend(model, CONTEXT, 2), random.floats(61, 70)
+    block, cache, results = backend.attention(random.attention(model)), backend.new_cache(), []
+    backend.load(x[:60], 0)
+    block.extend(cache)
+    for poisoned in (0, 41, 42):
+        cache.owner[:, : poisoned * 32] = np.nan
+        backend.load(x[60:], 60)
+        block.extend(cache)
+        results.append(backend.read())
+    assert np.array_equal(results[0], results[1]) and not np.array_equal(results[0], results[2])
+
+
+@pytest.mark.parametrize("changes", OTHER_ACTIVATIONS)
+@pytest.mark.parametrize(("tokens", "sparse"), [(1, True), (1, False), (9, False)])
+def test_other_activations(changes, tokens, sparse):
+    model, random = architecture(96, 301, **changes), Random("f16")
+    compare_ffn(twins(model), random.ffn(model), random.floats(tokens, 96), sparse, "f16")
+
+
+def test_drelu_skips_the_down_row_where_up_gives_zero():
+    model, random = architecture(96, 301, activation="drelu"), Random("f16")
+    weights, x, (fast, plain) = random.ffn(model), random.floats(1, 96), twins(model)
+    wanted, ffn = run_ffn(plain, weights, x, True)
+    idle = ffn.activity().activations == 0
+    assert (idle & ffn.activity().kept).any()
+    weights.down.matrix.data[idle] = 0xFF  # NaNs
+    assert_close(run_ffn(fast, weights, x, True)[0], wanted, "f16")
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -13,14 +13,14 @@ TEMPLATE = (
 )
 
 _SHARED = {"vocab_size": VOCABULARY, "pad_token_id": 0, "eos_token_id": 1}
-_CAUSAL = _SHARED | {
+CAUSAL = _SHARED | {
     "bos_token_id": 2,
     "hidden_size": 72,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "max_position_embeddings": 256,
 }
-_LLAMA = _CAUSAL | {"intermediate_size": 330, "num_key_value_heads": 2}
+LLAMA = CAUSAL | {"intermediate_size": 330, "num_key_value_heads": 2}
 _T5 = _SHARED | {
     "d_model": 72,
     "d_kv": 12,
@@ -33,11 +33,11 @@ _T5 = _SHARED | {
     "task_specific_params": {"translation": {"prefix": "translate: "}},
 }
 CONFIGS = {
-    "llama-silu": lambda: transformers.LlamaConfig(**_LLAMA, tie_word_embeddings=True, head_dim=32),
+    "llama-silu": lambda: transformers.LlamaConfig(**LLAMA, tie_word_embeddings=True, head_dim=32),
     "llama-relu": lambda: transformers.LlamaConfig(
-        **_LLAMA, hidden_act="relu", attention_bias=True, mlp_bias=True, rope_theta=500.0
+        **LLAMA, hidden_act="relu", attention_bias=True, mlp_bias=True, rope_theta=500.0
     ),
-    "opt": lambda: transformers.OPTConfig(**_CAUSAL, ffn_dim=330, word_embed_proj_dim=72),
+    "opt": lambda: transformers.OPTConfig(**CAUSAL, ffn_dim=330, word_embed_proj_dim=72),
     "t5": lambda: transformers.T5Config(**_T5),
     "t5-gated": lambda: transformers.T5Config(
         **_T5, feed_forward_proj="gated-gelu", tie_word_embeddings=False
@@ -46,8 +46,11 @@ CONFIGS = {
 
 
 def make_model(name):
+    return random_model(CONFIGS[name]())
+
+
+def random_model(config):
     torch.manual_seed(0)
-    config = CONFIGS[name]()
     seq2seq = config.is_encoder_decoder
     auto = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
     model = auto.from_config(config).eval().requires_grad_(False)

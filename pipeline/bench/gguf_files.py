@@ -7,6 +7,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from ...runtime.architecture import Architecture
 from ...runtime.bundle import Bundle
 from ...runtime.errors import HotcoldError
 from ...runtime.files import atomic
@@ -48,14 +49,25 @@ def _transposed(matrix: Matrix) -> _Derived:
 Named = Iterator[tuple[str, Matrix | _Derived | np.ndarray]]
 
 
+def _is_plain_llama(model: Architecture) -> bool:
+    biases = model.qkv_bias or model.output_bias or model.ffn_bias
+    scaled = model.rope_stretch or model.rope_gain != 1
+    return (
+        (model.norm, model.blocks, model.rotated) == ("rms", "pre-norm", model.head_size)
+        and model.gated
+        and model.activation in ("relu", "silu")
+        and not (biases or scaled or model.head_norms or any(model.windows))
+    )
+
+
 def check_shape(bundle: Bundle, peer: str) -> None:
     model = bundle.architecture
     widths = (model.hidden, model.neurons, model.heads * model.head_size)
-    plain = model.positions == "rotary" and not (model.attention_bias or model.ffn_bias)
-    if not plain or any(width % 32 for width in widths):
+    if not _is_plain_llama(model) or any(width % 32 for width in widths):
         raise HotcoldError(
-            f"The {peer} peer takes only Llama models without biases, whose widths are multiples "
-            "of 32. Compare this one with --peer transformers."
+            f"The {peer} peer takes only plain Llama models (no biases, windows, head norms or "
+            "RoPE scaling) whose widths are multiples of 32. "
+            "Compare this one with --peer transformers."
         )
 
 
@@ -111,6 +123,7 @@ def _describe(writer: gguf.GGUFWriter, bundle: Bundle) -> None:
 def _tensors(bundle: Bundle, powerinfer: bool) -> Named:
     weights = bundle.weights
     yield "token_embd.weight", weights.embedding
+    assert weights.decoder_norm
     yield "output_norm.weight", weights.decoder_norm.gain
     if powerinfer or not bundle.architecture.tied_head:
         yield "output.weight", weights.head
@@ -126,11 +139,11 @@ def _layer_tensors(bundle: Bundle, layer: LayerWeights, powerinfer: bool) -> Nam
         if name != "v":  # GGUF rotates neighbouring rows, not rows half a head apart
             rows = rows.reshape(-1, 2, model.head_size // 2).swapaxes(1, 2).ravel()
         yield f"attn_{name}", _some_rows(qkv, rows)
+    assert layer.attention.norm and ffn.norm and ffn.up
     yield "attn_norm", layer.attention.norm.gain
     yield "attn_output", layer.attention.output.matrix
     yield "ffn_norm", ffn.norm.gain
     yield "ffn_gate", ffn.gate.matrix
-    assert ffn.up
     yield "ffn_up", ffn.up.matrix
     if powerinfer:
         assert ffn.predictor

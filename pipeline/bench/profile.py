@@ -19,6 +19,7 @@ from .workload import SAMPLING
 
 PARTS = ("attention", "predictor", "ffn", "head", "overhead")
 _PART_OF = {"extend": "attention", "attend": "attention", "predict": "predictor"} | {
+    "finish": "attention",
     "sparse": "ffn",
     "dense": "ffn",
     "logits": "head",

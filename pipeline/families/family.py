@@ -1,20 +1,32 @@
 """What a model family must say about itself."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
-
-import torch
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ...runtime.architecture import Activation, Architecture
 from ...runtime.errors import HotcoldError
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Fields = dict[str, Any]  # some of an Architecture's
+Names = dict[str, str | tuple[str, ...]]
+Convert = Callable[..., "Tensor"]
+
 _ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
+    "relu2": "relu2",
+    "fatrelu": "fatrelu",
+    "drelu": "drelu",
     "silu": "silu",
     "swish": "silu",
+    "gelu": "gelu",
     "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_tanh": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 
@@ -26,33 +38,76 @@ _HARMLESS = re.compile(
     r"|finetuning_task|prefix|task_specific_params|torchscript|use_bfloat16|tf_legacy_loss"
     r"|chunk_size_feed_forward|(min|max)_length|do_sample|early_stopping|num_beam.*|temperature"
     r"|top_[kp]|typical_p|.*_penalty|.*no_repeat_ngram_size|bad_words_ids|num_return_sequences"
-    r"|.*suppress_tokens|remove_invalid_values|pretraining_tp|name_or_path"
+    r"|.*suppress_tokens|remove_invalid_values|pretraining_tp|name_or_path|auto_map|.*_pdrop"
+    r"|attn_implementation|use_flash_att.*|is_decoder|max_new_tokens|cache_implementation"
 )
 _REQUIRED: Any = object()
+
+
+def parse_activation(text: str) -> Fields:
+    """The value of `--activation`."""
+    name, colon, parameter = text.lower().partition(":")
+    if name in _ACTIVATIONS and name != "fatrelu" and not colon:
+        return {"activation": _ACTIVATIONS[name]}
+    try:
+        threshold = float(parameter)
+    except ValueError:
+        threshold = math.nan
+    if name != "fatrelu" or not 0 <= threshold < math.inf:
+        raise HotcoldError(
+            f"{text!r} is not an activation. Choose relu, relu2, drelu, silu, gelu, gelu_new, "
+            "or fatrelu with its threshold, as in fatrelu:0.01."
+        )
+    return {"activation": "fatrelu", "activation_threshold": threshold}
 
 
 class Config:
     """A `config.json` that notes which settings were read, so that none is silently ignored."""
 
-    def __init__(self, settings: dict[str, Any]) -> None:
+    def __init__(self, settings: dict[str, Any], activation: str | None = None) -> None:
         self._settings = settings
         self._read: set[str] = set()
+        self.given_activation = None if activation is None else parse_activation(activation)
 
     def get(self, name: str, default: Any = _REQUIRED) -> Any:
-        self._read.add(name)
-        value = self._settings.get(name)
-        if value is None and default is _REQUIRED:
-            raise HotcoldError(f"config.json has no {name}. Check that it is the model's own.")
-        return default if value is None else value
+        """`name` may be several spellings, as in `new|old`. The first that is set counts."""
+        spellings = name.split("|")
+        self.ignore(*spellings)
+        for spelling in spellings:
+            if (value := self._settings.get(spelling)) is not None:
+                return value
+        if default is _REQUIRED:
+            raise HotcoldError(
+                f"config.json has no {spellings[0]}. Check that it is the model's own."
+            )
+        return default
+
+    def nullable(self, name: str, default: Any) -> Any:
+        """For a setting that null turns off, and that is on when it is left out."""
+        self.ignore(name)
+        return self._settings.get(name, default)
+
+    def ignore(self, *names: str) -> None:
+        self._read.update(names)
 
     def require(self, name: str, supported: Any) -> None:
         if (value := self.get(name, supported)) != supported:
             self.refuse(name, value)
 
-    def activation(self, name: str, default: str) -> Activation:
-        if (value := self.get(name, default)) not in _ACTIVATIONS:
+    def activation(self, name: str, default: str, gated: bool) -> Fields:
+        value = self.get(name, default)
+        self.ignore("hidden_act_param")
+        if self.given_activation:
+            fields = self.given_activation
+        elif value == "fatrelu":
+            fields = {"activation": value, "activation_threshold": self.get("hidden_act_param")}
+        elif value in _ACTIVATIONS:
+            fields = {"activation": _ACTIVATIONS[value]}
+        else:
             self.refuse(name, value)
-        return _ACTIVATIONS[value]
+        if fields["activation"] == "drelu" and not gated:
+            raise HotcoldError("drelu needs an up matrix, and this model has none. Choose relu.")
+        return fields | {"gated": gated}
 
     def refuse(self, name: str, value: Any) -> NoReturn:
         raise HotcoldError(
@@ -70,18 +125,31 @@ class Config:
                 )
 
 
-Convert = Callable[[torch.Tensor], torch.Tensor]
-
-
 @dataclass(frozen=True)
 class Description:
     """One checkpoint's architecture, and where its tensors are.
 
     `names` maps `shared`, `decoder` and `encoder` to our module names and the checkpoint's, in
-    which `{}` is the layer. Several names are joined by rows. A norm's gain is its `weight`.
+    which `{}` is the layer. A norm's gain is its `weight`. A tensor's sources are passed to its
+    function in `convert`, or if it has none are joined by rows.
     """
 
     architecture: Architecture
-    names: dict[str, dict[str, str | tuple[str, ...]]]
-    convert: dict[str, Convert] = field(default_factory=dict)  # by our tensor name
+    names: dict[str, Names]
+    # By our tensor name, or for one layer only as in `decoder.3/attention.qkv.weight`.
+    convert: dict[str, Convert] = field(default_factory=dict)
     unused: str = "$^"  # a pattern for the checkpoint's tensors that are not needed
+    needs_bos: bool = False  # trained with a first token that its tokenizer may leave out
+
+
+def ungroup_qkv(model: Architecture) -> dict[str, Convert]:
+    """For a fused matrix that has, for each KV head in turn, its queries, its key and its value."""
+
+    def convert(fused: "Tensor") -> "Tensor":
+        import torch
+
+        groups = fused.reshape(model.kv_heads, -1, *fused.shape[1:])
+        sizes = [model.heads // model.kv_heads * model.head_size, model.head_size, model.head_size]
+        return torch.cat([rows.flatten(0, 1) for rows in groups.split(sizes, 1)])
+
+    return {"attention.qkv.weight": convert, "attention.qkv.bias": convert}

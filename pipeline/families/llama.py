@@ -1,51 +1,77 @@
-"""Llama, with SiLU or ReLU."""
+"""Llama 1 to 3, ReluLLaMA and ProSparse, and what other families take from them."""
+
+from dataclasses import replace
+from typing import Any
 
 from ...runtime.architecture import Architecture
-from .family import Config, Description
+from .family import Config, Description, Names
+from .rope import rotary
 
 
 def describe(config: Config) -> Description:
+    config.ignore("max_sequence_length")  # left by early conversions; transformers ignores it
+    return like_llama(config, **optional_biases(config))
+
+
+def prosparse(config: Config) -> Description:
+    return replace(describe(config), needs_bos=True)
+
+
+def optional_biases(config: Config) -> dict[str, Any]:
+    attention = config.get("attention_bias", False)
+    return {
+        "qkv_bias": attention,
+        "output_bias": attention,
+        "ffn_bias": config.get("mlp_bias", False),
+    }
+
+
+def like_llama(
+    config: Config,
+    *,
+    gated: bool = True,
+    default_activation: str = "silu",
+    default_context: int = 2048,
+    default_head_size: int | None = None,
+    rotary_share: float | None = None,
+    names: Names | None = None,
+    **changes: Any,
+) -> Description:
+    """`names` are a layer's modules that are called otherwise; `changes` are the record's."""
     hidden, heads = config.get("hidden_size"), config.get("num_attention_heads")
-    rope = config.get("rope_scaling", {}) | config.get("rope_parameters", {})
-    rope_type = rope.pop("rope_type", rope.pop("type", "default"))
-    theta = rope.pop("rope_theta", config.get("rope_theta", 10_000))
-    if rope_type != "default" or rope:
-        config.refuse("RoPE scaling", {"rope_type": rope_type} | rope)
-    head_size = config.get("head_dim", hidden // heads)
-    architecture = Architecture(
-        vocabulary=config.get("vocab_size"),
-        hidden=hidden,
-        layers=config.get("num_hidden_layers"),
-        max_context=config.get("max_position_embeddings", 2048),
-        norm="rms",
-        norm_epsilon=config.get("rms_norm_eps", 1e-6),
-        positions="rotary",
-        rope_theta=theta,
-        heads=heads,
-        kv_heads=config.get("num_key_value_heads", heads),
-        head_size=head_size,
-        attention_scale=head_size**-0.5,
-        attention_bias=config.get("attention_bias", False),
-        neurons=config.get("intermediate_size"),
-        activation=config.activation("hidden_act", "silu"),
-        gated=True,
-        ffn_bias=config.get("mlp_bias", False),
-        tied_head=config.get("tie_word_embeddings", False),
-    )
-    config.get("max_sequence_length", None)  # left by early conversions; transformers ignores it
+    head_size = config.get("head_dim", default_head_size or hidden // heads)
+    fields = {
+        "vocabulary": config.get("vocab_size"),
+        "hidden": hidden,
+        "layers": config.get("num_hidden_layers"),
+        "norm": "rms",
+        "norm_epsilon": config.get("rms_norm_eps", 1e-6),
+        "heads": heads,
+        "kv_heads": config.get("num_key_value_heads", heads),
+        "head_size": head_size,
+        "attention_scale": head_size**-0.5,
+        "neurons": config.get("intermediate_size"),
+        "tied_head": config.get("tie_word_embeddings", False),
+    }
+    fields |= rotary(config, head_size, default_context, rotary_share)
+    fields |= config.activation("hidden_act", default_activation, gated)
+    layer: Names = {
+        "attention.norm": "layers.{}.input_layernorm",
+        "attention.qkv": tuple(f"layers.{{}}.self_attn.{m}_proj" for m in "qkv"),
+        "attention.query_norm": "layers.{}.self_attn.q_norm",
+        "attention.key_norm": "layers.{}.self_attn.k_norm",
+        "attention.output": "layers.{}.self_attn.o_proj",
+        "ffn.norm": "layers.{}.post_attention_layernorm",
+        "ffn.0.gate": "layers.{}.mlp.gate_proj" if gated else "layers.{}.mlp.up_proj",
+        "ffn.0.up": "layers.{}.mlp.up_proj",
+        "ffn.0.down": "layers.{}.mlp.down_proj",
+    }
     return Description(
-        architecture,
+        Architecture(**fields | changes),
         names={
             "shared": {"embedding": "embed_tokens", "decoder.norm": "norm", "head": "lm_head"},
-            "decoder": {
-                "attention.norm": "layers.{}.input_layernorm",
-                "attention.qkv": tuple(f"layers.{{}}.self_attn.{m}_proj" for m in "qkv"),
-                "attention.output": "layers.{}.self_attn.o_proj",
-                "ffn.norm": "layers.{}.post_attention_layernorm",
-                "ffn.0.gate": "layers.{}.mlp.gate_proj",
-                "ffn.0.up": "layers.{}.mlp.up_proj",
-                "ffn.0.down": "layers.{}.mlp.down_proj",
-            },
+            "decoder": layer | (names or {}),
         },
-        unused=r".*rotary_emb\.inv_freq",
+        # Some sparse checkpoints carry their authors' predictors.
+        unused=r".*rotary_emb\.inv_freq|.*mlp\.predictor\..*",
     )

@@ -1,14 +1,14 @@
-"""OPT, in its pre-norm form."""
+"""OPT. The 350m size is post-norm, and has narrower embeddings that are projected."""
 
 from ...runtime.architecture import Architecture
-from .family import Config, Description
+from .family import Config, Convert, Description, Names
 
 
 def describe(config: Config) -> Description:
     hidden, heads = config.get("hidden_size"), config.get("num_attention_heads")
-    config.require("do_layer_norm_before", True)
-    config.require("word_embed_proj_dim", hidden)
-    config.require("_remove_final_layer_norm", False)
+    pre_norm, bias = config.get("do_layer_norm_before", True), config.get("enable_bias", True)
+    projected = config.get("word_embed_proj_dim", hidden) != hidden
+    tied = config.get("tie_word_embeddings", True)
     config.require("layer_norm_elementwise_affine", True)
     architecture = Architecture(
         vocabulary=config.get("vocab_size"),
@@ -17,36 +17,46 @@ def describe(config: Config) -> Description:
         max_context=config.get("max_position_embeddings", 2048),
         norm="layer",
         norm_epsilon=1e-5,
+        blocks="pre-norm" if pre_norm else "post-norm",
+        final_norm=pre_norm and not config.get("_remove_final_layer_norm", False),
         positions="learned",
         heads=heads,
         kv_heads=heads,
         head_size=hidden // heads,
         attention_scale=(hidden // heads) ** -0.5,
-        attention_bias=config.get("enable_bias", True),
+        qkv_bias=bias,
+        output_bias=bias,
         neurons=config.get("ffn_dim"),
-        activation=config.activation("activation_function", "relu"),
-        gated=False,
-        ffn_bias=config.get("enable_bias", True),
-        tied_head=config.get("tie_word_embeddings", True),
+        ffn_bias=bias,
+        tied_head=tied and not projected,
+        **config.activation("activation_function", "relu", gated=False),
     )
-    layer = "decoder.layers.{}"
+    shared: Names = {
+        "embedding": "decoder.embed_tokens",
+        "positions": "decoder.embed_positions",
+        "decoder.norm": "decoder.final_layer_norm",
+        "head": "lm_head",
+    }
+    convert: dict[str, Convert] = {"positions": lambda table: table[2:]}  # position 0 is row 2
+    if projected:
+        shared["embedding"] = ("decoder.embed_tokens", "decoder.project_in")
+        shared["head"] = ("decoder.embed_tokens" if tied else "lm_head", "decoder.project_out")
+        convert["embedding.weight"] = lambda table, projection: table @ projection.T
+        convert["head.weight"] = lambda table, projection: table @ projection
+    layer, norm = "decoder.layers.{}", "norm" if pre_norm else "post_norm"
     return Description(
         architecture,
         names={
-            "shared": {
-                "embedding": "decoder.embed_tokens",
-                "positions": "decoder.embed_positions",
-                "decoder.norm": "decoder.final_layer_norm",
-                "head": "lm_head",
-            },
+            "shared": shared,
             "decoder": {
-                "attention.norm": f"{layer}.self_attn_layer_norm",
+                f"attention.{norm}": f"{layer}.self_attn_layer_norm",
                 "attention.qkv": tuple(f"{layer}.self_attn.{m}_proj" for m in "qkv"),
                 "attention.output": f"{layer}.self_attn.out_proj",
-                "ffn.norm": f"{layer}.final_layer_norm",
+                f"ffn.{norm}": f"{layer}.final_layer_norm",
                 "ffn.0.gate": f"{layer}.fc1",
                 "ffn.0.down": f"{layer}.fc2",
             },
         },
-        convert={"positions": lambda table: table[2:]},  # position 0 is row 2
+        convert=convert,
+        unused=r"lm_head\.weight|decoder\.version",
     )

@@ -2,11 +2,13 @@
 
 import math
 from functools import partial
-
-import torch
+from typing import TYPE_CHECKING
 
 from ...runtime.architecture import Architecture
-from .family import Config, Description
+from .family import Config, Description, Names
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def describe(config: Config) -> Description:
@@ -36,20 +38,19 @@ def describe(config: Config) -> Description:
         head_size=config.get("d_kv"),
         attention_scale=1.0,
         neurons=config.get("d_ff"),
-        activation=config.activation("dense_act_fn", activation),
-        gated=gated,
         tied_head=tied,
         logit_scale=hidden**-0.5 if config.get("scale_decoder_outputs", tied) else 1.0,
+        **config.activation("dense_act_fn", activation, gated),
     )
 
-    def attention(ours: str, block: str, kind: str) -> dict[str, str | tuple[str, ...]]:
+    def attention(ours: str, block: str, kind: str) -> Names:
         return {
             f"{ours}.norm": f"{block}.layer_norm",
             f"{ours}.qkv": tuple(f"{block}.{kind}.{matrix}" for matrix in "qkv"),
             f"{ours}.output": f"{block}.{kind}.o",
         }
 
-    def ffn(block: str) -> dict[str, str | tuple[str, ...]]:
+    def ffn(block: str) -> Names:
         return {
             "ffn.norm": f"{block}.layer_norm",
             "ffn.0.gate": f"{block}.DenseReluDense.{'wi_0' if gated else 'wi'}",
@@ -83,8 +84,10 @@ def describe(config: Config) -> Description:
     )
 
 
-def _by_distance(buckets: int, reach: int, both_ways: bool, table: torch.Tensor) -> torch.Tensor:
+def _by_distance(buckets: int, reach: int, both_ways: bool, table: "Tensor") -> "Tensor":
     """[bucket, head] to [head, key position - query position]. Far buckets widen geometrically."""
+    import torch
+
     offset = torch.arange(-reach, reach + 1)
     each_way = buckets // 2 if both_ways else buckets
     distance = offset.abs() if both_ways else (-offset).clamp(min=0)

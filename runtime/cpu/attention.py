@@ -4,7 +4,7 @@ import numpy as np
 
 from ..formats import BLOCK, GROUP
 from .elementwise import add, clear, copy, rotate, scale, softmax
-from .linear import at, divide_up, normalize_chunk, pack, project
+from .linear import apply_norm, at, divide_up, normalize_chunk, pack, project
 from .native import call, floats, helper, native
 from .pool import run_tasks
 from .records import ATTENTION, CACHE, WORKSPACE, Record
@@ -21,8 +21,22 @@ def _copy_head(work: Record, token: int, head: int, rotated: bool, target: int) 
     copy(floats(at(work.qkv, token) + 4 * head * size, size), values)
     clear(floats(target + 4 * size, -size % BLOCK))
     if rotated and work.rotary:
-        rotate(values, floats(work.rotary + 4 * size * (work.start + token), size))
+        table = floats(work.rotary + 4 * work.rotated * (work.start + token), work.rotated)
+        rotate(values[: work.rotated], table)
     return values
+
+
+@helper
+def _normalize_heads(work: Record, norm: Record, first: int, count: int) -> None:
+    for token in range(work.tokens):
+        for head in range(first, first + count):
+            values = floats(at(work.qkv, token) + 4 * head * work.head_size, work.head_size)
+            apply_norm(work, norm, values, values)
+
+
+@helper
+def _first_seen(block: Record, position: int, visible: int) -> int:
+    return max(0, position + 1 - block.window) if block.window and visible == CAUSAL else 0
 
 
 @helper
@@ -54,8 +68,9 @@ def attend_head(
     tiles = divide_up(work.tokens, QUERY_TILE)
     head, first = task // tiles, task % tiles * QUERY_TILE
     tokens, own = min(QUERY_TILE, work.tokens - first), thread * QUERY_TILE
-    length = work.start + first + tokens if visible == CAUSAL else visible
-    offset = head // (work.heads // work.kv_heads) * cache.head_stride
+    skipped = _first_seen(block, work.start + first, visible)  # positions that are not even read
+    length = (work.start + first + tokens if visible == CAUSAL else visible) - skipped
+    offset = head // (work.heads // work.kv_heads) * cache.head_stride + skipped * cache.stride
     keys = (cache.keys + offset, cache.stride, cache.blocks)
     values = (cache.values + offset, cache.stride, cache.blocks)
     shares = (at(work.shares, own), work.shares.stride)
@@ -69,11 +84,13 @@ def attend_head(
 
     for token in range(tokens):
         position = work.start + first + token
-        seen = position + 1 if visible == CAUSAL else visible
+        oldest = _first_seen(block, position, visible) - skipped
+        seen = (position + 1 if visible == CAUSAL else visible) - skipped
         row = floats(at(work.shares, own + token), length)
         if block.position_bias:
-            _add_position_bias(work, block.position_bias, head, position, row)
-        softmax(row[:seen])
+            _add_position_bias(work, block.position_bias, head, position - skipped, row)
+        clear(row[:oldest])
+        softmax(row[oldest:seen])
         clear(row[seen:])
 
     if tokens == 1:
@@ -95,7 +112,11 @@ def run_attention(work: Record, block: Record, cache: Record, store: int, visibl
     stop = block.qkv.rows if store else query_rows
     normalize_chunk(work, block.norm)
     project(work, block.qkv, start, stop, work.inputs, work.tokens, work.qkv)
+    if block.query_norm.gain and visible != NONE:
+        _normalize_heads(work, block.query_norm, np.int64(0), work.heads)
     if store:
+        if block.key_norm.gain:
+            _normalize_heads(work, block.key_norm, work.heads, work.kv_heads)
         _store(work, cache)
     if visible == NONE:
         return
@@ -103,6 +124,18 @@ def run_attention(work: Record, block: Record, cache: Record, store: int, visibl
     run_tasks(work.pool, work.functions.attend_head, tasks, (work, block, cache, visible))
     for token in range(work.tokens):
         pack(work, at(work.inputs, token), query_rows)
-    project(work, block.output, np.int64(0), work.width, work.inputs, work.tokens, work.outputs)
+    results = work.held if block.deferred else work.outputs
+    project(work, block.output, np.int64(0), work.width, work.inputs, work.tokens, results)
+    if not block.deferred:
+        _add_to_hidden(work, results)
+
+
+@native(WORKSPACE, ATTENTION)
+def finish_attention(work: Record, block: Record) -> None:
+    _add_to_hidden(work, work.held)
+
+
+@helper
+def _add_to_hidden(work: Record, results: Record) -> None:
     for token in range(work.tokens):
-        add(floats(at(work.hidden, token), work.width), floats(at(work.outputs, token), work.width))
+        add(floats(at(work.hidden, token), work.width), floats(at(results, token), work.width))

@@ -37,6 +37,7 @@ def _buffer_shapes(model: Architecture, context: int, threads: int) -> dict[str,
         "qkv": (CHUNK, (model.heads + 2 * model.kv_heads) * model.head_size),
         "activations": (CHUNK, model.neurons),
         "outputs": (CHUNK, groups(model.hidden) * GROUP),
+        "held": (CHUNK if model.blocks == "parallel" else 1, model.hidden),
         "features": (1, as_input(model.neurons)),
         "scores": (1, model.neurons),
         "gates": (1, model.neurons),
@@ -46,7 +47,7 @@ def _buffer_shapes(model: Architecture, context: int, threads: int) -> dict[str,
         "kept": (parts, per_part),
         "factors": (parts, per_part),
         "partial_sums": (parts, groups(model.hidden) * GROUP),
-        "scratch": (threads, max(COMBINE_ROWS * GROUP, CHUNK * linear.PROMPT_ROWS, per_part)),
+        "scratch": (threads, max(COMBINE_ROWS * GROUP, CHUNK * linear.PROMPT_ROWS, 2 * per_part)),
         "queries": (tiles, blocks_in(model.head_size) * BLOCK),
         "shares": (tiles, context),
         "mixed": (tiles, groups(model.head_size) * GROUP),
@@ -97,9 +98,11 @@ class CpuBackend:
             attention_scale=model.attention_scale,
             max_distance=model.max_distance,
             activation=ACTIVATIONS.index(model.activation),
+            activation_threshold=model.activation_threshold,
             parts=shapes["counts"][0],
             every_row=address_of(every_row),
             rotary=address_of(rotary),
+            rotated=model.rotated,
             functions=_function_addresses(),
             **{name: (address_of(rows), rows.strides[0]) for name, rows in self.buffers.items()},
         )
@@ -154,12 +157,16 @@ class CpuBackend:
     def feed_forward(self, weights: FeedForwardWeights, cut: Cut | None = None) -> CpuFeedForward:
         return CpuFeedForward(self, weights, cut or Cut(0, 0))
 
-    def head(self, norm: Norm, matrix: Matrix) -> _Head:
+    def post_norm(self, norm: Norm) -> _PostNorm:
+        return _PostNorm(self, norm)
+
+    def head(self, norm: Norm | None, matrix: Matrix) -> _Head:
         return _Head(self, norm, matrix)
 
 
 class _Attention:
     def __init__(self, backend: CpuBackend, weights: AttentionWeights) -> None:
+        query_norm, key_norm = weights.head_norms or (None, None)
         block = Structure(
             records.ATTENTION,
             owner=weights,
@@ -167,9 +174,15 @@ class _Attention:
             qkv=matrix_fields(weights.qkv, "dot"),
             output=matrix_fields(weights.output, "dot"),
             position_bias=address_of(weights.position_bias),
+            query_norm=norm_fields(query_norm),
+            key_norm=norm_fields(key_norm),
+            window=weights.window,
+            deferred=weights.deferred,
         )
         self.backend = backend  # it owns the buffers
         self.run = backend.bind(attention.run_attention, block)
+        if weights.deferred:
+            self.add_held = backend.bind(attention.finish_attention, block)
 
     def store(self, cache: Structure) -> None:
         self.run(cache.address, True, attention.NONE)
@@ -179,6 +192,9 @@ class _Attention:
 
     def extend(self, cache: Structure) -> None:
         self.run(cache.address, True, attention.CAUSAL)
+
+    def finish(self) -> None:
+        self.add_held()
 
 
 class CpuFeedForward:
@@ -241,8 +257,17 @@ class CpuFeedForward:
         return activity
 
 
+class _PostNorm:
+    def __init__(self, backend: CpuBackend, norm: Norm) -> None:
+        block = Structure(records.NORM, owner=norm, **norm_fields(norm))
+        self.backend, self.run = backend, backend.bind(linear.run_post_norm, block)
+
+    def apply(self) -> None:
+        self.run()
+
+
 class _Head:
-    def __init__(self, backend: CpuBackend, norm: Norm, matrix: Matrix) -> None:
+    def __init__(self, backend: CpuBackend, norm: Norm | None, matrix: Matrix) -> None:
         block = Structure(
             records.HEAD,
             owner=(norm, matrix),

@@ -4,8 +4,8 @@ import numpy as np
 
 from .native import helper
 
-ACTIVATIONS = ("relu", "silu", "gelu_tanh")
-_RELU, _SILU = ACTIVATIONS.index("relu"), ACTIVATIONS.index("silu")
+ACTIVATIONS = ("relu", "fatrelu", "drelu", "relu2", "silu", "gelu", "gelu_tanh")
+_RELU, _FATRELU, DRELU, _RELU2, _SILU, _GELU, _GELU_TANH = range(len(ACTIVATIONS))
 _f32 = np.float32
 
 
@@ -21,10 +21,32 @@ def _exp(x: np.float32) -> np.float32:
 
 
 @helper
-def activate(activation: int, values: np.ndarray) -> None:
-    if activation == _RELU:
+def _normal_cdf(x: np.float32) -> np.float32:
+    """Abramowitz and Stegun's 26.2.17."""
+    t = _f32(1) / (_f32(1) + _f32(0.2316419) * abs(x))
+    high = _f32(1.781477937) + t * (_f32(-1.821255978) + t * _f32(1.330274429))
+    series = t * (_f32(0.319381530) + t * (_f32(-0.356563782) + t * high))
+    # The floor keeps the result out of the subnormal range.
+    tail = _f32(0.3989422804) * _exp(max(_f32(-0.5) * x * x, _f32(-40))) * series
+    return tail if x < 0 else _f32(1) - tail
+
+
+@helper
+def rectify(values: np.ndarray, threshold: np.float32) -> None:
+    for i in range(len(values)):
+        values[i] = _f32(0) if values[i] < threshold else values[i]
+
+
+@helper
+def activate(activation: int, threshold: np.float32, values: np.ndarray) -> None:
+    if activation <= _RELU2:
+        rectify(values, threshold if activation == _FATRELU else _f32(0))
+        if activation == _RELU2:
+            for i in range(len(values)):
+                values[i] *= values[i]
+    elif activation == _GELU:
         for i in range(len(values)):
-            values[i] = _f32(0) if values[i] < 0 else values[i]
+            values[i] *= _normal_cdf(values[i])
     elif activation == _SILU:
         for i in range(len(values)):
             values[i] /= _f32(1) + _exp(-values[i])

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from ..formats import GROUP
-from .elementwise import activate, add, multiply
+from .elementwise import DRELU, activate, add, multiply, rectify
 from .linear import PROMPT_ROWS, at, divide_up, multiply_rows, normalize_chunk, pack, project_token
 from .native import call, floats, helper, integers, native
 from .pool import run_tasks
@@ -81,6 +81,25 @@ def _take_given_gates(work: Record, block: Record, part: int, count: int) -> int
     return taken
 
 
+@helper
+def _multiply_by_ups(work: Record, gates: np.ndarray, ups: np.ndarray) -> None:
+    if work.activation == DRELU:
+        rectify(ups, np.float32(0))
+    multiply(gates, ups)
+
+
+@helper
+def _drop_zeros(neurons: int, factors: int, count: int, scratch: int) -> tuple[int, int, int]:
+    """The same three arguments, in `scratch`, without the neurons whose factor is zero."""
+    old_neurons, old_factors = integers(neurons, count), floats(factors, count)
+    new_neurons, new_factors = integers(scratch, count), floats(scratch + 4 * count, count)
+    remaining = 0
+    for i in range(count):
+        new_neurons[remaining], new_factors[remaining] = old_neurons[i], old_factors[i]
+        remaining += old_factors[i] != 0
+    return scratch, scratch + 4 * count, remaining
+
+
 @native(int, int, WORKSPACE, FEED_FORWARD, int)
 def run_part(part: int, thread: int, work: Record, block: Record, sparse: int) -> None:
     gate, down, factors = block.gate, block.down, at(work.factors, part)
@@ -88,12 +107,15 @@ def run_part(part: int, thread: int, work: Record, block: Record, sparse: int) -
     given = _take_given_gates(work, block, part, selected)
     rest, rest_factors = at(work.selected, part) + 4 * given, factors + 4 * given
     _multiply_neurons(work, gate, rest, selected - given, rest_factors)
-    activate(work.activation, floats(rest_factors, selected - given))
+    activate(work.activation, work.activation_threshold, floats(rest_factors, selected - given))
     kept = _keep(work, part, selected, block.thresholds if sparse else 0, gate.rows)
     if block.up.base:
         _multiply_neurons(work, block.up, at(work.kept, part), kept, at(work.scratch, thread))
-        multiply(floats(factors, kept), floats(at(work.scratch, thread), kept))
-    rows = (down.base, down.stride, down.blocks, at(work.kept, part), kept)
+        _multiply_by_ups(work, floats(factors, kept), floats(at(work.scratch, thread), kept))
+    neurons, count = at(work.kept, part), kept
+    if sparse and work.activation == DRELU:
+        neurons, factors, count = _drop_zeros(neurons, factors, count, at(work.scratch, thread))
+    rows = (down.base, down.stride, down.blocks, neurons, count)
     call(down.add, rows + (factors, at(work.partial_sums, part)))
     counts = integers(at(work.counts, part), 2)
     counts[0], counts[1] = selected, kept
@@ -128,9 +150,9 @@ def activate_neurons(task: int, thread: int, work: Record, block: Record) -> Non
         multiply_rows(work, block.up, first, count, work.inputs, tokens, ups, up_stride)
     for token in range(tokens):
         values = floats(gates + token * gate_stride, count)
-        activate(work.activation, values)
+        activate(work.activation, work.activation_threshold, values)
         if block.up.base:
-            multiply(values, floats(ups + token * up_stride, count))
+            _multiply_by_ups(work, values, floats(ups + token * up_stride, count))
 
 
 @native(int, int, WORKSPACE, FEED_FORWARD, int)

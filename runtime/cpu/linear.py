@@ -3,10 +3,10 @@
 import numpy as np
 
 from ..formats import BLOCK, GROUP
-from .elementwise import add, clear, multiply, standardize
+from .elementwise import add, clear, copy, multiply, standardize
 from .native import call, floats, helper, native
 from .pool import run_tasks
-from .records import BUFFER, HEAD, MATRIX, WORKSPACE, Record
+from .records import BUFFER, HEAD, MATRIX, NORM, WORKSPACE, Record
 
 PROMPT_ROWS = 64  # rows in one task of a prompt: they stay in the cache while the tokens pass
 _TASKS_PER_THREAD, _TASK_BYTES = 16, 2**17
@@ -30,13 +30,22 @@ def pack(work: Record, address: int, width: int) -> None:
 
 
 @helper
+def apply_norm(work: Record, norm: Record, source: np.ndarray, target: np.ndarray) -> None:
+    """`source` may be `target`."""
+    if not norm.gain:
+        copy(source, target)
+        return
+    standardize(source, target, work.centred, work.epsilon)
+    multiply(target, floats(norm.gain, len(target)))
+    if norm.bias:
+        add(target, floats(norm.bias, len(target)))
+
+
+@helper
 def normalize(work: Record, norm: Record, token: int, row: int) -> None:
     """A token's hidden state, normalised, into a row of `inputs`."""
     target = floats(at(work.inputs, row), work.width)
-    standardize(floats(at(work.hidden, token), work.width), target, work.centred, work.epsilon)
-    multiply(target, floats(norm.gain, work.width))
-    if norm.bias:
-        add(target, floats(norm.bias, work.width))
+    apply_norm(work, norm, floats(at(work.hidden, token), work.width), target)
     pack(work, at(work.inputs, row), work.width)
 
 
@@ -114,6 +123,13 @@ def project(
 @helper
 def project_token(work: Record, matrix: Record, inputs: Record, outputs: Record) -> None:
     project(work, matrix, np.int64(0), matrix.rows, inputs, np.int64(1), outputs)
+
+
+@native(WORKSPACE, NORM)
+def run_post_norm(work: Record, norm: Record) -> None:
+    for token in range(work.tokens):
+        hidden = floats(at(work.hidden, token), work.width)
+        apply_norm(work, norm, hidden, hidden)
 
 
 @native(WORKSPACE, HEAD)

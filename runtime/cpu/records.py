@@ -19,7 +19,14 @@ BUFFER = _structure("address stride")  # rows of 32-bit values; the stride is in
 NORM = _structure("gain bias")  # here and below, the address of something absent is zero
 MATRIX = _structure("base stride blocks rows width bias dot add combine")
 CACHE = _structure("keys values head_stride stride blocks")
-ATTENTION = _structure("position_bias", norm=NORM, qkv=MATRIX, output=MATRIX)
+ATTENTION = _structure(
+    "position_bias window deferred",
+    norm=NORM,
+    query_norm=NORM,
+    key_norm=NORM,
+    qkv=MATRIX,
+    output=MATRIX,
+)
 FEED_FORWARD = _structure(
     "thresholds mask given given_gates",
     norm=NORM,
@@ -37,9 +44,10 @@ _FUNCTIONS = _structure(
 )
 WORKSPACE = _structure(
     "pool threads tokens start width centred heads kv_heads head_size max_distance activation "
-    "parts every_row rotary",
+    "parts every_row rotary rotated",
     epsilon=np.float32,
     attention_scale=np.float32,
+    activation_threshold=np.float32,
     functions=_FUNCTIONS,
     # A row for each token of the chunk
     hidden=BUFFER,
@@ -47,6 +55,7 @@ WORKSPACE = _structure(
     qkv=BUFFER,
     activations=BUFFER,
     outputs=BUFFER,
+    held=BUFFER,
     # One row
     features=BUFFER,
     scores=BUFFER,
@@ -96,8 +105,8 @@ def _fill(record: np.ndarray, fields: dict[str, Any]) -> None:
             record[name] = value
 
 
-def norm_fields(norm: Norm) -> dict[str, int]:
-    return {"gain": address_of(norm.gain), "bias": address_of(norm.bias)}
+def norm_fields(norm: Norm | None) -> dict[str, int]:
+    return {"gain": address_of(norm.gain), "bias": address_of(norm.bias)} if norm else {}
 
 
 def matrix_fields(linear: Linear | None, *kernels: str) -> dict[str, int]:

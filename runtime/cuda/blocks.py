@@ -13,7 +13,7 @@ from ..formats import BLOCK, blocks_in
 from ..weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
 from .gpu import DeviceArray, Launch
 from .memory import PARTS
-from .source import ACTIVATE, ACTIVATIONS, ADD, MULTIPLY, SET, THREADS
+from .source import ACTIVATE, ADD, FORMATS, MULTIPLY, PREPARATIONS, SET, THREADS
 from .workspace import DeviceLinear, Workspace
 
 
@@ -48,11 +48,17 @@ class GpuAttention(_Block):
         self.source = work.normalized(weights.norm)
         self.qkv, self.output = work.linear(weights.qkv), work.linear(weights.output)
         self.position_bias = work.gpu.vector(weights.position_bias)
+        self.head_norms = [v for norm in weights.head_norms or () for v in work.norm_vectors(norm)]
+        self.window, self.deferred = weights.window, weights.deferred
 
     def run(self, tokens: int, cache: DeviceArray, store: bool, visible: int | None) -> None:
         """Store the chunk's keys and values if `store`, then attend unless `visible` is None."""
         key = id(cache), store, visible  # the bound launches keep the cache, and so its id
         self._launch(tokens, key, lambda: self._bind(tokens, cache, store, visible))
+
+    def finish(self, tokens: int) -> None:
+        """The mixed values have waited in their buffer, which an FFN does not touch."""
+        self._launch(tokens, "finish", lambda: self._bind_output(tokens))
 
     def _bind(
         self, tokens: int, cache: DeviceArray, store: bool, visible: int | None
@@ -63,23 +69,45 @@ class GpuAttention(_Block):
         rows = range(queries if visible is None else 0, width if store else queries)
         launches = work.project(self.source, tokens, self.qkv, rows, buffers["qkv"], width)
 
-        sizes = (model.heads, model.kv_heads, model.head_size, work.context)
-        heads = (buffers["qkv"], buffers["rotary"], cache, *sizes, work.packet.position)
+        sizes = (model.heads, model.kv_heads, model.head_size)
+        if self.head_norms:
+            grid = (model.heads + model.kv_heads, tokens)
+            norms = (PREPARATIONS.index(model.norm), *self.head_norms, float(model.norm_epsilon))
+            launches.append(work.gpu.bind("normalize_heads", grid, buffers["qkv"], *sizes, *norms))
+        positions = (model.rotated, work.context, work.packet.position)
+        heads = (buffers["qkv"], buffers["rotary"], cache, *sizes, *positions)
         fused = store and tokens == 1 and visible is not None
         if store and not fused:
             launches.append(work.gpu.bind("store_heads", (model.kv_heads, tokens), *heads))
         if visible is None:
             return launches
         scoring = (float(model.attention_scale), self.position_bias, model.max_distance)
-        attend = (*heads, fused, visible, *scoring, buffers["mixed"])
+        attend = (*heads, fused, visible, self.window, *scoring, buffers["mixed"])
         launches.append(work.gpu.bind("attend", (model.heads, tokens), *attend))
-        mixed, hidden = work.buffer_as_input("mixed", queries), work.packet.hidden(tokens)
-        rows = range(model.hidden)
-        return launches + work.project(mixed, tokens, self.output, rows, hidden, len(rows), True)
+        return launches if self.deferred else launches + self._bind_output(tokens)
+
+    def _bind_output(self, tokens: int) -> list[Launch]:
+        work, rows = self.work, range(self.work.model.hidden)
+        mixed = work.buffer_as_input("mixed", self.output.matrix.width)
+        hidden = work.packet.hidden(tokens)
+        return work.project(mixed, tokens, self.output, rows, hidden, len(rows), True)
+
+
+class GpuPostNorm(_Block):
+    def __init__(self, work: Workspace, norm: Norm) -> None:
+        super().__init__(work)
+        self.source = work.normalized(norm)
+
+    def apply(self, tokens: int) -> None:
+        def bind() -> list[Launch]:
+            unrounded, hidden = FORMATS.index("f16"), self.work.packet.hidden(tokens)
+            return [self.work.gpu.bind("prepare", (tokens,), *self.source, unrounded, hidden)]
+
+        self._launch(tokens, "apply", bind)
 
 
 class GpuHead(_Block):
-    def __init__(self, work: Workspace, norm: Norm, matrix: Matrix) -> None:
+    def __init__(self, work: Workspace, norm: Norm | None, matrix: Matrix) -> None:
         super().__init__(work)
         self.norm, self.linear = norm, work.linear(Linear(matrix))
         work.normalized(norm)  # uploads it now
@@ -161,19 +189,15 @@ class HotNeurons(_Block):
         predicted = sparse and self.weights.predictor
         activity.selected[hot] = packet.scores[hot] > 0 if predicted else True
         thresholded = sparse and self.thresholds is not None
-        activity.kept[hot] = packet.gates[hot] != 0 if thresholded else activity.selected[hot]
+        passed = packet.gates[hot].view(np.int32) != 0  # a negative zero did: see `up_factor`
+        activity.kept[hot] = passed if thresholded else activity.selected[hot]
 
     def _bind_fire(self, rows: range, sparse: bool, up: DeviceLinear | None) -> Launch:
         work, gate = self.work, self.gate
         ups = (up.matrix.payload, up.matrix.scales, up.bias) if up else (None, None, None)
         scores = work.packet.scores if sparse and self.weights.predictor else None
         selection = (scores, self.thresholds if sparse else None)
-        output = (
-            ACTIVATIONS.index(work.model.activation),
-            rows.start,
-            rows.stop,
-            work.packet.gates,
-        )
+        output = (*work.activation, rows.start, rows.stop, work.packet.gates)
         arguments = (*self.source, *gate.matrix.arguments, gate.bias, *ups, *selection, *output)
         return work.bind_rows("fire", len(rows), gate.matrix, *arguments)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...solver.cost import Choice, Cut
 from ...solver.hardware import Hardware
-from ..backend import Activity, Attention, FeedForward, Head, KVCache
+from ..backend import Activity, Attention, FeedForward, Head, KVCache, PostNorm
 from ..cpu.backend import CpuBackend
 from ..formats import BLOCK, BLOCK_BYTES
 from ..weights import AttentionWeights, FeedForwardWeights, Matrix, Norm
@@ -97,7 +97,12 @@ class _Site:
             return _FeedForward(self.backend, weights, self.choice)
         return _Fetching(self.backend, self.backend.cpu.feed_forward(weights))
 
-    def head(self, norm: Norm, matrix: Matrix) -> Head:
+    def post_norm(self, norm: Norm) -> PostNorm:
+        if self.work:
+            return _PostNorm(self.backend, blocks.GpuPostNorm(self.work, norm))
+        return _Fetching(self.backend, self.backend.cpu.post_norm(norm))
+
+    def head(self, norm: Norm | None, matrix: Matrix) -> Head:
         if self.work:
             return _Head(self.backend, blocks.GpuHead(self.work, norm, matrix))
         return _Fetching(self.backend, self.backend.cpu.head(norm, matrix))
@@ -129,9 +134,23 @@ class _Attention:
     def extend(self, cache: KVCache) -> None:
         self._run(cache, True, CAUSAL)
 
+    def finish(self) -> None:
+        self.backend.move_to(self.block.work)
+        self.block.finish(self.backend.tokens)
+
     def _run(self, cache: KVCache, store: bool, visible: int | None) -> None:
         self.backend.move_to(self.block.work)
         self.block.run(self.backend.tokens, cache, store, visible)
+
+
+@dataclass
+class _PostNorm:
+    backend: HybridBackend
+    block: blocks.GpuPostNorm
+
+    def apply(self) -> None:
+        self.backend.move_to(self.block.work)
+        self.block.apply(self.backend.tokens)
 
 
 @dataclass

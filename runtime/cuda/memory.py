@@ -29,7 +29,7 @@ def scratch_buffers(model: Architecture, context: int) -> dict[str, tuple[int, t
         "activations": CHUNK * model.neurons,  # also a predictor's features
         "sums": max(CHUNK, PARTS) * model.hidden,
         "logits": model.vocabulary,
-        "rotary": context * model.head_size if model.positions == "rotary" else 0,
+        "rotary": context * model.rotated,
     }
     return {name: (count, np.float32) for name, count in floats.items()} | {
         "staging": (staging // 2, np.uint16),  # weights as the bundle stores them

@@ -6,7 +6,7 @@ from pathlib import Path
 
 WARPS, THREADS, TILE, WIDEST_HEAD, CAUSAL = 8, 256, 64, 256, -1
 FORMATS = ("f16", "q8_0", "q4_0")
-ACTIVATIONS = ("relu", "silu", "gelu_tanh")
+ACTIVATIONS = ("relu", "fatrelu", "drelu", "relu2", "silu", "gelu", "gelu_tanh")
 PREPARATIONS = ("plain", "rectified", "rms", "layer")
 SET, ADD, ACTIVATE, MULTIPLY = range(4)
 

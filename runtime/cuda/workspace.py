@@ -64,6 +64,7 @@ class Workspace:
         if model.positions == "rotary":
             self._rotary = rotary_table(model, context).ravel()
             self.buffers["rotary"].set(self._rotary, stream=gpu.stream)
+        self.activation = ACTIVATIONS.index(model.activation), float(model.activation_threshold)
         pinned = [gpu.cupyx.empty_pinned(packet_floats(model), np.float32) for _ in range(2)]
         self.packet, self._outgoing, self._incoming = (
             Packet(whole, model.neurons, model.hidden)
@@ -102,11 +103,14 @@ class Workspace:
         matrix = self.gpu.matrix(linear.matrix, rows, self.buffers["staging"])
         return DeviceLinear(matrix, self.gpu.vector(linear.bias))
 
-    def normalized(self, norm: Norm, token: int = 0) -> Source:
+    def norm_vectors(self, norm: Norm) -> tuple[DeviceArray, DeviceArray | None]:
+        return self.gpu.vector(norm.gain), self.gpu.vector(norm.bias)
+
+    def normalized(self, norm: Norm | None, token: int = 0) -> Source:
         """The hidden states from `token` on."""
         model, values = self.model, self.packet.hidden(token + 1)[token * self.model.hidden :]
-        gain, bias = self.gpu.vector(norm.gain), self.gpu.vector(norm.bias)
-        preparation = PREPARATIONS.index(model.norm)
+        gain, bias = self.norm_vectors(norm) if norm else (None, None)
+        preparation = PREPARATIONS.index(model.norm if norm else "plain")
         return values, model.hidden, preparation, gain, bias, float(model.norm_epsilon)
 
     def buffer_as_input(self, name: str, width: int, preparation: str = "plain") -> Source:
@@ -153,9 +157,8 @@ class Workspace:
     ) -> Launch:
         grid = (-(-len(columns) // TILE), -(-inputs[2] // TILE))
         matrix = (*linear.matrix.arguments, linear.bias, columns.start, columns.stop, transposed)
-        activation = ACTIVATIONS.index(self.model.activation)
         return self.gpu.bind(
-            "multiply", grid, *inputs, *matrix, outcome, activation, output, stride
+            "multiply", grid, *inputs, *matrix, outcome, *self.activation, output, stride
         )
 
     def streamed_rows(self, linear: Linear) -> int:

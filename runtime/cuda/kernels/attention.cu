@@ -6,14 +6,15 @@ constexpr int WIDEST_HEAD = 256, CAUSAL = -1;
 struct Heads {
     const float *qkv, *rotary;
     u16* cache;
-    int heads, kv_heads, size, context, position;
+    int heads, kv_heads, size, rotated, context, position;
 
     // Value `i` of one of this block's token's heads, counting queries, then keys, then values.
     INLINE float at(int head, int i) const {
         const float* values = qkv + (blockIdx.y * (heads + 2 * kv_heads) + head) * size;
-        if (!rotary || head >= heads + kv_heads) return values[i];
-        int half = size / 2, pair = i % half;
-        float cosine = rotary[position * size + pair], sine = rotary[position * size + half + pair];
+        if (i >= rotated || head >= heads + kv_heads) return values[i];
+        int half = rotated / 2, pair = i % half;
+        const float* table = rotary + position * rotated;
+        float cosine = table[pair], sine = table[half + pair];
         return values[i] * cosine + (i < half ? -values[i + half] : values[pair]) * sine;
     }
 
@@ -32,10 +33,22 @@ struct Heads {
     }
 };
 
+// In place. The grid is (the queries' and then the keys' heads, tokens).
+KERNEL void normalize_heads(float* qkv, int heads, int kv_heads, int size, int preparation,
+                            const float* query_gain, const float* query_bias, const float* key_gain,
+                            const float* key_bias, float epsilon) {
+    float* values = qkv + (blockIdx.y * (heads + 2 * kv_heads) + blockIdx.x) * size;
+    bool is_key = blockIdx.x >= heads;
+    Input input = read_input(values, size, preparation, is_key ? key_gain : query_gain,
+                             is_key ? key_bias : query_bias, epsilon);
+    if (threadIdx.x < size) values[threadIdx.x] = input[threadIdx.x];
+}
+
 // The grid is (KV heads, tokens).
 KERNEL void store_heads(const float* qkv, const float* rotary, u16* cache, int heads, int kv_heads,
-                        int size, int context, const float* start) {
-    Heads all = {qkv, rotary, cache, heads, kv_heads, size, context, (int)*start + (int)blockIdx.y};
+                        int size, int rotated, int context, const float* start) {
+    int position = (int)*start + (int)blockIdx.y;
+    Heads all = {qkv, rotary, cache, heads, kv_heads, size, rotated, context, position};
     all.store(blockIdx.x);
 }
 
@@ -49,11 +62,12 @@ KERNEL void copy_heads(const u16* source, u16* target, int head_stride, int coun
 // The grid is (heads, tokens). Each warp keeps a running softmax over its share of positions.
 // With `store`, for one token, the heads that share a KV head each write the same values first.
 KERNEL void attend(const float* qkv, const float* rotary, u16* cache, int heads, int kv_heads,
-                   int size, int context, const float* start, int store, int visible, float scale,
-                   const float* position_bias, int reach, float* output) {
+                   int size, int rotated, int context, const float* start, int store, int visible,
+                   int window, float scale, const float* position_bias, int reach, float* output) {
     constexpr int PER_LANE = WIDEST_HEAD / WARP;
     __shared__ float mixes[WARPS][WIDEST_HEAD], tops[WARPS], totals[WARPS];
-    Heads all = {qkv, rotary, cache, heads, kv_heads, size, context, (int)*start + (int)blockIdx.y};
+    int position = (int)*start + (int)blockIdx.y;
+    Heads all = {qkv, rotary, cache, heads, kv_heads, size, rotated, context, position};
     int head = blockIdx.x, kv_head = head / (heads / kv_heads);
     if (store) all.store(kv_head);
     __syncthreads();
@@ -64,7 +78,8 @@ KERNEL void attend(const float* qkv, const float* rotary, u16* cache, int heads,
         query[k] = k * WARP + lane() < size ? all.at(head, k * WARP + lane()) * scale : 0.0f;
 
     int length = visible == CAUSAL ? all.position + 1 : visible;
-    for (int first = warp() * IN_FLIGHT; first < length; first += WARPS * IN_FLIGHT) {
+    int oldest = visible == CAUSAL && window ? max(0, length - window) : 0;
+    for (int first = oldest + warp() * IN_FLIGHT; first < length; first += WARPS * IN_FLIGHT) {
         float scores[IN_FLIGHT] = {}, values[IN_FLIGHT][PER_LANE] = {};
 #pragma unroll
         for (int i = 0; i < IN_FLIGHT * PER_LANE; i++) {

@@ -12,7 +12,7 @@ constexpr int IN_FLIGHT = 4;  // rows that a warp loads before it uses any, to h
 constexpr u32 ALL_LANES = 0xffffffffu;
 
 enum Format { F16, Q8_0, Q4_0 };
-enum Activation { RELU, SILU, GELU_TANH };
+enum Activation { RELU, FATRELU, DRELU, RELU2, SILU, GELU, GELU_TANH };
 enum Preparation { PLAIN, RECTIFIED, RMS_NORM, LAYER_NORM };
 
 #ifdef __CUDA_ARCH__
@@ -62,10 +62,20 @@ INLINE float block_sum(float value) {
     return total;
 }
 
-INLINE float activate(int activation, float x) {
-    if (activation == RELU) return x < 0 ? 0.0f : x;
+INLINE float rectify(float x, float threshold = 0) { return x < threshold ? 0.0f : x; }
+
+INLINE float activate(int activation, float threshold, float x) {
+    if (activation == RELU || activation == DRELU) return rectify(x);
+    if (activation == FATRELU) return rectify(x, threshold);
+    if (activation == RELU2) return rectify(x) * rectify(x);
+    if (activation == GELU) return 0.5f * x * (1 + erff(0.7071067812f * x));
     float exponent = activation == SILU ? x : 1.5957691216f * (x + 0.044715f * x * x * x);
     return x / (1 + expf(-exponent));
+}
+
+// What multiplies an activated gate. The sign of dReLU's zero shows that the up row was read.
+INLINE float up_factor(int activation, float up) {
+    return activation == DRELU && up <= 0 ? -0.0f : up;
 }
 
 struct Matrix {
@@ -98,7 +108,7 @@ struct Input {
     INLINE float operator[](int i) const {
         if (i >= width) return 0;
         if (preparation == PLAIN) return values[i];
-        if (preparation == RECTIFIED) return activate(RELU, values[i]);
+        if (preparation == RECTIFIED) return rectify(values[i]);
         return (values[i] - mean) * factor * gain[i] + bias_at(bias, i);
     }
 

@@ -87,18 +87,20 @@ KERNEL void fire(const float* values, int width, int preparation, const float* g
                  const float* norm_bias, float epsilon, const u8* gate_payload,
                  const u16* gate_scales, int format, const float* gate_bias, const u8* up_payload,
                  const u16* up_scales, const float* up_bias, const float* scores,
-                 const float* thresholds, int activation, int first, int stop, float* output) {
+                 const float* thresholds, int activation, float activation_threshold, int first,
+                 int stop, float* output) {
     stage_input(read_input(values, width, preparation, gain, norm_bias, epsilon), format);
     Matrix gate = {gate_payload, gate_scales, format, blocks_in(width)};
     Matrix up = {up_payload, up_scales, format, blocks_in(width)};
     for (int row = first + blockIdx.x * WARPS + warp(); row < stop; row += gridDim.x * WARPS) {
         float value = 0;
         if (!scores || scores[row] > 0) {
-            value = activate(activation, dot_row(gate, row) + bias_at(gate_bias, row));
+            value = dot_row(gate, row) + bias_at(gate_bias, row);
+            value = activate(activation, activation_threshold, value);
             if (thresholds && fabsf(value) <= thresholds[row])
                 value = 0;
             else if (up_payload)
-                value *= dot_row(up, row) + bias_at(up_bias, row);
+                value *= up_factor(activation, dot_row(up, row) + bias_at(up_bias, row));
         }
         if (lane() == 0) output[row] = value;
     }

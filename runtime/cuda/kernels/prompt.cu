@@ -5,6 +5,7 @@ constexpr int TILE = 64;  // tokens and columns of a block; a thread has four by
 enum Outcome { SET, ADD, ACTIVATE, MULTIPLY };
 
 // Normalises a token for each block, and rounds it as one-token kernels do for this format.
+// `output` may be `values`.
 KERNEL void prepare(const float* values, int width, int preparation, const float* gain,
                     const float* norm_bias, float epsilon, int format, float* output) {
     Input input =
@@ -43,8 +44,8 @@ INLINE void load_eight(const Matrix& matrix, int row, int eighth, float* weights
 // if `transposed` its first `depth` rows. The grid is (tiles of columns, tiles of tokens).
 KERNEL void multiply(const float* inputs, int input_stride, int tokens, int depth,
                      const u8* payload, const u16* scales, int format, const float* bias, int first,
-                     int stop, int transposed, int outcome, int activation, float* outputs,
-                     int output_stride) {
+                     int stop, int transposed, int outcome, int activation,
+                     float activation_threshold, float* outputs, int output_stride) {
     __shared__ float input_tile[BLOCK][TILE + 1], weight_tile[BLOCK][TILE + 1];
     Matrix matrix = {payload, scales, format, blocks_in(transposed ? stop : depth)};
     int first_token = blockIdx.y * TILE, first_column = first + blockIdx.x * TILE;
@@ -93,8 +94,8 @@ KERNEL void multiply(const float* inputs, int input_stride, int tokens, int dept
         else if (outcome == ADD)
             output += value;
         else if (outcome == ACTIVATE)
-            output = activate(activation, value);
+            output = activate(activation, activation_threshold, value);
         else
-            output *= value;
+            output *= up_factor(activation, value);
     }
 }

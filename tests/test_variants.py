@@ -1,0 +1,176 @@
+"""Every family against transformers, in every forward pass."""
+
+import copy
+import shutil
+from functools import cache
+
+import numpy as np
+import pytest
+import tiny
+import torch
+import variants
+from hotcold import pipeline
+from hotcold.data.traces import read_samples
+from hotcold.pipeline.checkpoint import Checkpoint
+from hotcold.pipeline.encoding import dense_model
+from hotcold.runtime import HotcoldError
+from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.cpu.backend import CpuBackend
+from hotcold.runtime.cuda.hybrid import HybridBackend
+from hotcold.runtime.model import Model, run_dense
+from hotcold.runtime.reference import ReferenceBackend
+from hotcold.solver.cost import Choice, Cut
+from hotcold.solver.hardware import PROFILES
+from test_families import float_logits, random_sample
+from test_hybrid import assert_same_logits, budget, hardware, load  # noqa: F401 - a fixture
+from variants import VARIANTS, edit_config
+
+CONTEXT = 240
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return cache(lambda name: variants.save_checkpoint(name, tmp_path_factory.mktemp(name)))
+
+
+def assert_logits_match(model, reference, length, tolerance=0.01):
+    sample, state = random_sample("", length), model.new_state()
+    logits = [model.begin(state, sample.inputs[: sample.prompt])]
+    logits += [model.step(state, token, run_dense) for token in sample.inputs[sample.prompt :]]
+    wanted = tiny.reference_logits(reference, sample.inputs)
+    np.testing.assert_allclose(logits, wanted[sample.prompt - 1 :], atol=tolerance * wanted.std())
+
+
+def assert_float_logits_match(folder, reference, activation=None):
+    samples = [random_sample("", length) for length in (12, 100, 31)]
+    wanted = np.concatenate([tiny.reference_logits(reference, s.inputs) for s in samples])
+    np.testing.assert_allclose(float_logits(folder, samples, activation), wanted, atol=2e-4)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_float_cpu_and_numpy_logits_match_transformers(saved, tmp_path, name):
+    checkpoint, reference = Checkpoint(str(saved(name))), variants.make_model(name)
+    assert_float_logits_match(saved(name), reference)
+    cpu = dense_model(checkpoint, "f16", tmp_path, CONTEXT)
+    for model in cpu, Model(cpu.weights, ReferenceBackend(checkpoint.architecture, CONTEXT)):
+        assert_logits_match(model, reference, 230)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_gpu_logits_match_transformers(gpus, saved, tmp_path, name):
+    """One layer is led by the GPU and one by the CPU, each with a split FFN."""
+    gpus()
+    checkpoint, cuts = Checkpoint(str(saved(name))), (Cut(41, 41),)
+    weights = dense_model(checkpoint, "f16", tmp_path, CONTEXT).weights
+    # Qwen2 has its window in the second layer, and the others in the first.
+    choices = [Choice(name != "qwen2", cuts), Choice(name == "qwen2", cuts), Choice(True, ())]
+    cpu = CpuBackend(checkpoint.architecture, CONTEXT, 1)
+    model = Model(weights, HybridBackend(cpu, choices, {0: 2**22}, PROFILES["rtx3060"]))
+    assert_logits_match(model, variants.make_model(name), 36)
+
+
+@pytest.mark.parametrize("name", ["falcon-40b", "opt-350m", "bamboo"])
+def test_prepared_bundles(gpus, saved, tmp_path, texts, hardware, name):  # noqa: F811
+    """Parallel and post-norm blocks and dReLU change what is traced, probed and placed."""
+    folder = shutil.copytree(saved(name), tmp_path / "model")
+    tiny.make_tokenizer(name).save_pretrained(folder)
+    options = {"data": texts[0], "tokens": 1500, "weights": "f16", "max_kl": 0}
+    prepared = pipeline.prepare(folder, tmp_path / "bundle", **options)
+    assert prepared.manifest.against_float.kl < 1e-4
+    exact = pipeline.evaluate(prepared.bundle, texts[1], tokens=64)
+    assert exact.kl < 1e-6 and exact.recall == 1 and exact.ffn_bytes_share < 0.9
+
+    # What fires in transformers is what the trace has counted.
+    last = {"falcon-40b": "1.mlp.dense_4h_to_h", "opt-350m": "1.fc2", "bamboo": "1.mlp.down_proj"}
+    reference, fired = variants.make_model(name), []
+    (down,) = (module for key, module in reference.named_modules() if key.endswith(last[name]))
+    with down.register_forward_pre_hook(lambda _, x: fired.append(x[0].flatten(0, -2)[1:] != 0)):
+        for sample in read_samples(prepared.work / "trace", "fit"):
+            tiny.reference_logits(reference, sample.inputs)
+    assert prepared.traced.firing[1] == pytest.approx(torch.cat(fired).numpy().mean(), abs=1e-4)
+
+    gpus()
+    bundle = Bundle(prepared.bundle)
+    for share in (0.4, 1):  # an allocation beyond the plan would fail
+        assert_same_logits(bundle, load(bundle, hardware, budget(bundle, hardware, share)).model)
+
+
+@pytest.mark.parametrize(
+    ("activation", "formula"),
+    [
+        ("relu", lambda gate, up: gate.relu() * up),
+        ("relu2", lambda gate, up: gate.relu() ** 2 * up),
+        ("drelu", lambda gate, up: gate.relu() * up.relu()),
+        ("fatrelu:0.4", lambda gate, up: gate * (gate >= 0.4) * up),
+        ("gelu", lambda gate, up: torch.nn.functional.gelu(gate) * up),
+        ("gelu_new", lambda gate, up: torch.nn.functional.gelu(gate, approximate="tanh") * up),
+    ],
+)
+def test_any_activation_by_option_or_by_config(saved, tmp_path, activation, formula):
+    folder = shutil.copytree(saved("qwen2"), tmp_path / "model")
+    reference = variants.with_formula(copy.deepcopy(variants.make_model("qwen2")), formula)
+    edit_config(folder, hidden_act="unheard of")
+    assert_float_logits_match(folder, reference, activation)
+    edit_config(folder, hidden_act=activation.partition(":")[0], hidden_act_param=0.4)
+    assert_float_logits_match(folder, reference)
+
+
+def test_the_activation_option_is_kept_through_the_stages(hotcold, saved, tmp_path, texts):
+    folder, work = shutil.copytree(saved("falcon-7b"), tmp_path / "ReluFalcon"), tmp_path / "work"
+    edit_config(folder, "activation")
+    tiny.make_tokenizer("falcon").save_pretrained(folder)
+    trace = ("trace", folder, "--data", texts[0], "--tokens", 300, "-w")
+    assert "--activation relu" in hotcold(*trace, tmp_path / "other").err
+    assert hotcold(*trace, work, "--activation", "relu").status == 0
+    for stage in ("train", work), ("solve", work), ("bundle", work, "-o", tmp_path / "bundle"):
+        assert hotcold(*stage).status == 0
+    assert Bundle(tmp_path / "bundle").architecture.activation == "relu"
+    hotcold(*trace, work).assert_refused("with --activation relu")
+    hotcold(*trace, work, "--activation", "drelu").assert_refused("needs an up matrix")
+    for wrong in "mish", "fatrelu", "fatrelu:-1", "fatrelu:nan", "relu:1", "":
+        hotcold(*trace, work, "--activation", wrong).assert_refused("is not an activation")
+
+
+# The first module's tensors grow by 2^22, and the second's shrink to make up for it.
+OVERFLOWS = {
+    "keys": ("self_attn.k_proj.", "self_attn.q_proj."),
+    "values": ("self_attn.v_proj.", "self_attn.o_proj.weight"),
+    "down": ("mlp.down_proj.weight", "mlp.up_proj."),
+    "up": ("mlp.up_proj.", "mlp.down_proj.weight"),
+    "qkv": (("q_proj.weight", "k_proj.weight", "v_proj.weight"), "input_layernorm."),
+    "gate and up": (("gate_proj.weight", "up_proj.weight"), "post_attention_layernorm."),
+}
+
+
+@pytest.mark.parametrize("where", OVERFLOWS)
+def test_bf16_values_beyond_float16(tmp_path, where):
+    reference = tiny.make_model("llama-relu")
+    for key, tensor in reference.named_parameters():
+        for names, factor in zip(OVERFLOWS[where], (2.0**22, 2.0**-22), strict=True):
+            if any(name in key for name in ([names] if isinstance(names, str) else names)):
+                tensor *= factor
+    assert max(tensor.max() for tensor in reference.parameters()) > 65504
+    copy.deepcopy(reference).bfloat16().save_pretrained(tmp_path)
+    for tensor in reference.parameters():
+        tensor.copy_(tensor.bfloat16())
+    for format, tolerance in ("f16", 0.01), ("q8_0", 0.3):
+        model = dense_model(Checkpoint(str(tmp_path)), format, tmp_path / format, CONTEXT)
+        assert_logits_match(model, reference, 30, tolerance)
+
+
+def test_a_residual_stream_beyond_float16(tmp_path):
+    reference = tiny.make_model("llama-relu")
+    reference.model.layers[0].mlp.down_proj.weight *= 2.0**16
+    reference.model.layers[0].mlp.up_proj.weight *= 2.0**8
+    reference.save_pretrained(tmp_path)
+    model = dense_model(Checkpoint(str(tmp_path)), "f16", tmp_path / "dense", CONTEXT)
+    assert_logits_match(model, reference, 30)
+    assert np.abs(model.backend.read()).max() > 1e6
+
+
+def test_weights_that_no_rescaling_saves_are_refused(tmp_path):
+    reference = tiny.make_model("llama-relu")
+    reference.model.embed_tokens.weight *= 2.0**40
+    reference.save_pretrained(tmp_path)
+    with pytest.raises(HotcoldError, match="too large"):
+        dense_model(Checkpoint(str(tmp_path)), "f16", tmp_path / "dense", CONTEXT)
