@@ -6,7 +6,6 @@ import zipfile
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import torch
@@ -14,11 +13,11 @@ from safetensors import safe_open
 
 from ..runtime.architecture import SEGMENT, SHARED
 from ..runtime.errors import HotcoldError, first_line
-from ..runtime.files import write_bytes
-from ..runtime.manifest import CHAT_TEMPLATE, TOKENIZER, TextSettings
-from .download import TOKENIZER_FILES, find_model, has_tokenizer, read_settings, weight_files
+from ..runtime.manifest import CHAT_TEMPLATE, TextSettings
+from .download import TOKENIZER_FILES, find_model, read_settings, weight_files
 from .families import describe
 from .half_range import fit_half_range
+from .tokenizer_export import export_tokenizer
 
 Tensors = dict[str, torch.Tensor]
 
@@ -115,39 +114,7 @@ class Checkpoint:
 
     def export_tokenizer(self, folder: Path) -> TextSettings:
         """Write the files that the runtime's tokenizer reads."""
-        tokenizer = self._load_tokenizer()
-        tokenizer.backend_tokenizer.no_truncation()
-        tokenizer.backend_tokenizer.no_padding()
-        write_bytes(folder / TOKENIZER, tokenizer.backend_tokenizer.to_str().encode())
-        if tokenizer.chat_template:
-            write_bytes(folder / CHAT_TEMPLATE, tokenizer.get_chat_template().encode())
-
-        path = self.folder / "generation_config.json"
-        sources = (read_settings(path) if path.is_file() else {}, self.config)
-        ends = [source.get("eos_token_id") for source in sources] + [tokenizer.eos_token_id]
-        listed = (token for end in ends for token in (end if isinstance(end, list) else [end]))
-        starts = (source.get("decoder_start_token_id") for source in sources)
-        tasks = (self.config.get("task_specific_params") or {}).values()
-        specials = tokenizer.special_tokens_map.items()
-        return TextSettings(
-            end_tokens=tuple(sorted({token for token in listed if token is not None})),
-            start_token=next((token for token in starts if token is not None), 0),
-            special_tokens={name: text for name, text in specials if isinstance(text, str)},
-            task_prefixes=tuple(task["prefix"] for task in tasks if "prefix" in task),
-        )
-
-    def _load_tokenizer(self) -> Any:
-        if not has_tokenizer(self.folder):
-            raise HotcoldError(f"{self.folder} has no tokenizer. Add the model's tokenizer.json.")
-        from transformers import AutoTokenizer  # slow to import
-
-        try:
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
-        except Exception as error:  # transformers and tokenizers share no base class
-            raise HotcoldError(
-                f"Cannot load the tokenizer in {self.folder} ({first_line(error)}). "
-                "Add the model's tokenizer.json."
-            ) from None
+        return export_tokenizer(self.folder, self.config, self._description, folder)
 
     def _sources(self, part: str, tensor: str) -> list[str]:
         stack, _, layer = part.partition(".")

@@ -1,6 +1,8 @@
 """Small real models from the hub."""
 
+import numpy as np
 import pytest
+import tiny
 import torch
 import transformers
 from hotcold import pipeline
@@ -47,6 +49,22 @@ def test_t5_translates_from_a_fraction_of_its_ffn(t5, texts):
     result = pipeline.evaluate(t5.bundle, texts[1], tokens=512)
     assert result.kl < 0.03
     assert result.ffn_bytes_share < 0.3
+
+
+def test_distilgpt2_logits_match_transformers(tmp_path):
+    checkpoint = Checkpoint("distilbert/distilgpt2")
+    settings = checkpoint.export_tokenizer(tmp_path)
+    tokens = Tokenizer(tmp_path, settings, 50257).encode(tiny.TEXT[:600])
+    assert tokens == transformers.AutoTokenizer.from_pretrained(checkpoint.folder).encode(
+        tiny.TEXT[:600]
+    )
+    model = dense_model(checkpoint, "f16", tmp_path, len(tokens))
+    state = model.new_state()
+    logits = [model.begin(state, tokens[:-5]), *(model.step(state, t) for t in tokens[-5:])]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(checkpoint.folder)
+    wanted = torch.from_numpy(tiny.reference_logits(theirs, tokens)[-6:]).log_softmax(-1)
+    found = torch.from_numpy(np.stack(logits)).log_softmax(-1)
+    assert (wanted.exp() * (wanted - found)).sum(-1).max() < 1e-4
 
 
 def test_smollm2_greedy_text_matches_transformers(tmp_path):

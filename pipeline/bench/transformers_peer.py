@@ -2,15 +2,31 @@
 
 import copy
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import torch
 import transformers
 
 from ...runtime.bundle import Bundle
+from ...runtime.errors import HotcoldError
 from ...runtime.sampling import Sampler
+from ..families import describe
 from .engine import Job, Timing, time_round
 from .workload import SAMPLING
+
+
+def _stock_config(bundle: Bundle) -> Any:
+    settings, activation = bundle.manifest.source_config, bundle.architecture.activation
+    known = settings["model_type"] in transformers.CONFIG_MAPPING
+    if known and activation not in ("fatrelu", "drelu"):
+        with suppress(HotcoldError):  # --activation replaced one that hotcold does not know
+            if describe(settings).architecture.activation == activation:
+                return transformers.AutoConfig.for_model(**settings)
+    raise HotcoldError(
+        f"transformers cannot build a {settings['model_type']} model with {activation} from this "
+        "model's config. Leave out --peer transformers."
+    )
 
 
 class Transformers:
@@ -18,7 +34,7 @@ class Transformers:
         warnings.simplefilter("ignore", FutureWarning)  # about `past_key_values`
         torch.set_num_threads(job.threads)
         self.workload, self.sampler = job.workload, Sampler(SAMPLING)
-        config = transformers.AutoConfig.for_model(**Bundle(job.bundle).manifest.source_config)
+        config = _stock_config(Bundle(job.bundle))
         seq2seq = config.is_encoder_decoder
         auto = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
         model = auto.from_config(config, dtype=torch.float32).eval()

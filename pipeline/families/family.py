@@ -6,7 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ...runtime.architecture import Activation, Architecture
+import msgspec
+
+from ...runtime.architecture import Activation, Architecture, Depth
 from ...runtime.errors import HotcoldError
 
 if TYPE_CHECKING:
@@ -82,6 +84,10 @@ class Config:
             )
         return default
 
+    def layers(self) -> int:
+        """Checked at once, for a family that lists something for each layer."""
+        return msgspec.convert(self.get("num_hidden_layers"), Depth)
+
     def nullable(self, name: str, default: Any) -> Any:
         """For a setting that null turns off, and that is on when it is left out."""
         self.ignore(name)
@@ -140,6 +146,7 @@ class Description:
     convert: dict[str, Convert] = field(default_factory=dict)
     unused: str = "$^"  # a pattern for the checkpoint's tensors that are not needed
     needs_bos: bool = False  # trained with a first token that its tokenizer may leave out
+    stock_type: str | None = None  # the nearest model_type in transformers, if it lacks this one
 
 
 def ungroup_qkv(model: Architecture) -> dict[str, Convert]:

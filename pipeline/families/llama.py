@@ -14,7 +14,7 @@ def describe(config: Config) -> Description:
 
 
 def prosparse(config: Config) -> Description:
-    return replace(describe(config), needs_bos=True)
+    return replace(describe(config), needs_bos=True, stock_type="llama")
 
 
 def optional_biases(config: Config) -> dict[str, Any]:

@@ -25,7 +25,7 @@ def qwen3(config: Config) -> Description:
 
 def _windows(config: Config) -> tuple[int, ...]:
     window, first = config.nullable("sliding_window", 4096), config.get("max_window_layers", 28)
-    layers = range(config.get("num_hidden_layers"))
+    layers = range(config.layers())
     kinds = config.get("layer_types", [_SLIDING if layer >= first else _FULL for layer in layers])
     if unknown := set(kinds) - {_FULL, _SLIDING}:
         config.refuse("layer_types", min(unknown))

@@ -1,0 +1,168 @@
+"""Reading `config.json`: older spellings, leftover keys, and what is refused."""
+
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import transformers
+from hotcold.pipeline.bench.gguf_files import check_shape
+from hotcold.pipeline.bench.transformers_peer import _stock_config
+from hotcold.pipeline.checkpoint import Checkpoint
+from hotcold.pipeline.families import describe
+from hotcold.runtime import HotcoldError
+
+SIZES = {"vocab_size": 320, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+LLAMA = SIZES | {"model_type": "llama", "intermediate_size": 256, "num_key_value_heads": 2}
+FALCON = SIZES | {"model_type": "falcon"}
+LEFTOVERS = {
+    "_name_or_path": "somewhere",
+    "_hotcold_recipe": {"steps": 1},
+    "auto_map": {"AutoConfig": "absent.Config"},
+    "torch_dtype": "bfloat16",
+    "transformers_version": "4.31.0",
+}
+ORIGINAL = {"original_max_position_embeddings": 512}
+
+
+@pytest.mark.parametrize(
+    "old",
+    [
+        LLAMA
+        | {"rope_theta": 5e5, "rope_scaling": None, "pretraining_tp": 2, "max_sequence_length": 99},
+        LLAMA | {"rope_scaling": {"type": "linear", "factor": 2.0}},
+        LLAMA
+        | {
+            "rope_theta": 5e5,
+            "rope_scaling": {
+                "rope_type": "llama3",
+                "factor": 32.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+            }
+            | ORIGINAL,
+        },
+        LLAMA
+        | {
+            "model_type": "arcee",
+            "rope_scaling": {
+                "type": "yarn",
+                "rope_type": "yarn",
+                "factor": 8.0,
+                "mscale": 1.0,
+                "beta_fast": 32.0,
+            }
+            | ORIGINAL,
+        },
+        LLAMA | {"model_type": "mistral"},
+        LLAMA | {"model_type": "mistral", "sliding_window": None},
+        LLAMA
+        | {
+            "model_type": "qwen2",
+            "sliding_window": 64,
+            "max_window_layers": 1,
+            "use_sliding_window": False,
+            "use_mrope": False,
+        },
+        LLAMA
+        | {
+            "model_type": "qwen2",
+            "sliding_window": 64,
+            "max_window_layers": 1,
+            "use_sliding_window": True,
+        },
+        LLAMA | {"model_type": "qwen3"},
+        LLAMA | {"model_type": "nemotron", "partial_rotary_factor": 0.25, "nemo_version": "0.2"},
+        LLAMA | {"model_type": "persimmon", "num_key_value_heads": 4, "rope_theta": 25e3},
+        FALCON | {"apply_residual_connection_post_layernorm": False},
+        SIZES | {"model_type": "gpt2", "n_ctx": 1024},
+    ],
+)
+def test_old_spellings_and_defaults_read_as_transformers_reads_them(old):
+    resaved = transformers.AutoConfig.for_model(**json.loads(json.dumps(old))).to_json_string()
+    assert describe(old | LEFTOVERS).architecture == describe(json.loads(resaved)).architecture
+
+
+@pytest.mark.parametrize(
+    ("first", "stock"),
+    [
+        ({"model_type": "RefinedWebModel", "multi_query": True}, {}),
+        (
+            {"model_type": "RefinedWeb", "n_head_kv": 2},
+            {"new_decoder_architecture": True, "num_kv_heads": 2},
+        ),
+    ],
+)
+def test_falcons_first_spellings(first, stock):
+    old = {"vocab_size": 320, "hidden_size": 128, "n_layer": 2, "n_head": 4} | first
+    found, wanted = describe(old), describe(FALCON | stock)
+    assert (found.architecture, found.names) == (wanted.architecture, wanted.names)
+
+
+def test_longrope_ends_where_its_short_factors_do():
+    scaling = {"type": "longrope", "short_factor": [1] * 16, "long_factor": [4] * 16}
+    assert describe(LLAMA | ORIGINAL | {"rope_scaling": scaling}).architecture.max_context == 512
+
+
+REFUSED = [
+    (
+        LLAMA | {"model_type": "mixtral", "num_local_experts": 8},
+        "'mixtral' .* no mixtures of experts",
+    ),
+    (FALCON | {"alibi": True}, "alibi"),
+    (FALCON | {"num_ln_in_parallel_attn": 2}, "num_ln_in_parallel_attn"),
+    (LLAMA | {"hidden_act": "shiftrelu", "hidden_act_param": 0.1}, "shiftrelu"),
+    (LLAMA | {"hidden_act": "fatrelu"}, "no hidden_act_param"),
+    (LLAMA | {"hidden_act": "fatrelu", "hidden_act_param": -1}, "impossible value"),
+    (LLAMA | {"model_type": "bamboo", "hidden_act": "silu"}, "hidden_act to 'silu'"),
+    (LLAMA | {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+    (LLAMA | {"rope_scaling": {"type": "linear"}}, "no factor"),
+    (LLAMA | {"rope_scaling": {"type": "linear", "factor": 0}}, "impossible value"),
+    (LLAMA | {"rope_scaling": {"rope_type": "default", "mrope_section": [4]}}, "mrope_section"),
+    (LLAMA | {"model_type": "qwen3", "layer_types": ["linear_attention"] * 2}, "linear_attention"),
+    (LLAMA | {"model_type": "mistral", "sliding_window": -3}, "impossible value"),
+    (LLAMA | {"model_type": "mistral", "num_hidden_layers": 10**12}, "impossible value"),
+]
+
+
+@pytest.mark.parametrize(("settings", "message"), REFUSED)
+def test_refused_by_name_before_any_weights_download(monkeypatch, tmp_path, settings, message):
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(settings))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_: str(path))
+    monkeypatch.setattr(
+        huggingface_hub, "snapshot_download", lambda *_, **__: pytest.fail("fetched")
+    )
+    with pytest.raises(HotcoldError, match=message):
+        Checkpoint("nobody/nothing")
+
+
+def test_describing_imports_no_torch():
+    script = (
+        "import sys; from hotcold.pipeline.download import describe;"
+        f"describe({FALCON}); sys.exit(bool({{'torch', 'transformers'}} & set(sys.modules)))"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def as_bundle(settings, activation=None):
+    model = describe(settings, activation).architecture
+    return SimpleNamespace(architecture=model, manifest=SimpleNamespace(source_config=settings))
+
+
+def test_peers_refuse_what_they_would_compute_wrongly():
+    check_shape(as_bundle(LLAMA), "llama.cpp")
+    others = [{"model_type": name} for name in ("mistral", "qwen2", "qwen3", "arcee", "nemotron")]
+    for changes in (
+        *others,
+        {"hidden_act": "drelu"},
+        {"rope_scaling": {"type": "linear", "factor": 2}},
+    ):
+        with pytest.raises(HotcoldError, match="only plain Llama"):
+            check_shape(as_bundle(LLAMA | changes), "llama.cpp")
+    assert _stock_config(as_bundle(FALCON)).model_type == "falcon"
+    for bundle in as_bundle(FALCON, "relu"), as_bundle(LLAMA | {"model_type": "sparsellama"}):
+        with pytest.raises(HotcoldError, match="transformers cannot build"):
+            _stock_config(bundle)
