@@ -9,16 +9,19 @@ from typing import Annotated, NoReturn
 import typer
 
 from ..runtime.errors import HotcoldError
-from . import bench, demo, finetuning, generate, running, stages
+from . import bench, bench_server, chat, demo, finetuning, generate, running, serve, stages
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (demo.demo, stages.prepare, stages.trace, stages.train, stages.solve, stages.bundle):
     app.command()(command)
 app.command()(finetuning.finetune)
 app.command()(generate.generate)
+app.command()(chat.chat)
+app.command()(serve.serve)
 app.command("eval")(running.evaluate)
 app.command()(running.inspect)
 app.command()(bench.bench)
+app.command("bench-server")(bench_server.bench_server)
 app.command()(bench.hardware)
 
 

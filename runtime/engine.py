@@ -1,33 +1,19 @@
-"""Generating text from a bundle."""
+"""Generating text from a bundle: the interface for Python programs."""
 
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from threading import Lock
-from typing import Literal
+from typing import Any
 
-import numpy as np
-
-from .bundle import REMEDY, Bundle
+from .bundle import Bundle
 from .devices import Devices, load
 from .errors import HotcoldError
-from .model import Model, run_dense, run_sparse
-from .placement import choose_context
-from .sampling import Sampler, Sampling
-from .tokenizer import TextStream
+from .generation import Completion, Job, Token
+from .model import Model
+from .runner import Prompt, Runner, check_finite
+from .sampling import Sampling
 
-_LONGEST_TOKEN = 256  # characters; lets a huge prompt be refused without tokenising it
-
-
-@dataclass(frozen=True)
-class Completion:
-    text: str
-    token_ids: list[int]  # the new ones, with the end token if there was one
-    finish_reason: Literal["stop", "length", "context"]
-    prompt_tokens: int
-    first_token_seconds: float
-    tokens_per_second: float  # after the first token
+__all__ = ["Completion", "Devices", "Engine", "Sampling", "check_finite", "load_model"]
 
 
 def load_model(bundle: Bundle, context: int, threads: int | None = None) -> Model:
@@ -35,14 +21,8 @@ def load_model(bundle: Bundle, context: int, threads: int | None = None) -> Mode
     return load(bundle, context, threads, Devices(device="cpu")).model
 
 
-def check_finite(logits: np.ndarray, bundle: Bundle) -> np.ndarray:
-    if not np.isfinite(logits).all():
-        raise HotcoldError(f"{bundle.folder} is damaged (its logits are not finite). {REMEDY}")
-    return logits
-
-
 class Engine:
-    """A loaded bundle. Calls from several threads take turns."""
+    """A loaded bundle. Threads may share it, and up to `slots` texts are decoded together."""
 
     def __init__(
         self,
@@ -51,85 +31,87 @@ class Engine:
         threads: int | None = None,
         context: int | None = None,
         devices: Devices | None = None,
+        slots: int | None = 1,
     ) -> None:
-        self._bundle = Bundle(bundle)
-        self._tokenizer = self._bundle.tokenizer
-        planned = self._bundle.placement.context
-        self.context = choose_context(
-            self._bundle.architecture, planned if context is None else context
-        )
-        loaded = load(self._bundle, self.context, threads, devices or Devices())
-        self._model, self.notice = loaded.model, loaded.notice  # where it runs, and why
-        self._state = self._model.new_state()
-        self._lock = Lock()
+        self._runner = Runner(bundle, threads, context, devices, slots)
+        self.context = self._runner.context
+        self.notice = self._runner.notice  # where it runs, and why
 
-    def chat_prompt(self, messages: list[dict[str, str]]) -> list[int]:
-        """The tokens that ask for the assistant's next turn."""
-        return self._tokenizer.encode_chat(messages, add_generation_prompt=True)
+    def chat_prompt(
+        self, messages: list[dict[str, str]], template: str | None = None, **arguments: Any
+    ) -> list[int]:
+        """The tokens that ask for the assistant's next turn. `template` is a name or Jinja text."""
+        return self._runner.chat_format(template, arguments).prompt(messages, self.context)
 
     def generate(
         self,
-        prompt: str | Sequence[int],
+        prompt: Prompt,
         *,
         max_tokens: int = 128,
         sampling: Sampling | None = None,
         stop: str | Sequence[str] = (),
+        grammar: str | None = None,
+        json_schema: str | Mapping[str, Any] | None = None,
         dense: bool = False,
         on_text: Callable[[str], None] | None = None,
     ) -> Completion:
         """Continue raw text or tokens. `on_text` gets each piece as soon as it is certain."""
+        tokens = self._runner.tokens(prompt)
+        job = self._job(max_tokens, sampling, stop, grammar, json_schema, dense)
+        for _, event in self._runner.run([replace(job, prompt=tokens)]):
+            if on_text and isinstance(event, Token) and event.text:
+                on_text(event.text)
+        assert isinstance(event, Completion)
+        return event
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        max_tokens: int = 128,
+        sampling: Sampling | None = None,
+        stop: str | Sequence[str] = (),
+        grammar: str | None = None,
+        json_schema: str | Mapping[str, Any] | None = None,
+        dense: bool = False,
+    ) -> Iterator[Completion]:
+        """What `generate` gives for each prompt, in order. All are checked before any is begun."""
+        if isinstance(prompts, str):
+            raise HotcoldError("generate_many takes a list of prompts. For one, use generate.")
+        job, jobs = self._job(max_tokens, sampling, stop, grammar, json_schema, dense), []
+        for number, prompt in enumerate(prompts, 1):
+            try:
+                jobs.append(replace(job, prompt=self._runner.tokens(prompt)))
+            except HotcoldError as error:
+                raise HotcoldError(f"Prompt {number}: {error}") from None
+        return self._in_order(jobs)
+
+    def _in_order(self, jobs: list[Job]) -> Iterator[Completion]:
+        early, due = dict[int, Completion](), 0
+        for index, event in self._runner.run(jobs):
+            if isinstance(event, Completion):
+                early[index] = event
+            while due in early:
+                yield early.pop(due)
+                due += 1
+
+    def _job(
+        self,
+        max_tokens: int,
+        sampling: Sampling | None,
+        stop: str | Sequence[str],
+        grammar: str | None,
+        json_schema: str | Mapping[str, Any] | None,
+        dense: bool,
+    ) -> Job:
+        """All but its prompt."""
         if max_tokens < 1:
             raise HotcoldError(f"Cannot generate {max_tokens} tokens. Ask for 1 or more.")
-        tokens, settings = self._prompt_tokens(prompt), self._tokenizer.settings
-        history, source = list(tokens), list[int]()
-        if self._bundle.architecture.has_encoder:
-            history, source = [settings.start_token], tokens
-        first_new, pieces = len(history), []
-        sampler = Sampler(sampling or Sampling())
-        stream = TextStream(self._tokenizer, history, [stop] if isinstance(stop, str) else stop)
-
-        def emit(text: str) -> None:
-            pieces.append(text)
-            if text and on_text:
-                on_text(text)
-
-        with self._lock:
-            times = [time.perf_counter()]
-            logits = self._model.begin(self._state, history, source)
-            while True:
-                token = sampler.choose(check_finite(logits, self._bundle), history)
-                history.append(token)
-                times.append(time.perf_counter())
-                ended = token in settings.end_tokens
-                emit("" if ended else stream.push(token))
-                enough = len(history) - first_new == max_tokens
-                if ended or stream.stopped or enough or self._state.length == self.context:
-                    break
-                logits = self._model.step(self._state, token, run_dense if dense else run_sparse)
-        emit(stream.finish())
-
-        decoding = times[1:] if len(times) > 2 else times
-        return Completion(
-            text="".join(pieces),
-            token_ids=history[first_new:],
-            finish_reason="stop" if ended or stream.stopped else "length" if enough else "context",
-            prompt_tokens=len(tokens),
-            first_token_seconds=times[1] - times[0],
-            tokens_per_second=(len(decoding) - 1) / (decoding[-1] - decoding[0]),
+        return Job(
+            prompt=[],
+            max_tokens=max_tokens,
+            sampling=self._runner.check_sampling(sampling or Sampling()),
+            stop=[stop] if isinstance(stop, str) else stop,
+            constraint=self._runner.constraint(grammar, json_schema),
+            dense=dense,
         )
-
-    def _prompt_tokens(self, prompt: str | Sequence[int]) -> list[int]:
-        if len(prompt) > _LONGEST_TOKEN * self.context:
-            raise self._too_long("The prompt is far longer than")
-        tokens = self._tokenizer.encode(prompt) if isinstance(prompt, str) else list(prompt)
-        self._tokenizer.check(tokens)
-        if not tokens:
-            raise HotcoldError("The prompt is empty. Give some text to continue.")
-        if len(tokens) > self.context:
-            raise self._too_long(f"The prompt has {len(tokens):,} tokens, more than")
-        return tokens
-
-    def _too_long(self, cause: str) -> HotcoldError:
-        limit = self._bundle.architecture.max_context
-        longer = f", or raise the context (-c) up to {limit:,}" if self.context < limit else ""
-        return HotcoldError(f"{cause} the context of {self.context:,} tokens. Shorten it{longer}.")

@@ -14,7 +14,8 @@ from hotcold.runtime import Engine, HotcoldError, Sampling
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.chat_template import render
 from hotcold.runtime.sampling import Sampler, candidates
-from hotcold.runtime.tokenizer import TextStream, Tokenizer
+from hotcold.runtime.text_stream import TextStream
+from hotcold.runtime.tokenizer import Tokenizer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -69,7 +70,7 @@ def tokenizer(prepared):
 def test_streamed_pieces_join_to_the_text_before_any_stop(tokenizer, text, stop):
     stream, pieces = TextStream(tokenizer, tokenizer.encode("so 日"), stop), []
     for token in tokenizer.encode(text, add_special_tokens=False):
-        if not stream.stopped:
+        if not stream.stopped_at:
             pieces.append(stream.push(token))
     assert "".join([*pieces, stream.finish()]) == (text.split(stop[0])[0] if stop else text)
 
@@ -158,3 +159,16 @@ def test_an_engine_takes_its_threads_with_it(prepared):
     Engine(folder).generate("A", max_tokens=2)
     gc.collect()
     assert threading.active_count() == before
+
+
+def test_bias_and_openais_penalties():
+    chosen = Sampling(
+        temperature=1, logit_bias={3: 2}, presence_penalty=0.5, frequency_penalty=0.25
+    )
+    _, probabilities = candidates(np.zeros(4), [0, 1, 1, 2], chosen, generated=[1, 1, 2])
+    np.testing.assert_allclose(np.log(probabilities / probabilities[0]), [0, -1, -0.75, 2])
+
+
+def test_a_character_that_is_cut_short_is_left_out(engine):
+    completion = engine.generate("a", grammar='root ::= "日日"', max_tokens=4)
+    assert (completion.text, completion.finish_reason) == ("日", "length")

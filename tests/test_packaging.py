@@ -43,7 +43,7 @@ def test_running_a_bundle_imports_nothing_slow(bundle):
     script = (
         "import sys; from hotcold.cli.main import app;"
         "app(['generate', sys.argv[1], '-p', 'a', '-n', '2'], standalone_mode=False);"
-        "assert not {'torch', 'transformers', 'datasets', 'pyarrow'} & set(sys.modules)"
+        "assert not {'torch', 'transformers', 'datasets', 'pyarrow', 'fastapi'} & set(sys.modules)"
     )
     assert run(sys.executable, "-c", script, bundle).endswith("\n")
 

@@ -1,1 +1,1 @@
-"""The HTTP server."""
+"""The HTTP server. Only `hotcold serve` imports it."""

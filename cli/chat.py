@@ -1,0 +1,180 @@
+"""The chat command."""
+
+from __future__ import annotations
+
+import io
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from .. import runtime
+from ..runtime.errors import HotcoldError
+from ..runtime.progress import notify
+from . import options, text_options
+from .generate import write_now
+
+if TYPE_CHECKING:
+    from ..runtime.chat_format import ChatFormat, Message
+    from ..runtime.generation import Job
+    from ..runtime.runner import Runner
+
+_HELP = (
+    "Ctrl-C stops a reply. End a line with \\ to go on. "
+    "/clear forgets the conversation, and /exit or Ctrl-D leaves."
+)
+# A terminal would obey these.
+_CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
+
+
+def chat(
+    bundle: options.BundleFolder,
+    system: Annotated[str | None, Option(help="A system message to begin with.")] = None,
+    chat_template: text_options.ChatTemplate = None,
+    template_arguments: text_options.TemplateArguments = None,
+    max_tokens: Annotated[
+        int | None, Option("-n", "--max-tokens", min=1, help="For each reply. Default: no limit.")
+    ] = None,
+    temperature: text_options.Temperature = 0.7,
+    top_k: text_options.TopK = 40,
+    top_p: text_options.TopP = 0.95,
+    min_p: text_options.MinP = 0.05,
+    repeat_penalty: text_options.RepeatPenalty = 1.0,
+    repeat_last_n: text_options.RepeatLastN = 64,
+    presence_penalty: text_options.PresencePenalty = 0.0,
+    frequency_penalty: text_options.FrequencyPenalty = 0.0,
+    seed: text_options.Seed = None,
+    stop: text_options.Stop = None,
+    grammar: text_options.Grammar = None,
+    json_schema: text_options.JsonSchema = None,
+    dense: text_options.Dense = False,
+    context: options.Context = None,
+    device: options.RunDevice = "auto",
+    vram_budget: options.RunBudget = None,
+    hardware: options.RunHardware = None,
+    reset_gpu_index: options.ResetIndex = False,
+    disable_gpu_index: options.DisableIndex = False,
+    threads: options.Threads = None,
+) -> None:
+    """Talk to a model in the terminal."""
+    from ..runtime.generation import Job
+    from ..runtime.runner import Runner
+
+    sampling = runtime.Sampling(
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repeat_penalty=repeat_penalty,
+        repeat_last_n=repeat_last_n,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        seed=seed,
+    )
+    template = text_options.chat_template(chat_template)
+    arguments = text_options.template_arguments(template_arguments)
+    gbnf, schema = text_options.grammar(grammar), text_options.schema(json_schema)
+    devices = options.devices(device, vram_budget, hardware, reset_gpu_index, disable_gpu_index)
+    runner = Runner(bundle, threads, context, devices)
+    chat_format = runner.chat_format(template, arguments)
+    chat_format.check()
+    job = Job(
+        prompt=[],
+        max_tokens=max_tokens or runner.context + 1,
+        sampling=sampling,
+        stop=stop or (),
+        constraint=runner.constraint(gbnf, schema),
+        dense=dense,
+    )
+    notices = [runner.notice, chat_format.notice, _HELP if sys.stdin.isatty() else ""]
+    notify("\n".join(filter(None, notices)))
+
+    messages = opening = [{"role": "system", "content": system}] if system is not None else []
+    for text in _typed_messages():
+        if text.strip() in ("/exit", "/quit"):
+            break
+        if text.strip() == "/clear":
+            messages = opening
+            notify("The conversation is forgotten.")
+        elif text.strip() == "/help":
+            notify(_HELP)
+        elif text.strip():
+            try:
+                asked = [*messages, {"role": "user", "content": text}]
+                messages = _reply(runner, chat_format, chat_format.as_reply(job), asked)
+            except HotcoldError as error:
+                if not sys.stdin.isatty():  # nobody is there to try again
+                    raise
+                notify(str(error))
+
+
+def _reply(
+    runner: Runner, chat_format: ChatFormat, job: Job, asked: list[Message]
+) -> list[Message]:
+    """Prints the reply, and returns the conversation as it then stands."""
+    from ..runtime.generation import Completion, Token
+
+    with _interruptible() as interrupted:
+        kept = chat_format.fit(asked, runner.context)
+        job = replace(job, prompt=chat_format.prompt(kept, runner.context))
+        if dropped := len(asked) - len(kept):
+            notify(f"The context is nearly full, so the {dropped} oldest messages were dropped.")
+        for _, event in runner.run([job], interrupted):
+            if isinstance(event, Token):
+                write_now(event.text.translate(_CONTROLS) if sys.stdout.isatty() else event.text)
+    assert isinstance(event, Completion)
+    print(flush=True)
+    endings = {
+        "cancelled": " Stopped.",
+        "context": " The context is full.",
+        "length": " Cut at -n.",
+    }
+    speed = f"{len(event.token_ids)} tokens at {event.tokens_per_second:.1f} tokens/s."
+    notify(f"({speed}{endings.get(event.finish_reason, '')})")
+    if event.finish_reason == "cancelled" and not event.text:
+        return kept[:-1]  # as if it had never been asked
+    return [*kept, {"role": "assistant", "content": event.text}]
+
+
+@contextmanager
+def _interruptible() -> Iterator[threading.Event]:
+    interrupted = threading.Event()
+    usual = signal.signal(signal.SIGINT, lambda *_: interrupted.set())
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, usual)
+
+
+def _typed_messages() -> Iterator[str]:
+    terminal = sys.stdin.isatty()
+    if terminal:
+        with suppress(ImportError):  # Windows's console edits and recalls lines by itself
+            import readline
+
+            readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines stay together
+    elif isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)
+    lines: list[str] = []
+    while True:
+        try:
+            line = input(("  " if lines else "\n> ") if terminal and sys.stdout.isatty() else "")
+        except KeyboardInterrupt:
+            if not terminal:
+                raise
+            lines = []
+            notify("\n/exit or Ctrl-D leaves.")
+            continue
+        except EOFError:
+            write_now("\n" if terminal else "")
+            yield "\n".join(lines)
+            return
+        lines.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            yield "\n".join(lines)
+            lines = []

@@ -1,0 +1,134 @@
+"""The options of generate, chat and serve, and the files that they name."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from ..runtime.errors import HotcoldError, first_line
+
+_LONGEST_FILE = 64_000_000  # characters
+
+Temperature = Annotated[float, Option("--temp", "--temperature", help="0 is greedy.")]
+TopK = Annotated[int, Option(help="Sample from this many tokens; 0 is all.")]
+TopP = Annotated[float, Option(help="Sample from this much of the probability.")]
+MinP = Annotated[float, Option(help="Drop tokens under this share of the best one's.")]
+RepeatPenalty = Annotated[float, Option(help="Above 1 discourages recent tokens.")]
+RepeatLastN = Annotated[int, Option(help="How many tokens count as recent.")]
+PresencePenalty = Annotated[float, Option(help="Up to 2; discourages tokens already generated.")]
+FrequencyPenalty = Annotated[float, Option(help="Up to 2; likewise, for each time they were.")]
+Seed = Annotated[int | None, Option("-s", "--seed", help="Makes sampling repeatable.")]
+Stop = Annotated[list[str] | None, Option(help="End before this text; repeatable.")]
+Dense = Annotated[bool, Option("--dense", help="Compute every neuron.")]
+Slots = Annotated[
+    int | None,
+    Option("--slots", "-np", help="How many texts to decode together. Default: as solved, or 4."),
+]
+
+Grammar = Annotated[
+    str | None,
+    Option("--grammar", "--grammar-file", metavar="GBNF|FILE", help="Keep to this grammar."),
+]
+JsonSchema = Annotated[
+    str | None, Option(metavar="JSON|FILE", help="Write JSON that fits this schema.")
+]
+ChatTemplate = Annotated[
+    str | None,
+    Option(
+        metavar="NAME|FILE",
+        help="alpaca, chatml, llama2, llama3, vicuna, zephyr, plain, last, or a Jinja file. "
+        "Default: the model's own.",
+    ),
+]
+TemplateArguments = Annotated[
+    list[str] | None,
+    Option(
+        "--template-arg", metavar="NAME=VALUE", help="Such as enable_thinking=false; repeatable."
+    ),
+]
+
+
+def read_text(path: Path) -> str:
+    from ..data.decoding import open_text
+
+    try:
+        if path.is_fifo() or path.is_char_device():  # /dev/stdin, which cannot be rewound
+            with path.open(encoding="utf-8-sig", errors="replace") as pipe:
+                text = pipe.read(_LONGEST_FILE + 1)
+        else:
+            with open_text(path.expanduser()) as file:
+                text = file.read(_LONGEST_FILE + 1)
+    except HotcoldError:
+        raise HotcoldError(f"{path} is not a text file. Save it as plain text.") from None
+    if len(text) > _LONGEST_FILE:
+        raise HotcoldError(f"{path} has more than {_LONGEST_FILE:,} characters. Split it.")
+    return text
+
+
+def grammar(value: str | None) -> str | None:
+    return value if value is None or "::=" in value else read_text(Path(value))
+
+
+def schema(value: str | None) -> str | None:
+    return value if value is None or value.lstrip().startswith("{") else read_text(Path(value))
+
+
+def chat_template(value: str | None) -> str | None:
+    """A name stays as it is, and a file gives its text."""
+    from ..runtime.chat_format import NAMED
+
+    if value is None or value in NAMED or "{{" in value or not Path(value).expanduser().exists():
+        return value
+    text = read_text(Path(value))
+    if not value.lower().endswith(".json"):
+        return text
+    settings = _json(text, value)  # a tokenizer_config.json
+    if not isinstance(settings, dict) or not isinstance(settings.get("chat_template"), str):
+        raise HotcoldError(f"{value} has no chat_template. Give a Jinja template's file.")
+    return settings["chat_template"]
+
+
+def template_arguments(pairs: list[str] | None) -> dict[str, Any]:
+    """A value is JSON if it can be, and otherwise text."""
+    arguments = {}
+    for pair in pairs or ():
+        name, equals, value = pair.partition("=")
+        if not equals or not name.isidentifier():
+            raise HotcoldError(f"{pair!r} is not a template argument. Write it as NAME=VALUE.")
+        try:
+            arguments[name] = json.loads(value.lower() if value in ("True", "False") else value)
+        except ValueError:
+            arguments[name] = value
+    return arguments
+
+
+def prompts(path: Path) -> list[str]:
+    """One for each line of text, or for each record of .jsonl or .json."""
+    text = read_text(path)
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if path.suffix.lower() == ".json":
+        whole = _json(text, path)
+        records = whole if isinstance(whole, list) else [whole]
+    elif path.suffix.lower() == ".jsonl":
+        records = [_json(line, f"Line {number} of {path}") for number, line in lines]
+    else:
+        records = [line for _, line in lines]
+    found: list[Any] = [
+        r.get("prompt", r.get("text")) if isinstance(r, dict) else r for r in records
+    ]
+    if not found:
+        raise HotcoldError(f"{path} has no prompts. Write one on each line.")
+    for number, prompt in enumerate(found, 1):
+        if not isinstance(prompt, str):
+            raise HotcoldError(
+                f'Record {number} of {path} has no prompt. Write "text" or {{"prompt": "text"}}.'
+            )
+    return found
+
+
+def _json(text: str, where: object) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise HotcoldError(f"{where} is not JSON ({first_line(error)}). Correct it.") from None

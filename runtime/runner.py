@@ -1,0 +1,141 @@
+"""A loaded bundle and its scheduler: what `Engine`, the terminal chat and the server share."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import psutil
+
+from .bundle import REMEDY, Bundle
+from .devices import Devices, load
+from .errors import HotcoldError
+from .generation import Completion, Event, Generation, Job, Token, prompt_tokens
+from .placement import choose_context, kv_bytes
+from .planning import show_size
+from .sampling import Sampling
+from .scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from .chat_format import ChatFormat
+    from .grammar import Constraint, Grammars, Schema
+
+_MOST_SLOTS = 256
+_USUAL_SLOTS = 4
+_POLL_SECONDS = 0.005
+
+Prompt = str | Sequence[int]
+
+
+def check_finite(logits: np.ndarray, bundle: Bundle) -> np.ndarray:
+    if not np.isfinite(logits).all():
+        raise HotcoldError(f"{bundle.folder} is damaged (its logits are not finite). {REMEDY}")
+    return logits
+
+
+class Runner:
+    def __init__(
+        self,
+        folder: str | Path,
+        threads: int | None = None,
+        context: int | None = None,
+        devices: Devices | None = None,
+        slots: int | None = 1,
+    ) -> None:
+        """With None for `slots`: as many as were solved for, or a few if nothing limits them."""
+        self.bundle = Bundle(folder)
+        self.tokenizer, plan = self.bundle.tokenizer, self.bundle.placement
+        self.has_encoder = self.bundle.architecture.has_encoder
+        self.context = choose_context(
+            self.bundle.architecture, plan.context if context is None else context
+        )
+        planned = plan.slots if plan.slots > 1 or plan.ram_budget else _USUAL_SLOTS
+        self.slots = planned if slots is None else slots
+        if not 1 <= self.slots <= _MOST_SLOTS:
+            raise HotcoldError(f"Cannot have {self.slots} slots. Give from 1 to {_MOST_SLOTS}.")
+        model = self.bundle.architecture
+        caches = model.layers + self.has_encoder * (model.layers + 1)
+        self.kv_bytes = self.slots * caches * kv_bytes(model, self.context)
+        loaded = load(self.bundle, self.context, threads, devices or Devices(), self.slots)
+        # The system would grant this memory, and end the process once it was used.
+        if (
+            self.slots > 1
+            and not loaded.placement
+            and self.kv_bytes > psutil.virtual_memory().total
+        ):
+            raise HotcoldError(
+                f"{self.slots} KV caches take {show_size(self.kv_bytes)}, more than this machine's "
+                "memory. Give fewer --slots or a shorter context (-c)."
+            )
+        self.notice = loaded.notice
+        self.scheduler = Scheduler(loaded, self.slots, partial(check_finite, bundle=self.bundle))
+        self._stepping = threading.Lock()
+
+    def tokens(self, prompt: Prompt) -> list[int]:
+        return prompt_tokens(prompt, self.tokenizer, self.context)
+
+    def check_sampling(self, sampling: Sampling) -> Sampling:
+        self.tokenizer.check(list(sampling.logit_bias))
+        return sampling
+
+    def constraint(self, gbnf: str | None, schema: "Schema | None") -> "Constraint | None":
+        return None if gbnf is None and schema is None else self._grammars.compile(gbnf, schema)
+
+    def chat_format(self, template: str | None, arguments: Mapping[str, Any]) -> "ChatFormat":
+        from .chat_format import ChatFormat  # Jinja is slow to import
+
+        return ChatFormat(self.tokenizer, template, arguments, self.has_encoder)
+
+    def submit(self, job: Job, listen: Callable[[Event], None]) -> Generation:
+        generation = Generation(job, listen, self.tokenizer, self.context, self.has_encoder)
+        self.scheduler.submit(generation)
+        return generation
+
+    def run(
+        self, jobs: Iterable[Job], cancel: threading.Event | None = None
+    ) -> Iterator[tuple[int, Token | Completion]]:
+        """Each job's events with its index. The calling threads take turns to run the model."""
+        events: SimpleQueue[tuple[int, Event]] = SimpleQueue()
+        upcoming, unfinished = enumerate(jobs), dict[int, Generation]()
+
+        def listen(index: int, event: Event) -> None:
+            events.put((index, event))
+
+        try:
+            while True:
+                for index, job in islice(upcoming, self.slots - len(unfinished)):
+                    unfinished[index] = self.submit(job, partial(listen, index))
+                if not unfinished:
+                    return
+                if cancel and cancel.is_set():
+                    for generation in unfinished.values():
+                        generation.cancel()
+                if events.empty():
+                    self._step_or_wait()
+                    continue
+                index, event = events.get()
+                if isinstance(event, Exception):
+                    raise event
+                if isinstance(event, Completion):
+                    del unfinished[index]
+                yield index, event
+        finally:
+            for generation in unfinished.values():
+                generation.cancel()
+
+    def _step_or_wait(self) -> None:
+        if self._stepping.acquire(timeout=_POLL_SECONDS):  # else another thread is doing it for us
+            try:
+                self.scheduler.step()
+            finally:
+                self._stepping.release()
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from .grammar import Grammars
+
+        return Grammars(self.tokenizer)

@@ -1,0 +1,200 @@
+"""Continuous batching: generations join and leave between tokens, and share what prompts share.
+
+Only a prompt's KV, which is computed densely, is ever reused. A new token's comes from the sparse
+path and differs, so reusing it would make an answer depend on what had been asked before.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+
+import numpy as np
+
+from .backend import Activity
+from .devices import Loaded
+from .errors import HotcoldError
+from .generation import Generation, LayerShares
+from .model import State
+
+PIECE = 32  # prompt tokens computed between two steps, while anyone else is waiting
+_WORTH_WAITING = 16  # shared tokens, for which a prompt lets an earlier one go first
+_WATCH_SECONDS = 0.2
+
+
+@dataclass(eq=False)
+class _Slot:
+    """One KV cache. It keeps its last prompt while it is free."""
+
+    state: State
+    source: list[int] = field(default_factory=list)
+    dense: list[int] = field(default_factory=list)  # the tokens whose KV can be reused
+    turn: int = 0  # when it was last used
+
+    def shared_with(self, generation: Generation) -> int:
+        same = self.source == generation.source
+        return _common(self.dense, generation.dense_prompt) if same else 0
+
+
+@dataclass(eq=False)
+class _Running:
+    generation: Generation
+    slot: _Slot
+    computed: int = 0  # of its prompt, by itself
+    decoding: bool = False
+    watched: float = 0.0
+
+
+@dataclass
+class Totals:
+    prompt_tokens: int = 0  # computed
+    cached_tokens: int = 0
+    decoded_tokens: int = 0
+    batches: int = 0
+
+
+class Scheduler:
+    """Any thread may `submit`. One at a time calls `step`, for as long as there is `load`."""
+
+    def __init__(self, loaded: Loaded, slots: int, check: Callable[[np.ndarray], object]) -> None:
+        self._model, self._check = loaded.model, check
+        self._slots = [_Slot(self._model.new_state()) for _ in range(slots)]
+        self._turns = count(1)
+        self.waiting: deque[Generation] = deque()
+        self.running: list[_Running] = []
+        self.totals = Totals()
+        choices = loaded.placement.choices if loaded.placement else []
+        cuts = [choice.cuts[0].neurons for choice in choices if choice.cuts]
+        self._gpu_neurons = cuts or [0] * len(self._model.decoder)
+
+    @property
+    def load(self) -> int:
+        return len(self.waiting) + len(self.running)
+
+    def submit(self, generation: Generation) -> None:
+        self.waiting.append(generation)
+
+    def step(self) -> None:
+        """A piece of one prompt, then a token for every generation that is past its prompt."""
+        try:
+            self._admit()
+            if reading := [one for one in self.running if not one.decoding]:
+                self._read_piece(reading)
+            for dense in (False, True):
+                decoding = (one for one in self.running if one.decoding)
+                live = (one for one in decoding if not one.generation.finished)
+                if batch := [one for one in live if one.generation.job.dense == dense]:
+                    self._decode(batch, dense)
+        except BaseException as error:  # the states are now part of the way through a token
+            interrupted = HotcoldError("Generation was interrupted. Try again.")
+            for one in self.running:
+                one.generation.end_with(error if isinstance(error, Exception) else interrupted)
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            self.running = [one for one in self.running if not one.generation.finished]
+
+    def _admit(self) -> None:
+        for generation in self.waiting.copy():
+            if generation.cancelled:
+                self.waiting.remove(generation)
+                generation.finish("cancelled")
+        for one in self.running:
+            if one.generation.cancelled:
+                one.generation.finish("cancelled")
+        self.running = [one for one in self.running if not one.generation.finished]
+        while self.waiting and len(self.running) < len(self._slots):
+            self.running.append(_Running(self.waiting[0], self._free_slot(self.waiting[0])))
+            self.waiting.popleft()
+
+    def _free_slot(self, generation: Generation) -> _Slot:
+        """One whose prompt this continues, or else the one unused for longest."""
+
+        def preference(slot: _Slot) -> tuple[int, int]:
+            shared = slot.shared_with(generation)
+            return shared if shared >= 0.75 * len(slot.dense) else 0, -slot.turn
+
+        taken = [one.slot for one in self.running]
+        slot = max((slot for slot in self._slots if slot not in taken), key=preference)
+        slot.turn = next(self._turns)
+        return slot
+
+    def _read_piece(self, reading: list[_Running]) -> None:
+        """Prompts take turns, so that a short one is not stuck behind a long one."""
+        ready = [one for i, one in enumerate(reading) if not _follows(one, reading[:i])]
+        one = min(ready, key=lambda one: one.slot.turn)
+        generation, slot, prompt = one.generation, one.slot, one.generation.dense_prompt
+        slot.turn = next(self._turns)
+
+        best = max(self._slots, key=lambda other: (other.shared_with(generation), other is slot))
+        shared = best.shared_with(generation)
+        start = min(shared, len(prompt) - 1)  # the last token is needed for its logits
+        end = start + (PIECE if len(self.running) > 1 else self._model.backend.chunk)
+        piece = prompt[start:end]
+        slot.dense, slot.source = prompt[:start] if best is slot else [], generation.source
+        if shared and best is not slot:
+            self._model.copy_prefix(best.state, slot.state, start)
+        slot.state.length = start
+        if shared:
+            logits = self._model.extend(slot.state, piece)
+        else:
+            logits = self._model.begin(slot.state, piece, generation.source)
+        slot.dense = prompt[:end]
+        one.computed += len(piece)
+
+        if end >= len(prompt):
+            one.decoding, total = True, len(generation.source or prompt)
+            encoded = len(generation.source) if shared else 0
+            generation.cached_tokens = encoded or len(prompt) - one.computed
+            self.totals.cached_tokens += generation.cached_tokens
+            self.totals.prompt_tokens += total - generation.cached_tokens
+            self._advance(generation, logits)
+
+    def _decode(self, batch: list[_Running], dense: bool) -> None:
+        now, watched = time.monotonic(), dict[int, list[LayerShares]]()
+        if any(one.generation.job.watch and now > one.watched + _WATCH_SECONDS for one in batch):
+            for row, one in enumerate(batch):
+                if one.generation.job.watch:
+                    one.watched, one.generation.layers = now, watched.setdefault(row, [])
+
+        def watch(row: int, layer: int, activity: Activity) -> None:
+            if row in watched:
+                watched[row].append(_shares(activity, self._gpu_neurons[layer]))
+
+        states, tokens = [o.slot.state for o in batch], [o.generation.history[-1] for o in batch]
+        logits = self._model.step_batch(states, tokens, dense, watch if watched else None)
+        self.totals.decoded_tokens += len(batch)
+        self.totals.batches += 1
+        for one, row_logits in zip(batch, logits, strict=True):
+            self._advance(one.generation, row_logits)
+
+    def _advance(self, generation: Generation, logits: np.ndarray) -> None:
+        try:
+            self._check(logits)
+            generation.advance(logits)
+        except Exception as error:  # its own trouble, which must not reach the others
+            generation.end_with(error)
+
+
+def _common(one: list[int], other: list[int]) -> int:
+    """The length of their common prefix."""
+    length = min(len(one), len(other))
+    if one[:length] == other[:length]:
+        return length
+    return next(index for index in range(length) if one[index] != other[index])
+
+
+def _follows(one: _Running, earlier: list[_Running]) -> bool:
+    """Whether an earlier prompt is about to compute much of this one."""
+    prompt = one.generation.dense_prompt
+    return any(
+        _common(prompt, other.generation.dense_prompt)
+        >= other.slot.shared_with(other.generation) + _WORTH_WAITING
+        for other in earlier
+    )
+
+
+def _shares(activity: Activity, on_gpu: int) -> LayerShares:
+    parts = (activity.selected, activity.kept[:on_gpu], activity.kept[on_gpu:])
+    return LayerShares(*(round(int(np.count_nonzero(p)) / len(activity.kept), 4) for p in parts))

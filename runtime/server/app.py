@@ -1,0 +1,71 @@
+"""Puts the routes, the page and the guard together."""
+
+from collections.abc import Collection
+from importlib import resources
+from urllib.parse import quote
+
+import prometheus_client
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from ..errors import HotcoldError
+from . import llama_api, openai_api
+from .guard import Guard
+from .replies import Refusal, json_response
+from .service import Service
+
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/icon.svg": ("icon.svg", "image/svg+xml"),
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+_HEALTH = ("/health", "/v1/health")
+
+
+def make_app(service: Service, api_key: str | None, hosts: Collection[str] | None) -> ASGIApp:
+    app = FastAPI(openapi_url=None)  # its documentation pages load scripts from elsewhere
+    app.include_router(openai_api.routes(service))
+    app.include_router(llama_api.routes(service))
+
+    async def health() -> Response:
+        return json_response({"status": "ok"})
+
+    for path in _HEALTH:
+        app.add_api_route(path, health, methods=["GET", "HEAD"])
+    for path, (name, media_type) in _PAGE.items():
+        _add_file(app, path, name, media_type)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text = prometheus_client.generate_latest(service.metrics.registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(Exception)
+    @app.exception_handler(HotcoldError)
+    async def refuse(request: Request, error: Exception) -> Response:
+        return Refusal.of(error).response()
+
+    @app.exception_handler(HTTPException)
+    async def no_such_route(request: Request, error: HTTPException) -> Response:
+        asked = f"{request.method} {quote(request.scope['path'][:80])}"
+        message = f"There is no {asked} here. A chat is a POST to /v1/chat/completions."
+        response = Refusal(message, error.status_code).response()
+        response.headers.update(error.headers or {})
+        return response
+
+    return Guard(app, api_key, {*_PAGE, *_HEALTH}, hosts, service.metrics)
+
+
+def _add_file(app: FastAPI, path: str, name: str, media_type: str) -> None:
+    content = (resources.files(__package__) / "page" / name).read_bytes()
+
+    @app.api_route(path, methods=["GET", "HEAD"])
+    async def file() -> Response:
+        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)

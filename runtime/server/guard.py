@@ -1,0 +1,71 @@
+"""Who may call the server, and the record of who did."""
+
+import ipaddress
+import secrets
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from .metrics import Metrics
+from .replies import Refusal
+from .service import log
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _name_in(host: str) -> str:
+    return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+
+
+@dataclass
+class Guard:
+    app: ASGIApp
+    api_key: str | None
+    open_paths: Collection[str]
+    hosts: Collection[str] | None  # the names it answers to beside loopback's; None is any
+    metrics: Metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start, status = time.monotonic(), 500
+
+        async def send_noting_status(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        refusal = self._refusal(scope["path"], Headers(scope=scope))
+        try:
+            await (refusal.response() if refusal else self.app)(scope, receive, send_noting_status)
+        finally:
+            route = scope["route"].path if "route" in scope else "other"
+            self.metrics.requests.labels(route, status).inc()
+            if scope["method"] == "POST" or status >= 400:
+                path, seconds = quote(scope["path"][:80]), time.monotonic() - start
+                log.info("%s %s %d %.2f s", scope["method"], path, status, seconds)
+
+    def _refusal(self, path: str, headers: Headers) -> Refusal | None:
+        # A web page can point a name of its own at 127.0.0.1, and then counts as the same origin.
+        host = headers.get("host", "").lower()
+        name = _name_in(host)
+        if self.hosts is not None and not is_loopback(name) and name not in self.hosts:
+            return Refusal("The Host is not this server's. Use localhost, or --allow-host.", 403)
+        # Browsers send some requests to another origin without asking it first.
+        if "origin" in headers and headers["origin"].lower().partition("://")[2] != host:
+            return Refusal("Pages of another origin may not call this server. Use its own.", 403)
+        if self.api_key is None or path in self.open_paths:
+            return None
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        given = bearer.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
+        if secrets.compare_digest(given.encode("latin-1"), self.api_key.encode()):
+            return None
+        message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+        return Refusal(message, 401, code="invalid_api_key")

@@ -1,0 +1,189 @@
+"""Reading a request's body, and the parameters that every generating route shares."""
+
+import asyncio
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from fastapi import Request
+from msgspec import Meta, Struct
+from starlette.requests import ClientDisconnect
+
+from ..errors import first_line
+from ..generation import Job
+from ..runner import Runner
+from ..sampling import BANNED, Sampling
+from .replies import Refusal
+
+LARGEST_BODY = 4 * 2**20
+_BODY_SECONDS = 30
+_MOST_STOPS, _LONGEST_STOP = 64, 256
+
+T = TypeVar("T")
+Count = Annotated[int, Meta(ge=0)]
+Limit = Annotated[int, Meta(ge=-2)]  # below 0 is none
+Likeliest = Annotated[int, Meta(ge=0, le=20)]
+Schema = dict[str, Any] | bool
+
+# What other servers take, and what would change the answer. Each has the values that do not.
+# Any other unknown field is passed over, since clients send many that mean nothing here.
+_UNSUPPORTED: dict[str, Sequence[Any]] = {
+    **dict.fromkeys(("tools", "functions", "lora", "image_data", "grammar_triggers"), ([],)),
+    **dict.fromkeys(("stop_token_ids", "bad_words", "allowed_token_ids", "documents"), ([],)),
+    **dict.fromkeys(("suffix", "system_prompt", "chat_template", "negative_prompt"), ("",)),
+    **dict.fromkeys(("input_prefix", "input_suffix", "grammar_string"), ("",)),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    **dict.fromkeys(("typical_p", "typ_p", "tfs_z", "tfs", "length_penalty", "best_of"), (1,)),
+    **dict.fromkeys(("mirostat", "mirostat_mode", "dynatemp_range", "dry_multiplier"), (0,)),
+    **dict.fromkeys(("xtc_probability", "top_a", "min_tokens", "n_indent"), (0,)),
+    **dict.fromkeys(("no_repeat_ngram_size", "smoothing_factor"), (0,)),
+    **dict.fromkeys(("top_n_sigma", "t_max_predict_ms", "adaptive_target"), (0, -1)),
+    **dict.fromkeys(("num_beams", "guidance_scale", "min_keep"), (0, 1)),
+    **dict.fromkeys(("use_beam_search", "grammar_lazy", "post_sampling_probs"), (False,)),
+    **dict.fromkeys(("continue_final_message", "include_stop_str_in_output"), (False,)),
+    **dict.fromkeys(("penalize_nl", "add_generation_prompt", "skip_special_tokens"), (True,)),
+    **dict.fromkeys(("audio", "web_search_options", "reasoning", "samplers"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    **dict.fromkeys(("structured_outputs", "truncate_prompt_tokens", "prompt_logprobs"), ()),
+    "modalities": (["text"],),
+    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
+}
+
+
+class _NamedSchema(Struct):
+    schema: Schema = True
+
+
+class _ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+    schema: Schema | None = None  # where llama.cpp's clients put it
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class Generating(Struct, kw_only=True):
+    """With OpenAI's defaults."""
+
+    n: Annotated[int, Meta(ge=1, le=16)] = 1
+    stream: bool = False
+    stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
+    stop: str | list[str] = []
+    max_tokens: Limit = -1
+    max_completion_tokens: Count | None = None
+    n_predict: Limit | None = None
+
+    temperature: float = 1.0
+    top_k: Annotated[int, Meta(ge=-1)] = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = -1
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repeat_penalty: float = 1.0
+    repetition_penalty: float | None = None  # vLLM's, which covers the whole context
+    repeat_last_n: Annotated[int, Meta(ge=-1)] = 64
+    logit_bias: dict[int, float] | list[tuple[int, float | bool]] = []
+    ignore_eos: bool = False
+
+    response_format: _ResponseFormat | None = None
+    json_schema: Schema | None = None
+    grammar: str = ""
+
+    def job(self, runner: Runner) -> Job:
+        """All but its prompt and its constraint."""
+        stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        if len(stop) > _MOST_STOPS or any(len(string) > _LONGEST_STOP for string in stop):
+            limit = f"{_MOST_STOPS} stop strings of {_LONGEST_STOP} characters"
+            raise Refusal(f"There can be at most {limit}. Send less.", param="stop")
+        limits = (self.max_completion_tokens, self.n_predict, self.max_tokens)
+        most = next(limit for limit in limits if limit is not None)
+        return Job(
+            prompt=[],
+            max_tokens=most if most >= 0 else runner.context + 1,
+            sampling=runner.check_sampling(self._sampling(runner)),
+            stop=stop,
+        )
+
+    def choices(self, job: Job) -> list[Job]:
+        """`n` of it, each with a seed of its own."""
+        if (seed := job.sampling.seed) is None:
+            return [job] * self.n
+        return [replace(job, sampling=replace(job.sampling, seed=seed + i)) for i in range(self.n)]
+
+    def schema(self) -> Schema | None:
+        wanted = self.response_format
+        if wanted is None or wanted.type == "text":
+            return self.json_schema
+        given = [self.json_schema, wanted.schema, wanted.json_schema and wanted.json_schema.schema]
+        schemas = [schema for schema in given if isinstance(schema, dict | bool)]
+        if len(schemas) > 1 or (not schemas and wanted.type == "json_schema"):
+            message = "Give exactly one schema, in response_format.json_schema.schema."
+            raise Refusal(message, param="response_format")
+        return schemas[0] if schemas else {"type": "object"}
+
+    def _sampling(self, runner: Runner) -> Sampling:
+        given = dict(self.logit_bias).items()
+        bias = {token: BANNED if value is False else float(value) for token, value in given}
+        if self.ignore_eos:
+            bias |= dict.fromkeys(runner.tokenizer.settings.end_tokens, BANNED)
+        whole = self.repetition_penalty
+        return Sampling(
+            logit_bias=bias,
+            repeat_penalty=self.repeat_penalty if whole is None else whole,
+            repeat_last_n=(
+                self.repeat_last_n if whole is None and self.repeat_last_n >= 0 else runner.context
+            ),
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            temperature=self.temperature,
+            top_k=max(self.top_k, 0),
+            top_p=self.top_p,
+            min_p=self.min_p,
+            seed=None if self.seed == -1 else self.seed % 2**64,
+        )
+
+
+async def read(request: Request, kind: type[T], **unsupported: Sequence[Any]) -> T:
+    """A null counts as left out. `unsupported` adds to the fields that are refused."""
+    body = await _body(request)
+    try:
+        fields = msgspec.json.decode(body.decode(json.detect_encoding(body)), type=dict[str, Any])
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise Refusal(f"The body is not a JSON object ({first_line(error)}). Send one.") from None
+    fields = {name: value for name, value in fields.items() if value is not None}
+    if issubclass(kind, Generating):
+        for name, harmless in (_UNSUPPORTED | unsupported).items():
+            if name in fields and fields[name] not in harmless:
+                message = (
+                    f"{name} is not supported here, and would change the answer. Leave it out."
+                )
+                raise Refusal(message, param=name, code="unsupported_parameter")
+    try:
+        return msgspec.convert(fields, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        named = re.search(r"`\$\.(\w+)|field `(\w+)`$", str(error))
+        message = f"{first_line(error).replace('$.', '')}. Correct the request."
+        raise Refusal(message, param=named and (named[1] or named[2])) from None
+
+
+async def _body(request: Request) -> bytes:
+    too_large = f"The body is larger than {LARGEST_BODY // 2**20} MiB. Send less at a time."
+    if int(request.headers.get("content-length", 0)) > LARGEST_BODY:
+        raise Refusal(too_large, 413)
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > LARGEST_BODY:
+                    raise Refusal(too_large, 413)
+    except (TimeoutError, ClientDisconnect):
+        raise Refusal(f"The body did not come in {_BODY_SECONDS} s. Send it again.", 408) from None
+    return bytes(body)
