@@ -158,8 +158,11 @@ def _typed_messages() -> Iterator[str]:
             import readline
 
             readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines stay together
-    elif isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace", newline=None)
+    elif isinstance(sys.stdin, io.TextIOWrapper) and isinstance(
+        sys.stdin.buffer, io.BufferedReader
+    ):
+        encoding = text_options.piped_encoding(sys.stdin.buffer)
+        sys.stdin.reconfigure(encoding=encoding, errors="replace", newline=None)
     lines: list[str] = []
     while True:
         try:

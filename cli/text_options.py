@@ -1,5 +1,6 @@
 """The options of generate, chat and serve, and the files that they name."""
 
+import io
 import json
 from pathlib import Path
 from typing import Annotated, Any
@@ -49,12 +50,20 @@ TemplateArguments = Annotated[
 ]
 
 
+def piped_encoding(pipe: io.BufferedReader) -> str:
+    """UTF-8, UTF-16 or UTF-32, by its first bytes."""
+    return json.detect_encoding(pipe.peek(4)[:4])
+
+
 def read_text(path: Path) -> str:
     from ..data.decoding import open_text
 
     try:
         if path.is_fifo() or path.is_char_device():  # /dev/stdin, which cannot be rewound
-            with path.open(encoding="utf-8-sig", errors="replace") as pipe:
+            with (
+                path.open("rb") as raw,
+                io.TextIOWrapper(raw, piped_encoding(raw), "replace") as pipe,
+            ):
                 text = pipe.read(_LONGEST_FILE + 1)
         else:
             with open_text(path.expanduser()) as file:

@@ -61,10 +61,9 @@ class Constraint:
 
     def _check(self) -> None:
         if error := self._matcher.get_error():
-            stuck = error.startswith("NoExtension")
-            raise GrammarError(
-                "no token can continue it" if stuck else first_line(Exception(error))
-            )
+            stuck = error.startswith("NoExtension") or "doesn't satisfy the grammar" in error
+            cause = first_line(ValueError(error))
+            raise GrammarError("no token of this model can continue it" if stuck else cause)
 
 
 class Grammars:

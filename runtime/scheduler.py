@@ -81,9 +81,8 @@ class Scheduler:
             self._admit()
             if reading := [one for one in self.running if not one.decoding]:
                 self._read_piece(reading)
+            live = [one for one in self.running if one.decoding and not one.generation.finished]
             for dense in (False, True):
-                decoding = (one for one in self.running if one.decoding)
-                live = (one for one in decoding if not one.generation.finished)
                 if batch := [one for one in live if one.generation.job.dense == dense]:
                     self._decode(batch, dense)
         except BaseException as error:  # the states are now part of the way through a token
@@ -152,7 +151,8 @@ class Scheduler:
             self._advance(generation, logits)
 
     def _decode(self, batch: list[_Running], dense: bool) -> None:
-        now, watched = time.monotonic(), dict[int, list[LayerShares]]()
+        watched: dict[int, list[LayerShares]] = {}
+        now = time.monotonic()
         if any(one.generation.job.watch and now > one.watched + _WATCH_SECONDS for one in batch):
             for row, one in enumerate(batch):
                 if one.generation.job.watch:

@@ -83,7 +83,7 @@ def chat(hotcold, prepared, monkeypatch):
 
     def run(typed, *options, name="llama-relu"):
         run.prompts = []
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed)))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(typed))))
         return hotcold("chat", prepared(name).bundle, *options)
 
     monkeypatch.setattr(Runner, "submit", spy)
@@ -91,7 +91,7 @@ def chat(hotcold, prepared, monkeypatch):
 
 
 def test_a_conversation_has_history_until_it_is_cleared(chat):
-    typed = "é\r\ntwo\\\r\nlines\r\n/clear\r\n\r\nagain\r\n/exit\r\nunread".encode("utf-8-sig")
+    typed = "é\r\ntwo\\\r\nlines\r\n/clear\r\n\r\nagain\r\n/exit\r\nunread".encode("utf-16")
     assert chat(typed, "--system", "S", "--grammar", 'root ::= "ok"').out == "ok\n" * 3
     opening, reply = "<s>system\nS</s>\n<s>user\n", "</s>\n<s>assistant\n"
     assert chat.prompts == [

@@ -84,7 +84,7 @@ CHAIN = "".join(f'a{i} ::= "x" a{i + 1}?\n' for i in range(4000))
         ({"grammar": 'root ::= ("a"'}, "not closed"),
         ({"grammar": r'root ::= "\d"'}, "not an escape"),
         ({"grammar": "root ::= [z-a]"}, "cannot be used"),
-        ({"grammar": "root ::= root"}, "no token can continue"),
+        ({"grammar": "root ::= root"}, "no token of this model"),
         ({"grammar": f'root ::= a0\n{CHAIN}a4000 ::= "b"'}, "nested too deeply"),
         ({"grammar": "#" * 100_001}, "longer than"),
         ({"json_schema": "{"}, "cannot be used"),

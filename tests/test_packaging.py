@@ -58,6 +58,7 @@ def test_a_wheel_prepares_and_generates_outside_the_checkout(checkpoint, tmp_pat
     shutil.unpack_archive(next(source.glob("dist/*.whl")), tmp_path / "site", "zip")
     shutil.rmtree(source)
     assert len(list(tmp_path.glob("site/hotcold/runtime/cuda/kernels/*.cu"))) == 4
+    assert (tmp_path / "site/hotcold/runtime/server/page/index.html").is_file()
 
     # -S leaves out the editable install, so only the wheel can supply hotcold.
     path = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])

@@ -193,6 +193,7 @@ def test_an_encoder_decoder_model_and_a_chosen_template(prepared):
         (COMPLETIONS, {"presence_penalty": 3}, "presence_penalty"),
         (COMPLETIONS, {"logit_bias": {"-1": 1}}, "vocabulary"),
         (COMPLETIONS, {"logit_bias": {"1": 1e300}}, "logit_bias"),
+        (COMPLETIONS, {"logit_bias": [[1, 1]] * 10_001}, "more than"),
         (COMPLETIONS, {"logprobs": 21}, "logprobs"),
         (COMPLETIONS, {"stop": ["a"] * 65}, "stop strings"),
         (COMPLETIONS, {"suffix": "x"}, "not supported"),

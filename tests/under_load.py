@@ -131,6 +131,8 @@ def main():
     parser.add_argument("--requests", type=int, default=1000)
     parser.add_argument("--clients", type=int, default=16)
     options = parser.parse_args()
+    if not (options.bundle / "chat_template.jinja").is_file():
+        parser.error("Give a bundle with a chat template, such as SmolLM2-135M-Instruct's.")
     with serving(options.bundle) as server:
         client, process = Client(server.port), psutil.Process(server.process.pid)
         sizes = options.requests, options.clients

@@ -159,12 +159,12 @@ class _ChatWriter(_Writer):
         runner, chat, arguments = service.runner, service.chat_format, request.chat_template_kwargs
         if request.top_logprobs and not request.logprobs:
             raise Refusal("top_logprobs needs logprobs. Set that to true.", param="top_logprobs")
+        if len(request.messages) > runner.context:
+            raise PromptTooLong(None, runner.context)
         messages = [message.as_dict() for message in request.messages]
         if request.truncation == "auto":
             messages = chat.fit(messages, runner.context, arguments)
             self._head["dropped_messages"] = len(request.messages) - len(messages)
-        if len(messages) > runner.context:
-            raise PromptTooLong(None, runner.context)
         job = replace(
             chat.as_reply(job),
             prompt=chat.prompt(messages, runner.context, arguments),

@@ -21,6 +21,7 @@ from .replies import Refusal
 LARGEST_BODY = 4 * 2**20
 _BODY_SECONDS = 30
 _MOST_STOPS, _LONGEST_STOP = 64, 256
+_MOST_BIASES = 10_000
 
 T = TypeVar("T")
 Count = Annotated[int, Meta(ge=0)]
@@ -48,6 +49,10 @@ _UNSUPPORTED: dict[str, Sequence[Any]] = {
     **dict.fromkeys(("audio", "web_search_options", "reasoning", "samplers"), ()),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
     **dict.fromkeys(("structured_outputs", "truncate_prompt_tokens", "prompt_logprobs"), ()),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha"), (0,)),
+    **dict.fromkeys(("max_new_tokens", "stopping_strings", "penalty_prompt"), ()),
+    **dict.fromkeys(("add_special_tokens", "add_bos_token", "do_sample"), (True,)),
+    "ban_eos_token": (False,),
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
     "verbosity": ("medium",),
@@ -129,6 +134,9 @@ class Generating(Struct, kw_only=True):
         return schemas[0] if schemas else {"type": "object"}
 
     def _sampling(self, runner: Runner) -> Sampling:
+        if len(self.logit_bias) > _MOST_BIASES:
+            message = f"logit_bias has more than {_MOST_BIASES:,} tokens. Use a grammar instead."
+            raise Refusal(message, param="logit_bias")
         given = dict(self.logit_bias).items()
         bias = {token: BANNED if value is False else float(value) for token, value in given}
         if self.ignore_eos:
