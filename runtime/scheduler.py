@@ -70,7 +70,8 @@ class Scheduler:
 
     @property
     def load(self) -> int:
-        return len(self.waiting) + len(self.running)
+        """One that has just finished does not count, since its client may be back at once."""
+        return len(self.waiting) + sum(not one.generation.finished for one in self.running)
 
     def submit(self, generation: Generation) -> None:
         self.waiting.append(generation)

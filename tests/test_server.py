@@ -277,6 +277,16 @@ def test_requests_decode_together(client):
     assert scheduler.totals.batches - before == 21
 
 
+def test_the_server_outlives_a_failure_of_the_model(client, monkeypatch):
+    def panic(*_):
+        raise BaseException("panic")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(client.service.runner.scheduler._model, "step_batch", panic)
+        assert client(COMPLETIONS, ENDLESS).error(500)["type"] == "server_error"
+    assert client(COMPLETIONS, {"prompt": "a"}).status == 200
+
+
 def test_shutting_down_ends_what_is_under_way_with_an_error(folder, monkeypatch):
     monkeypatch.setattr("hotcold.runtime.server.listening.GRACE_SECONDS", 0)
     with ThreadPoolExecutor(2) as pool, serve(folder) as client, held_back(client):

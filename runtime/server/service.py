@@ -117,7 +117,10 @@ class Service:
             self._wanted.wait()
             self._wanted.clear()
             while scheduler.load and not self._closed:
-                scheduler.step()
+                try:
+                    scheduler.step()
+                except BaseException:  # as a panic in a Rust library is; this thread must go on
+                    log.exception("A step failed.")
 
 
 class Exchange(Response):
