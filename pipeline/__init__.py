@@ -6,14 +6,23 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .bundling import bundle
     from .evaluation import evaluate
+    from .finetuning.converting import finetune
     from .preparing import prepare
     from .solving import solve
     from .tracing import trace
     from .training import train
 
-__all__ = ["bundle", "evaluate", "prepare", "solve", "trace", "train"]
+__all__ = ["bundle", "evaluate", "finetune", "prepare", "solve", "trace", "train"]
 
-_MODULES = ["bundling", "evaluation", "preparing", "solving", "tracing", "training"]
+_MODULES = [
+    "bundling",
+    "evaluation",
+    "finetuning.converting",
+    "preparing",
+    "solving",
+    "tracing",
+    "training",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""`make test-gpu`: runs the tests, the stages, the demo and the benchmark on a real GPU.
+"""`make test-gpu`: runs the tests, the stages, a conversion, the demo and the benchmark on a GPU.
 
 Usage: python tests/gpu_report.py FOLDER [options for pytest]. It writes FOLDER/report.md.
 """
@@ -20,6 +20,7 @@ from hotcold.solver.hardware import DEFAULT_PROFILE, PROFILES
 
 HOTCOLD = (sys.executable, "-m", "hotcold.cli")
 MODEL = "google-t5/t5-small"
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Report:
@@ -69,10 +70,19 @@ def main(folder, pytest_options):
     report.add(f"{', '.join(card.name for card in cards)}; CuPy {driver.load().cupy.__version__}")
     report.run("Tests", sys.executable, "-m", "pytest", "-q", *pytest_options)
 
-    for earlier in ("t5", "t5.work", "demo", "demo.work"):
+    for earlier in ("t5", "t5.work", "demo", "demo.work", "relu"):
         shutil.rmtree(folder / earlier, ignore_errors=True)
     report.run("Stages", *HOTCOLD, "prepare", MODEL, "-o", folder / "t5", "--device", "cuda")
     report.run("Demo", *HOTCOLD, "demo", MODEL, "-o", folder / "demo")
+
+    convert = (*HOTCOLD, "finetune", CHAT_MODEL, "-o", folder / "relu", "--device", "cuda")
+    if output := report.run("Conversion to ReLU", *convert, "--minutes", 5, "--batch", 4, "--json"):
+        record = json.loads(output)
+        (score,) = record["held_out"]
+        report.add(f"It ran in {record['precision']}.")
+        report.target("The converted model's share of zeros", score["sparsity"], 0.7)
+        ratio = score["original_perplexity"] / score["perplexity"]
+        report.target("The original's perplexity over its own", ratio, round(1 / 1.5, 2))
 
     profile = folder / "hardware.json"
     if measured := report.run("Hardware", *HOTCOLD, "hardware", "-o", profile):
