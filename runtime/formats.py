@@ -1,9 +1,11 @@
 """Weight formats: how a row of floats is laid out in bytes. See docs/formats.md.
 
 The quantised formats hold GGUF's Q8_0 and Q4_0 blocks, regrouped so that each 32-bit SIMD lane
-stays within one block. One vector multiply then applies eight scales.
+stays within one block. One vector multiply then applies eight scales. `q3` is Q4_0 with even
+nibbles and a one-byte scale, so that the same kernels run it once it is unpacked.
 """
 
+import math
 from collections.abc import Iterator
 from typing import Literal
 
@@ -11,12 +13,25 @@ import numpy as np
 
 from .errors import HotcoldError
 
-Format = Literal["f16", "q8_0", "q4_0"]
+Format = Literal["f16", "q8_0", "q4_0", "q3"]
 
 BLOCK = 32  # weights that share a scale; rows are padded with zeros to whole blocks
 GROUP_BLOCKS = 8  # the last group of a row may have fewer
 GROUP = BLOCK * GROUP_BLOCKS
-BLOCK_BYTES: dict[Format, int] = {"f16": 64, "q8_0": 34, "q4_0": 18}
+BLOCK_BYTES: dict[Format, int] = {"f16": 64, "q8_0": 34, "q4_0": 18, "q3": 13}
+LEVELS: dict[Format, tuple[int, int]] = {"q8_0": (-127, 127), "q4_0": (-8, 7), "q3": (-4, 3)}
+
+LOW_BITS = 0x11111111  # of each nibble
+Q3_SCALE_BIAS = 0x0800  # added to the float16 that a q3 scale's seven bits are the middle of
+Q3_SCALES = (2.0**-12, 15.0)
+_SPREAD = np.array([1, 2, 3], np.uint32)  # which bit of the fourth word each other word carries
+_LARGEST_HALF = 65504.0
+LARGEST: dict[str, float] = {
+    "f16": _LARGEST_HALF,
+    "q8_0": 127 * _LARGEST_HALF,
+    "q4_0": 8 * _LARGEST_HALF,
+    "q3": 4 * Q3_SCALES[1],
+}
 
 _WEIGHTS_AT_ONCE = 2**18  # keeps the temporaries in the cache
 
@@ -30,22 +45,50 @@ def row_bytes(width: int, format: Format) -> int:
 
 
 def encode(weights: np.ndarray, format: Format) -> np.ndarray:
-    """Floats [rows, width] to bytes [rows, row_bytes]."""
+    """Floats [rows, width] to bytes [rows, row_bytes], each rounded to the nearest level."""
     rows, width = weights.shape
     encoded = np.empty((rows, row_bytes(width, format)), np.uint8)
     step = max(1, _WEIGHTS_AT_ONCE // width)
     for first in range(0, rows, step):
         chunk = np.pad(weights[first : first + step], ((0, 0), (0, -width % BLOCK)))
-        if not np.abs(chunk).max() <= np.finfo(np.float16).max:
-            raise HotcoldError(
-                "The model has weights that are NaN or too large for float16. "
-                "Check that the checkpoint is not damaged."
-            )
+        check_range(float(np.abs(chunk).max()), format)
         if format == "f16":
             encoded[first : first + step] = chunk.astype(np.float16, order="C").view(np.uint8)
         else:
-            encoded[first : first + step] = _interleave(_quantize(chunk, format))
+            encoded[first : first + step] = from_levels(*_nearest_levels(chunk, format), format)
     return encoded
+
+
+def check_range(largest: float, format: Format) -> None:
+    if not math.isfinite(largest):
+        raise HotcoldError("The model has weights that are not finite. Download it again.")
+    if largest > LARGEST[format]:
+        roomy = [name for name in ("q4_0", "q8_0") if largest <= LARGEST[name]]
+        raise HotcoldError(
+            f"The model has a weight of {largest:.3g}, which {format} cannot hold. "
+            + (f"Give --weights {roomy[0]}." if roomy else "Check that it is not damaged.")
+        )
+
+
+def from_levels(levels: np.ndarray, scales: np.ndarray, format: Format) -> np.ndarray:
+    """Rows whose weights are levels [rows, blocks, BLOCK] times scales [rows, blocks]."""
+    if format == "q8_0":
+        return _interleave(scales.astype(np.float16), levels.astype(np.int8).view(np.uint32))
+    nibbles = (levels * (2 if format == "q3" else 1) + 8).astype(np.uint8)
+    words = np.ascontiguousarray(nibbles[..., :16] | nibbles[..., 16:] << 4).view(np.uint32)
+    if format == "q4_0":
+        return _interleave(scales.astype(np.float16), words)
+    halves = (scales / 2).astype(np.float16).view(np.uint16)
+    small = (halves >> 8 & 0x80 | ((halves & 0x7FFF) - Q3_SCALE_BIAS) >> 7).astype(np.uint8)
+    return _interleave(small, words[..., :3] | words[..., 3:] >> _SPREAD & LOW_BITS)
+
+
+def nearest_scales(scales: np.ndarray, format: Format) -> np.ndarray:
+    """The closest ones that the format can store."""
+    if format != "q3":
+        return scales.clip(-_LARGEST_HALF, _LARGEST_HALF).astype(np.float16).astype(np.float32)
+    bits = np.abs(scales).clip(*Q3_SCALES).astype(np.float32).view(np.uint32)
+    return np.copysign((bits + (1 << 19) & 0xFFF00000).view(np.float32), scales)
 
 
 def decode(encoded: np.ndarray, format: Format, width: int) -> np.ndarray:
@@ -61,42 +104,53 @@ def decode(encoded: np.ndarray, format: Format, width: int) -> np.ndarray:
     return (levels * scales).reshape(len(encoded), blocks.shape[1] * BLOCK)[:, :width]
 
 
+def widened(format: Format) -> Format:
+    """The GGUF format that holds the same values exactly."""
+    return "q4_0" if format == "q3" else format
+
+
 def plain_blocks(encoded: np.ndarray, format: Format) -> np.ndarray:
-    """Quantised rows as GGUF blocks: [rows, blocks, scale and payload bytes]."""
-    rows, size = len(encoded), BLOCK_BYTES[format]
-    blocks = np.empty((rows, encoded.shape[1] // size, size), np.uint8)
-    for run, groups, lanes in _runs(blocks.shape[1]):
-        source = encoded[:, run.start * size : run.stop * size].reshape(rows, groups, lanes * size)
-        target = blocks[:, run].reshape(rows, groups, lanes, size)
-        target[..., :2].view(np.uint16)[..., 0] = source[..., : 2 * lanes].view(np.uint16)
-        words = source[..., 2 * lanes :].view(np.uint32).reshape(rows, groups, size // 4, lanes)
-        target[..., 2:].view(np.uint32)[:] = words.swapaxes(-1, -2)
-    return blocks
+    """Quantised rows as GGUF blocks of the widened format: [rows, blocks, bytes]."""
+    scales, words = _separate(encoded, format)
+    if format == "q3":
+        small = scales.astype(np.uint16)
+        scales = (small << 8 & 0x8000 | ((small & 0x7F) << 7) + Q3_SCALE_BIAS).view(np.uint8)
+        fourth = np.bitwise_or.reduce((words & LOW_BITS) << _SPREAD, -1, keepdims=True)
+        words = np.concatenate([words & ~np.uint32(LOW_BITS), fourth], -1)
+    return np.concatenate([scales, words.view(np.uint8)], -1)
 
 
-def _quantize(weights: np.ndarray, format: Format) -> np.ndarray:
-    blocks = weights.astype(np.float32).reshape(len(weights), -1, BLOCK)
+def _nearest_levels(weights: np.ndarray, format: Format) -> tuple[np.ndarray, np.ndarray]:
+    blocks, (lowest, highest) = weights.reshape(len(weights), -1, BLOCK), LEVELS[format]
     extremes = np.take_along_axis(blocks, np.abs(blocks).argmax(-1)[..., None], -1)
-    scales = (np.abs(extremes) / 127 if format == "q8_0" else extremes / -8).astype(np.float16)
-    levels = np.rint(blocks / np.where(scales == 0, np.inf, scales).astype(np.float32))
-    if format == "q8_0":
-        payload = levels.clip(-127, 127).astype(np.int8).view(np.uint8)
-    else:
-        nibbles = (levels.clip(-8, 7) + 8).astype(np.uint8)
-        payload = nibbles[..., :16] | nibbles[..., 16:] << 4
-    return np.concatenate([scales.view(np.uint8), np.ascontiguousarray(payload)], -1)
+    scales = nearest_scales((-np.abs(extremes) if format == "q8_0" else extremes) / lowest, format)
+    levels = np.rint(blocks / np.where(scales == 0, np.inf, scales))
+    return levels.clip(lowest, highest), scales[..., 0]
 
 
-def _interleave(blocks: np.ndarray) -> np.ndarray:
-    rows, count, size = blocks.shape
-    pieces = []
-    for run, groups, lanes in _runs(count):
-        source = np.ascontiguousarray(blocks[:, run]).reshape(rows, groups, lanes, size)
-        words = np.ascontiguousarray(source[..., 2:].view(np.uint32).swapaxes(-1, -2))
-        fields = (source[..., :2], words.view(np.uint8))
+def _interleave(scales: np.ndarray, words: np.ndarray) -> np.ndarray:
+    rows, pieces = len(scales), []
+    for run, groups, lanes in _runs(scales.shape[1]):
+        planes = words[:, run].reshape(rows, groups, lanes, -1).swapaxes(-1, -2)
+        fields = (np.ascontiguousarray(f).view(np.uint8) for f in (scales[:, run], planes))
         joined = np.concatenate([field.reshape(rows, groups, -1) for field in fields], -1)
         pieces.append(joined.reshape(rows, -1))
     return np.concatenate(pieces, -1)
+
+
+def _separate(encoded: np.ndarray, format: Format) -> tuple[np.ndarray, np.ndarray]:
+    """Each block's scale as bytes, and its payload as words."""
+    rows, size = len(encoded), BLOCK_BYTES[format]
+    blocks, (count, scale_size) = encoded.shape[1] // size, divmod(size, 4)
+    scales = np.empty((rows, blocks, scale_size), np.uint8)
+    words = np.empty((rows, blocks, count), np.uint32)
+    for run, groups, lanes in _runs(blocks):
+        source = encoded[:, run.start * size : run.stop * size].reshape(rows, groups, lanes * size)
+        head, payload = np.split(source, [scale_size * lanes], -1)
+        scales[:, run] = head.reshape(rows, groups * lanes, scale_size)
+        planes = payload.view(np.uint32).reshape(rows, groups, count, lanes)
+        words[:, run] = planes.swapaxes(-1, -2).reshape(rows, groups * lanes, count)
+    return scales, words
 
 
 def _runs(blocks: int) -> Iterator[tuple[slice, int, int]]:

@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
 from hotcold.runtime import HotcoldError
-from hotcold.runtime.formats import decode, encode, row_bytes
+from hotcold.runtime.formats import LEVELS, decode, encode, from_levels, nearest_scales, row_bytes
 from hotcold.runtime.tensor_files import map_tensors, write_tensors
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
-STEPS = {"f16": 2**-11, "q8_0": 0.57 / 127, "q4_0": 1.01 / 8}  # of a block's largest weight
+# Of a block's largest weight
+STEPS = {"f16": 2**-11, "q8_0": 0.57 / 127, "q4_0": 1.01 / 8, "q3": 1.2 / 4}
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -46,9 +47,28 @@ def test_the_documented_byte_layout():
 @pytest.mark.parametrize("format", STEPS)
 def test_zeros_stay_zeros_and_overflow_is_refused(format):
     assert not decode(encode(np.zeros((2, 40)), format), format, 40).any()
-    for bad in (np.nan, 1e9):
-        with pytest.raises(HotcoldError, match="float16"):
+    for bad, message in ((np.nan, "not finite"), (1e9, "cannot hold")):
+        with pytest.raises(HotcoldError, match=message):
             encode(np.full((1, 8), bad), format)
+
+
+def test_weights_beyond_float16_are_held_by_the_format_that_is_named():
+    weights = np.full((1, 8), 2.0**17, np.float32)
+    with pytest.raises(HotcoldError, match="Give --weights q4_0"):
+        encode(weights, "f16")
+    assert (decode(encode(weights, "q4_0"), "q4_0", 8) == weights).all()
+
+
+@pytest.mark.parametrize("format", LEVELS)
+@pytest.mark.parametrize("blocks", [1, 8, 11])
+def test_any_levels_and_scales_are_stored_exactly(format, blocks):
+    rng, (lowest, highest) = np.random.default_rng(0), LEVELS[format]
+    levels = rng.integers(lowest, highest + 1, (50, blocks, 32))
+    wanted = rng.choice([-1, 1], (50, blocks)) * 2 ** rng.uniform(-12, 3.9, (50, blocks))
+    scales = nearest_scales(wanted, format)
+    np.testing.assert_allclose(scales, wanted, rtol=1 / 16)
+    decoded = decode(from_levels(levels, scales, format), format, 32 * blocks)
+    assert (decoded == (levels * scales[..., None]).reshape(50, -1)).all()
 
 
 def test_tensor_files_are_aligned_safetensors(tmp_path):

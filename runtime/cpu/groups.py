@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cached_property
 
-from ..formats import BLOCK, BLOCK_BYTES, GROUP, GROUP_BLOCKS, Format
+from ..formats import (BLOCK, BLOCK_BYTES, GROUP, GROUP_BLOCKS, LOW_BITS, Q3_SCALE_BIAS, Format, widened)
 from .simd import (
     F32,
     I8,
@@ -32,6 +32,7 @@ PLANES_PER_VECTOR = LANES // GROUP_BLOCKS
 _SCALES, _Q4_OFFSETS, _Q8_OFFSETS = 256, 288, 320
 PACKED_BYTES = 384
 INPUT_BYTES_PER_GROUP = 4 * GROUP + PACKED_BYTES
+_ROUNDING = 1.5 * 2**23  # adding this rounds a float into its low bits
 
 
 def groups_in(blocks: Value) -> Value:
@@ -63,7 +64,7 @@ def _round_block(values: Value) -> tuple[Value, Value]:
     # As integers, so that a NaN comes out as the largest and is not lost.
     largest = code.call("llvm.vector.reduce.smax", I32, values.view(I32) & 0x7FFFFFFF)
     scale = largest.at_least(1 << 27).convert("bitcast", F32) / 127.0
-    shifted = values / scale.repeat(BLOCK) + 1.5 * 2**23  # rounds into the low bits
+    shifted = values / scale.repeat(BLOCK) + _ROUNDING
     return shifted.view(I32) - 0x4B400000, scale
 
 
@@ -71,7 +72,8 @@ class QuantizedGroup:
     """The group at `address`. `blocks` is given for the short group that ends a row."""
 
     def __init__(self, format: Format, address: Value, blocks: Value | None) -> None:
-        self.code, self.format, self.address, self.blocks = address.code, format, address, blocks
+        self.code, self.address, self.blocks = address.code, address, blocks
+        self.stored, self.format = format, widened(format)
 
     @cached_property
     def _mask(self) -> Value | None:
@@ -83,7 +85,11 @@ class QuantizedGroup:
     @cached_property
     def scales(self) -> Value:
         # Eight scales fit inside even the shortest group, so this load needs no mask.
-        halves = self.code.load(self.address, vector(I16, GROUP_BLOCKS))
+        if self.stored == "q3":
+            small = self.code.load(self.address, vector(I8, GROUP_BLOCKS)).convert("sext", I16)
+            halves = (small << 7 & ~0x4000) + Q3_SCALE_BIAS
+        else:
+            halves = self.code.load(self.address, vector(I16, GROUP_BLOCKS))
         if self._mask is not None:
             halves = halves.where(self._mask, 0)
         return from_halves(halves.repeat(LANES))
@@ -91,18 +97,23 @@ class QuantizedGroup:
     @cached_property
     def words(self) -> list[Value]:
         """The payload. A q4_0 word holds plane k in its low nibbles and k + 4 in its high ones."""
-        count = BLOCK_BYTES[self.format] // 4
-        if self.blocks is None:
+        count, scale_bytes = divmod(BLOCK_BYTES[self.stored], 4)
+        if self.blocks is None and self.stored != "q3":
             payload = self.address + 2 * GROUP_BLOCKS
             starts = range(0, count * 4 * GROUP_BLOCKS, VECTOR_BYTES)
             return [self.code.load(payload + start, WORDS) for start in starts]
         kind = vector(I32, GROUP_BLOCKS)
+        blocks = self.address.like(GROUP_BLOCKS) if self.blocks is None else self.blocks
         planes = [
-            self.code.load(self.address + self.blocks * (2 + 4 * plane), kind, self._mask)
+            self.code.load(self.address + blocks * (scale_bytes + 4 * plane), kind, self._mask)
             for plane in range(count)
         ]
-        starts = range(0, count, PLANES_PER_VECTOR)
-        return [concatenate(planes[start : start + PLANES_PER_VECTOR]) for start in starts]
+        if self.stored == "q3":  # the nibbles' lowest bits hold the fourth word
+            bits = [plane << bit & LOW_BITS << bit for bit, plane in enumerate(planes, 1)]
+            planes.append(bits[0] | bits[1] | bits[2])
+        starts = range(0, len(planes), PLANES_PER_VECTOR)
+        words = [concatenate(planes[start : start + PLANES_PER_VECTOR]) for start in starts]
+        return [word & ~LOW_BITS for word in words] if self.stored == "q3" else words
 
     @cached_property
     def _planes(self) -> list[Value]:
@@ -135,9 +146,68 @@ class QuantizedGroup:
                 for byte in range(4):
                     yield (word << 24 - 8 * byte).shift_right_signed(24).to_float(), 1.0
             else:
-                for nibble in range(7):
-                    yield (word & 15 << 4 * nibble).to_float(), 16.0**nibble
-                yield (word >> 28).to_float(), 1.0
+                for byte in range(4):
+                    yield (word >> 8 * byte & 0x0F).to_float(), 1.0
+                    yield (word >> 8 * byte & 0xF0).to_float(), 16.0
+
+
+def _multipliers(groups: list[QuantizedGroup], factors: list[Value]) -> list[Value]:
+    """A step, an offset, and scale times factor in 16 bits, two rows a word."""
+    code = factors[0].code
+    scales = [group.scales * factor for group, factor in zip(groups, factors, strict=True)]
+    largest = code.constant(WORDS, 1 << 27)
+    for scale in scales:  # as integers, so that a NaN comes out as the largest and is not lost
+        largest = largest.at_least(scale.view(I32) & 0x7FFFFFFF)
+    step = largest.view(F32) * (1 / 32767)
+    inverse = step.like(1.0) / step
+    rounded = [scale.times_plus(inverse, step.like(_ROUNDING)).view(I32) for scale in scales]
+    pairs = [_low_halves(*rounded[row : row + 2]) for row in range(0, len(groups), 2)]
+    offset = code.constant(WORDS, 0)
+    for pair in pairs:
+        offset = _add_short_products(offset, pair, pair.view(I16).like(-8).view(I32))
+    return [step, offset, *pairs]
+
+
+def add_nibbles(groups: list[QuantizedGroup], factors: list[Value], output: Value) -> None:
+    """Add multiples of q4_0 groups to the floats at `output`, in the order of `levels`.
+
+    Rows pair up in integer products, which takes far fewer instructions than floats would.
+    """
+    code, (step, offset, *pairs) = output.code, _multipliers(groups, factors)
+    for word in range(len(groups[0].words)):
+        sums = [offset, offset << 4] * 4
+        for pair, first, second in zip(pairs, groups[::2], groups[1::2], strict=True):
+            a, b = first.words[word], second.words[word]
+            low, high = _low_halves(a, b), _high_halves(a, b)
+            for byte, shorts in enumerate([low, low >> 8, high, high >> 8]):
+                for place, mask in ((2 * byte, 0x000F000F), (2 * byte + 1, 0x00F000F0)):
+                    sums[place] = _add_short_products(sums[place], pair, shorts & mask)
+        for place, total in enumerate(sums):
+            address = output + (8 * word + place) * VECTOR_BYTES
+            code.store(address, total.to_float().times_plus(step, code.load(address, FLOATS)))
+
+
+def _low_halves(a: Value, b: Value) -> Value:
+    return _alternate(a, b << 16)
+
+
+def _high_halves(a: Value, b: Value) -> Value:
+    return _alternate(a >> 16, b)
+
+
+def _alternate(even: Value, odd: Value) -> Value:
+    shorts = (short + short % 2 * 2 * LANES for short in range(2 * LANES))
+    return even.view(I16).shuffle(shorts, odd.view(I16)).view(I32)
+
+
+def _add_short_products(sums: Value, a: Value, b: Value) -> Value:
+    """Add to each lane the products of its two signed 16-bit halves."""
+    if AVX512:
+        return sums.code.call("llvm.x86.avx512.vpdpwssd.512", WORDS, sums, a, b)
+    if AVX2:
+        return sums + sums.code.call("llvm.x86.avx2.pmadd.wd", WORDS, a.view(I16), b.view(I16))
+    low = (a << 16).shift_right_signed(16) * (b << 16).shift_right_signed(16)
+    return sums + low + a.shift_right_signed(16) * b.shift_right_signed(16)
 
 
 def lane_order(format: Format) -> tuple[list[int], list[float]]:
@@ -151,7 +221,7 @@ def lane_order(format: Format) -> tuple[list[int], list[float]]:
             plane, field, fields = within % 16 // 4, within % 4 * 2 + within // 16, 8
         word, half = divmod(plane, PLANES_PER_VECTOR)
         places.append((word * fields + field) * LANES + half * GROUP_BLOCKS + block)
-        factors.append(16.0 ** (field % 7) if format == "q4_0" else 1.0)
+        factors.append(1.0 if format == "q8_0" else 16.0 ** (field % 2))
     return places, factors
 
 

@@ -6,7 +6,7 @@ A matrix is a base address, a stride in bytes and a count of blocks in each row.
 
 from collections.abc import Callable
 
-from ..formats import BLOCK, BLOCK_BYTES, GROUP, GROUP_BLOCKS, Format
+from ..formats import BLOCK, BLOCK_BYTES, GROUP, GROUP_BLOCKS, Format, widened
 from .groups import (
     FLOATS,
     PACKED_BYTES,
@@ -16,12 +16,13 @@ from .groups import (
     groups_in,
     half_block,
     lane_order,
+    add_nibbles,
 )
 from .simd import F32, I32, I64, Code, Value, Variable, horizontal_sums, to_halves, vector
 from .target import AVX512, LANES
 
 PREFETCH_BYTES = 4096  # how far ahead of the rows in use
-ROWS_AT_ONCE = 4
+ROWS_AT_ONCE, NIBBLE_ROWS_AT_ONCE = 4, 8
 PROMPT_TILE = (4, 3) if AVX512 else (2, 4)  # rows and tokens held in registers
 COMBINE_TILE = (4, 6) if AVX512 else (2, 6)  # vectors of columns and tokens held in registers
 COMBINE_ROWS = 128  # rows turned into floats at a time
@@ -46,33 +47,47 @@ class RowKernels:
         """outputs[t, i] = row rows[i] times inputs[t]. Writes up to three floats past `count`."""
         tile_rows, tile_tokens = PROMPT_TILE
         tiled = tokens // tile_tokens * tile_tokens
-        for start, stop, tokens_at_once, rows_at_once in (
-            (tokens.like(0), tiled, tile_tokens, tile_rows),
-            (tiled, tokens, 1, ROWS_AT_ONCE),
-        ):
-            with (
-                self.code.loop(start, stop, tokens_at_once) as first_token,
-                self.code.loop(0, count, rows_at_once) as first,
-            ):
+
+        def neighbours(first_token: Value, tokens_at_once: int, rows_at_once: int) -> None:
+            with self.code.loop(0, count, rows_at_once) as first:
                 tile = [first_token + token for token in range(tokens_at_once)]
                 current, upcoming = self._addresses(rows, count, first, rows_at_once)
                 sums = self._dot_tile(current, upcoming, [inputs + input_stride * t for t in tile])
                 for token, values in zip(tile, sums, strict=True):
                     self.code.store(outputs + output_stride * token + first * 4, values)
 
+        def streams(token: Value) -> None:
+            # Memory serves several runs at once faster than one.
+            apart = (count + (ROWS_AT_ONCE - 1)) // ROWS_AT_ONCE
+            with self.code.loop(0, apart) as first:
+                current, upcoming = self._addresses(rows, count, first, ROWS_AT_ONCE, apart)
+                (sums,) = self._dot_tile(current, upcoming, [inputs + input_stride * token])
+                for row in range(ROWS_AT_ONCE):
+                    index = (first + apart * row).at_most(count - 1)
+                    self.code.store(outputs + output_stride * token + index * 4, sums.lane(row))
+
+        with self.code.loop(0, tiled, tile_tokens) as token:
+            neighbours(token, tile_tokens, tile_rows)
+        with self.code.loop(tiled, tokens) as token:
+            if self.format == "f16":  # mostly the KV cache, whose rows are short
+                neighbours(token, 1, ROWS_AT_ONCE)
+            else:
+                streams(token)
+
     def add(self, rows: Value, count: Value, factors: Value, output: Value) -> None:
         """output = the sum of factors[i] times row rows[i]. Quantised rows write whole groups."""
         code = self.code
         width = self.blocks * BLOCK if self.format == "f16" else groups_in(self.blocks) * GROUP
         self._zero(output, width)
-        with code.loop(0, count, ROWS_AT_ONCE) as first:
-            current, upcoming = self._addresses(rows, count, first, ROWS_AT_ONCE)
+        size = NIBBLE_ROWS_AT_ONCE if widened(self.format) == "q4_0" else ROWS_AT_ONCE
+        with code.loop(0, count, size) as first:
+            current, upcoming = self._addresses(rows, count, first, size)
             weights = []
-            for index in (first + row for row in range(ROWS_AT_ONCE)):
+            for index in (first + row for row in range(size)):
                 factor = code.load(factors + index.at_most(count - 1) * 4, F32)
                 weights.append(factor.where(index < count, 0.0).repeat(LANES))
-            add_tile = self._add_halves if self.format == "f16" else self._add_quantized
-            add_tile(current, upcoming, weights, output)
+            adders = {"f16": self._add_halves, "q8_0": self._add_bytes, "q4_0": self._add_nibbles}
+            adders[widened(self.format)](current, upcoming, weights, output)
         if self.format != "f16":
             with code.loop(0, groups_in(self.blocks)) as group:
                 self._restore_order(output + group * (4 * GROUP))
@@ -122,7 +137,7 @@ class RowKernels:
                 self._restore_order(outputs + output_stride * token)
 
     def _addresses(
-        self, rows: Value, count: Value, first: Value, size: int
+        self, rows: Value, count: Value, first: Value, size: int, apart: Value | None = None
     ) -> tuple[list[Value], list[Value]]:
         """The rows to use now and those to prefetch. A short last tile repeats the last row."""
 
@@ -132,6 +147,8 @@ class RowKernels:
 
         ahead = (count.like(PREFETCH_BYTES) // self.stride).at_least(size)
         indices = [first + row for row in range(size)]
+        if apart is not None:
+            ahead, indices = ahead // size, [first + apart * row for row in range(size)]
         return [address(index) for index in indices], [address(i + ahead) for i in indices]
 
     def _each_group(
@@ -202,17 +219,22 @@ class RowKernels:
 
         self._each_half_vector(current, upcoming, use)
 
-    def _add_quantized(
+    def _add_nibbles(
+        self, current: list[Value], upcoming: list[Value], factors: list[Value], output: Value
+    ) -> None:
+        def use(index: Value, groups: list[QuantizedGroup]) -> None:
+            add_nibbles(groups, factors, output + index * (4 * GROUP))
+
+        self._each_group(current, upcoming, use)
+
+    def _add_bytes(
         self, current: list[Value], upcoming: list[Value], factors: list[Value], output: Value
     ) -> None:
         def use(index: Value, groups: list[QuantizedGroup]) -> None:
             scales = [group.scales * factor for group, factor in zip(groups, factors, strict=True)]
-            summed = sum(scales[1:], scales[0])
             for place, levels in enumerate(zip(*(group.levels() for group in groups), strict=True)):
                 address = output + index * (4 * GROUP) + place * VECTOR_BYTES
                 total = self.code.load(address, FLOATS)
-                if self.format == "q4_0":
-                    total = summed.times_plus(-8 * levels[0][1], total)
                 for (level, _), scale in zip(levels, scales, strict=True):
                     total = level.times_plus(scale, total)
                 self.code.store(address, total)
@@ -234,7 +256,7 @@ class RowKernels:
             return
         group = QuantizedGroup(self.format, address, blocks)
         for place, (level, factor) in enumerate(group.levels()):
-            centred = level - 8 * factor if self.format == "q4_0" else level
+            centred = level - 8 * factor if group.format == "q4_0" else level
             store(row.like(place), centred * group.scales)
 
     def _multiply_tile(

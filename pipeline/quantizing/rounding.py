@@ -1,0 +1,96 @@
+"""Calibrated rounding: each weight's error is passed on to those in its row that are still free.
+
+This is the method of GPTQ (Frantar et al., 2022). A matrix's `moment` says what an error `e` in one
+of its rows costs: e' moment e.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...runtime.formats import BLOCK, LEVELS, Format, check_range, from_levels, nearest_scales
+
+DAMPING = 0.05  # the moment is only a sample, so correlations are not fully trusted
+_ROWS_AT_ONCE, _BLOCKS_AT_ONCE = 4096, 4
+# A block's largest weight is tried at these multiples of the lowest level.
+_STRETCHES = {"q4_0": (0.88, 0.94, 1, 1.06, 1.12, 1.18), "q3": (0.9, 1, 1.1, 1.2, 1.3, 1.45)}
+# The squared error of a weight, over the square of its block's largest
+_NOISE = {"q8_0": 5.2e-6, "q4_0": 1.2e-3, "q3": 4.8e-3}
+
+
+class Rounder:
+    def __init__(self, moment: Tensor) -> None:
+        self.width = len(moment)
+        padding = -self.width % BLOCK
+        moment = functional.pad(moment.double(), (0, padding, 0, padding))
+        costs = moment.diagonal()
+        costs.mul_(1 + DAMPING).add_(DAMPING * costs[: self.width].median() + 1e-30)
+        # Costly weights go first, while others can still make up for them. Blocks stay whole.
+        within = costs.view(-1, BLOCK).argsort(descending=True, stable=True)
+        self.blocks = costs.view(-1, BLOCK).sum(1).argsort(descending=True, stable=True)
+        self.order = (within[self.blocks] + BLOCK * self.blocks[:, None]).flatten()
+        # With the order reversed, a Cholesky factor gives each column's pull towards earlier ones.
+        backwards = self.order.flip(0)
+        root = torch.linalg.cholesky(moment[backwards][:, backwards]).flip(0, 1)
+        self.pull = (root / root.diagonal()).float()
+        self.costs = root.diagonal().square().float()  # once later weights have done their best
+
+    def encode(self, weights: Tensor, format: Format) -> np.ndarray:
+        check_range(float(weights.abs().max()), format)
+        chunks = weights.split(_ROWS_AT_ONCE)
+        return np.concatenate([self._encode(chunk, format) for chunk in chunks])
+
+    def expected_cost(self, weights: Tensor, row_shares: Tensor, format: Format) -> float:
+        """What `encode` is estimated to cost, if each row counts by its share."""
+        costs = self.costs.view(-1, BLOCK).sum(1)[self.blocks.argsort()]
+        peaks = torch.cat([_blocks(rows).abs().amax(-1) for rows in weights.split(_ROWS_AT_ONCE)])
+        return _NOISE[format] * float(row_shares @ peaks.square() @ costs)
+
+    def _encode(self, weights: Tensor, format: Format) -> np.ndarray:
+        wanted = _blocks(weights).flatten(1).T[self.order]  # [column, row], as are the others
+        errors, levels = torch.empty_like(wanted), torch.empty_like(wanted)
+        scales = wanted.new_empty(len(self.blocks), len(weights))
+        step = BLOCK * _BLOCKS_AT_ONCE
+        for start in range(0, len(wanted), step):
+            run = slice(start, start + step)
+            aims = torch.addmm(wanted[run], self.pull[:start, run].T, errors[:start])
+            for first in range(start, start + len(aims), BLOCK):
+                block = slice(first, first + BLOCK)
+                aim = aims[first - start :][:BLOCK]
+                aim = aim.addmm_(self.pull[start:first, block].T, errors[start:first])
+                scale = scales[first // BLOCK] = _best_scale(aim, self.costs[block], format)
+                inverse = 1 / scale
+                for column in range(first, first + BLOCK):
+                    pull, level = self.pull[first:column, column], levels[column]
+                    torch.addmv(aim[column - first], errors[first:column].T, pull, out=level)
+                    level.mul_(inverse).round_().clamp_(*LEVELS[format])
+                    torch.addcmul(wanted[column], level, scale, value=-1, out=errors[column])
+        restored = levels.to(torch.int8)[self.order.argsort()].T.reshape(len(weights), -1, BLOCK)
+        steps = scales[self.blocks.argsort()].T
+        return from_levels(restored.cpu().numpy(), steps.cpu().numpy(), format)
+
+
+def _blocks(weights: Tensor) -> Tensor:
+    return functional.pad(weights, (0, -weights.shape[1] % BLOCK)).reshape(len(weights), -1, BLOCK)
+
+
+def _best_scale(block: Tensor, costs: Tensor, format: Format) -> Tensor:
+    """For each row of a block [column, row]. Never zero."""
+    lowest, highest = LEVELS[format]
+    low, high = block.aminmax(dim=0)
+    extremes = torch.where(high > -low, high, low)
+    costs = costs / costs.max()
+
+    def storable(scales: Tensor) -> Tensor:
+        stored = torch.from_numpy(nearest_scales(scales.cpu().numpy(), format)).to(scales.device)
+        return stored.masked_fill_(stored == 0, 2.0**-24)
+
+    best, least = torch.ones_like(extremes), torch.full_like(extremes, torch.inf)
+    for stretch in _STRETCHES[format]:
+        levels = (block / storable(extremes / (stretch * lowest))).round_().clamp_(lowest, highest)
+        overlap, size = costs @ (levels * block), costs @ levels.square_()
+        scale = storable(overlap / size.clamp(min=1e-30))
+        cost = scale * (scale * size - 2 * overlap)
+        best, least = torch.where(cost < least, scale, best), cost.minimum(least)
+    return best
