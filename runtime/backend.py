@@ -4,8 +4,9 @@ A backend holds one chunk of hidden states. Each block normalises them if it has
 and adds its result back. `reference.py` is the plain NumPy statement of what each must do.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from .architecture import Architecture
 from .weights import AttentionWeights, FeedForwardWeights, Matrix, Norm
 
 CHUNK = 192  # tokens of a prompt that go through a layer together
+BATCH = 16  # and sequences that take a step together
 KVCache = Any  # each backend has its own kind
 
 
@@ -49,13 +51,13 @@ class FeedForward(Protocol):
     def dense(self) -> None: ...
 
     def predict(self) -> None:
-        """Run the predictor, if there is one, on a chunk of one token."""
+        """Run the predictor, if there is one, for a step."""
 
     def sparse(self) -> None:
         """After `predict`: compute the selected neurons only."""
 
-    def activity(self) -> Activity:
-        """What the last one-token `dense` or `sparse` did."""
+    def activity(self, sequence: int = 0) -> Activity:
+        """What the last `dense` or `sparse` of a step did."""
 
 
 class PostNorm(Protocol):
@@ -65,7 +67,7 @@ class PostNorm(Protocol):
 
 class Head(Protocol):
     def logits(self) -> np.ndarray:
-        """For the chunk's last token."""
+        """For the chunk's last token, or a row for each sequence of a batch."""
 
 
 class Site(Protocol):
@@ -87,8 +89,11 @@ class Site(Protocol):
 class Backend(Protocol):
     chunk: int  # the most tokens that `load` takes
 
-    def load(self, hidden: np.ndarray, start: int) -> None:
-        """Take the hidden states [tokens, hidden] of the positions from `start` on."""
+    def load(self, hidden: np.ndarray, start: int, prompt: bool = False) -> None:
+        """Take the hidden states [tokens, hidden] of the positions from `start` on.
+
+        One token is a step, unless it is part of a `prompt`: then it is summed as a longer part is.
+        """
 
     def read(self) -> np.ndarray: ...
 
@@ -96,6 +101,18 @@ class Backend(Protocol):
         """Wait for what a GPU has only queued. Needed for timing, never for results."""
 
     def site(self, step: int) -> Site: ...
+
+
+@runtime_checkable
+class Batching(Protocol):
+    """A backend that can step several sequences at once, each with the result it has alone."""
+
+    batch: int  # the most
+
+    def load_batch(self, hidden: np.ndarray, positions: Sequence[int]) -> None: ...
+
+    def join_caches(self, caches: Sequence[KVCache], visible: Sequence[int]) -> KVCache:
+        """Stands for a cache, and for `attend`'s `visible`, in a batch."""
 
 
 def rotary_table(architecture: Architecture, context: int) -> np.ndarray:

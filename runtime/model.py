@@ -1,12 +1,13 @@
 """The forward pass, the same for every family and backend."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 
 import numpy as np
 
-from .backend import Activity, Backend, FeedForward, KVCache, Site
+from .backend import Activity, Backend, Batching, FeedForward, KVCache, Site
 from .weights import LayerWeights, ModelWeights, Norm
 
 # How to run the FFN of a decoder layer, given its index.
@@ -51,7 +52,7 @@ class _Layer:
 class Model:
     def __init__(self, weights: ModelWeights, backend: Backend) -> None:
         self.weights = weights
-        self.backend = backend
+        self.backend, self._batching = backend, backend if isinstance(backend, Batching) else None
         self.encoder = [_Layer(backend.site(0), layer, None) for layer in weights.encoder]
         steps = count(1 if self.encoder else 0)
         self.decoder = [
@@ -78,7 +79,7 @@ class Model:
     def extend(self, state: State, prompt: Sequence[int]) -> np.ndarray:
         """Append more prompt, densely. Returns the logits of what follows it."""
         for first in range(0, len(prompt), self.backend.chunk):
-            self._decode(state, prompt[first : first + self.backend.chunk], run_dense)
+            self._decode(state, prompt[first : first + self.backend.chunk], run_dense, prompt=True)
         return self.head.logits()
 
     def step(self, state: State, token: int, run_ffn: RunFeedForward = run_sparse) -> np.ndarray:
@@ -94,16 +95,36 @@ class Model:
         watch: Watch | None = None,
     ) -> np.ndarray:
         """Append one token to each state. Row i of the result is exactly what `step` gives."""
-        logits = []
-        for sequence, (state, token) in enumerate(zip(states, tokens, strict=True)):
 
-            def run_ffn(index: int, ffn: FeedForward, sequence: int = sequence) -> None:
-                (run_dense if dense else run_sparse)(index, ffn)
-                if watch:
-                    watch(sequence, index, ffn.activity())
+        def run_ffn(batch: range, index: int, ffn: FeedForward) -> None:
+            (run_dense if dense else run_sparse)(index, ffn)
+            if watch:
+                for row, sequence in enumerate(batch):
+                    watch(sequence, index, ffn.activity(row))
 
-            logits.append(self.step(state, token, run_ffn))
-        return np.stack(logits)
+        size, logits = self._batching.batch if self._batching else 1, []
+        for first in range(0, len(states), size):
+            own = slice(first, first + size)
+            run = partial(run_ffn, range(len(states))[own])
+            logits.append(self._step_together(states[own], tokens[own], run))
+        return np.concatenate(logits) if logits[1:] else logits[0]
+
+    def _step_together(
+        self, states: Sequence[State], tokens: Sequence[int], run_ffn: RunFeedForward
+    ) -> np.ndarray:
+        if len(states) == 1 or not (backend := self._batching):
+            return self.step(states[0], tokens[0], run_ffn)[None]
+        positions, sources = [s.length for s in states], [s.source_length for s in states]
+
+        def joined(each: Iterable[list[KVCache]]) -> list[KVCache]:
+            return [backend.join_caches(caches, sources) for caches in zip(*each, strict=True)]
+
+        backend.load_batch(self._embed(tokens, positions), positions)
+        caches = joined(s.caches for s in states), joined(s.source_caches for s in states)
+        self._run_layers(State(*caches, None, source_length=max(sources)), run_ffn)
+        for state in states:
+            state.length += 1
+        return self.head.logits()
 
     def copy_prefix(self, source: State, target: State, length: int) -> None:
         """Make `target` a copy of the first `length` positions of `source`."""
@@ -115,8 +136,15 @@ class Model:
             layer.copy_cache(one, other, source.source_length)
         target.length, target.source_length = length, source.source_length
 
-    def _decode(self, state: State, tokens: Sequence[int], run_ffn: RunFeedForward) -> None:
-        self.backend.load(self._embed(tokens, state.length), state.length)
+    def _decode(
+        self, state: State, tokens: Sequence[int], run_ffn: RunFeedForward, prompt: bool = False
+    ) -> None:
+        positions = range(state.length, state.length + len(tokens))
+        self.backend.load(self._embed(tokens, positions), state.length, prompt)
+        self._run_layers(state, run_ffn)
+        state.length += len(tokens)
+
+    def _run_layers(self, state: State, run_ffn: RunFeedForward) -> None:
         for index, layer in enumerate(self.decoder):
             layer.attention.extend(state.caches[index])
             if self.encoder:
@@ -128,10 +156,9 @@ class Model:
                 layer.attention.finish()
             if layer.post_norms:
                 layer.post_norms[1].apply()
-        state.length += len(tokens)
 
     def _encode(self, state: State, source: Sequence[int]) -> None:
-        hidden, cache = self._embed(source, 0), state.encoder_cache
+        hidden, cache = self._embed(source, range(len(source))), state.encoder_cache
         for layer in self.encoder:
             for _ in self._chunks(hidden):
                 layer.attention.store(cache)
@@ -151,8 +178,8 @@ class Model:
             self.backend.load(chunk, start)
             yield chunk
 
-    def _embed(self, tokens: Sequence[int], start: int) -> np.ndarray:
+    def _embed(self, tokens: Sequence[int], positions: Sequence[int]) -> np.ndarray:
         hidden = self.weights.embedding.floats(np.asarray(tokens))
         if self.weights.positions is not None:
-            hidden += self.weights.positions[start : start + len(tokens)]
+            hidden += self.weights.positions[list(positions)]
         return hidden

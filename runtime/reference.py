@@ -53,7 +53,7 @@ class ReferenceBackend:
         self.context = context
         self.load(np.zeros((1, architecture.hidden)), 0)
 
-    def load(self, hidden: np.ndarray, start: int) -> None:
+    def load(self, hidden: np.ndarray, start: int, prompt: bool = False) -> None:
         self.hidden = hidden.astype(np.float32)
         self.positions = np.arange(start, start + len(hidden))
 
@@ -168,7 +168,7 @@ class _FeedForward:
     def sparse(self) -> None:
         self._apply(self.selected, self.weights.gate_thresholds)
 
-    def activity(self) -> Activity:
+    def activity(self, sequence: int = 0) -> Activity:
         return self.last_activity
 
     def _apply(self, selected: np.ndarray, thresholds: np.ndarray | None) -> None:

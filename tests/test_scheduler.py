@@ -58,7 +58,7 @@ def test_an_answer_depends_neither_on_the_batch_nor_on_the_cache(prepared, name)
     alone, together = Runner(folder), Runner(folder, slots=4)
     for one, batched in zip(jobs, scores(together, jobs), strict=True):
         run(alone, job([0], 1))  # empties its cache
-        np.testing.assert_allclose(batched, scores(alone, [one])[0], atol=1e-3)
+        assert batched == scores(alone, [one])[0]
     totals = together.scheduler.totals
     assert totals.cached_tokens > 0
     assert totals.decoded_tokens > totals.batches

@@ -5,12 +5,31 @@ import numpy as np
 from ..formats import BLOCK, GROUP
 from .elementwise import add, clear, copy, rotate, scale, softmax
 from .linear import apply_norm, at, divide_up, normalize_chunk, pack, project
-from .native import call, floats, helper, native
+from .native import call, floats, helper, native, words
 from .pool import run_tasks
 from .records import ATTENTION, CACHE, WORKSPACE, Record
 
 QUERY_TILE = 48  # queries that pass over a head's keys together
 CAUSAL, NONE = -1, 0  # special values of `visible`
+
+
+@helper
+def _position(work: Record, token: int) -> int:
+    return words(work.positions, work.tokens)[token] if work.positions else work.start + token
+
+
+@helper
+def _cache_of(cache: Record, token: int, visible: int) -> tuple[int, int, int]:
+    """The keys, the values and `visible` for a token, which in a batch has its own."""
+    if not cache.each:
+        return cache.keys, cache.values, visible
+    own = words(cache.each + 3 * 8 * token, 3)
+    return own[0], own[1], visible if visible == CAUSAL else own[2]
+
+
+@helper
+def _tile_size(work: Record) -> int:
+    return 1 if work.stepping else QUERY_TILE
 
 
 @helper
@@ -21,7 +40,7 @@ def _copy_head(work: Record, token: int, head: int, rotated: bool, target: int) 
     copy(floats(at(work.qkv, token) + 4 * head * size, size), values)
     clear(floats(target + 4 * size, -size % BLOCK))
     if rotated and work.rotary:
-        table = floats(work.rotary + 4 * work.rotated * (work.start + token), work.rotated)
+        table = floats(work.rotary + 4 * work.rotated * _position(work, token), work.rotated)
         rotate(values[: work.rotated], table)
     return values
 
@@ -42,13 +61,12 @@ def _first_seen(block: Record, position: int, visible: int) -> int:
 @helper
 def _store(work: Record, cache: Record) -> None:
     for token in range(work.tokens):
+        keys, values, _ = _cache_of(cache, token, np.int64(CAUSAL))
         for index in range(2 * work.kv_heads):
             is_key = index < work.kv_heads
             _copy_head(work, token, work.heads + index, is_key, work.queries.address)
-            head = (
-                cache.keys if is_key else cache.values
-            ) + index % work.kv_heads * cache.head_stride
-            target = head + (work.start + token) * cache.stride
+            head = (keys if is_key else values) + index % work.kv_heads * cache.head_stride
+            target = head + _position(work, token) * cache.stride
             call(work.functions.store_halves, (work.queries.address, cache.blocks, target))
 
 
@@ -65,14 +83,16 @@ def attend_head(
     task: int, thread: int, work: Record, block: Record, cache: Record, visible: int
 ) -> None:
     """One head for one tile of tokens, into its columns of `inputs`."""
-    tiles = divide_up(work.tokens, QUERY_TILE)
-    head, first = task // tiles, task % tiles * QUERY_TILE
-    tokens, own = min(QUERY_TILE, work.tokens - first), thread * QUERY_TILE
-    skipped = _first_seen(block, work.start + first, visible)  # positions that are not even read
-    length = (work.start + first + tokens if visible == CAUSAL else visible) - skipped
+    tile = _tile_size(work)
+    tiles = divide_up(work.tokens, tile)
+    head, first = task // tiles, task % tiles * tile
+    tokens, own, start = min(tile, work.tokens - first), thread * QUERY_TILE, _position(work, first)
+    all_keys, all_values, visible = _cache_of(cache, first, visible)
+    skipped = _first_seen(block, start, visible)  # positions that are not even read
+    length = (start + tokens if visible == CAUSAL else visible) - skipped
     offset = head // (work.heads // work.kv_heads) * cache.head_stride + skipped * cache.stride
-    keys = (cache.keys + offset, cache.stride, cache.blocks)
-    values = (cache.values + offset, cache.stride, cache.blocks)
+    keys = (all_keys + offset, cache.stride, cache.blocks)
+    values = (all_values + offset, cache.stride, cache.blocks)
     shares = (at(work.shares, own), work.shares.stride)
     mixed = (at(work.mixed, own), work.mixed.stride)
 
@@ -83,7 +103,7 @@ def attend_head(
     call(work.functions.dot_halves, keys + (work.every_row, length) + queries + shares)
 
     for token in range(tokens):
-        position = work.start + first + token
+        position = start + token
         oldest = _first_seen(block, position, visible) - skipped
         seen = (position + 1 if visible == CAUSAL else visible) - skipped
         row = floats(at(work.shares, own + token), length)
@@ -93,7 +113,7 @@ def attend_head(
         softmax(row[oldest:seen])
         clear(row[seen:])
 
-    if tokens == 1:
+    if work.stepping:
         call(work.functions.add_halves, values + (work.every_row, length, shares[0], mixed[0]))
     else:
         for group in range(divide_up(work.head_size, GROUP)):
@@ -120,7 +140,7 @@ def run_attention(work: Record, block: Record, cache: Record, store: int, visibl
         _store(work, cache)
     if visible == NONE:
         return
-    tasks = work.heads * divide_up(work.tokens, QUERY_TILE)
+    tasks = work.heads * divide_up(work.tokens, _tile_size(work))
     run_tasks(work.pool, work.functions.attend_head, tasks, (work, block, cache, visible))
     for token in range(work.tokens):
         pack(work, at(work.inputs, token), query_rows)

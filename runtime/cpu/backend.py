@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ...solver.cost import Cut
 from ..architecture import Architecture
-from ..backend import CHUNK, Activity, rotary_table
+from ..backend import BATCH, CHUNK, Activity, rotary_table
 from ..formats import BLOCK, GROUP, blocks_in
 from ..weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
 from . import attention, feed_forward, linear, records
@@ -30,7 +30,8 @@ def _buffer_shapes(model: Architecture, context: int, threads: int) -> dict[str,
 
     parts = feed_forward.count_parts(model.neurons, model.hidden)
     per_part = model.neurons // parts + feed_forward.STRIPE
-    tiles = threads * attention.QUERY_TILE
+    slots, tiles = BATCH * parts, threads * attention.QUERY_TILE
+    scratch = max(COMBINE_ROWS * GROUP, CHUNK * linear.PROMPT_ROWS, BATCH * (per_part + 32))
     shapes = {
         "hidden": (CHUNK, model.hidden),
         "inputs": (CHUNK, as_input(max(model.hidden, model.heads * model.head_size))),
@@ -38,16 +39,16 @@ def _buffer_shapes(model: Architecture, context: int, threads: int) -> dict[str,
         "activations": (CHUNK, model.neurons),
         "outputs": (CHUNK, groups(model.hidden) * GROUP),
         "held": (CHUNK if model.blocks == "parallel" else 1, model.hidden),
-        "features": (1, as_input(model.neurons)),
-        "scores": (1, model.neurons),
+        "features": (BATCH, as_input(model.neurons)),
+        "scores": (BATCH, model.neurons),
         "gates": (1, model.neurons),
-        "logits": (1, model.vocabulary),
-        "counts": (parts, 2),
-        "selected": (parts, per_part),
-        "kept": (parts, per_part),
-        "factors": (parts, per_part),
-        "partial_sums": (parts, groups(model.hidden) * GROUP),
-        "scratch": (threads, max(COMBINE_ROWS * GROUP, CHUNK * linear.PROMPT_ROWS, 2 * per_part)),
+        "logits": (BATCH, model.vocabulary),
+        "counts": (slots, 3),
+        "selected": (slots, per_part),
+        "kept": (slots, per_part),
+        "factors": (slots, per_part),
+        "partial_sums": (slots, groups(model.hidden) * GROUP),
+        "scratch": (threads, scratch),
         "queries": (tiles, blocks_in(model.head_size) * BLOCK),
         "shares": (tiles, context),
         "mixed": (tiles, groups(model.head_size) * GROUP),
@@ -73,12 +74,12 @@ def _function_addresses() -> dict[str, int]:
 
 
 class CpuBackend:
-    chunk = CHUNK
+    chunk, batch = CHUNK, BATCH
 
     def __init__(self, architecture: Architecture, context: int, threads: int) -> None:
         model = self.architecture = architecture
         self.context = context
-        self.pool = Pool(threads)
+        self.pool, self.parts = Pool(threads), feed_forward.count_parts(model.neurons, model.hidden)
         shapes = _buffer_shapes(model, context, threads)
         self.buffers = {name: aligned_zeros(*shape) for name, shape in shapes.items()}
         longest = max(context, model.hidden, *(count for _, count in shapes.values()))
@@ -99,21 +100,42 @@ class CpuBackend:
             max_distance=model.max_distance,
             activation=ACTIVATIONS.index(model.activation),
             activation_threshold=model.activation_threshold,
-            parts=shapes["counts"][0],
+            parts=self.parts,
             every_row=address_of(every_row),
             rotary=address_of(rotary),
             rotated=model.rotated,
             functions=_function_addresses(),
             **{name: (address_of(rows), rows.strides[0]) for name, rows in self.buffers.items()},
         )
-        self.tokens = 0
+        self.tokens, self.stepping = 0, False
+        self._positions = np.zeros(BATCH, np.int64)
 
-    def load(self, hidden: np.ndarray, start: int) -> None:
-        if not 0 <= start < start + len(hidden) <= self.context:
-            raise IndexError(f"positions up to {start + len(hidden)} are outside the KV cache")
+    def load(self, hidden: np.ndarray, start: int, prompt: bool = False) -> None:
+        self._check(start, start + len(hidden))
+        self._load(hidden, stepping=len(hidden) == 1 and not prompt, start=start, positions=0)
+
+    def load_batch(self, hidden: np.ndarray, positions: Sequence[int]) -> None:
+        self._check(min(positions), max(positions) + 1)
+        self._positions[: len(hidden)] = positions
+        self._load(hidden, stepping=True, start=0, positions=address_of(self._positions))
+
+    def _check(self, start: int, stop: int) -> None:
+        if not 0 <= start < stop <= self.context:
+            raise IndexError(f"positions up to {stop} are outside the KV cache")
+
+    def _load(self, hidden: np.ndarray, stepping: bool, start: int, positions: int) -> None:
         self.buffers["hidden"][: len(hidden), : self.architecture.hidden] = hidden
-        self.tokens = self.work.fields["tokens"] = len(hidden)
-        self.work.fields["start"] = start
+        self.tokens, self.stepping, fields = len(hidden), stepping, self.work.fields
+        fields["tokens"], fields["stepping"] = self.tokens, stepping
+        fields["start"], fields["positions"] = start, positions
+
+    def join_caches(self, caches: Sequence[Structure], visible: Sequence[int]) -> Structure:
+        pairs = zip(caches, visible, strict=True)
+        table = np.array([(c.fields["keys"], c.fields["values"], n) for c, n in pairs], np.int64)
+        joined = Structure(records.CACHE, owner=(table, caches))
+        joined.fields[...] = caches[0].fields
+        joined.fields["each"] = address_of(table)
+        return joined
 
     def read(self) -> np.ndarray:
         return self.buffers["hidden"][: self.tokens, : self.architecture.hidden].copy()
@@ -217,14 +239,14 @@ class CpuFeedForward:
             given=cut.gate_rows - cut.neurons,
             given_gates=address_of(buffers["gates"][0, self.first :]),
         )
-        self.run_token = backend.bind(feed_forward.run_token, block)
+        self.run_step = backend.bind(feed_forward.run_step, block)
         self.run_prompt = backend.bind(feed_forward.run_prompt, block)
         self.run_predictor = predictor and backend.bind(feed_forward.run_predictor, block)
         self.normalized = False
 
     def dense(self) -> None:
-        if self.backend.tokens == 1:
-            self.run_token(False, False)
+        if self.backend.stepping:
+            self.run_step(False, False)
         else:
             self.run_prompt()
 
@@ -243,17 +265,19 @@ class CpuFeedForward:
         self.normalized = False
 
     def sparse(self) -> None:
-        self.run_token(True, self.normalized)
+        self.run_step(True, self.normalized)
 
-    def activity(self) -> Activity:
-        buffers, activity = self.backend.buffers, Activity.none(self.backend.architecture.neurons)
-        counts, slots = buffers["counts"].view(np.int32), np.arange(buffers["kept"].shape[1])
-        selected = buffers["selected"].view(np.int32)[slots < counts[:, :1]]
-        activity.selected[self.first + selected] = True
-        filled = slots < counts[:, 1:2]
-        kept = self.first + buffers["kept"].view(np.int32)[filled]
-        activity.kept[kept] = True
-        activity.activations[kept] = buffers["factors"][filled]
+    def activity(self, sequence: int = 0) -> Activity:
+        backend, activity = self.backend, Activity.none(self.backend.architecture.neurons)
+        own = slice(sequence * backend.parts, (sequence + 1) * backend.parts)
+        counts, selected, kept = (
+            backend.buffers[name][own].view(np.int32) for name in ("counts", "selected", "kept")
+        )
+        places = np.arange(kept.shape[1])
+        activity.selected[self.first + selected[places < counts[:, :1]]] = True
+        filled = places < counts[:, 1:2]
+        activity.kept[self.first + kept[filled]] = True
+        activity.activations[self.first + kept[filled]] = backend.buffers["factors"][own][filled]
         return activity
 
 
@@ -279,4 +303,5 @@ class _Head:
     def logits(self) -> np.ndarray:
         model = self.backend.architecture
         self.run()
-        return self.backend.buffers["logits"][0, : model.vocabulary] * model.logit_scale
+        rows = slice(self.backend.tokens) if self.backend.work.fields["positions"] else 0
+        return self.backend.buffers["logits"][rows, : model.vocabulary] * model.logit_scale

@@ -1,7 +1,10 @@
 """The FFN block, in native code.
 
-For one token the neurons are dealt out to a fixed number of *parts*, in stripes, so that each part
+For a step the neurons are dealt out to a fixed number of *parts*, in stripes, so that each part
 gets its share of the hot ones. Parts are summed in order: the thread count changes no result.
+
+In a batch each sequence keeps its own selection, so the others change no result either. Within a
+part they take each matrix in turn, and a row that one has read is in the cache for the rest.
 """
 
 import math
@@ -10,7 +13,7 @@ import numpy as np
 
 from ..formats import GROUP
 from .elementwise import DRELU, activate, add, multiply, rectify
-from .linear import PROMPT_ROWS, at, divide_up, multiply_rows, normalize_chunk, pack, project_token
+from .linear import PROMPT_ROWS, at, divide_up, multiply_rows, normalize_chunk, pack, project_whole
 from .native import call, floats, helper, integers, native
 from .pool import run_tasks
 from .records import FEED_FORWARD, WORKSPACE, Record
@@ -26,27 +29,47 @@ def count_parts(neurons: int, width: int) -> int:
 @native(WORKSPACE, FEED_FORWARD)
 def run_predictor(work: Record, block: Record) -> None:
     normalize_chunk(work, block.norm)
-    project_token(work, block.features, work.inputs, work.features)
-    features = floats(work.features.address, block.features.rows)
-    for i in range(len(features)):
-        features[i] = max(features[i], np.float32(0))
-    pack(work, work.features.address, len(features))
-    project_token(work, block.scores, work.features, work.scores)
+    project_whole(work, block.features, work.inputs, work.tokens, work.features)
+    for token in range(work.tokens):
+        rectify(floats(at(work.features, token), block.features.rows), np.float32(0))
+        pack(work, at(work.features, token), block.features.rows)
+    project_whole(work, block.scores, work.features, work.tokens, work.scores)
 
 
 @helper
-def _multiply_neurons(work: Record, matrix: Record, neurons: int, count: int, output: int) -> None:
+def _slot(work: Record, token: int, part: int) -> int:
+    """Their row in the buffers that have one for each."""
+    return token * work.parts + part
+
+
+@helper
+def _counts(work: Record, slot: int) -> np.ndarray:
+    """How many neurons are selected, kept, and given their gates by a GPU."""
+    return integers(at(work.counts, slot), 3)
+
+
+@helper
+def _multiply_neurons(
+    work: Record,
+    matrix: Record,
+    neurons: int,
+    count: int,
+    first: int,
+    tokens: int,
+    outputs: int,
+    stride: int,
+) -> None:
     rows = (matrix.base, matrix.stride, matrix.blocks, neurons, count)
-    call(matrix.dot, rows + (work.inputs.address, 0, 1, output, 0))
-    if matrix.bias:
-        values, bias = floats(output, count), floats(matrix.bias, matrix.rows)
+    call(matrix.dot, rows + (at(work.inputs, first), work.inputs.stride, tokens, outputs, stride))
+    for token in range(tokens if matrix.bias else 0):
+        values, bias = floats(outputs + token * stride, count), floats(matrix.bias, matrix.rows)
         for i, neuron in enumerate(integers(neurons, count)):
             values[i] += bias[neuron]
 
 
 @helper
-def _select(work: Record, part: int, neurons: int, mask: int) -> int:
-    selected = integers(at(work.selected, part), neurons)
+def _select(work: Record, slot: int, part: int, neurons: int, mask: int) -> int:
+    selected = integers(at(work.selected, slot), neurons)
     count = np.uint64(0)  # unsigned, or Numba would allow for a negative index at every store
     for stripe in range(part * STRIPE, neurons, work.parts * STRIPE):
         scores = floats((mask or work.scores.address) + 4 * stripe, min(STRIPE, neurons - stripe))
@@ -57,9 +80,9 @@ def _select(work: Record, part: int, neurons: int, mask: int) -> int:
 
 
 @helper
-def _keep(work: Record, part: int, count: int, thresholds: int, neurons: int) -> int:
-    selected, kept = integers(at(work.selected, part), count), integers(at(work.kept, part), count)
-    factors, limits = floats(at(work.factors, part), count), floats(thresholds, neurons)
+def _keep(work: Record, slot: int, count: int, thresholds: int, neurons: int) -> int:
+    selected, kept = integers(at(work.selected, slot), count), integers(at(work.kept, slot), count)
+    factors, limits = floats(at(work.factors, slot), count), floats(thresholds, neurons)
     remaining = 0
     for i in range(count):
         kept[remaining], factors[remaining] = selected[i], factors[i]
@@ -68,11 +91,11 @@ def _keep(work: Record, part: int, count: int, thresholds: int, neurons: int) ->
 
 
 @helper
-def _take_given_gates(work: Record, block: Record, part: int, count: int) -> int:
+def _take_given_gates(work: Record, block: Record, slot: int, count: int) -> int:
     """A GPU has already computed the activated gates of the first neurons."""
     selected, factors = (
-        integers(at(work.selected, part), count),
-        floats(at(work.factors, part), count),
+        integers(at(work.selected, slot), count),
+        floats(at(work.factors, slot), count),
     )
     gates, taken = floats(block.given_gates, block.given), 0
     while taken < count and selected[taken] < block.given:
@@ -100,36 +123,66 @@ def _drop_zeros(neurons: int, factors: int, count: int, scratch: int) -> tuple[i
     return scratch, scratch + 4 * count, remaining
 
 
+@helper
+def _run_gates(work: Record, block: Record, part: int, mask: int, thresholds: int) -> None:
+    gate, together = block.gate, 1 if mask else work.tokens
+    for token in range(work.tokens):
+        slot, own_mask = _slot(work, token, part), mask and mask + token * work.scores.stride
+        counts = _counts(work, slot)
+        counts[0] = _select(work, slot, part, gate.rows, own_mask)
+        counts[2] = _take_given_gates(work, block, slot, np.int64(counts[0]))
+    for token in range(work.tokens):
+        slot = _slot(work, token, part)
+        counts = _counts(work, slot)
+        selected, given = np.int64(counts[0]), np.int64(counts[2])
+        rest, factors = at(work.selected, slot) + 4 * given, at(work.factors, slot) + 4 * given
+        if token % together == 0:
+            stride = work.parts * work.factors.stride
+            _multiply_neurons(work, gate, rest, selected - given, token, together, factors, stride)
+        activate(work.activation, work.activation_threshold, floats(factors, selected - given))
+        counts[1] = _keep(work, slot, selected, thresholds, gate.rows)
+
+
+@helper
+def _run_ups(work: Record, block: Record, part: int, together: int, scratch: int) -> None:
+    stride = work.factors.stride
+    for token in range(work.tokens):
+        slot = _slot(work, token, part)
+        kept, ups = np.int64(_counts(work, slot)[1]), scratch + token % together * stride
+        if token % together == 0:
+            _multiply_neurons(
+                work, block.up, at(work.kept, slot), kept, token, together, ups, stride
+            )
+        _multiply_by_ups(work, floats(at(work.factors, slot), kept), floats(ups, kept))
+
+
 @native(int, int, WORKSPACE, FEED_FORWARD, int)
 def run_part(part: int, thread: int, work: Record, block: Record, sparse: int) -> None:
-    gate, down, factors = block.gate, block.down, at(work.factors, part)
-    selected = _select(work, part, gate.rows, block.mask if sparse else 0)
-    given = _take_given_gates(work, block, part, selected)
-    rest, rest_factors = at(work.selected, part) + 4 * given, factors + 4 * given
-    _multiply_neurons(work, gate, rest, selected - given, rest_factors)
-    activate(work.activation, work.activation_threshold, floats(rest_factors, selected - given))
-    kept = _keep(work, part, selected, block.thresholds if sparse else 0, gate.rows)
+    down, scratch = block.down, at(work.scratch, thread)
+    mask, thresholds = block.mask if sparse else 0, block.thresholds if sparse else 0
+    _run_gates(work, block, part, mask, thresholds)
     if block.up.base:
-        _multiply_neurons(work, block.up, at(work.kept, part), kept, at(work.scratch, thread))
-        _multiply_by_ups(work, floats(factors, kept), floats(at(work.scratch, thread), kept))
-    neurons, count = at(work.kept, part), kept
-    if sparse and work.activation == DRELU:
-        neurons, factors, count = _drop_zeros(neurons, factors, count, at(work.scratch, thread))
-    rows = (down.base, down.stride, down.blocks, neurons, count)
-    call(down.add, rows + (factors, at(work.partial_sums, part)))
-    counts = integers(at(work.counts, part), 2)
-    counts[0], counts[1] = selected, kept
+        _run_ups(work, block, part, 1 if mask or thresholds else work.tokens, scratch)
+    for token in range(work.tokens):
+        slot = _slot(work, token, part)
+        neurons, factors = at(work.kept, slot), at(work.factors, slot)
+        count = np.int64(_counts(work, slot)[1])
+        if sparse and work.activation == DRELU:
+            neurons, factors, count = _drop_zeros(neurons, factors, count, scratch)
+        rows = (down.base, down.stride, down.blocks, neurons, count)
+        call(down.add, rows + (factors, at(work.partial_sums, slot)))
 
 
 @native(WORKSPACE, FEED_FORWARD, int, int)
-def run_token(work: Record, block: Record, sparse: int, normalized: int) -> None:
+def run_step(work: Record, block: Record, sparse: int, normalized: int) -> None:
     if not normalized:  # else the predictor has just done it
         normalize_chunk(work, block.norm)
     run_tasks(work.pool, work.functions.run_part, work.parts, (work, block, sparse))
-    total = floats(work.partial_sums.address, work.width)
-    for part in range(1, work.parts):
-        add(total, floats(at(work.partial_sums, part), work.width))
-    _add_output(work, block, np.int64(0), total)
+    for token in range(work.tokens):
+        total = floats(at(work.partial_sums, token * work.parts), work.width)
+        for part in range(1, work.parts):
+            add(total, floats(at(work.partial_sums, _slot(work, token, part)), work.width))
+        _add_output(work, block, token, total)
 
 
 @helper

@@ -121,8 +121,10 @@ def project(
 
 
 @helper
-def project_token(work: Record, matrix: Record, inputs: Record, outputs: Record) -> None:
-    project(work, matrix, np.int64(0), matrix.rows, inputs, np.int64(1), outputs)
+def project_whole(
+    work: Record, matrix: Record, inputs: Record, tokens: int, outputs: Record
+) -> None:
+    project(work, matrix, np.int64(0), matrix.rows, inputs, tokens, outputs)
 
 
 @native(WORKSPACE, NORM)
@@ -134,5 +136,8 @@ def run_post_norm(work: Record, norm: Record) -> None:
 
 @native(WORKSPACE, HEAD)
 def run_head(work: Record, head: Record) -> None:
-    normalize(work, head.norm, work.tokens - 1, np.int64(0))
-    project_token(work, head.matrix, work.inputs, work.logits)
+    """For each token of a step, or for a prompt's last."""
+    count = work.tokens if work.stepping else 1
+    for row in range(count):
+        normalize(work, head.norm, work.tokens - count + row, row)
+    project_whole(work, head.matrix, work.inputs, count, work.logits)

@@ -92,13 +92,13 @@ def native(*parameters: type[int] | np.dtype) -> Callable[[Callable[..., None]],
 
 
 def words_of(builder: ir.IRBuilder, values: ir.Value) -> list[ir.Value]:
-    words = []
+    found = []
     for value in cgutils.unpack_tuple(builder, values):
         if isinstance(value.type, ir.PointerType):
-            words.append(builder.ptrtoint(value, I64))
+            found.append(builder.ptrtoint(value, I64))
         else:
-            words.append(builder.zext(value, I64) if value.type.width < 64 else value)
-    return words
+            found.append(builder.zext(value, I64) if value.type.width < 64 else value)
+    return found
 
 
 @intrinsic
@@ -106,10 +106,10 @@ def call(_: Any, function: Any, arguments: Any) -> Any:
     """Call the native function at an address with a tuple of arguments."""
 
     def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        words = words_of(builder, values[1])
-        words += [I64(0)] * (WORDS - len(words))  # the callee ignores those it does not take
+        passed = words_of(builder, values[1])
+        passed += [I64(0)] * (WORDS - len(passed))  # the callee ignores those it does not take
         kind = ir.FunctionType(ir.VoidType(), [I64] * WORDS)
-        builder.call(builder.inttoptr(values[0], kind.as_pointer()), words)
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), passed)
 
     return types.void(types.int64, arguments), build
 
@@ -125,6 +125,11 @@ def _pointer(_: Any, address: Any) -> Any:
 @helper
 def floats(address: int, count: int) -> np.ndarray:
     return numba.carray(_pointer(address), count, np.float32)
+
+
+@helper
+def words(address: int, count: int) -> np.ndarray:
+    return numba.carray(_pointer(address), count, np.int64)
 
 
 @helper

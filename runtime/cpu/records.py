@@ -18,7 +18,7 @@ def _structure(words: str, **others: Any) -> np.dtype:
 BUFFER = _structure("address stride")  # rows of 32-bit values; the stride is in bytes
 NORM = _structure("gain bias")  # here and below, the address of something absent is zero
 MATRIX = _structure("base stride blocks rows width bias dot add combine")
-CACHE = _structure("keys values head_stride stride blocks")
+CACHE = _structure("keys values head_stride stride blocks each")  # `each` is `join_caches`' table
 ATTENTION = _structure(
     "position_bias window deferred",
     norm=NORM,
@@ -43,8 +43,8 @@ _FUNCTIONS = _structure(
     "project_rows attend_head run_part activate_neurons combine_columns"
 )
 WORKSPACE = _structure(
-    "pool threads tokens start width centred heads kv_heads head_size max_distance activation "
-    "parts every_row rotary rotated",
+    "pool threads tokens start stepping positions width centred heads kv_heads head_size "
+    "max_distance activation parts every_row rotary rotated",
     epsilon=np.float32,
     attention_scale=np.float32,
     activation_threshold=np.float32,
@@ -56,12 +56,12 @@ WORKSPACE = _structure(
     activations=BUFFER,
     outputs=BUFFER,
     held=BUFFER,
-    # One row
+    # A row for each sequence of a batch
     features=BUFFER,
     scores=BUFFER,
     gates=BUFFER,
     logits=BUFFER,
-    # A row for each part of the FFN
+    # A row for each part of the FFN, for each sequence
     counts=BUFFER,
     selected=BUFFER,
     kept=BUFFER,

@@ -42,8 +42,8 @@ class HybridBackend:
         self.tokens = self.start = 0
         self.waits: Waits | None = None  # set this to measure them, at some cost in speed
 
-    def load(self, hidden: np.ndarray, start: int) -> None:
-        self.cpu.load(hidden, start)
+    def load(self, hidden: np.ndarray, start: int, prompt: bool = False) -> None:
+        self.cpu.load(hidden, start)  # a GPU takes any single token for a step, so the CPU must too
         self.holder, self.tokens, self.start = None, len(hidden), start
 
     def read(self) -> np.ndarray:
@@ -189,7 +189,7 @@ class _FeedForward:
     def sparse(self) -> None:
         self._run(sparse=True)
 
-    def activity(self) -> Activity:
+    def activity(self, sequence: int = 0) -> Activity:
         activity = (
             Activity.none(self.work.model.neurons) if self.all_on_gpu else self.cold.activity()
         )
