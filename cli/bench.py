@@ -15,9 +15,15 @@ def bench(
     synthetic: Annotated[str | None, Option(help="Random weights instead: 7b or tiny.")] = None,
     weights: Annotated[str | None, Option(help="Synthetic only. Default: q4_0.")] = None,
     layers: Annotated[int | None, Option(min=1, max=256, help="Synthetic only.")] = None,
-    data: Annotated[str | None, Option(help="The text. Default: built-in prose.")] = None,
+    data: Annotated[
+        list[str] | None,
+        Option(help="The text; timed on the first, scored on each. Default: built-in prose."),
+    ] = None,
+    reference: options.Reference = None,
+    scored: Annotated[int, Option(min=1, help="Positions of each --data to score.")] = 4096,
     peer: Annotated[
-        list[str] | None, Option(help="llama.cpp, transformers or powerinfer; repeatable.")
+        list[str] | None,
+        Option(help="llama.cpp, llama.cpp:FORMAT, transformers or powerinfer; repeatable."),
     ] = None,
     powerinfer: Annotated[Path | None, Option(help="PowerInfer's `main` program.")] = None,
     prompt_tokens: Annotated[int, Option(min=2, help="The length of the timed prompt.")] = 128,
@@ -41,7 +47,9 @@ def bench(
         synthetic=synthetic,
         weights=weights,
         layers=layers,
-        data=data,
+        data=data or (),
+        reference=reference,
+        scored=scored,
         peers=peer or (),
         powerinfer=powerinfer,
         lengths=run.Lengths(depth, prompt_tokens, tokens),
@@ -101,6 +109,8 @@ def show_report(report: dict[str, Any]) -> None:
             best += "; its peak memory is that of both settings together"
         print(f"{peer['engine']}: {'; '.join(filter(None, [*facts, best]))}")
     print()
+    if ours["quality"]:
+        _show_quality([result for result in report["results"] if result["quality"]])
     _show_parts(ours, report["read_bytes_per_second"])
     if gpu := ours.get("gpu"):
         print(
@@ -109,6 +119,21 @@ def show_report(report: dict[str, Any]) -> None:
             f"{1000 * gpu['cpu_wait_seconds']:.2f} ms for it, and it waited "
             f"{1000 * gpu['gpu_wait_seconds']:.2f} ms for the CPU."
         )
+
+
+def _show_quality(results: list[dict[str, Any]]) -> None:
+    headings = (
+        f"{Path(one['data']).name}, {one['tokens']:,} tokens" for one in results[0]["quality"]
+    )
+    rows = (
+        (
+            result["engine"],
+            *(f"{q['kl']:.4f} ({q['top1_agreement']:.1%})" for q in result["quality"]),
+        )
+        for result in results
+    )
+    show.table(("KL from float (top-1)", *headings), rows)
+    print()
 
 
 def _show_parts(ours: dict[str, Any], bandwidth: float) -> None:

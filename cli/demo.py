@@ -36,6 +36,7 @@ def demo(
     result = pipeline.prepare(
         model, output, data=data or (), tokens=tokens, vram_budget=vram_budget, weights=weights
     )
+    assert result.work and result.traced and result.trained
     plan = result.placement
     if vram_budget is None:
         small = plan["vram_overhead_bytes"] + Bundle(output).bytes // 2

@@ -12,7 +12,15 @@ from ..runtime.errors import HotcoldError
 from . import bench, bench_server, chat, demo, finetuning, generate, running, serve, stages
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (demo.demo, stages.prepare, stages.trace, stages.train, stages.solve, stages.bundle):
+app.command()(demo.demo)
+for command in (
+    stages.plan,
+    stages.prepare,
+    stages.trace,
+    stages.train,
+    stages.solve,
+    stages.bundle,
+):
     app.command()(command)
 app.command()(finetuning.finetune)
 app.command()(generate.generate)

@@ -41,7 +41,11 @@ Hardware = Annotated[
     Option(help="rtx4090, rtx3090, rtx3060 (default), rtx2080ti, rtx4060-laptop, or a JSON file."),
 ]
 Weights = Annotated[
-    str | None, Option(help="f16, q8_0 or q4_0. Default: q8_0 under 1B parameters, else q4_0.")
+    str | None,
+    Option(
+        help="f16, q8_0, q4_0 or mixed. Default: q8_0 under 1B parameters, else "
+        "q4_0 with a ReLU and mixed without."
+    ),
 ]
 Context = Annotated[
     int | None, Option("-c", "--context", help="Tokens in the KV cache. Default: at most 4,096.")
@@ -69,6 +73,9 @@ ResetIndex = Annotated[
 ]
 DisableIndex = Annotated[
     bool, Option("--disable-gpu-index", help="Keep every FFN neuron on the CPU.")
+]
+Reference = Annotated[
+    str | None, Option(metavar="MODEL", help="The float checkpoint, to measure the total KL from.")
 ]
 Slots = Annotated[int, Option(help="How many sequences' KV caches to plan for.")]
 

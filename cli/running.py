@@ -15,6 +15,7 @@ def evaluate(
     bundle: options.BundleFolder,
     data: Annotated[list[str], Option(help="A file, folder or hub dataset; repeat to mix.")],
     tokens: Annotated[int, Option(help="How many positions to score.")] = 4096,
+    reference: options.Reference = None,
     device: options.RunDevice = "auto",
     vram_budget: options.RunBudget = None,
     hardware: options.RunHardware = None,
@@ -23,9 +24,11 @@ def evaluate(
     threads: options.Threads = None,
     json: options.Json = False,
 ) -> None:
-    """Measure the sparse path's quality against the same bundle dense."""
+    """Measure the sparse path's quality against the same bundle dense, and any reference."""
     devices = options.devices(device, vram_budget, hardware, reset_gpu_index, disable_gpu_index)
-    result = pipeline.evaluate(bundle, data, tokens=tokens, threads=threads, devices=devices)
+    result = pipeline.evaluate(
+        bundle, data, tokens=tokens, reference=reference, threads=threads, devices=devices
+    )
     (show.as_json if json else show.evaluation)(result)
 
 

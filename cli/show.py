@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from ..runtime.manifest import Manifest, Selector
 
 
+_WORTHWHILE = 1.1
+
+
 def as_json(value: object) -> None:
     print(msgspec.json.format(msgspec.json.encode(value)).decode())
 
@@ -50,11 +53,39 @@ def trained(result: Trained) -> None:
         for index, layer in enumerate(result.layers)
     )
     table(("Layer", "Selector", "Selected", "Kept", "Recall", "Est. FFN time"), rows)
+    what = "KL from the dense model"
+    if result.narrowed is not None:
+        print(f"Mixed weights: {len(result.narrowed)} matrices take fewer bits than at q4_0.")
+        what = "KL added to the dense q4_0 model's"
+    print(f"{what}: {result.kl:.4f} on the tuning text (budget {result.max_kl:g}).")
     print(
-        f"KL from the dense model: {result.kl:.4f} on the tuning text (budget {result.max_kl:g})."
+        f"Estimated speed-up on a CPU: {result.speedup:.2f}x, of which skipping neurons gives "
+        f"{result.sparsity_speedup:.2f}x."
     )
-    if min(layer.time for layer in result.layers) > 0.8:
-        print("Little of this model can be skipped within that budget: expect about dense speed.")
+    if result.sparsity_speedup < _WORTHWHILE:
+        print("Sparsity will not help this model much within that budget.")
+
+
+def outlook(plan: dict[str, Any]) -> None:
+    model, sizes = plan["architecture"], plan["bundle_bytes"]
+    print(f"{plan['model']} is supported ({plan['family']}). {_model_facts(model)}")
+    print("\nAll that follows is estimated from its config.\n")
+    minutes = max(1, round(plan["prepare_seconds"] / 60))
+    rows = [
+        ("Checkpoint", show_size(plan["checkpoint_bytes"])),
+        (f"Work folder, for {plan['tokens']:,} tokens", show_size(plan["work_bytes"])),
+        *((f"Bundle, {name}", f"at most {show_size(size)}") for name, size in sizes.items()),
+        ("Time, on this CPU", f"about {minutes:,} min"),
+    ]
+    table(("Preparing", "Takes"), rows)
+    print(
+        f"\nLikely gain on a CPU: {plan['speedup']:.1f}x its dense speed. "
+        f"That assumes {plan['assumption']}."
+    )
+    if not model.exact_zeros:
+        print("`hotcold finetune` can make it sparse, at a cost in quality.")
+    print()
+    placement(plan)
 
 
 def placement(plan: dict[str, Any]) -> None:
@@ -130,21 +161,26 @@ def bundled(manifest: Manifest, folder: object) -> None:
         )
 
 
-def layers(model: Architecture, facts: list[dict[str, Any]]) -> None:
+def _model_facts(model: Architecture) -> str:
     encoder = f"{model.encoder_layers} dense encoder layers and " if model.has_encoder else ""
-    print(
+    return (
         f"{model.parameters / 1e6:,.0f}M parameters: {encoder}{model.layers} layers of width "
-        f"{model.hidden:,}, each with {model.neurons:,} {model.activation} neurons.\n"
+        f"{model.hidden:,}, each with {model.neurons:,} {model.activation} neurons."
     )
+
+
+def layers(model: Architecture, facts: list[dict[str, Any]]) -> None:
+    print(_model_facts(model), end="\n\n")
     rows = (_layer_row(index, *layer.values()) for index, layer in enumerate(facts))
     table(("Layer", "Selector", "Selected", "Kept"), rows)
 
 
 def prepared(result: Prepared) -> None:
-    traced(result.traced)
-    print()
-    trained(result.trained)
-    print()
+    if result.traced and result.trained:
+        traced(result.traced)
+        print()
+        trained(result.trained)
+        print()
     placement(result.placement)
     print()
     bundled(result.manifest, result.bundle)
@@ -159,3 +195,13 @@ def evaluation(result: Evaluation) -> None:
         ("FFN bytes read", f"{result.ffn_bytes_share:.1%}, predictors included"),
     )
     table(("Sparse against dense", f"{result.tokens:,} tokens"), rows)
+    if result.total_kl is not None:
+        totals = (
+            ("Total KL", f"{result.total_kl:.4f}"),
+            ("  from quantisation", f"{result.quantization_kl:.4f}"),
+            ("  from sparsity", f"{result.sparsity_kl:.4f}"),
+            ("Top-1 agreement", f"{result.total_top1_agreement:.1%}"),
+            ("Its perplexity", f"{result.reference_perplexity:.3f}"),
+        )
+        print()
+        table(("Against the reference", ""), totals)

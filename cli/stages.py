@@ -1,5 +1,6 @@
 """The commands that make a bundle."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,33 @@ from typer import Argument, Option
 from .. import pipeline
 from ..runtime.planning import Budget
 from . import options, show
+
+
+def plan(
+    model: options.Model,
+    tokens: options.Tokens = None,
+    activation: options.Activation = None,
+    vram_budget: options.VramBudget = None,
+    ram_budget: options.RamBudget = None,
+    hardware: options.Hardware = None,
+    weights: options.Weights = None,
+    context: options.Context = None,
+    slots: options.Slots = 1,
+    json: options.Json = False,
+) -> None:
+    """From the config alone: is the model supported, what will it take, and what will it gain?"""
+    result = pipeline.plan(
+        model,
+        tokens=tokens,
+        activation=activation,
+        vram_budget=vram_budget,
+        ram_budget=ram_budget,
+        hardware=hardware,
+        weights=weights,
+        context=context,
+        slots=slots,
+    )
+    (show.as_json if json else show.outlook)(result)
 
 
 def prepare(
@@ -20,6 +48,9 @@ def prepare(
     tokens: options.Tokens = None,
     activation: options.Activation = None,
     max_kl: options.MaxKl = None,
+    dense: Annotated[
+        bool, Option("--dense", help="Skip calibration, and compute every neuron.")
+    ] = False,
     vram_budget: options.VramBudget = None,
     ram_budget: options.RamBudget = None,
     hardware: options.Hardware = None,
@@ -39,6 +70,7 @@ def prepare(
         tokens=tokens,
         activation=activation,
         max_kl=max_kl,
+        dense=dense,
         vram_budget=vram_budget,
         ram_budget=ram_budget,
         hardware=hardware,
@@ -50,7 +82,7 @@ def prepare(
     )
     if json:
         stages = {"trace": result.traced, "train": result.trained, "solve": result.placement}
-        folders = {"bundle": str(result.bundle), "work": str(result.work)}
+        folders = {"bundle": str(result.bundle), "work": result.work and str(result.work)}
         return show.as_json(folders | stages | {"against_float": result.manifest.against_float})
     show.prepared(result)
 
@@ -68,17 +100,23 @@ def trace(
     result = pipeline.trace(
         model, work, data=data or (), tokens=tokens, activation=activation, device=device
     )
-    (show.as_json if json else show.traced)(result)
+    if os.environ.get("RANK", "0") == "0":  # under a launcher, only the first process reports
+        (show.as_json if json else show.traced)(result)
 
 
 def train(
     work: options.WorkFolder,
     max_kl: options.MaxKl = None,
+    mixed: Annotated[
+        bool | None,
+        Option(help="Spend some of it on fewer bits. Default: from 1B, without a ReLU."),
+    ] = None,
     device: options.Device = "auto",
     json: options.Json = False,
 ) -> None:
     """Fit each layer's predictor and thresholds to a quality budget."""
-    (show.as_json if json else show.trained)(pipeline.train(work, max_kl=max_kl, device=device))
+    result = pipeline.train(work, max_kl=max_kl, mixed=mixed, device=device)
+    (show.as_json if json else show.trained)(result)
 
 
 def solve(
@@ -90,7 +128,7 @@ def solve(
     ram_budget: options.RamBudget = None,
     hardware: options.Hardware = None,
     weights: Annotated[
-        list[str] | None, Option(help="f16, q8_0 or q4_0. Repeat to compare.")
+        list[str] | None, Option(help="f16, q8_0, q4_0 or mixed. Repeat to compare.")
     ] = None,
     context: options.Context = None,
     slots: options.Slots = 1,

@@ -99,18 +99,13 @@ def write_shard(
     _write(path, pa.table(columns))
 
 
-def read_residuals(folder: Path, layer: int, shards: int, limit: int) -> np.ndarray:
-    """Up to `limit` FFN inputs, without position 0, which always runs densely."""
-    chunks, total = [], 0
-    for shard in range(shards):
-        with _reading(shard_path(folder, layer, shard)) as file:
-            table = file.read(["position", "scale", "input"])
-            halves = table["input"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
-            rows = halves * table["scale"].to_numpy()[:, None]
-            chunks.append(rows[table["position"].to_numpy() > 0])
-        if (total := total + len(chunks[-1])) >= limit:
-            break
-    return np.concatenate(chunks)[:limit]
+def read_residuals(folder: Path, layer: int, shard: int) -> np.ndarray:
+    """FFN inputs, without position 0, which always runs densely."""
+    with _reading(shard_path(folder, layer, shard)) as file:
+        table = file.read(["position", "scale", "input"])
+        halves = table["input"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
+        later = table["position"].to_numpy() > 0
+        return halves[later] * table["scale"].to_numpy()[later, None]
 
 
 def write_statistics(folder: Path, means: np.ndarray) -> None:

@@ -7,26 +7,28 @@ if TYPE_CHECKING:
     from .bundling import bundle
     from .evaluation import evaluate
     from .finetuning.converting import finetune
+    from .outlook import plan
     from .preparing import prepare
     from .solving import solve
     from .tracing import trace
     from .training import train
 
-__all__ = ["bundle", "evaluate", "finetune", "prepare", "solve", "trace", "train"]
+__all__ = ["bundle", "evaluate", "finetune", "plan", "prepare", "solve", "trace", "train"]
 
-_MODULES = [
-    "bundling",
-    "evaluation",
-    "finetuning.converting",
-    "preparing",
-    "solving",
-    "tracing",
-    "training",
-]
+_MODULES = {
+    "bundle": "bundling",
+    "evaluate": "evaluation",
+    "finetune": "finetuning.converting",
+    "plan": "outlook",
+    "prepare": "preparing",
+    "solve": "solving",
+    "trace": "tracing",
+    "train": "training",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # torch is slow to import, and neither `solve` nor `evaluate` needs it.
-    if name not in __all__:
+    # torch is slow to import, and `plan`, `solve` and `evaluate` do not need it.
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_MODULES[__all__.index(name)]}", __name__), name)
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)

@@ -1,16 +1,19 @@
 """The bundle stage: write the weights in the runtime's layout, and measure what that cost."""
 
+from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import torch
 
 from ..data import traces
+from ..runtime.architecture import SEGMENT
 from ..runtime.bundle import Bundle
 from ..runtime.engine import check_finite, load_model
 from ..runtime.errors import HotcoldError, NewerFormat
 from ..runtime.files import read_json, write_bytes, write_json
-from ..runtime.formats import Format
 from ..runtime.manifest import (
     BUNDLE_VERSION,
     CHAT_TEMPLATE,
@@ -19,16 +22,21 @@ from ..runtime.manifest import (
     TOKENIZER,
     FloatComparison,
     Manifest,
+    TextSettings,
     part_file,
 )
-from ..runtime.model import run_sparse
-from ..runtime.placement import Placement, read_placement
+from ..runtime.placement import Layout, Placement, read_placement
 from ..runtime.progress import notify, progress, track
 from ..runtime.tensor_files import write_tensors
-from .encoding import encode_part, list_files
+from .checkpoint import Checkpoint
+from .encoding import Arrays, Encoder, list_files
+from .estimates import bundle_bytes, check_disk, is_calibrated
 from .evaluation import scoring_context
-from .forward import FloatModel, choose_device, scored_rows
-from .scoring import Comparison, scored_logits
+from .float_reference import float_logits
+from .forward import FloatModel, choose_device
+from .quantizing import sensitivity
+from .quantizing.rounded import Rounded
+from .scoring import SAMPLES_AT_ONCE, Comparison, scored_together
 from .staging import check_ours, claim, drop_unfinished, fingerprint, staged
 from .work import SOLVED, Stage, Work
 
@@ -37,27 +45,69 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
     """Write the model that `work` has traced, trained and solved into the folder `output`."""
     opened, output, chosen_device = Work(work), Path(output).expanduser(), choose_device(device)
     with opened.locked(), torch.no_grad():
-        placement = _current_placement(opened)
-        wanted = fingerprint(opened.trained().fingerprint, placement.weights)
-        with claim(output, "bundle", MANIFEST):
-            check_replaceable(output, opened.origin.identity)
-            before = _existing(output)
-            if before and before.manifest.fingerprint == wanted and _is_whole(before):
-                write_json(output / PLACEMENT, placement)
-                drop_unfinished(output)
-                notify("The bundle's weights are up to date.")
-                return before.manifest
-            old_files = set(before.manifest.files) if before else {CHAT_TEMPLATE}
-            del before  # Windows cannot replace a mapped file
-            with staged(output, wanted, MANIFEST) as partial:
-                manifest = _write_files(opened, partial, placement.weights, wanted)
-                write_json(partial / PLACEMENT, placement)
-                write_json(partial / MANIFEST, manifest)
-                measured = _compare_with_float(opened, Bundle(partial), chosen_device)
-                manifest = msgspec.structs.replace(manifest, against_float=measured)
-                write_json(partial / MANIFEST, manifest)
-            for name in old_files - set(manifest.files):
-                (output / name).unlink(missing_ok=True)
+        placement, trained = _current_placement(opened), opened.trained()
+        weights, wanted = placement.weights, fingerprint(trained.fingerprint, placement.weights)
+
+        def fill(folder: Path) -> Manifest:
+            layout = opened.layout()
+            if is_calibrated(weights):
+                sensitivity.measure(opened, FloatModel(opened.checkpoint, chosen_device))
+            narrowed = layout.narrowed if weights == "mixed" else frozenset[str]()
+            for name in [TOKENIZER] + [CHAT_TEMPLATE] * bool(opened.tokenizer.chat_template):
+                write_bytes(folder / name, (opened.folder / name).read_bytes())
+            encoder = Encoder(opened.checkpoint, weights, narrowed, Rounded(opened, chosen_device))
+            _write_weights(folder, encoder, opened.selector_arrays)
+            manifest = _manifest(folder, encoder, opened.origin.text, layout, wanted)
+            write_json(folder / MANIFEST, manifest)
+            measured = _compare_with_float(opened, Bundle(folder), chosen_device)
+            return msgspec.structs.replace(manifest, against_float=measured)
+
+        size = bundle_bytes(opened.architecture, weights)
+        return _write(output, opened.origin.identity, wanted, size, placement, fill)
+
+
+def bundle_dense(checkpoint: Checkpoint, output: Path, placement: Placement) -> Manifest:
+    """With no calibration: every neuron is computed, and weights are rounded to nearest."""
+    model, weights = checkpoint.architecture, placement.weights
+    wanted = fingerprint(checkpoint.identity, weights)
+
+    def fill(folder: Path) -> Manifest:
+        text, encoder = checkpoint.export_tokenizer(folder), Encoder(checkpoint, weights)
+        always = np.ones(model.neurons, np.float32)
+        _write_weights(
+            folder, encoder, lambda _: {f"{SEGMENT}.{n}": always for n in ("selected", "kept")}
+        )
+        return _manifest(folder, encoder, text, Layout.dense(model), wanted)
+
+    size = bundle_bytes(model, weights, dense=True)
+    return _write(output, checkpoint.identity, wanted, size, placement, fill)
+
+
+def _write(
+    output: Path,
+    identity: str,
+    wanted: str,
+    size: int,
+    placement: Placement,
+    fill: Callable[[Path], Manifest],
+) -> Manifest:
+    with claim(output, "bundle", MANIFEST):
+        check_replaceable(output, identity)
+        before = _existing(output)
+        if before and before.manifest.fingerprint == wanted and _is_whole(before):
+            write_json(output / PLACEMENT, placement)
+            drop_unfinished(output)
+            notify("The bundle's weights are up to date.")
+            return before.manifest
+        old_files = set(before.manifest.files) if before else {CHAT_TEMPLATE}
+        del before  # Windows cannot replace a mapped file
+        with staged(output, wanted, MANIFEST) as folder:
+            check_disk({folder: size})
+            write_json(folder / PLACEMENT, placement)
+            manifest = fill(folder)
+            write_json(folder / MANIFEST, manifest)
+        for name in old_files - set(manifest.files):
+            (output / name).unlink(missing_ok=True)
     return manifest
 
 
@@ -100,44 +150,44 @@ def _is_whole(existing: Bundle) -> bool:
     return True
 
 
-def _write_files(work: Work, folder: Path, weights: Format, fingerprint: str) -> Manifest:
-    model, selectors = work.architecture, [layer.selector for layer in work.trained().layers]
-    for part in track(model.parts, f"Writing {weights} weights"):
+def _write_weights(folder: Path, encoder: Encoder, selector: Callable[[str], Arrays]) -> None:
+    for part in track(encoder.model.parts, f"Writing {encoder.weights} weights"):
         if not (path := folder / part_file(part)).is_file():
-            arrays = work.selector_arrays(part) if part in model.decoder_parts else {}
-            write_tensors(path, encode_part(work.checkpoint, part, weights, arrays))
-    for name in [TOKENIZER] + [CHAT_TEMPLATE] * bool(work.tokenizer.chat_template):
-        write_bytes(folder / name, (work.folder / name).read_bytes())
+            arrays = selector(part) if part in encoder.model.decoder_parts else {}
+            write_tensors(path, encoder.encode_part(part, arrays))
+
+
+def _manifest(
+    folder: Path, encoder: Encoder, text: TextSettings, layout: Layout, fingerprint: str
+) -> Manifest:
+    checkpoint = encoder.checkpoint
     return Manifest(
-        model=work.origin.model,
-        identity=work.origin.identity,
+        model=checkpoint.name,
+        identity=checkpoint.identity,
         fingerprint=fingerprint,
-        source_config=work.checkpoint.config,
-        weights=weights,
-        architecture=model,
-        text=work.origin.text,
-        selectors=[(selector,) for selector in selectors],
-        files=list_files(folder, model, weights),
+        source_config=checkpoint.config,
+        activation=checkpoint.activation,
+        weights=encoder.weights,
+        architecture=encoder.model,
+        text=text,
+        selectors=[(selector,) for selector in layout.selectors],
+        files=list_files(folder, encoder.model, encoder.weights, encoder.narrowed),
     )
 
 
 def _compare_with_float(work: Work, written: Bundle, device: torch.device) -> FloatComparison:
     samples = traces.read_samples(work.trace_folder, "test")
-    reference = FloatModel(work.checkpoint, device)
-    with progress("Running the float model", work.architecture.layers) as advance:
-        states = reference.final_states(samples, after_layer=lambda: advance(1))
-    counts = [sample.scored for sample in samples]
-    scored = states[scored_rows(samples)].split(counts)
-
     comparison, model = Comparison(), load_model(written, scoring_context(written))
-    state = model.new_state()
-    with progress("Scoring against float", sum(counts)) as advance:
-        for sample, sample_states in zip(samples, scored, strict=True):
-            expected = reference.logits(sample_states).cpu().numpy()
-            found = scored_logits(model, state, sample, run_sparse)
-            for wanted, logits, target in zip(expected, found, sample.targets, strict=True):
-                comparison.add(wanted, check_finite(logits, written), target)
+    references = float_logits(work.checkpoint, samples, device)
+    with progress("Scoring against float", sum(sample.scored for sample in samples)) as advance:
+        for first in range(0, len(samples), SAMPLES_AT_ONCE):
+            batch = samples[first : first + SAMPLES_AT_ONCE]
+            expected = list(islice(references, len(batch)))
+            for index, row, logits in scored_together(model, batch):
+                target = batch[index].targets[row]
+                comparison.add(expected[index][row], check_finite(logits, written), target)
                 advance(1)
+            del expected
     return FloatComparison(
         kl=comparison.kl, top1_agreement=comparison.top1_agreement, tokens=comparison.tokens
     )

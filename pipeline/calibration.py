@@ -11,9 +11,9 @@ from ..runtime.architecture import Architecture
 from ..runtime.errors import HotcoldError
 from ..runtime.progress import notify, progress, track
 from ..runtime.tokenizer import Tokenizer
+from .estimates import FEWEST_TOKENS, SCORED_TOKENS
 from .samples import (
     LONGEST_OUTPUT,
-    SCORED_TOKENS,
     SHORTEST_WINDOW,
     WINDOW,
     Author,
@@ -26,7 +26,6 @@ from .samples import (
     windows,
 )
 
-FEWEST_TOKENS = 64
 _CHARACTERS_PER_TOKEN = 100  # how much more text is read than used, to draw a varied sample
 _CHEAP_PARAMETERS = 400e6  # smaller models answer the built-in prompts themselves
 

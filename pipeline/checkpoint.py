@@ -56,6 +56,8 @@ class Checkpoint:
     def __init__(self, model: str, activation: str | None = None) -> None:
         """`activation` replaces the one in its config."""
         self.folder, self.activation = find_model(model, activation), activation
+        local = Path(model).expanduser().resolve() == self.folder
+        self.name, self.location = (self.folder.name, str(self.folder)) if local else (model, model)
         self.config = read_settings(self.folder / "config.json")
         self._description = describe(self.config, activation)
         self._files = [_WeightFile(path) for path in weight_files(self.folder)]

@@ -2,13 +2,17 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError
 
 from ..runtime.errors import HotcoldError, first_line
+from .estimates import check_disk, checkpoint_bytes
 from .families import describe
 from .staging import MARKER
 
@@ -39,6 +43,32 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def find_model(model: str, activation: str | None = None) -> Path:
+    if folder := _local_folder(model) or _cached_folder(model):
+        return folder
+    config = read_config(model)
+    architecture = describe(config, activation).architecture  # refuse before any weights arrive
+    cache = Path(constants.HF_HUB_CACHE) / f"models--{model.replace('/', '--')}" / "blobs"
+    check_disk({cache: checkpoint_bytes(architecture, config)})
+    with _using_hub(model):
+        for weights in WEIGHT_FILES:
+            patterns = [*_SMALL_FILES, weights.replace(".", "*.")]
+            found = huggingface_hub.snapshot_download(
+                model, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+            if _is_whole(Path(found)):
+                break
+    return Path(found)
+
+
+def read_config(model: str) -> dict[str, Any]:
+    """Downloads nothing else."""
+    if folder := _local_folder(model) or _cached_folder(model):
+        return read_settings(folder / "config.json")
+    with _using_hub(model):
+        return read_settings(Path(huggingface_hub.hf_hub_download(model, "config.json")))
+
+
+def _local_folder(model: str) -> Path | None:
     folder = Path(model).expanduser()
     # Our own output, as in `prepare NAME -o NAME`, must not hide the hub's NAME.
     is_output = (folder / MARKER).exists() and not (folder / "config.json").exists()
@@ -50,8 +80,22 @@ def find_model(model: str, activation: str | None = None) -> Path:
         raise HotcoldError(
             f"{model} is not a folder. Give a Hugging Face model's folder, or its name on the hub."
         )
+    return None
+
+
+def _cached_folder(name: str) -> Path | None:
+    """A whole copy in the cache is used as it is: no network, and the same weights every time."""
+    with _using_hub(name):
+        cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
+    return (
+        Path(cached).parent if isinstance(cached, str) and _is_whole(Path(cached).parent) else None
+    )
+
+
+@contextmanager
+def _using_hub(model: str) -> Iterator[None]:
     try:
-        return _download(model, activation)
+        yield
     except HotcoldError:
         raise
     except GatedRepoError:
@@ -63,21 +107,6 @@ def find_model(model: str, activation: str | None = None) -> Path:
             f"{model} is not a folder, and the hub did not supply it ({first_line(error)}). "
             "Check the name and the connection."
         ) from None
-
-
-def _download(name: str, activation: str | None) -> Path:
-    """A whole copy in the cache is used as it is: no network, and the same weights every time."""
-    cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
-    if isinstance(cached, str) and _is_whole(Path(cached).parent):
-        return Path(cached).parent
-    config = Path(huggingface_hub.hf_hub_download(name, "config.json"))
-    describe(read_settings(config), activation)  # refuse before any weights arrive
-    for weights in WEIGHT_FILES:
-        patterns = [*_SMALL_FILES, weights.replace(".", "*.")]
-        huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*")
-        if _is_whole(config.parent):
-            break
-    return config.parent
 
 
 def _is_whole(folder: Path) -> bool:

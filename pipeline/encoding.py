@@ -1,20 +1,33 @@
 """Turning a checkpoint's float tensors into the arrays that the runtime reads."""
 
+from collections.abc import Container
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from ..runtime.architecture import SEGMENT, Architecture
 from ..runtime.cpu.backend import CpuBackend
 from ..runtime.cpu.target import choose_threads
 from ..runtime.files import sha256
 from ..runtime.formats import Format, encode
-from ..runtime.manifest import CHAT_TEMPLATE, TOKENIZER, File, matrix_format, part_file
+from ..runtime.manifest import (
+    CHAT_TEMPLATE,
+    HEAD,
+    TOKENIZER,
+    File,
+    Weights,
+    as_stored,
+    matrix_format,
+    part_file,
+)
 from ..runtime.model import Model
 from ..runtime.progress import track
 from ..runtime.tensor_files import map_tensors, write_tensors
-from ..runtime.weights import Matrix, Tensors, arrange
+from ..runtime.weights import Matrix, ModelWeights, Tensors, arrange
 from .checkpoint import Checkpoint
+from .quantizing.rounded import Rounded
 from .work import hottest_first
 
 Arrays = dict[str, np.ndarray]
@@ -22,31 +35,57 @@ Arrays = dict[str, np.ndarray]
 _NOT_BY_NEURON = (f"{SEGMENT}.down.bias", f"{SEGMENT}.predictor.features.")
 
 
-def encode_part(checkpoint: Checkpoint, part: str, weights: Format, selector: Arrays) -> Arrays:
-    """With a layer's `selector` arrays, its neurons are put hottest first."""
-    arrays = {name: tensor.numpy() for name, tensor in checkpoint.load(part).items()} | selector
-    if selector:
-        order = hottest_first(selector)
+@dataclass(frozen=True)
+class Encoder:
+    """Weights that `rounded` does not supply are rounded to nearest."""
+
+    checkpoint: Checkpoint
+    weights: Weights
+    narrowed: frozenset[str] = frozenset()
+    rounded: Rounded | None = None
+
+    @property
+    def model(self) -> Architecture:
+        return as_stored(self.checkpoint.architecture, self.narrowed)
+
+    def encode_part(self, part: str, selector: Arrays) -> Arrays:
+        """With a layer's `selector` arrays, its neurons are put hottest first."""
+        arrays = {name: tensor.numpy() for name, tensor in self.checkpoint.load(part).items()}
+        if HEAD in self.model.shapes(part):
+            arrays.setdefault(HEAD, arrays["embedding.weight"])
+        arrays |= selector
         for name in arrays:
-            if name.startswith(SEGMENT) and not name.startswith(_NOT_BY_NEURON):
-                arrays[name] = arrays[name][order]
-        arrays[f"{SEGMENT}.original_index"] = order.astype(np.int32)
-    return {
-        name: encode(array, matrix_format(part, name, weights))
-        if name.endswith(".weight")
-        else array
-        for name, array in arrays.items()
-    }
+            if name.endswith(".weight"):
+                arrays[name] = self._encode(part, name, arrays[name])
+        if selector:
+            order = hottest_first(selector)
+            for name in arrays:
+                if name.startswith(SEGMENT) and not name.startswith(_NOT_BY_NEURON):
+                    arrays[name] = arrays[name][order]
+            arrays[f"{SEGMENT}.original_index"] = order.astype(np.int32)
+        return arrays
+
+    def _encode(self, part: str, name: str, matrix: np.ndarray) -> np.ndarray:
+        format = matrix_format(part, name, self.weights, self.narrowed)
+        if name == "embedding.weight" and self.model.tied_head:
+            name = HEAD
+        tensor = torch.from_numpy(matrix)
+        found = self.rounded.encoded(part, name, tensor, format) if self.rounded else None
+        return encode(matrix, format) if found is None else found
 
 
-def list_files(folder: Path, model: Architecture, weights: Format) -> dict[str, File]:
+def list_files(
+    folder: Path, model: Architecture, weights: Weights, narrowed: Container[str] = ()
+) -> dict[str, File]:
     """The manifest's entries for the files that have been written in `folder`."""
     formats: dict[str, dict[str, Format]] = {TOKENIZER: {}}
     if (folder / CHAT_TEMPLATE).is_file():
         formats[CHAT_TEMPLATE] = {}
     for part in model.parts:
         matrices = [n for n in map_tensors(folder / part_file(part)) if n.endswith(".weight")]
-        formats[part_file(part)] = {name: matrix_format(part, name, weights) for name in matrices}
+        formats[part_file(part)] = {
+            name: matrix_format(part, name, weights, narrowed) for name in matrices
+        }
     return {
         name: File(
             bytes=(folder / name).stat().st_size, sha256=sha256(folder / name), formats=inside
@@ -55,11 +94,16 @@ def list_files(folder: Path, model: Architecture, weights: Format) -> dict[str, 
     }
 
 
-def dense_model(checkpoint: Checkpoint, weights: Format, folder: Path, context: int) -> Model:
-    """The checkpoint in the runtime, without selectors, mapped from files in `folder`."""
+def dense_model(checkpoint: Checkpoint, weights: Weights, folder: Path, context: int) -> Model:
+    backend = CpuBackend(checkpoint.architecture, context, choose_threads(None))
+    return Model(dense_weights(checkpoint, weights, folder), backend)
+
+
+def dense_weights(checkpoint: Checkpoint, weights: Weights, folder: Path) -> ModelWeights:
+    """The checkpoint as the runtime takes it, without selectors, mapped from files in `folder`."""
     model, parts = checkpoint.architecture, dict[str, Tensors]()
     for part in track(model.parts, "Loading the dense model"):
-        write_tensors(folder / part_file(part), encode_part(checkpoint, part, weights, {}))
+        write_tensors(folder / part_file(part), Encoder(checkpoint, weights).encode_part(part, {}))
         shapes = model.shapes(part)
         parts[part] = {
             name: Matrix(array, matrix_format(part, name, weights), shapes[name][1])
@@ -67,4 +111,4 @@ def dense_model(checkpoint: Checkpoint, weights: Format, folder: Path, context: 
             else array
             for name, array in map_tensors(folder / part_file(part)).items()
         }
-    return Model(arrange(model, parts), CpuBackend(model, context, choose_threads(None)))
+    return arrange(model, parts)

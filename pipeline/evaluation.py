@@ -1,8 +1,7 @@
 """What selecting neurons costs in quality and saves in reading, measured in the runtime."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +15,14 @@ from ..runtime.engine import check_finite, load_model
 from ..runtime.errors import HotcoldError
 from ..runtime.model import Model, State, run_dense, run_sparse
 from ..runtime.progress import notify, progress
+from .estimates import SCORED_TOKENS
 from .samples import (
-    SCORED_TOKENS,
     WINDOW,
     Author,
     encode_document,
     interleave,
     passages,
+    take,
     tasks,
     windows,
 )
@@ -39,6 +39,12 @@ class Evaluation:
     top1_agreement: float
     recall: float
     ffn_bytes_share: float
+    # From a reference, the float checkpoint:
+    reference_perplexity: float | None = None
+    total_kl: float | None = None
+    quantization_kl: float | None = None  # the bundle's, dense
+    sparsity_kl: float | None = None  # what the sparse path adds to that
+    total_top1_agreement: float | None = None
 
 
 def evaluate(
@@ -46,29 +52,31 @@ def evaluate(
     data: Sources,
     *,
     tokens: int = SCORED_TOKENS,
+    reference: str | Path | None = None,
     threads: int | None = None,
     devices: Devices | None = None,
 ) -> Evaluation:
-    """Score `tokens` positions from the start of `data`, sparse against the same bundle dense."""
+    """Score `tokens` positions from the start of `data`, sparse against the same bundle dense.
+
+    With a `reference` checkpoint, both are scored against that too.
+    """
     sources = checked_sources(data)
     if not sources:
         raise HotcoldError("There is no text to score. Give --data a file, folder or hub dataset.")
     if tokens < 1:
         raise HotcoldError(f"Cannot score {tokens} tokens. Ask for 1 or more.")
     opened = Bundle(bundle)
-    tokenizer, context = opened.tokenizer, scoring_context(opened)
+    if reference is not None:
+        from .float_reference import float_logits, open_reference  # imports torch
+
+        checkpoint = open_reference(str(reference), opened.manifest)
     slots = 3 if opened.architecture.has_encoder else 2  # dense, sparse, and writing outputs
-    loaded = load(opened, context, threads, devices or Devices(), slots)
+    loaded = load(opened, scoring_context(opened), threads, devices or Devices(), slots)
     model = loaded.model
     notify(loaded.notice)
-    streams = [passages(read_source(source)) for source in sources]
-    if opened.architecture.has_encoder:
-        inputs = interleave(tasks(tokenizer, stream, context) for stream in streams)
-        samples = Author(model, tokenizer, context).answers(inputs)
-    else:
-        encoded = [(encode_document(tokenizer, text) for text in stream) for stream in streams]
-        samples = interleave(windows(tokenizer, documents, context) for documents in encoded)
-    result = compare_with_dense(opened, model, samples, tokens)
+    samples = scoring_samples(opened, model, sources, tokens)
+    references = None if reference is None else float_logits(checkpoint, samples)
+    result = compare_with_dense(opened, model, samples, references)
     if result.tokens < tokens:
         notify(f"The text gives {result.tokens:,} of the {tokens:,} positions wanted.")
     return result
@@ -78,38 +86,69 @@ def evaluate_held_out(bundle: Path, work: Path) -> Evaluation:
     """On the calibration samples that neither fitting nor tuning has seen."""
     opened, samples = Bundle(bundle), read_samples(Work(work).trace_folder, "test")
     model = load_model(opened, scoring_context(opened))
-    return compare_with_dense(opened, model, iter(samples), sum(s.scored for s in samples))
+    return compare_with_dense(opened, model, samples)
 
 
 def scoring_context(bundle: Bundle) -> int:
     return min(WINDOW, bundle.architecture.max_context)
 
 
-def compare_with_dense(
-    bundle: Bundle, model: Model, samples: Iterator[Sample], tokens: int
-) -> Evaluation:
-    comparison, states = Comparison(), (model.new_state(), model.new_state())
-    probe = _Probe(bundle, model, states[1])
-    with progress("Scoring sparse against dense", tokens) as advance:
-        while comparison.tokens < tokens and (sample := next(samples, None)):
-            dense = scored_logits(model, states[0], sample, run_dense)
-            sparse = scored_logits(model, states[1], sample, probe.run)
-            targets = sample.targets[: tokens - comparison.tokens]
-            for target, reference, logits in zip(targets, dense, sparse, strict=False):
-                comparison.add(
-                    check_finite(reference, bundle), check_finite(logits, bundle), target
-                )
-                advance(1)
-    if not comparison.tokens:
+def scoring_samples(bundle: Bundle, model: Model, sources: list[str], tokens: int) -> list[Sample]:
+    """From the start of the sources, with `tokens` scored positions if they have that many."""
+    tokenizer, context = bundle.tokenizer, scoring_context(bundle)
+    streams = [passages(read_source(source)) for source in sources]
+    if bundle.architecture.has_encoder:
+        inputs = interleave(tasks(tokenizer, stream, context) for stream in streams)
+        found = Author(model, tokenizer, context).answers(inputs)
+    else:
+        encoded = [(encode_document(tokenizer, text) for text in stream) for stream in streams]
+        found = interleave(windows(tokenizer, documents, context) for documents in encoded)
+    if not (samples := take(found, tokens, lambda sample: sample.scored)):
         raise HotcoldError("The text is too short to score. Give a paragraph at least.")
-    return Evaluation(
-        tokens=comparison.tokens,
-        perplexity=math.exp(min(700, comparison.loss / comparison.tokens)),
-        dense_perplexity=math.exp(min(700, comparison.reference_loss / comparison.tokens)),
-        kl=comparison.kl,
-        top1_agreement=comparison.top1_agreement,
+    last, excess = samples[-1], sum(sample.scored for sample in samples) - tokens
+    return [*samples[:-1], replace(last, tokens=last.tokens[: len(last.tokens) - max(0, excess)])]
+
+
+def compare_with_dense(
+    bundle: Bundle,
+    model: Model,
+    samples: list[Sample],
+    references: Iterable[np.ndarray] | None = None,
+) -> Evaluation:
+    states = model.new_state(), model.new_state()
+    probe, floats = _Probe(bundle, model, states[1]), iter(references or ())
+    sparsity, quantization, total = Comparison(), Comparison(), Comparison()
+    with progress("Scoring sparse against dense", sum(s.scored for s in samples)) as advance:
+        for sample in samples:
+            expected = next(floats, None)
+            paths = (
+                scored_logits(model, s, sample, run)
+                for s, run in zip(states, (run_dense, probe.run), strict=True)
+            )
+            for row, (target, dense, sparse) in enumerate(zip(sample.targets, *paths, strict=True)):
+                sparsity.add(check_finite(dense, bundle), check_finite(sparse, bundle), target)
+                if expected is not None:
+                    quantization.add(expected[row], dense, target)
+                    total.add(expected[row], sparse, target)
+                advance(1)
+    result = Evaluation(
+        tokens=sparsity.tokens,
+        perplexity=sparsity.perplexity,
+        dense_perplexity=sparsity.reference_perplexity,
+        kl=sparsity.kl,
+        top1_agreement=sparsity.top1_agreement,
         recall=probe.computed / probe.firing if probe.firing else 1.0,
         ffn_bytes_share=probe.read_bytes / probe.dense_bytes,
+    )
+    if not total.tokens:
+        return result
+    return replace(
+        result,
+        reference_perplexity=total.reference_perplexity,
+        total_kl=total.kl,
+        quantization_kl=quantization.kl,
+        sparsity_kl=total.kl - quantization.kl,
+        total_top1_agreement=total.top1_agreement,
     )
 
 

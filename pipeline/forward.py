@@ -1,7 +1,7 @@
 """The float forward pass in torch, with one layer in memory at a time."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 
 import torch
@@ -10,10 +10,12 @@ from torch.nn import functional
 
 from ..data.traces import Sample
 from ..predictors.ffn import ROWS_AT_ONCE, FeedForward, linear, normalize
-from ..runtime.architecture import SHARED
+from ..runtime.architecture import SHARED, Architecture
 from ..runtime.backend import rotary_table
 from ..runtime.errors import HotcoldError, first_line
 from .checkpoint import Checkpoint, Tensors
+
+_LARGE = 1e9  # parameters
 
 # Takes a decoder layer's index, its FFN and the residuals [tokens, hidden]; returns its output.
 RunFeedForward = Callable[[int, FeedForward, Tensor], Tensor]
@@ -33,9 +35,24 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
+@contextmanager
+def rough_products(model: Architecture) -> Iterator[None]:
+    """Lets a large model's products round their inputs to bfloat16, where that is faster."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium" if model.parameters >= _LARGE else before)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
 def dense_output(ffn: FeedForward, residuals: Tensor) -> Tensor:
     chunks = ffn.normalize(residuals).split(ROWS_AT_ONCE)
     return torch.cat([ffn.down(ffn.activations(x)) for x in chunks])
+
+
+def _run_dense(index: int, ffn: FeedForward, residuals: Tensor) -> Tensor:
+    return dense_output(ffn, residuals)
 
 
 def positions_of(sequences: list[list[int]]) -> Tensor:
@@ -60,39 +77,56 @@ class FloatModel:
     def shared(self) -> Tensors:
         return self.load(SHARED)
 
+    @cached_property
+    def head(self) -> Tensor:
+        return self.shared["embedding.weight" if self.architecture.tied_head else "head.weight"]
+
     def final_states(
         self,
         samples: list[Sample],
-        run_ffn: RunFeedForward = lambda _, ffn, residuals: dense_output(ffn, residuals),
+        run_ffn: RunFeedForward = _run_dense,
         after_layer: Callable[[], None] = lambda: None,
         memory: Tensor | None = None,
     ) -> Tensor:
         """What the head reads, for every input. `memory` is `encode`'s result, if it is at hand."""
-        model, inputs = self.architecture, [sample.inputs for sample in samples]
         memory = self.encode(samples) if memory is None else memory
-        hidden = self._embed(inputs)
-        for index, part in enumerate(model.decoder_parts):
-            layer = self.load(part)
-            before, window = hidden if model.blocks == "parallel" else None, model.window(index)
-            hidden = hidden + self._self_attention("decoder", layer, hidden, inputs, window)
-            if memory is not None:
-                hidden = hidden + self._cross_attention(layer, hidden, memory, samples)
-            hidden = normalize(model, layer, "attention.post_norm", hidden)
-            residuals = hidden if before is None else before
-            hidden = hidden + run_ffn(index, FeedForward(model, layer), residuals)
-            hidden = normalize(model, layer, "ffn.post_norm", hidden)
+        hidden = self.embed([sample.inputs for sample in samples])
+        for index, part in enumerate(self.architecture.decoder_parts):
+            hidden = self.run_layer(index, self.load(part), hidden, samples, memory, run_ffn)
             after_layer()
+        return self.normalize_output(hidden)
+
+    def run_layer(
+        self,
+        index: int,
+        layer: Tensors,
+        hidden: Tensor,
+        samples: list[Sample],
+        memory: Tensor | None,
+        run_ffn: RunFeedForward = _run_dense,
+    ) -> Tensor:
+        model, inputs = self.architecture, [sample.inputs for sample in samples]
+        before, window = hidden if model.blocks == "parallel" else None, model.window(index)
+        hidden = hidden + self._self_attention("decoder", layer, hidden, inputs, window)
+        if memory is not None:
+            hidden = hidden + self._cross_attention(layer, hidden, memory, samples)
+        hidden = normalize(model, layer, "attention.post_norm", hidden)
+        residuals = hidden if before is None else before
+        hidden = hidden + run_ffn(index, FeedForward(model, layer), residuals)
+        return normalize(model, layer, "ffn.post_norm", hidden)
+
+    def normalize_output(self, hidden: Tensor) -> Tensor:
         if not hidden.isfinite().all():
             raise HotcoldError(
                 "The model's activations are not finite. Check that the checkpoint is not damaged."
             )
-        return normalize(model, self.shared, "decoder.norm", hidden)
+        return normalize(self.architecture, self.shared, "decoder.norm", hidden)
 
     def encode(self, samples: list[Sample]) -> Tensor | None:
         model, sources = self.architecture, [sample.source for sample in samples]
         if not model.has_encoder:
             return None
-        hidden = self._embed(sources)
+        hidden = self.embed(sources)
         for part in model.encoder_parts:
             layer = self.load(part)
             hidden = hidden + self._self_attention("encoder", layer, hidden, sources)
@@ -100,10 +134,9 @@ class FloatModel:
         return normalize(model, self.shared, "encoder.norm", hidden)
 
     def logits(self, states: Tensor) -> Tensor:
-        head = "embedding" if self.architecture.tied_head else "head"
-        return linear(self.shared, head, states * self.architecture.logit_scale)
+        return functional.linear(states * self.architecture.logit_scale, self.head)
 
-    def _embed(self, sequences: list[list[int]]) -> Tensor:
+    def embed(self, sequences: list[list[int]]) -> Tensor:
         tokens = torch.tensor([token for sequence in sequences for token in sequence])
         hidden = self.shared["embedding.weight"][tokens]
         if "positions" in self.shared:

@@ -6,14 +6,19 @@ from typing import Any
 
 from ..data.sources import Sources, checked_sources
 from ..runtime.errors import HotcoldError
-from ..runtime.manifest import MANIFEST, Manifest
-from ..runtime.placement import choose_context
-from ..runtime.planning import Budget, check_objective
-from .bundling import bundle, check_replaceable
+from ..runtime.manifest import MANIFEST, Manifest, default_weights
+from ..runtime.placement import Layout, choose_context
+from ..runtime.planning import Budget, check_objective, place
+from .bundling import bundle, bundle_dense, check_replaceable
 from .checkpoint import Checkpoint
-from .solving import check_format, solve
+from .download import read_config
+from .estimates import bundle_bytes, check_disk, check_tokens, work_bytes
+from .families import describe
+from .forward import choose_device
+from .processes import is_launched
+from .solving import check_weights, report, solve
 from .staging import check_ours
-from .tracing import trace
+from .tracing import default_tokens, trace
 from .training import check_max_kl, train
 from .work import Traced, Trained
 
@@ -21,9 +26,9 @@ from .work import Traced, Trained
 @dataclass(frozen=True)
 class Prepared:
     bundle: Path
-    work: Path
-    traced: Traced
-    trained: Trained
+    work: Path | None  # a dense bundle has none of these three
+    traced: Traced | None
+    trained: Trained | None
     placement: dict[str, Any]
     manifest: Manifest
 
@@ -37,6 +42,7 @@ def prepare(
     tokens: int | None = None,
     activation: str | None = None,
     max_kl: float | None = None,
+    dense: bool = False,
     vram_budget: str | float | None = None,
     ram_budget: str | float | None = None,
     hardware: str | None = None,
@@ -53,24 +59,42 @@ def prepare(
     # What the later stages would refuse is refused now, before the slow ones.
     if work.resolve().is_relative_to(output.resolve()):
         raise HotcoldError(f"The work folder {work} is inside the bundle. Put it elsewhere.")
+    if is_launched():
+        raise HotcoldError(
+            "Only `hotcold trace` runs on several processes. Launch that, then prepare."
+        )
     check_ours(output, "bundle", MANIFEST)
     check_max_kl(max_kl)
-    check_format(weights)
-    check_objective(objective)
-    Budget.parse(vram_budget, ram_budget, hardware, context, slots)
-    checked_sources(data)
+    chosen, aim = check_weights(weights), check_objective(objective)
+    budget = Budget.parse(vram_budget, ram_budget, hardware, context, slots)
+    sources = checked_sources(data)
+    if dense and (sources or tokens is not None or max_kl is not None or chosen == "mixed"):
+        raise HotcoldError(
+            "--dense skips calibration, so it takes no --data, --tokens, --max-kl or mixed "
+            "weights. Leave out one or the other."
+        )
+    architecture = describe(read_config(str(model)), activation).architecture
+    choose_context(architecture, context)
+    chosen = chosen or default_weights(architecture, calibrated=not dense)
+    tokens = check_tokens(tokens) or default_tokens(choose_device(device), sources)
+    needs = {output: bundle_bytes(architecture, chosen, dense)}
+    check_disk(needs if dense else needs | {work: work_bytes(architecture, tokens, chosen)})
     checkpoint = Checkpoint(str(model), activation)
-    choose_context(checkpoint.architecture, context)
     check_replaceable(output, checkpoint.identity)
 
+    if dense:
+        layout = Layout.dense(checkpoint.architecture)
+        placed = place(layout, chosen, budget, aim)
+        manifest = bundle_dense(checkpoint, output, placed)
+        return Prepared(output, None, None, None, report(layout, placed), manifest)
     traced = trace(model, work, data=data, tokens=tokens, activation=activation, device=device)
-    trained = train(work, max_kl=max_kl, device=device)
+    trained = train(work, max_kl=max_kl, mixed=chosen == "mixed", device=device)
     placement = solve(
         work,
         vram_budget=vram_budget,
         ram_budget=ram_budget,
         hardware=hardware,
-        weights=weights,
+        weights=chosen,
         context=context,
         slots=slots,
         objective=objective,

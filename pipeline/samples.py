@@ -16,7 +16,7 @@ from ..runtime.tokenizer import Tokenizer
 T = TypeVar("T")
 
 WINDOW = 512
-SCORED_TOKENS = 4096  # positions behind a quality figure
+SHARD_TOKENS = 4096  # go through all the layers together; the unit of memory and of resuming
 SHORTEST_WINDOW = 16
 LONGEST_OUTPUT = 96  # tokens of the model's own
 _PASSAGE = 4000  # characters
@@ -41,6 +41,12 @@ def take(samples: Iterator[Sample], wanted: int, size: Callable[[Sample], int]) 
         taken.append(sample)
         total += size(sample)
     return taken
+
+
+def in_shards(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
+    remaining = iter(samples)
+    while shard := take(remaining, SHARD_TOKENS, lambda sample: len(sample.inputs)):
+        yield shard
 
 
 def passages(documents: Iterable[Document]) -> Iterator[Document]:

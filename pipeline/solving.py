@@ -7,8 +7,7 @@ from typing import Any, get_args
 from ..runtime.bundle import Bundle, is_bundle
 from ..runtime.errors import HotcoldError
 from ..runtime.files import write_json
-from ..runtime.formats import Format
-from ..runtime.manifest import MANIFEST, PLACEMENT, default_format
+from ..runtime.manifest import MANIFEST, PLACEMENT, Weights, default_weights
 from ..runtime.placement import Layout, Placement
 from ..runtime.plan_report import baseline_speeds, describe
 from ..runtime.planning import Budget, check_objective, place
@@ -18,12 +17,12 @@ from .staging import claim
 from .work import SOLVED, Stage, Work
 
 
-def check_format(weights: str | None) -> Format | None:
-    for format in get_args(Format):
+def check_weights(weights: str | None) -> Weights | None:
+    for format in get_args(Weights):
         if weights and weights.lower() == format:
             return format
     if weights is not None:
-        raise HotcoldError(f"{weights!r} is not a weight format. Choose f16, q8_0 or q4_0.")
+        raise HotcoldError(f"{weights!r} is not a weight format. Choose f16, q8_0, q4_0 or mixed.")
     return None
 
 
@@ -40,17 +39,17 @@ def solve(
 ) -> dict[str, Any]:
     """Store a placement in `folder`, a work folder or a bundle, and return its description."""
     budget = Budget.parse(vram_budget, ram_budget, hardware, context, slots)
-    format, folder = check_format(weights), Path(folder).expanduser()
+    format, folder = check_weights(weights), Path(folder).expanduser()
     aim = check_objective(objective)
     if is_bundle(folder):
         return _solve_bundle(Bundle(folder), format, budget, aim)
     work = Work(folder)
     with work.locked():
         layout = work.layout()
-        placement = place(layout, format or default_format(work.architecture), budget, aim)
+        placement = place(layout, _weights_for(work, format), budget, aim)
         write_json(folder / PLACEMENT, placement)
         write_json(folder / SOLVED, Stage(fingerprint=work.trained().fingerprint))
-    return _report(layout, placement)
+    return report(layout, placement)
 
 
 def compare(
@@ -60,19 +59,32 @@ def compare(
     folder, aim = folder.expanduser(), check_objective(objective)
     bundle = Bundle(folder) if is_bundle(folder) else None
     layout = bundle.layout if bundle else Work(folder).layout()
-    default = bundle.manifest.weights if bundle else default_format(layout.model)
-    chosen = [check_format(format) or default for format in formats] or [default]
+    chosen = [
+        format or bundle.manifest.weights if bundle else _weights_for(Work(folder), format)
+        for format in [check_weights(name) for name in formats] or [None]
+    ]
     pairs = track(product(chosen, budgets), "Solving")
-    return [_report(layout, place(layout, format, budget, aim)) for format, budget in pairs]
+    return [report(layout, place(layout, format, budget, aim)) for format, budget in pairs]
 
 
-def _report(layout: Layout, placement: Placement) -> dict[str, Any]:
+def _weights_for(work: Work, wanted: Weights | None) -> Weights:
+    if work.trained().narrowed is not None:
+        return wanted or "mixed"
+    if wanted == "mixed":
+        raise HotcoldError(
+            f"No matrices have been chosen for mixed weights. Run `hotcold train {work.folder} "
+            "--mixed` first."
+        )
+    return wanted or default_weights(work.architecture, calibrated=False)
+
+
+def report(layout: Layout, placement: Placement) -> dict[str, Any]:
     baselines = baseline_speeds(layout, placement)
     return describe(layout, placement) | {"estimated_baselines": baselines}
 
 
 def _solve_bundle(
-    bundle: Bundle, format: Format | None, budget: Budget, aim: Objective
+    bundle: Bundle, format: Weights | None, budget: Budget, aim: Objective
 ) -> dict[str, Any]:
     if format not in (None, bundle.manifest.weights):
         raise HotcoldError(
@@ -85,4 +97,4 @@ def _solve_bundle(
             write_json(bundle.folder / PLACEMENT, placement)
     except OSError as error:
         notify(f"The placement was not saved in {bundle.folder}: {error.strerror}.")
-    return _report(bundle.layout, placement)
+    return report(bundle.layout, placement)

@@ -1,6 +1,7 @@
 """The trace stage: record what each FFN is given, and which of its neurons fire."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -12,19 +13,18 @@ from ..data.traces import Sample
 from ..predictors.ffn import ROWS_AT_ONCE, FeedForward
 from ..runtime.errors import HotcoldError
 from ..runtime.files import write_json
-from ..runtime.manifest import CHAT_TEMPLATE
+from ..runtime.manifest import CHAT_TEMPLATE, HEAD
 from ..runtime.progress import notify, progress
 from ..runtime.tensor_files import write_tensors
-from .calibration import FEWEST_TOKENS, draw_documents, make_splits
+from .calibration import draw_documents, make_splits
 from .checkpoint import Checkpoint
 from .encoding import dense_model
-from .forward import FloatModel, choose_device, positions_of
-from .samples import WINDOW, Author, take
+from .estimates import CPU_TOKENS, GPU_TOKENS, check_disk, check_tokens, trace_bytes
+from .forward import FloatModel, choose_device, positions_of, rough_products
+from .processes import Processes
+from .samples import WINDOW, Author, in_shards
 from .staging import check_ours, claim, drop_unfinished, fingerprint, staged
-from .work import KIND, STAGE, WORK, Origin, Traced, Work, read_arrays, read_stage
-
-CPU_TOKENS, GPU_TOKENS = 16_000, 64_000
-SHARD_TOKENS = 4096  # go through all the layers together; the unit of memory and of resuming
+from .work import HEAD_MOMENT, KIND, STAGE, WORK, Origin, Traced, Work, read_arrays, read_stage
 
 
 def trace(
@@ -41,50 +41,67 @@ def trace(
     `activation` replaces the one in its config.
     """
     sources = checked_sources(data)
-    if tokens is not None and tokens < FEWEST_TOKENS:
-        raise HotcoldError(
-            f"{tokens} tokens are too few to trace. Ask for {FEWEST_TOKENS} or more."
-        )
-    folder, chosen_device = Path(work).expanduser(), choose_device(device)
+    check_tokens(tokens)
+    folder, processes = Path(work).expanduser(), Processes(choose_device(device))
     check_ours(folder, KIND, WORK)
-    tokens = tokens or (CPU_TOKENS if chosen_device.type == "cpu" or not sources else GPU_TOKENS)
-    drawn = draw_documents(sources, tokens)
+    tokens = tokens or default_tokens(processes.device, sources)
     checkpoint = Checkpoint(str(model), activation)
-    found = checkpoint.architecture
+    float_model = FloatModel(checkpoint, processes.device)
+    if not processes.is_main:
+        return _help(float_model, folder, processes)
+    drawn, found = draw_documents(sources, tokens), checkpoint.architecture
     if "relu" in Path(model).name.lower() and not (found.exact_zeros or activation):
         notify(f"Its config makes this a {found.activation} model. If not, give --activation relu.")
 
     with claim(folder, KIND, WORK), torch.no_grad():
-        opened = _open_work(folder, str(model), checkpoint)
+        opened = _open_work(folder, checkpoint)
         wanted = fingerprint(checkpoint.identity, opened.origin.text, drawn, tokens)
         if (done := read_stage(opened.trace_folder, Traced)) and done.fingerprint == wanted:
             drop_unfinished(opened.trace_folder)
             notify("The trace is up to date.")
-            return done
+            processes.from_main(None)
+            return processes.from_main(done)
         with staged(opened.trace_folder, wanted, STAGE) as partial:
+            check_disk({partial: trace_bytes(found, tokens)})
 
             def author() -> Author:
-                context = min(WINDOW, checkpoint.architecture.max_context)
+                context = min(WINDOW, found.max_context)
                 dense = dense_model(checkpoint, "q8_0", partial / ".dense", context)
                 return Author(dense, opened.tokenizer, context)
 
             if not (partial / traces.SAMPLES).is_file():
-                arguments = (opened.architecture, opened.tokenizer, drawn, not sources, tokens)
-                traces.write_samples(partial, make_splits(*arguments, author))
-            done = _trace_samples(FloatModel(checkpoint, chosen_device), partial, wanted)
+                splits = make_splits(found, opened.tokenizer, drawn, not sources, tokens, author)
+                traces.write_samples(partial, splits)
+            processes.from_main(partial.relative_to(folder))
+            _trace_own_shards(float_model, partial, processes)
+            done = _summarize(partial, wanted)
             write_json(partial / STAGE, done)
-        return done
+        return processes.from_main(done)
 
 
-def _open_work(folder: Path, model: str, checkpoint: Checkpoint) -> Work:
+def default_tokens(device: torch.device, sources: list[str]) -> int:
+    return CPU_TOKENS if device.type == "cpu" or not sources else GPU_TOKENS
+
+
+def _help(model: FloatModel, work: Path, processes: Processes) -> Traced:
+    if partial := processes.from_main():
+        if not (work / partial / traces.SAMPLES).is_file():
+            raise HotcoldError(
+                f"Process {processes.index} does not see what the first one wrote in {work}. "
+                "Put the work folder on a disk that all the machines share."
+            )
+        _trace_own_shards(model, work / partial, processes)
+    return processes.from_main()
+
+
+def _open_work(folder: Path, checkpoint: Checkpoint) -> Work:
     if (folder / "trace" / STAGE).is_file():  # else there is no finished work to protect
         Work(folder).check_model(checkpoint)
     else:
         (folder / CHAT_TEMPLATE).unlink(missing_ok=True)
-    local = Path(model).expanduser().resolve() == checkpoint.folder
     origin = Origin(
-        model=checkpoint.folder.name if local else model,
-        location=str(checkpoint.folder) if local else model,  # it may have moved since last time
+        model=checkpoint.name,
+        location=checkpoint.location,  # it may have moved since last time
         activation=checkpoint.activation,
         identity=checkpoint.identity,
         architecture=checkpoint.architecture,
@@ -94,31 +111,36 @@ def _open_work(folder: Path, model: str, checkpoint: Checkpoint) -> Work:
     return Work(folder)
 
 
-def _shards(samples: list[Sample]) -> Iterator[list[Sample]]:
-    remaining = iter(samples)
-    while shard := take(remaining, SHARD_TOKENS, lambda sample: len(sample.inputs)):
-        yield shard
+def _sums_path(folder: Path, shard: int) -> Path:
+    """Written last, so it marks a whole shard."""
+    return folder / f".sums-{shard}.safetensors"
 
 
-def _trace_samples(model: FloatModel, folder: Path, fingerprint: str) -> Traced:
-    samples, layers = traces.read_samples(folder, "fit"), model.architecture.layers
-    shards, first = list(_shards(samples)), 0
-    sums = np.zeros((layers, 3, model.architecture.neurons))
-    with progress("Tracing", len(shards) * layers) as advance:
-        for index, shard in enumerate(shards):
-            path = folder / f".sums-{index}.safetensors"  # written last, so it marks a whole shard
-            if path.is_file():
+def _trace_own_shards(model: FloatModel, folder: Path, processes: Processes) -> None:
+    shards, layers = list(in_shards(traces.read_samples(folder, "fit"))), model.architecture.layers
+    own = range(processes.index, len(shards), processes.count)
+    with (
+        progress("Tracing", max(1, len(own)) * layers) as advance,
+        rough_products(model.architecture),
+    ):
+        for index in own:
+            if _sums_path(folder, index).is_file():
                 advance(layers)
-            else:
-                found = _trace_shard(model, folder, index, first, shard, lambda: advance(1))
-                write_tensors(path, {"sums": found})
-            sums += read_arrays(path)["sums"]
-            first += len(shard)
-    tokens = sum(len(sample.inputs) for sample in samples)
-    means = sums / (tokens - len(samples))
+                continue
+            first = sum(map(len, shards[:index]))
+            sums = _trace_shard(model, folder, index, first, shards[index], lambda: advance(1))
+            write_tensors(_sums_path(folder, index), {"sums": sums})
+    processes.wait()
+
+
+def _summarize(folder: Path, fingerprint: str) -> Traced:
+    samples = traces.read_samples(folder, "fit")
+    shards, tokens = len(list(in_shards(samples))), sum(len(sample.inputs) for sample in samples)
+    sums = (read_arrays(_sums_path(folder, shard))["sums"] for shard in range(shards))
+    means = reduce(np.add, sums, np.zeros(1)) / (tokens - len(samples))
     traces.write_statistics(folder, means)
     firing = means[:, 0].mean(1).tolist()
-    return Traced(fingerprint=fingerprint, tokens=tokens, shards=len(shards), firing=firing)
+    return Traced(fingerprint=fingerprint, tokens=tokens, shards=shards, firing=firing)
 
 
 def _trace_shard(
@@ -152,5 +174,7 @@ def _trace_shard(
         )
         return torch.cat(outputs)
 
-    model.final_states(samples, record, after_layer)
+    states = model.final_states(samples, record, after_layer)
+    if shard == 0:  # the head's rounding is calibrated on this
+        write_tensors(folder / HEAD_MOMENT, {HEAD: (states.T @ states).cpu().numpy()})
     return sums.numpy()

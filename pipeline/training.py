@@ -1,6 +1,8 @@
 """The train stage: fit each layer's selectors, then choose among them within a KL budget."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -8,21 +10,23 @@ import torch
 from torch import Tensor
 
 from ..data import traces
-from ..predictors import budget
 from ..predictors.ffn import ROWS_AT_ONCE, FeedForward, Selection
 from ..predictors.options import LayerOptions, Option, find_options
 from ..runtime.architecture import SEGMENT
 from ..runtime.errors import HotcoldError
 from ..runtime.files import read_json, write_json
-from ..runtime.manifest import part_file
-from ..runtime.progress import notify, progress, track
+from ..runtime.manifest import default_weights, part_file
+from ..runtime.placement import Layout
+from ..runtime.planning import cpu_seconds
+from ..runtime.progress import notify, track
 from ..runtime.tensor_files import write_tensors
-from .forward import FloatModel, choose_device, scored_rows
+from .estimates import check_disk, default_max_kl, predictor_bytes
+from .forward import FloatModel, choose_device, rough_products
 from .staging import fingerprint, staged
+from .tuning import tune
 from .work import STAGE, Stage, Traced, Trained, TrainedLayer, Work, read_arrays, read_stage
 
-RELU_MAX_KL, OTHER_MAX_KL = 0.01, 0.05
-_FITTING_ROWS, _COUNTING_ROWS = 65_536, 8192
+_FITTING_SHARDS, _COUNTING_SHARDS = 64, 2
 
 
 class _Options(msgspec.Struct):
@@ -35,31 +39,61 @@ def check_max_kl(max_kl: float | None) -> None:
         raise HotcoldError(f"{max_kl} is not a KL budget. Give a number such as 0.01, or 0.")
 
 
-def train(work: str | Path, *, max_kl: float | None = None, device: str = "auto") -> Trained:
-    """Choose how each layer of the model traced in `work` selects its neurons."""
+def train(
+    work: str | Path,
+    *,
+    max_kl: float | None = None,
+    mixed: bool | None = None,
+    device: str = "auto",
+) -> Trained:
+    """Choose how each layer of the model traced in `work` selects its neurons.
+
+    If `mixed`, the budget may also go on fewer bits. By default it does where `solve` would mix.
+    """
     check_max_kl(max_kl)
     opened, chosen_device = Work(work), choose_device(device)
-    if max_kl is None:
-        max_kl = RELU_MAX_KL if opened.architecture.exact_zeros else OTHER_MAX_KL
+    model = opened.architecture
+    max_kl = default_max_kl(model) if max_kl is None else max_kl
+    mixed = default_weights(model) == "mixed" if mixed is None else mixed
     with opened.locked(), torch.no_grad():
         traced = opened.traced()
-        wanted = fingerprint(traced.fingerprint, float(max_kl))
+        wanted = fingerprint(traced.fingerprint, float(max_kl), mixed)
         if (done := read_stage(opened.train_folder, Trained)) and done.fingerprint == wanted:
             notify("The selectors are up to date.")
             return done
+        check_disk({opened.predictor_folder: predictor_bytes(model)})
         trainer = _Trainer(opened, traced, FloatModel(opened.checkpoint, chosen_device))
-        trainer.fit_options()
-        chosen, kl = trainer.choose(max_kl)
-        with staged(opened.train_folder, wanted, STAGE) as partial:
+        with rough_products(model):
+            trainer.fit_options()
+        plan, kl = tune(opened, trainer.model, trainer.options, max_kl, mixed)
+        with staged(opened.train_folder, wanted, STAGE) as staging:
             layers = [
-                trainer.save(layer, option, partial)
-                for layer, option in track(enumerate(chosen), "Counting selections")
+                trainer.save(layer, option, staging)
+                for layer, option in track(enumerate(plan.options), "Counting selections")
             ]
             done = Trained(
-                fingerprint=wanted, trace=traced.fingerprint, max_kl=max_kl, kl=kl, layers=layers
+                fingerprint=wanted,
+                trace=traced.fingerprint,
+                max_kl=max_kl,
+                kl=kl,
+                layers=layers,
+                narrowed=sorted(plan.narrowed) if mixed else None,
             )
-            write_json(partial / STAGE, done)
+            done = _with_speedups(done, opened.layout(done, staging))
+            write_json(staging / STAGE, done)
         return done
+
+
+def _with_speedups(trained: Trained, layout: Layout) -> Trained:
+    dense = Layout.dense(layout.model)
+    weights = default_weights(layout.model) if trained.narrowed is None else "mixed"
+    plain, narrowed, sparse = (
+        cpu_seconds(each, weights)
+        for each in (dense, replace(dense, narrowed=layout.narrowed), layout)
+    )
+    return msgspec.structs.replace(
+        trained, speedup=plain / sparse, sparsity_speedup=narrowed / sparse
+    )
 
 
 class _Trainer:
@@ -72,41 +106,21 @@ class _Trainer:
         folder, wanted = self.work.predictor_folder, self.traced.fingerprint
         if (done := read_stage(folder, Stage)) and done.fingerprint == wanted:
             return
-        with staged(folder, wanted, STAGE) as partial:
+        with staged(folder, wanted, STAGE) as staging:
             for layer, part in track(enumerate(self.parts), "Fitting selectors"):
-                if not (partial / f"{part}.json").is_file():
-                    found = find_options(self._ffn(layer), self._residuals(layer, _FITTING_ROWS))
-                    _write_torch(partial / part_file(part), found.tensors)
-                    write_json(partial / f"{part}.json", _Options(found.options))
-            write_json(partial / STAGE, Stage(fingerprint=wanted))
-
-    def choose(self, max_kl: float) -> tuple[list[Option], float]:
-        model, samples = self.model, traces.read_samples(self.work.trace_folder, "tune")
-        scored = scored_rows(samples).to(model.device)
-        layers = [self._options(layer).options for layer in range(len(self.parts))]
-        if max_kl == 0:
-            return budget.frontier(layers)[0], 0.0
-        passes = 1 + min(budget.MAX_PASSES, math.ceil(math.log2(len(budget.frontier(layers)))))
-
-        with progress("Tuning thresholds", passes * len(self.parts)) as advance:
-            memory = model.encode(samples)
-            dense = model.final_states(samples, after_layer=lambda: advance(1), memory=memory)
-
-            def measure(plan: list[Option]) -> float:
-                def run(layer: int, ffn: FeedForward, residuals: Tensor) -> Tensor:
-                    selection = self._options(layer).selection(plan[layer])
-                    return _sparse_output(ffn, selection, residuals, scored)
-
-                sparse = model.final_states(samples, run, lambda: advance(1), memory)
-                return _mean_kl(model, dense[scored], sparse[scored])
-
-            return budget.spend(layers, max_kl, measure)
+                if not (staging / f"{part}.json").is_file():
+                    residuals = self._residuals(layer, _FITTING_SHARDS)
+                    found = find_options(self._ffn(layer), residuals, staging)
+                    _write_torch(staging / part_file(part), found.tensors)
+                    write_json(staging / f"{part}.json", _Options(found.options))
+            write_json(staging / STAGE, Stage(fingerprint=wanted))
 
     def save(self, layer: int, option: Option, folder: Path) -> TrainedLayer:
-        selection = self._options(layer).selection(option)
-        selected, kept = _frequencies(
-            self._ffn(layer), selection, self._residuals(layer, _COUNTING_ROWS)
-        )
+        selection = self.options(layer).selection(option)
+        selected, kept = torch.ones(2, self.work.architecture.neurons)
+        if option.selector.kind != "dense":
+            residuals = self._residuals(layer, _COUNTING_SHARDS)
+            selected, kept = _frequencies(self._ffn(layer), selection, residuals)
         tensors = {"selected": selected, "kept": kept}
         if selection.gate_thresholds is not None:
             tensors["gate_thresholds"] = selection.gate_thresholds
@@ -124,11 +138,12 @@ class _Trainer:
     def _ffn(self, layer: int) -> FeedForward:
         return FeedForward(self.work.architecture, self.model.load(self.parts[layer]))
 
-    def _residuals(self, layer: int, limit: int) -> Tensor:
-        rows = traces.read_residuals(self.work.trace_folder, layer, self.traced.shards, limit)
-        return torch.from_numpy(rows).to(self.model.device)
+    def _residuals(self, layer: int, most_shards: int) -> Iterator[Tensor]:
+        for shard in range(min(most_shards, self.traced.shards)):
+            rows = traces.read_residuals(self.work.trace_folder, layer, shard)
+            yield torch.from_numpy(rows).to(self.model.device)
 
-    def _options(self, layer: int) -> LayerOptions:
+    def options(self, layer: int) -> LayerOptions:
         folder, part = self.work.predictor_folder, self.parts[layer]
         remedy = f"Delete {folder} and train again."
         options = read_json(folder / f"{part}.json", _Options, 1, remedy).options
@@ -140,28 +155,10 @@ def _write_torch(path: Path, tensors: dict[str, Tensor]) -> None:
     write_tensors(path, {name: tensor.cpu().numpy() for name, tensor in tensors.items()})
 
 
-def _sparse_output(
-    ffn: FeedForward, selection: Selection, residuals: Tensor, scored: Tensor
-) -> Tensor:
-    """Prompt rows stay dense, as in the runtime."""
-    outputs = []
-    chunks = ffn.normalize(residuals).split(ROWS_AT_ONCE), scored.split(ROWS_AT_ONCE)
-    for x, sparse in zip(*chunks, strict=True):
-        gates = ffn.gates(x)
-        kept = selection.masks(x, gates)[1] | ~sparse[:, None]
-        outputs.append(ffn.down(gates * kept * ffn.ups(x)))
-    return torch.cat(outputs)
-
-
-def _frequencies(ffn: FeedForward, selection: Selection, residuals: Tensor) -> Tensor:
-    chunks = ffn.normalize(residuals).split(ROWS_AT_ONCE)
-    counts = [torch.stack(selection.masks(x, ffn.gates(x))).sum(1) for x in chunks]
-    return torch.stack(counts).sum(0) / len(residuals)
-
-
-def _mean_kl(model: FloatModel, reference: Tensor, other: Tensor) -> float:
-    total = 0.0
-    for pair in zip(reference.split(256), other.split(256), strict=True):
-        p, q = (model.logits(states).log_softmax(-1) for states in pair)
-        total += float((p.exp() * (p - q)).sum())
-    return max(0.0, total / len(reference)) if math.isfinite(total) else math.inf
+def _frequencies(ffn: FeedForward, selection: Selection, residuals: Iterator[Tensor]) -> Tensor:
+    counts, total = torch.zeros(2, ffn.model.neurons), 0
+    for chunk in residuals:
+        for x in ffn.normalize(chunk).split(ROWS_AT_ONCE):
+            counts += torch.stack(selection.masks(x, ffn.gates(x))).sum(1).cpu()
+            total += len(x)
+    return counts / total

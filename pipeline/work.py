@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .checkpoint import Checkpoint
 
 WORK, STAGE, KIND = "work.json", "stage.json", "work folder"
+HEAD_MOMENT = "head_moment.safetensors"
 SOLVED = "solved.json"  # which selectors the placement was made for
 
 
@@ -57,8 +58,11 @@ class TrainedLayer(Record, frozen=True, kw_only=True):
 class Trained(Stage, frozen=True, kw_only=True):
     trace: str  # its fingerprint
     max_kl: float
-    kl: float  # from the dense model, on the text that the thresholds were tuned on
+    kl: float  # added to the dense model's, on the text that the thresholds were tuned on
     layers: list[TrainedLayer]
+    narrowed: list[str] | None = None  # if trained for mixed weights: the matrices, as "part/name"
+    speedup: float = 1  # estimated, over the dense model with nothing narrowed
+    sparsity_speedup: float = 1  # the part of that from skipping neurons
 
 
 S = TypeVar("S", bound=Stage)
@@ -93,6 +97,8 @@ class Work:
         self.architecture = self.origin.architecture
         self.trace_folder = self.folder / "trace"
         self.predictor_folder = self.folder / "predictors"
+        self.sensitivity_folder = self.folder / "sensitivity"
+        self.rounded_folder = self.folder / "rounded"
         self.train_folder = self.folder / "train"
 
     @contextmanager
@@ -152,14 +158,17 @@ class Work:
         """A layer's predictor, thresholds and frequencies, in the checkpoint's neuron order."""
         return read_arrays(self.train_folder / part_file(part))
 
-    def layout(self) -> Layout:
-        selectors, selected, kept = [layer.selector for layer in self.trained().layers], [], []
+    def layout(self, trained: Trained | None = None, folder: Path | None = None) -> Layout:
+        """Of the finished train stage, or of one that is being written in `folder`."""
+        trained = trained or self.trained()
+        selectors, selected, kept = [layer.selector for layer in trained.layers], [], []
         for part in self.architecture.decoder_parts:
-            arrays = self.selector_arrays(part)
+            arrays = read_arrays((folder or self.train_folder) / part_file(part))
             order = hottest_first(arrays)
             selected.append(arrays[f"{SEGMENT}.selected"][order])
             kept.append(arrays[f"{SEGMENT}.kept"][order])
-        return Layout(self.architecture, selectors, selected, kept)
+        narrowed = frozenset(trained.narrowed or ())
+        return Layout(self.architecture, selectors, selected, kept, narrowed)
 
 
 def hottest_first(arrays: dict[str, np.ndarray]) -> np.ndarray:

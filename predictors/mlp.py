@@ -1,11 +1,15 @@
 """MLP predictors: started from a whitened SVD of the gate matrix, then trained."""
 
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ..runtime.architecture import SEGMENT
-from .ffn import FeedForward, Tensors
+from .ffn import ROWS_AT_ONCE, FeedForward, Tensors
 
 EPOCHS, BATCH = 6, 128
 FEATURE_RATE, SCORE_RATE = 0.015, 0.009  # the first is relative to the size of a weight
@@ -13,19 +17,51 @@ _SHIFT = 3.0  # features have unit variance, so with this bias the ReLU starts o
 _RIDGE = 1e-2  # keeps the weights tame in directions that the inputs hardly use
 
 
+class _Rows:
+    def __init__(self, path: Path, dtype: type) -> None:
+        self.path, self.dtype, self.count = path, dtype, 0
+        path.write_bytes(b"")
+
+    def append(self, rows: Tensor) -> None:
+        with self.path.open("ab") as file:
+            file.write(rows.cpu().numpy().astype(self.dtype).tobytes())
+        self.count += len(rows)
+
+    def mapped(self) -> Tensor:
+        return torch.from_numpy(np.memmap(self.path, self.dtype, "r+").reshape(self.count, -1))
+
+
 class PredictorFitter:
     """Works on whitened inputs, where the SVD is the best linear fit and Adam converges fast."""
 
-    def __init__(self, ffn: FeedForward, inputs: Tensor, stakes: Tensor) -> None:
-        """`stakes` [tokens, neurons] is the harm in skipping each, in units of a typical one."""
-        self.stakes = stakes
-        self.mean, spread = inputs.mean(0), inputs.std(0).clamp(min=1e-6)
-        standard = (inputs - self.mean) / spread
-        correlation = (standard.T @ standard / len(inputs)).double()
+    def __init__(
+        self, ffn: FeedForward, examples: Iterable[tuple[Tensor, Tensor]], scratch: Path
+    ) -> None:
+        """An example is inputs, and the harm in skipping each neuron in units of a typical one.
+
+        They wait in files in `scratch`, so that more of them take no more memory.
+        """
+        inputs, stakes = (
+            _Rows(scratch / ".inputs", np.float32),
+            _Rows(scratch / ".stakes", np.float16),
+        )
+        for x, harm in examples:
+            inputs.append(x)
+            stakes.append(harm)
+        self.stakes, self.whitened, self.device = stakes.mapped(), inputs.mapped(), x.device
+        chunks = self.whitened.split(ROWS_AT_ONCE)
+        self.mean = self.whitened.mean(0).to(self.device)
+        covariance = self.mean.new_zeros(len(self.mean), len(self.mean))
+        for chunk in chunks:
+            centred = chunk.to(self.device) - self.mean
+            covariance.addmm_(centred.T, centred, alpha=1 / len(self.whitened))
+        spread = covariance.diagonal().sqrt().clamp(min=1e-6)
+        correlation = (covariance / spread / spread[:, None]).double()
         correlation.diagonal().add_(_RIDGE)
         root = torch.linalg.cholesky(correlation)
         self.whitening = root.inverse().float() / spread
-        self.whitened = (inputs - self.mean) @ self.whitening.T
+        for chunk in chunks:
+            chunk.copy_((chunk.to(self.device) - self.mean) @ self.whitening.T)
 
         gate = ffn.tensors[f"{SEGMENT}.gate.weight"]
         self.gate = (gate * spread) @ root.float()
@@ -72,11 +108,12 @@ class PredictorFitter:
         for step, batch in enumerate(batches):
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * min((step + 1) / 20, 1 - step / len(batches))
-            hidden = functional.linear(self.whitened[batch], features, feature_bias).relu()
+            inputs = self.whitened[batch].to(self.device)
+            hidden = functional.linear(inputs, features, feature_bias).relu()
             logits = functional.linear(hidden - _SHIFT, scores, score_bias)
             # Cross-entropy in which a miss costs its stake and a selection costs 1. A logit then
             # estimates the log of the expected stake, so one threshold suits all neurons.
-            stakes = self.stakes[batch].float()
+            stakes = self.stakes[batch].to(self.device).float()
             gradient = logits.detach().clamp(min=-20).sigmoid() * (1 + stakes) - stakes
             optimizer.zero_grad()
             logits.backward(gradient / len(batch))

@@ -1,19 +1,24 @@
 """The ways in which one layer could select its neurons, each with its time and its error."""
 
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+
 import numpy as np
 import torch
 from msgspec import Struct
 from torch import Tensor
 
-from ..runtime.formats import BLOCK
-from ..runtime.manifest import Selector
+from ..runtime.architecture import SEGMENT
+from ..runtime.formats import BLOCK, row_bytes
+from ..runtime.manifest import Selector, default_weights, matrix_format
 from ..solver.cost import read_cost
 from .ffn import ROWS_AT_ONCE, FeedForward, Selection, Tensors, predict
 from .mlp import PredictorFitter
 
 LEVELS = 40  # thresholds tried for each selector
 _MOST_FIRING = 0.5  # above this share a predictor has too little to skip to pay for itself
-_RANKING_ROWS = 2048
+RANKING_ROWS = 2048
 _TYPICAL_STAKE = 10.0
 
 
@@ -58,17 +63,22 @@ def predictor_widths(hidden: int, neurons: int) -> list[int]:
     return sorted(width for width in widths if width * (hidden + neurons) < hidden * neurons)
 
 
-def find_options(ffn: FeedForward, residuals: Tensor) -> LayerOptions:
-    """Predictors are fitted on most of `residuals`, and all options are ranked on the rest."""
-    split = len(residuals) - min(_RANKING_ROWS, len(residuals) // 5)
-    ranking = _Ranking(ffn, residuals[split:])
+def find_options(ffn: FeedForward, residuals: Iterator[Tensor], scratch: Path) -> LayerOptions:
+    """Options are ranked on part of the first chunk, and predictors are fitted on the rest."""
+    first = next(residuals)
+    split = len(first) - max(1, min(RANKING_ROWS, len(first) // 2))
+    ranking = _Ranking(ffn, first[split:])
     options = [Option(Selector(kind="dense"), 0, time=1, error=0, recall=1), *ranking.gate_first()]
     tensors = {"leverage": ranking.leverage}
     widths = predictor_widths(ffn.model.hidden, ffn.model.neurons)
     if widths and 0 < ranking.firing.float().mean() <= _MOST_FIRING:
-        fitter = PredictorFitter(
-            ffn, ffn.normalize(residuals[:split]), ranking.stakes(residuals[:split])
+        chunks = (
+            rows
+            for chunk in chain([first[:split]], residuals)
+            for rows in chunk.split(ROWS_AT_ONCE)
         )
+        examples = ((ffn.normalize(rows), ranking.stakes(rows)) for rows in chunks)
+        fitter = PredictorFitter(ffn, examples, scratch)
         for width in widths:
             predictor = fitter.fit(width)
             options += ranking.predicted(predictor)
@@ -96,57 +106,55 @@ class _Ranking:
         self.open = self.gates != 0
         self.firing = self.open & (ups != 0)  # fewer only with dReLU
         self.harm = _harm(ffn, residuals, self.gates * ups)
+        self.typical_stake = self.harm[self.firing].sqrt().mean().clamp(min=1e-20)
         self.mass = self.firing if ffn.model.exact_zeros else (self.gates * ups).abs()
         # What one unit of each neuron's gate typically adds to the output.
         self.leverage = (ups.square().mean(0).sqrt() * ffn.down_norms).clamp(min=1e-12)
 
     def stakes(self, residuals: Tensor) -> Tensor:
         """The root of the harm, since the harm itself is too heavy-tailed to learn from."""
-        ffn, typical = self.ffn, self.harm[self.firing].sqrt().mean().clamp(min=1e-20)
-        chunks = (
-            _harm(ffn, rows, ffn.activations(ffn.normalize(rows))).sqrt() / typical
-            for rows in residuals.split(ROWS_AT_ONCE)
-        )
-        return torch.cat([(_TYPICAL_STAKE * chunk.clamp(max=10)).half() for chunk in chunks])
+        harm = _harm(self.ffn, residuals, self.ffn.activations(self.ffn.normalize(residuals)))
+        return _TYPICAL_STAKE * (harm.sqrt() / self.typical_stake).clamp(max=10)
 
     def gate_first(self) -> list[Option]:
         scores = self.gates.abs() * self.leverage
         shares = np.linspace(0, 1, LEVELS, endpoint=False)[1:]
-        thresholds = [0.0, *_quantiles(scores[self.open], shares)]
-        every = np.ones(self.ffn.model.neurons)
-        return [
-            self._option(Selector(kind="gate-first"), threshold, every, scores > threshold)
-            for threshold in thresholds
-        ]
+        thresholds = [0.0, *_quantiles(scores[self.firing], shares)]
+        return self._options(Selector(kind="gate-first"), scores, thresholds)
 
     def predicted(self, predictor: Tensors) -> list[Option]:
         scores = predict(predictor, self.inputs)
         selector = Selector(kind="predicted", width=len(predictor["features.bias"]))
-        shares = np.geomspace(float(self.firing.float().mean()) / 2, 0.8, LEVELS)
-        options = []
-        for threshold in _quantiles(scores, 1 - shares):
-            selected = scores > threshold
-            options.append(
-                self._option(selector, threshold, _frequency(selected), selected & self.open)
-            )
-        return options
+        shares = np.geomspace(0.8, float(self.firing.float().mean()) / 2, LEVELS)
+        return self._options(selector, scores, _quantiles(scores, 1 - shares))
 
-    def _option(
-        self, selector: Selector, threshold: float, selected: np.ndarray, kept: Tensor
-    ) -> Option:
-        model = self.ffn.model
-        other_rows = 1 + model.gated
-        rows = read_cost(selected, 1).sum() + other_rows * read_cost(_frequency(kept), 1).sum()
-        rows += (selector.width or 0) * (model.hidden + model.neurons) / model.hidden
-        return Option(
-            selector,
-            threshold,
-            time=float(rows / (model.neurons * (1 + other_rows))),
-            error=float(self.harm.masked_fill(kept, 0).sum() / len(kept)),
-            recall=1
-            - float(self.mass.masked_fill(kept, 0).sum() / self.mass.sum().clamp(min=1e-20)),
+    def _options(self, selector: Selector, scores: Tensor, thresholds: list[float]) -> list[Option]:
+        """One for each of the rising thresholds that a neuron's score must pass."""
+        model, tokens = self.ffn.model, len(scores)
+        passed = torch.bucketize(scores, scores.new_tensor(thresholds))
+
+        def lost(values: Tensor) -> np.ndarray:
+            """[threshold, neuron]: the sum over the tokens that fall short of it."""
+            sums = scores.new_zeros(len(thresholds) + 1, model.neurons)
+            return sums.scatter_add_(0, passed, values.float()).cumsum(0).cpu().numpy()
+
+        firing, mass, harm = lost(self.firing), lost(self.mass).sum(1), lost(self.harm).sum(1)
+        kept = (firing[-1] - firing) / tokens
+        selected = (
+            1 - lost(torch.ones_like(scores)) / tokens if selector.width else np.ones_like(kept)
         )
 
-
-def _frequency(mask: Tensor) -> np.ndarray:
-    return mask.float().mean(0).cpu().numpy()
+        row = row_bytes(model.hidden, matrix_format("", SEGMENT, default_weights(model)))
+        other_rows = 1 + model.gated
+        rows = (read_cost(selected, row) + other_rows * read_cost(kept, row)).sum(1) / row
+        rows += (selector.width or 0) * (model.hidden + model.neurons) / model.hidden
+        return [
+            Option(
+                selector,
+                threshold,
+                time=float(rows[index] / (model.neurons * (1 + other_rows))),
+                error=float(harm[index] / tokens),
+                recall=1 - float(mass[index] / max(mass[-1], 1e-20)),
+            )
+            for index, threshold in enumerate(thresholds)
+        ]

@@ -68,7 +68,8 @@ class Bundle:
             return [np.asarray(self.parts[part][f"{SEGMENT}.{name}"]) for part in parts]
 
         selectors = [selector for (selector,) in self.manifest.selectors]
-        return Layout(self.architecture, selectors, statistics("selected"), statistics("kept"))
+        frequencies = statistics("selected"), statistics("kept")
+        return Layout(self.architecture, selectors, *frequencies, self.manifest.narrowed)
 
     @cached_property
     def placement(self) -> Placement:

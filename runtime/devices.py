@@ -17,6 +17,7 @@ from .cuda.driver import Card, CudaUnavailable
 from .cuda.source import WIDEST_HEAD
 from .errors import HotcoldError
 from .files import cache_root, write_json
+from .formats import widened
 from .model import Model
 from .placement import Placement, read_placement
 from .planning import Budget, check_objective, find_hardware, parse_budgets, place, show_size
@@ -96,7 +97,9 @@ def _check_supported(bundle: Bundle) -> None:
     widths = [model.hidden, model.heads * model.head_size]
     widths += [selector.width or 0 for selector in bundle.layout.selectors]
     ffns = [layer.ffn for layer in bundle.weights.encoder + bundle.weights.decoder]
-    mixed = any(len({m.matrix.format for m in (f.gate, f.up, f.down) if m}) > 1 for f in ffns)
+    mixed = any(
+        len({widened(m.matrix.format) for m in (f.gate, f.up, f.down) if m}) > 1 for f in ffns
+    )
     if model.head_size > WIDEST_HEAD or max(widths) > _WIDEST_INPUT or mixed:
         raise CudaUnavailable(
             f"The CUDA kernels take heads up to {WIDEST_HEAD} wide, layers up to "

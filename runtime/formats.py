@@ -73,7 +73,9 @@ def check_range(largest: float, format: Format) -> None:
 def from_levels(levels: np.ndarray, scales: np.ndarray, format: Format) -> np.ndarray:
     """Rows whose weights are levels [rows, blocks, BLOCK] times scales [rows, blocks]."""
     if format == "q8_0":
-        return _interleave(scales.astype(np.float16), levels.astype(np.int8).view(np.uint32))
+        return _interleave(
+            scales.astype(np.float16), levels.astype(np.int8, order="C").view(np.uint32)
+        )
     nibbles = (levels * (2 if format == "q3" else 1) + 8).astype(np.uint8)
     words = np.ascontiguousarray(nibbles[..., :16] | nibbles[..., 16:] << 4).view(np.uint32)
     if format == "q4_0":

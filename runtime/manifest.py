@@ -1,8 +1,10 @@
 """What a bundle says about itself. See docs/formats.md."""
 
+from collections.abc import Container
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from .architecture import SEGMENT, SHARED, Architecture, Record, Shapes, Size
 from .formats import Format
@@ -11,6 +13,9 @@ BUNDLE_VERSION = 1
 MANIFEST, PLACEMENT = "manifest.json", "placement.json"
 TOKENIZER, CHAT_TEMPLATE = "tokenizer.json", "chat_template.jinja"
 
+HEAD = "head.weight"
+
+Weights = Literal["f16", "q8_0", "q4_0", "mixed"]  # a whole bundle's
 Token = Annotated[int, Meta(ge=0)]
 
 
@@ -69,7 +74,8 @@ class Manifest(Record, frozen=True, kw_only=True):
     identity: str  # of the checkpoint
     fingerprint: str  # of what it was made from
     source_config: dict[str, Any]  # the checkpoint's config.json; the runtime does not read it
-    weights: Format
+    activation: str | None = None  # given in place of that config's
+    weights: Weights
     architecture: Architecture
     text: TextSettings
     selectors: list[tuple[Selector]]  # for each decoder layer, one for each segment
@@ -87,6 +93,15 @@ class Manifest(Record, frozen=True, kw_only=True):
         if set(self.files) - {CHAT_TEMPLATE} != {TOKENIZER, *map(part_file, model.parts)}:
             raise ValueError("its list of files does not match its architecture")
 
+    @property
+    def narrowed(self) -> frozenset[str]:
+        return frozenset(
+            f"{part}/{name}"
+            for part in self.architecture.parts
+            for name, format in self.files[part_file(part)].formats.items()
+            if format != matrix_format(part, name, self.weights)
+        )
+
     def shapes(self, part: str) -> Shapes:
         model = self.architecture
         if part not in model.decoder_parts:
@@ -99,15 +114,26 @@ def part_file(part: str) -> str:
     return f"{part}.safetensors"
 
 
-def default_format(model: Architecture) -> Format:
-    """Small models lose too much at four bits."""
-    return "q8_0" if model.parameters < 1e9 else "q4_0"
+def default_weights(model: Architecture, calibrated: bool = True) -> Weights:
+    """Small models lose too much at four bits. Without a ReLU, fewer bits beat fewer neurons."""
+    if model.parameters < 1e9:
+        return "q8_0"
+    return "mixed" if calibrated and not model.exact_zeros else "q4_0"
 
 
-def matrix_format(part: str, name: str, weights: Format) -> Format:
-    """The format of one matrix in a bundle whose weights are `weights`."""
+def matrix_format(part: str, name: str, weights: Weights, narrowed: Container[str] = ()) -> Format:
+    """The format of one matrix. `mixed` is `q4_0` with some matrices, "part/name", narrowed."""
+    if weights == "mixed":
+        if f"{part}/{name}" in narrowed:
+            return "q4_0" if part == SHARED else "q3"
+        weights = "q4_0"
     if ".predictor." in name and weights == "f16":
         return "q8_0"
     if part == SHARED and weights == "q4_0":
         return "q8_0"
     return weights
+
+
+def as_stored(model: Architecture, narrowed: Container[str]) -> Architecture:
+    """A narrowed head is a copy: the embedding costs no time, so it keeps its bits."""
+    return replace(model, tied_head=False) if f"{SHARED}/{HEAD}" in narrowed else model

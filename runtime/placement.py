@@ -1,6 +1,7 @@
 """Counts a model's bytes for the solver, and stores what it decides."""
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -16,8 +17,8 @@ from .backend import CHUNK
 from .cuda.memory import SLACK, scratch_bytes
 from .errors import HotcoldError
 from .files import read_json
-from .formats import Format, row_bytes
-from .manifest import Selector, matrix_format
+from .formats import row_bytes
+from .manifest import HEAD, Selector, Weights, as_stored, matrix_format
 
 DEFAULT_CONTEXT = 4096
 _TYPICAL_POSITIONS = 256  # how full the KV cache is taken to be, for time estimates
@@ -26,7 +27,7 @@ _TOKENS_PER_ENCODING = 32  # the encoder runs once for about this many decoded t
 
 class Placement(Record, frozen=True, kw_only=True):
     version: Literal[1] = 1
-    weights: Format
+    weights: Weights
     context: Size
     slots: Size
     vram_budgets: tuple[int, ...]  # one for each GPU
@@ -69,9 +70,9 @@ def kv_bytes(model: Architecture, positions: int) -> int:
     return 2 * model.kv_heads * positions * row_bytes(model.head_size, "f16")
 
 
-def stored_bytes(part: str, shapes: Shapes, weights: Format) -> int:
+def stored_bytes(part: str, shapes: Shapes, weights: Weights, narrowed: Container[str] = ()) -> int:
     return sum(
-        shape[0] * row_bytes(shape[1], matrix_format(part, name, weights))
+        shape[0] * row_bytes(shape[1], matrix_format(part, name, weights, narrowed))
         if name.endswith(".weight")
         else 4 * prod(shape)
         for name, shape in shapes.items()
@@ -86,47 +87,60 @@ class Layout:
     selectors: list[Selector]
     selected: list[np.ndarray]
     kept: list[np.ndarray]
+    narrowed: frozenset[str] = frozenset()  # if the weights are mixed
+
+    @staticmethod
+    def dense(model: Architecture) -> "Layout":
+        always = [np.ones(model.neurons, np.float32)] * model.layers
+        return Layout(model, [Selector(kind="dense")] * model.layers, always, always)
 
     def problem_of(self, placement: Placement) -> Problem:
         return self.problem(
             placement.weights, placement.context, placement.slots, placement.hardware
         )
 
-    def problem(self, weights: Format, context: int, slots: int, hardware: Hardware) -> Problem:
-        model, cache = self.model, slots * kv_bytes(self.model, context)
+    def problem(self, weights: Weights, context: int, slots: int, hardware: Hardware) -> Problem:
+        model = as_stored(self.model, self.narrowed if weights == "mixed" else ())
+        cache = slots * kv_bytes(model, context)
         steps = [self._layer(index, weights, context, cache) for index in range(model.layers)]
         if model.has_encoder:
             size = sum(stored_bytes(p, model.shapes(p), weights) for p in model.encoder_parts)
             vram = size + cache + model.encoder_layers * SLACK
             steps.insert(0, Step("encoder", vram, size + cache, size / _TOKENS_PER_ENCODING))
-        head = stored_bytes(SHARED, {"head.weight": (model.vocabulary, model.hidden)}, weights)
+        head = stored_bytes(
+            SHARED, {HEAD: (model.vocabulary, model.hidden)}, weights, self.narrowed
+        )
         head_in_ram = 0 if model.tied_head else head  # the embedding is there anyway
         steps.append(Step("head", head + SLACK, head_in_ram, head))
-        host = stored_bytes(SHARED, model.shapes(SHARED), weights) - head_in_ram
+        host = stored_bytes(SHARED, model.shapes(SHARED), weights, self.narrowed) - head_in_ram
         host += self.cpu_scratch_bytes(context)
         return Problem(steps, host, scratch_bytes(model, context), hardware)
 
-    def _layer(self, index: int, weights: Format, context: int, cache: int) -> Step:
+    def _layer(self, index: int, weights: Weights, context: int, cache: int) -> Step:
         model, part = self.model, self.model.decoder_parts[index]
         shapes = model.shapes(part) | self.selectors[index].shapes(model)
 
-        def size(pattern: str) -> int:
+        def size(pattern: str, narrowed: Container[str] = self.narrowed) -> int:
             matching = {name: shape for name, shape in shapes.items() if re.match(pattern, name)}
-            return stored_bytes(part, matching, weights)
+            return stored_bytes(part, matching, weights, narrowed)
 
-        dense = size(r"(cross_)?attention\.|ffn\.post_norm|.*\.predictor\.")
+        dense_parts = r"(cross_)?attention\.|ffn\.post_norm|.*\.predictor\."
+        dense, dense_on_gpu = size(dense_parts), size(dense_parts, ())  # a GPU widens q3
         vectors = size(r"ffn\.norm|.*\.(gate|up|down)\.bias|.*\.gate_thresholds")
         statistics = size(r".*\.(selected|kept)$")
         row = row_bytes(model.hidden, matrix_format(part, f"{SEGMENT}.gate.weight", weights))
         frequencies = self.selected[index], self.kept[index]
-        segment = Segment(*frequencies, row, 1 + model.gated, vectors + SLACK)
+        gate, other = (
+            size(rf"{SEGMENT}\.({m})\.weight") // model.neurons for m in ("gate", "up|down")
+        )
+        segment = Segment(*frequencies, row, 1 + model.gated, vectors + SLACK, (gate, other))
         blocks = 1 + model.has_encoder
         positions = min(context, _TYPICAL_POSITIONS, model.window(index) or context)
         read = dense + vectors + blocks * kv_bytes(model, positions)
         if model.has_encoder:  # decoding does not read the cross-attention's key and value rows
             read -= 2 * model.kv_heads * model.head_size * row
-        held = dense + blocks * cache
-        return Step(f"layer {index}", held + SLACK, held + vectors + statistics, read, (segment,))
+        vram, ram = dense_on_gpu + SLACK, dense + vectors + statistics
+        return Step(f"layer {index}", vram + blocks * cache, ram + blocks * cache, read, (segment,))
 
     def cpu_scratch_bytes(self, context: int) -> int:
         """An estimate of the float buffers for one chunk of a prompt, on a few threads."""

@@ -12,7 +12,7 @@ from ..solver.hardware import DEFAULT_PROFILE, GIB, PROFILES, Hardware
 from ..solver.ilp import DoesNotFit
 from ..solver.strategies import Objective, solve
 from .errors import HotcoldError, first_line
-from .formats import Format
+from .manifest import Weights
 from .placement import Layout, Placement, choose_context
 
 _SIZE = re.compile(r"(\d+(?:\.\d*|,\d\d?)?|\.\d+) *(?:([kmgt])(i?)b?|(b))?", re.IGNORECASE)
@@ -99,7 +99,7 @@ class Budget:
 
 
 def place(
-    layout: Layout, weights: Format, budget: Budget, objective: Objective = "time"
+    layout: Layout, weights: Weights, budget: Budget, objective: Objective = "time"
 ) -> Placement:
     context = choose_context(layout.model, budget.context)
     problem = layout.problem(weights, context, budget.slots, budget.hardware)
@@ -123,3 +123,11 @@ def place(
         optimal=solution.optimal,
         choices=solution.choices,
     )
+
+
+def cpu_seconds(layout: Layout, weights: Weights) -> float:
+    """For a token with no GPU, estimated on the default profile. Good for ratios."""
+    problem = layout.problem(
+        weights, choose_context(layout.model, None), 1, PROFILES[DEFAULT_PROFILE]
+    )
+    return total_cost(problem, [whole_on(step, gpu=False) for step in problem.steps]).seconds

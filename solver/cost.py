@@ -10,15 +10,17 @@ from msgspec import Struct
 
 from .hardware import Hardware
 
-# A row that does not follow the last one read takes this much longer.
-JUMP_PENALTY = 0.5
+# A row that does not follow the last one read takes longer, since the processor has fetched
+# ahead in vain: by the time for this many bytes, but at least half its own and at most all of it.
+JUMP_BYTES = 1152
 
 Share = TypeVar("Share", float, np.ndarray)
 
 
 def read_cost(frequency: Share, row_bytes: float) -> Share:
     """The time, counted in streamed bytes, for a row that is read for this share of tokens."""
-    return frequency * row_bytes * (1 + JUMP_PENALTY * (1 - frequency))
+    jump = min(max(JUMP_BYTES, row_bytes / 2), row_bytes)
+    return frequency * (row_bytes + jump * (1 - frequency))
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,12 @@ class Segment:
     row_bytes: int
     other_rows: int  # down, and up if the FFN is gated
     vector_bytes: int = 0  # its norm, biases and thresholds, on any GPU that works on it
+    narrowed: tuple[int, int] | None = None  # `ram_bytes`, if RAM holds narrower rows than a GPU
+
+    @property
+    def ram_bytes(self) -> tuple[int, int]:
+        """Of a neuron's gate row, and of its other rows together."""
+        return self.narrowed or (self.row_bytes, self.other_rows * self.row_bytes)
 
     @property
     def neurons(self) -> int:
@@ -38,11 +46,12 @@ class Segment:
     @cached_property
     def gate_costs(self) -> np.ndarray:
         """Entry n is the cost of the first n neurons."""
-        return np.append(0.0, read_cost(self.selected.astype(float), self.row_bytes).cumsum())
+        return np.append(0.0, read_cost(self.selected.astype(float), self.ram_bytes[0]).cumsum())
 
     @cached_property
     def other_costs(self) -> np.ndarray:
-        costs = self.other_rows * read_cost(self.kept.astype(float), self.row_bytes)
+        row_bytes = self.ram_bytes[1] / self.other_rows
+        costs = self.other_rows * read_cost(self.kept.astype(float), row_bytes)
         return np.append(0.0, costs.cumsum())
 
 
@@ -106,7 +115,8 @@ def step_cost(step: Step, choice: Choice, hardware: Hardware) -> Cost:
         cpu_rows = segment.neurons * (1 + segment.other_rows) - gpu_rows
         vram += gpu_rows * segment.row_bytes
         vram += segment.vector_bytes if choice.dense_on_gpu or gpu_rows else 0
-        ram += cpu_rows * segment.row_bytes
+        ram += (segment.neurons - cut.gate_rows) * segment.ram_bytes[0]
+        ram += (segment.neurons - cut.neurons) * segment.ram_bytes[1]
         uses_other_device |= bool(cpu_rows if choice.dense_on_gpu else gpu_rows)
 
         # First the GPU computes any gates of cold neurons; then the two sides work at once.

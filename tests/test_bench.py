@@ -6,12 +6,14 @@ from importlib.util import find_spec
 import gguf
 import numpy as np
 import pytest
+import tiny
 from hotcold.pipeline.bench import run
 from hotcold.pipeline.bench.engine import Job, Timing
 from hotcold.pipeline.bench.gguf_files import write_gguf
 from hotcold.pipeline.bench.powerinfer_peer import PowerInfer
-from hotcold.pipeline.bench.synthetic import selection_frequencies, synthetic_bundle
+from hotcold.pipeline.bench.synthetic import synthetic_bundle
 from hotcold.pipeline.bench.workload import Lengths, Workload, random_workload
+from hotcold.pipeline.estimates import selection_frequencies
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model
@@ -36,7 +38,7 @@ def test_the_synthetic_shape_selects_and_fires_as_stated(hotcold):
     )
     assert sparse["selected_share"] == pytest.approx(0.2, abs=0.01)
     assert sparse["firing_share"] == pytest.approx(0.1, abs=0.01)
-    by_chance = (selection_frequencies(2048) ** 2).mean() / 0.2
+    by_chance = (selection_frequencies(2048, 0.2) ** 2).mean() / 0.2
     assert sparse["overlap"] == pytest.approx(by_chance, abs=0.02)
     assert dense["parts"]["ffn"]["bytes"] == 2 * 3 * 2048 * 512 * 18 / 32
     assert sparse["parts"]["ffn"]["bytes"] / dense["parts"]["ffn"]["bytes"] == pytest.approx(
@@ -58,6 +60,41 @@ def test_a_bundle_on_text_beside_transformers(hotcold, prepared, name, depth):
         assert phrase in result.out
 
 
+def test_engines_are_scored_as_eval_scores_them(hotcold, prepared, checkpoint, texts):
+    common = (
+        prepared("opt").bundle,
+        "--data",
+        texts[1],
+        "--reference",
+        checkpoint("opt"),
+        "--json",
+    )
+    report = hotcold("bench", *common, "--scored", 700, "--rounds", 1, "-n", 2).json
+    wanted = hotcold("eval", *common, "--tokens", 700).json
+    (sparse,), (dense,) = (result["quality"] for result in report["results"])
+    assert sparse["tokens"] == 700
+    assert sparse["kl"] == pytest.approx(wanted["total_kl"], abs=1e-5)
+    assert dense["kl"] == pytest.approx(wanted["quantization_kl"], abs=1e-5)
+    assert sparse["perplexity"] == pytest.approx(wanted["perplexity"])
+
+
+@needs_llama_cpp
+def test_llama_cpp_quantises_and_is_scored_on_the_same_text(hotcold, texts, tmp_path):
+    config = tiny.transformers.LlamaConfig(
+        **tiny.LLAMA | {"hidden_size": 64, "intermediate_size": 96}
+    )
+    tiny.transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "m")
+    tiny.make_tokenizer("llama").save_pretrained(tmp_path / "m")
+    hotcold("prepare", tmp_path / "m", "-o", tmp_path / "b", "--dense")
+    options = ("--data", texts[1], "--reference", tmp_path / "m", "--scored", 200, "--rounds", 1)
+    peers = ("--peer", "llama.cpp:F16", "--peer", "llama.cpp:q4_0")
+    *_, halves, nibbles = hotcold("bench", tmp_path / "b", *options, *peers, "--json").json[
+        "results"
+    ]
+    assert 10 * halves["quality"][0]["kl"] < nibbles["quality"][0]["kl"] < 0.01
+    hotcold("bench", tmp_path / "b", *options, "--peer", "llama.cpp:Q9").assert_refused("Q4_K_M")
+
+
 def test_each_measure_takes_the_median_of_its_best_setting():
     rounds = [{"a": Timing(1, s), "b": Timing(2, 0.2)} for s in (0.1, 0.5, 0.25)]
     result = run._summarize("peer", rounds, Workload([], [0] * 8, [0]), {})
@@ -68,7 +105,7 @@ def test_each_measure_takes_the_median_of_its_best_setting():
 @pytest.mark.parametrize("weights", ["f16", "q8_0", "q4_0"])
 def test_a_peer_gets_the_same_weights(tmp_path, weights):
     bundle = synthetic_bundle(tmp_path, "tiny", weights, 1)
-    write_gguf(bundle, tmp_path / "file", powerinfer=True)
+    write_gguf(bundle.architecture, bundle.weights, tmp_path / "file", powerinfer=True)
     content = (tmp_path / "file").read_bytes()
     assert content.startswith(b"PWRI")
     (tmp_path / "plain").write_bytes(b"GGUF" + content[4:])
@@ -95,7 +132,7 @@ def test_llama_cpp_computes_the_same_model(tmp_path):
     bundle = Bundle(synthetic_bundle(tmp_path, "tiny", "f16", None).folder)
     # llama.cpp always applies SiLU, which costs the same as ReLU.
     bundle.architecture = msgspec.structs.replace(bundle.architecture, activation="silu")
-    write_gguf(bundle, tmp_path / "file", powerinfer=False)
+    write_gguf(bundle.architecture, bundle.weights, tmp_path / "file")
     work = random_workload(1024, Lengths(depth=5, prompt=20, decoded=3))
     peer, model = LlamaCpp(Job(bundle.folder, work, 2, tmp_path / "file")), load_model(bundle, 64)
     peer.run(), peer.run()
@@ -137,6 +174,8 @@ def test_powerinfers_own_timings_are_read(tmp_path):
         (("--synthetic", "9000b"), "not a synthetic shape"),
         (("--synthetic", "7b", "--peer", "vllm"), "not a peer"),
         (("--synthetic", "7b", "--peer", "powerinfer"), "--powerinfer PATH"),
+        (("--synthetic", "7b", "--peer", "llama.cpp:Q4_0"), "--reference"),
+        (("--synthetic", "7b", "--reference", "some/model"), "--data"),
         (("--synthetic", "7b", "--depth", 9000), "context"),
         (
             ("--synthetic", "7b", "--layers", 256, "--weights", "f16", "--peer", "transformers"),

@@ -22,7 +22,7 @@ from hotcold.runtime.weights import (
     Predictor,
 )
 
-FORMATS = ["f16", "q8_0", "q4_0"]
+FORMATS = ["f16", "q8_0", "q4_0", "q3"]
 SIZES = [(1, 1), (7, 3), (32, 64), (96, 37), (257, 130), (576, 301), (768, 1030)]
 CONTEXT = 300
 OTHER_ACTIVATIONS = [

@@ -10,10 +10,14 @@ import torch
 from hotcold import pipeline
 from hotcold.data import traces
 from hotcold.pipeline import bundling, tracing, training
+from hotcold.pipeline.encoding import Encoder
 from hotcold.pipeline.samples import encode_document, passages, windows
+from hotcold.pipeline.scoring import scored_logits
 from hotcold.pipeline.staging import claim
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.engine import load_model
+from hotcold.runtime.model import run_sparse
 from hotcold.runtime.reference import project
 from safetensors.numpy import load_file
 
@@ -42,7 +46,7 @@ def test_the_trace_holds_what_transformers_computes(prepared):
 def test_inputs_beyond_float16_survive_the_trace(tmp_path):
     residuals = np.array([[3e6, 1, -2e5], [1e-3, 2e-3, 0]], np.float32)
     traces.write_shard(traces.shard_path(tmp_path, 0, 0), np.zeros(2), np.ones(2), residuals, None)
-    np.testing.assert_allclose(traces.read_residuals(tmp_path, 0, 1, 10), residuals, rtol=1e-3)
+    np.testing.assert_allclose(traces.read_residuals(tmp_path, 0, 0), residuals, rtol=1e-3)
 
 
 def test_t5_is_traced_on_its_own_outputs_to_prefixed_inputs(prepared):
@@ -104,13 +108,24 @@ def test_eval_matches_masking_the_neurons_in_transformers(prepared, texts):
 
     counts = np.zeros(4)  # firing, computed, bytes read, dense bytes
 
+    # The runtime's own selections: a score near zero can fall either way in another program.
+    selections, runtime = ([], []), load_model(bundle, 256)
+
+    def run_and_note(index, ffn):
+        run_sparse(index, ffn)
+        selections[index].append(ffn.activity().selected)
+
+    list(scored_logits(runtime, runtime.new_state(), sample, run_and_note))
+
     def masker(index):
         predictor = bundle.weights.decoder[index].ffn.predictor
         order = load_file(bundle.folder / f"decoder.{index}.safetensors")["ffn.0.original_index"]
 
         def mask(_, inputs, gates):
             features = np.maximum(project(predictor.features, inputs[0].numpy()[128:]), 0)
-            selected = torch.tensor(project(predictor.scores, features) > 0)[:, np.argsort(order)]
+            chosen = np.stack(selections[index])
+            assert (chosen == (project(predictor.scores, features) > 0)).mean() > 0.998
+            selected = torch.tensor(chosen)[:, np.argsort(order)]
             firing, row = gates[128:] > 0, 96 * 2
             computed = (firing & selected).sum()
             read = row * (selected.sum() + computed) + 128 * predictor.bytes
@@ -173,7 +188,7 @@ class Interrupted(BaseException):
 
 @pytest.mark.parametrize(
     ("module", "function", "calls"),
-    [(tracing, "_trace_shard", 2), (training, "find_options", 2), (bundling, "encode_part", 3)],
+    [(tracing, "_trace_shard", 2), (training, "find_options", 2), (Encoder, "encode_part", 3)],
 )
 def test_an_interrupted_stage_resumes(
     prepared, checkpoint, texts, tmp_path, monkeypatch, module, function, calls

@@ -1,16 +1,22 @@
 """What the benchmark needs of an engine, and hotcold's own."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+
+from ...data.traces import Sample
 from ...runtime.bundle import Bundle
 from ...runtime.cpu.target import KERNELS
 from ...runtime.devices import Devices, load
+from ...runtime.engine import load_model
 from ...runtime.model import run_dense, run_sparse
 from ...runtime.sampling import Sampler
+from ..evaluation import scoring_context
+from ..scoring import scored_together
 from .profile import profile
 from .workload import SAMPLING, Workload
 
@@ -56,7 +62,7 @@ class Hotcold:
     run_ffn = staticmethod(run_sparse)
 
     def __init__(self, job: Job) -> None:
-        self.bundle, self.workload = Bundle(job.bundle), job.workload
+        self.bundle, self.workload, self.threads = Bundle(job.bundle), job.workload, job.threads
         self.loaded = load(self.bundle, job.workload.context, job.threads, job.devices)
         self.model, placement = self.loaded.model, self.loaded.placement
         self.vram_bytes = placement.vram_budgets if placement else None
@@ -77,6 +83,10 @@ class Hotcold:
 
     def run(self) -> dict[str, Timing]:
         return {KERNELS: time_round(self.prefill, self.step, self.workload.decoded)}
+
+    def score(self, samples: list[Sample]) -> Iterator[tuple[int, int, np.ndarray]]:
+        model = load_model(self.bundle, scoring_context(self.bundle), self.threads)
+        return scored_together(model, samples, dense=self.run_ffn is run_dense)
 
     def facts(self) -> dict[str, Any]:
         """After a round, whose prompt is still in the cache."""

@@ -1,4 +1,4 @@
-"""A Llama-shaped bundle's weights as a GGUF file, for llama.cpp or for PowerInfer."""
+"""A Llama-shaped model's weights as a GGUF file, for llama.cpp or for PowerInfer."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,12 +8,11 @@ import gguf
 import numpy as np
 
 from ...runtime.architecture import Architecture
-from ...runtime.bundle import Bundle
 from ...runtime.errors import HotcoldError
 from ...runtime.files import atomic
-from ...runtime.formats import Format, encode, plain_blocks, row_bytes
+from ...runtime.formats import Format, encode, plain_blocks, row_bytes, widened
 from ...runtime.progress import track
-from ...runtime.weights import LayerWeights, Matrix
+from ...runtime.weights import LayerWeights, Matrix, ModelWeights
 
 _TYPES = {
     "f16": gguf.GGMLQuantizationType.F16,
@@ -42,7 +41,7 @@ def _some_rows(matrix: Matrix, rows: np.ndarray) -> _Derived:
 
 def _transposed(matrix: Matrix) -> _Derived:
     """Its blocks then run the other way, so it is rounded a second time."""
-    format = matrix.format
+    format = widened(matrix.format)
     return _Derived(matrix.width, matrix.rows, format, lambda: encode(matrix.floats().T, format))
 
 
@@ -60,8 +59,7 @@ def _is_plain_llama(model: Architecture) -> bool:
     )
 
 
-def check_shape(bundle: Bundle, peer: str) -> None:
-    model = bundle.architecture
+def check_shape(model: Architecture, peer: str) -> None:
     widths = (model.hidden, model.neurons, model.heads * model.head_size)
     if not _is_plain_llama(model) or any(width % 32 for width in widths):
         raise HotcoldError(
@@ -71,22 +69,24 @@ def check_shape(bundle: Bundle, peer: str) -> None:
         )
 
 
-def write_gguf(bundle: Bundle, path: Path, powerinfer: bool) -> None:
+def write_gguf(
+    model: Architecture, weights: ModelWeights, path: Path, powerinfer: bool = False
+) -> None:
     with atomic(path) as partial:
         writer = gguf.GGUFWriter(partial, "llama")
-        _describe(writer, bundle)
+        _describe(writer, model)
         # Two passes, since the header comes first and only one layer is held at a time.
-        for name, tensor in _tensors(bundle, powerinfer):
+        for name, tensor in _tensors(model, weights, powerinfer):
             if isinstance(tensor, np.ndarray):
                 writer.add_tensor_info(name, tensor.shape, tensor.dtype, tensor.nbytes)
             else:
-                rows, size = tensor.rows, row_bytes(tensor.width, tensor.format)
-                kind = _TYPES[tensor.format]
+                rows, size = tensor.rows, row_bytes(tensor.width, widened(tensor.format))
+                kind = _TYPES[widened(tensor.format)]
                 writer.add_tensor_info(name, (rows, size), np.dtype("uint8"), rows * size, kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for _, tensor in track(_tensors(bundle, powerinfer), "Writing the peer's file"):
+        for _, tensor in track(_tensors(model, weights, powerinfer), "Writing the peer's file"):
             if isinstance(tensor, np.ndarray):
                 writer.write_tensor_data(tensor)
             elif tensor.format == "f16":
@@ -99,8 +99,7 @@ def write_gguf(bundle: Bundle, path: Path, powerinfer: bool) -> None:
                 file.write(b"PWRI")
 
 
-def _describe(writer: gguf.GGUFWriter, bundle: Bundle) -> None:
-    model = bundle.architecture
+def _describe(writer: gguf.GGUFWriter, model: Architecture) -> None:
     writer.add_context_length(model.max_context)
     writer.add_embedding_length(model.hidden)
     writer.add_feed_forward_length(model.neurons)
@@ -120,20 +119,19 @@ def _describe(writer: gguf.GGUFWriter, bundle: Bundle) -> None:
     writer.add_token_types(kinds)
 
 
-def _tensors(bundle: Bundle, powerinfer: bool) -> Named:
-    weights = bundle.weights
+def _tensors(model: Architecture, weights: ModelWeights, powerinfer: bool) -> Named:
     yield "token_embd.weight", weights.embedding
     assert weights.decoder_norm
     yield "output_norm.weight", weights.decoder_norm.gain
-    if powerinfer or not bundle.architecture.tied_head:
+    if powerinfer or not model.tied_head:
         yield "output.weight", weights.head
     for index, layer in enumerate(weights.decoder):
-        for name, tensor in _layer_tensors(bundle, layer, powerinfer):
+        for name, tensor in _layer_tensors(model, layer, powerinfer):
             yield f"blk.{index}.{name}.weight", tensor
 
 
-def _layer_tensors(bundle: Bundle, layer: LayerWeights, powerinfer: bool) -> Named:
-    model, qkv, ffn = bundle.architecture, layer.attention.qkv.matrix, layer.ffn
+def _layer_tensors(model: Architecture, layer: LayerWeights, powerinfer: bool) -> Named:
+    qkv, ffn = layer.attention.qkv.matrix, layer.ffn
     ends = np.cumsum([model.heads, model.kv_heads]) * model.head_size
     for name, rows in zip("qkv", np.split(np.arange(qkv.rows), ends), strict=True):
         if name != "v":  # GGUF rotates neighbouring rows, not rows half a head apart

@@ -2,10 +2,13 @@
 
 import ctypes
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import llama_cpp as llama
+import numpy as np
 
+from ...data.traces import Sample
 from ...runtime.bundle import Bundle
 from ...runtime.cpu.target import FEATURES, X86
 from ...runtime.errors import HotcoldError
@@ -27,6 +30,10 @@ _X86_FEATURES = {
 }
 _ARM_FEATURES = {"neon": "NEON", "dotprod": "DOTPROD"}
 _silence = llama.llama_log_callback(lambda *_: None)
+
+
+def silence_log() -> None:
+    llama.llama_log_set(_silence, ctypes.c_void_p(0))
 
 
 def checked_features() -> list[str]:
@@ -61,7 +68,7 @@ def _layers_that_fit(job: Job) -> int:
 class LlamaCpp:
     def __init__(self, job: Job) -> None:
         self.workload = job.workload
-        llama.llama_log_set(_silence, ctypes.c_void_p(0))
+        silence_log()
         llama.llama_backend_init()
         options = llama.llama_model_default_params()
         options.n_gpu_layers = _layers_that_fit(job)
@@ -89,9 +96,12 @@ class LlamaCpp:
             self.decode(context, job.workload.earlier)
         return context
 
-    def decode(self, context: Any, tokens: list[int]) -> None:
+    def decode(self, context: Any, tokens: list[int], outputs: list[bool] | None = None) -> None:
         array = (llama.llama_token * len(tokens))(*tokens)
-        if status := llama.llama_decode(context, llama.llama_batch_get_one(array, len(tokens))):
+        batch = llama.llama_batch_get_one(array, len(tokens))
+        if outputs:
+            batch.logits = (ctypes.c_int8 * len(tokens))(*outputs)
+        if status := llama.llama_decode(context, batch):
             raise HotcoldError(f"llama.cpp failed with status {status}. Try a shorter context.")
 
     def run(self) -> dict[str, Timing]:
@@ -106,5 +116,21 @@ class LlamaCpp:
         llama.llama_memory_seq_rm(llama.llama_get_memory(context), 0, len(work.earlier), -1)
         return time_round(lambda: advance(work.prompt), lambda t: advance([t]), work.decoded)
 
+    def score(self, samples: list[Sample]) -> Iterator[tuple[int, int, np.ndarray]]:
+        """A window goes through in one batch, as in llama.cpp's own perplexity tool."""
+        context = self.contexts["flash attention off"]
+        vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.model))
+        for index, sample in enumerate(samples):
+            llama.llama_memory_clear(llama.llama_get_memory(context), True)
+            count, positions = len(sample.inputs), range(sample.prompt, len(sample.inputs))
+            self.decode(context, sample.inputs, [place in positions for place in range(count)])
+            for row, position in enumerate(positions):
+                logits = llama.llama_get_logits_ith(context, position)
+                yield index, row, np.ctypeslib.as_array(logits, (vocabulary,))
+
     def facts(self) -> dict[str, Any]:
-        return {"version": f"llama-cpp-python {llama.__version__}", "features": checked_features()}
+        return {
+            "version": f"llama-cpp-python {llama.__version__}",
+            "features": checked_features(),
+            "weight_bytes": llama.llama_model_size(self.model),
+        }

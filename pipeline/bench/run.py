@@ -10,27 +10,34 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
+from ...data.sources import checked_sources
 from ...runtime.architecture import Architecture
 from ...runtime.bundle import Bundle
 from ...runtime.cpu.target import KERNELS, choose_threads
 from ...runtime.devices import Devices
 from ...runtime.errors import HotcoldError
 from ...runtime.files import cache_root
-from ...runtime.formats import Format
+from ...runtime.manifest import Weights
 from ...runtime.placement import kv_bytes, stored_bytes
 from ...runtime.planning import show_size
 from ...runtime.progress import notify, progress
-from ..solving import check_format
+from ..estimates import SCORED_TOKENS
+from ..solving import check_weights
 from .bandwidth import BUFFER_BYTES, Bandwidth
 from .engine import Job, Timing
+from .quality import Exam, set_exams
 from .worker import ENGINES, Worker
 from .workload import Lengths, Workload, random_workload, text_workload
 
+if TYPE_CHECKING:
+    from ..checkpoint import Checkpoint
+
 OWN_ENGINES = ("hotcold", "hotcold-dense")
+_OWN_FORMAT = "llama.cpp:"  # as in llama.cpp:Q4_K_M
 _SETTLE_SECONDS = 0.2  # for the last engine's threads to stop spinning
 
 
@@ -40,7 +47,9 @@ def bench(
     synthetic: str | None = None,
     weights: str | None = None,
     layers: int | None = None,
-    data: str | None = None,
+    data: Sequence[str] = (),
+    reference: str | None = None,
+    scored: int = SCORED_TOKENS,
     peers: Sequence[str] = (),
     powerinfer: Path | None = None,
     lengths: Lengths,
@@ -52,31 +61,47 @@ def bench(
         raise HotcoldError("Give either a bundle or --synthetic 7b.")
     if (bundle and (weights or layers)) or (synthetic and data):
         raise HotcoldError("--weights and --layers go with --synthetic, and --data with a bundle.")
+    if reference and not data:
+        raise HotcoldError("--reference scores a bundle on text. Give a bundle, and --data.")
+    data = checked_sources(data)
     peers = list(dict.fromkeys([*peers, *["powerinfer"] * bool(powerinfer)]))
-    _check_peers(peers, powerinfer, synthetic, weights)
+    _check_peers(peers, powerinfer, synthetic, weights, reference)
     folder, threads = cache_root() / "bench", choose_threads(threads)
     if bundle:
         opened = Bundle(bundle)
         _check_size(opened.architecture, opened.manifest.weights, lengths, peers)
-        workload = text_workload(opened, data, lengths)
+        workload = text_workload(opened, data[0] if data else None, lengths)
     else:
         from .synthetic import shape_architecture, synthetic_bundle  # imports torch
 
-        shape, format = str(synthetic).lower(), check_format(weights) or "q4_0"
+        shape, format = str(synthetic).lower(), check_weights(weights) or "q4_0"
+        if format == "mixed":
+            raise HotcoldError("Mixed weights need calibration. Choose f16, q8_0 or q4_0.")
         _check_size(shape_architecture(shape, layers), format, lengths, peers)
         opened = synthetic_bundle(folder, shape, format, layers)
         workload = random_workload(opened.architecture.vocabulary, lengths)
 
-    if synthetic or "llama.cpp" in peers:
-        notify(f"Synthetic weights and peers' files are kept in {folder}.")
+    if synthetic or reference or "llama.cpp" in peers:
+        notify(f"Synthetic weights, peers' files and reference logits are kept in {folder}.")
+    checkpoint, exams = None, []
+    if reference:
+        from ..float_reference import open_reference  # imports torch
+
+        checkpoint = open_reference(reference, opened.manifest)
+        exams = set_exams(folder, opened, checkpoint, data, scored)
     binary = powerinfer and powerinfer.resolve()
     jobs = {
         name: Job(
-            opened.folder, workload, threads, _peer_file(folder, opened, name), binary, devices
+            opened.folder,
+            workload,
+            threads,
+            _peer_file(folder, opened, checkpoint, name),
+            binary,
+            devices,
         )
         for name in [*OWN_ENGINES, *peers]
     }
-    results, bandwidth = _take_turns(jobs, workload, rounds, threads)
+    results, bandwidth = _take_turns(jobs, workload, exams, rounds, threads)
     model = opened.architecture
     caches = model.layers * (1 + model.has_encoder)
     return {
@@ -98,8 +123,18 @@ def bench(
 
 
 def _check_peers(
-    peers: list[str], powerinfer: Path | None, synthetic: str | None, weights: str | None
+    peers: list[str],
+    powerinfer: Path | None,
+    synthetic: str | None,
+    weights: str | None,
+    reference: str | None,
 ) -> None:
+    formats = [peer.removeprefix(_OWN_FORMAT) for peer in peers if peer.startswith(_OWN_FORMAT)]
+    peers = ["llama.cpp" if peer.startswith(_OWN_FORMAT) else peer for peer in peers]
+    if formats and not reference:
+        raise HotcoldError(
+            "llama.cpp makes its own formats from the float model. Give --reference."
+        )
     known = [name for name in ENGINES if name not in OWN_ENGINES]
     if unknown := [name for name in peers if name not in known]:
         raise HotcoldError(f"{unknown[0]!r} is not a peer. Choose from {', '.join(known)}.")
@@ -113,17 +148,21 @@ def _check_peers(
         from .llama_cpp_peer import checked_features
 
         checked_features()
+    for format in formats:
+        from .llama_cpp_formats import check_format
+
+        check_format(format)
     if "powerinfer" in peers:
         if powerinfer is None or not shutil.which(powerinfer.resolve()):
             raise HotcoldError("Build PowerInfer, and point to its `main` with --powerinfer PATH.")
-        if not synthetic or check_format(weights) == "q8_0":
+        if not synthetic or check_weights(weights) == "q8_0":
             raise HotcoldError(
                 "PowerInfer runs neither trained hotcold predictors nor q8_0. "
                 "Compare it with --synthetic, at q4_0 or f16."
             )
 
 
-def _check_size(model: Architecture, weights: Format, lengths: Lengths, peers: list[str]) -> None:
+def _check_size(model: Architecture, weights: Weights, lengths: Lengths, peers: list[str]) -> None:
     """An engine whose weights are paged out would be measuring the disk."""
     if lengths.total > model.max_context:
         raise HotcoldError(
@@ -141,20 +180,28 @@ def _check_size(model: Architecture, weights: Format, lengths: Lengths, peers: l
         )
 
 
-def _peer_file(folder: Path, bundle: Bundle, engine: str) -> Path | None:
-    if engine not in ("llama.cpp", "powerinfer"):
+def _peer_file(
+    folder: Path, bundle: Bundle, reference: "Checkpoint | None", engine: str
+) -> Path | None:
+    name, _, format = engine.partition(":")
+    if name not in ("llama.cpp", "powerinfer"):
         return None
     from .gguf_files import check_shape, write_gguf
 
-    check_shape(bundle, engine)
-    path = folder / f"{bundle.manifest.fingerprint}.{engine}.gguf"
+    if format and reference:
+        from .llama_cpp_formats import quantized_file
+
+        check_shape(reference.architecture, name)
+        return quantized_file(folder, reference, format)
+    check_shape(bundle.architecture, name)
+    path = folder / f"{bundle.manifest.fingerprint}.{name}.gguf"
     if not path.is_file():
-        write_gguf(bundle, path, powerinfer=engine == "powerinfer")
+        write_gguf(bundle.architecture, bundle.weights, path, powerinfer=name == "powerinfer")
     return path
 
 
 def _take_turns(
-    jobs: dict[str, Job], workload: Workload, rounds: int, threads: int
+    jobs: dict[str, Job], workload: Workload, exams: list[Exam], rounds: int, threads: int
 ) -> tuple[list[dict[str, Any]], float]:
     bandwidth, rates, results = Bandwidth(threads), list[float](), []
     vram: tuple[int, ...] | None = None
@@ -178,8 +225,20 @@ def _take_turns(
                         advance(1)
                     time.sleep(_SETTLE_SECONDS)
                     rates.append(bandwidth.measure())
-                results += [_summarize(w.name, t, workload, w.facts()) for w, t in timings.items()]
+                for worker, own in timings.items():
+                    facts = worker.facts() | {"quality": _quality(worker, exams)}
+                    results.append(_summarize(worker.name, own, workload, facts))
     return results, median(rates)
+
+
+def _quality(worker: Worker, exams: list[Exam]) -> list[dict[str, Any]]:
+    found = []
+    for exam in exams:
+        notify(f"Scoring {worker.name} on {exam.source}.")
+        if marked := worker.score(exam):
+            measures = ("tokens", "kl", "top1_agreement", "perplexity", "reference_perplexity")
+            found.append({"data": exam.source} | {key: getattr(marked, key) for key in measures})
+    return found
 
 
 def _summarize(

@@ -20,6 +20,7 @@ from ...runtime.manifest import (
     Manifest,
     Selector,
     TextSettings,
+    Weights,
     matrix_format,
     part_file,
 )
@@ -27,6 +28,7 @@ from ...runtime.planning import Budget, place
 from ...runtime.progress import track
 from ...runtime.tensor_files import write_tensors
 from ..encoding import list_files
+from ..estimates import selection_frequencies
 from ..families import describe
 from ..staging import claim, fingerprint, staged
 
@@ -53,14 +55,6 @@ def _shape(hidden: int, neurons: int, layers: int, heads: int, vocabulary: int) 
 SHAPES = {"7b": _shape(4096, 14336, 32, 32, 32000), "tiny": _shape(512, 2048, 2, 8, 1024)}
 
 
-def selection_frequencies(neurons: int) -> np.ndarray:
-    """Proportional to (rank + 300)^-0.8, capped at 0.98, with a mean of SELECTED."""
-    law = (np.arange(neurons) + 300.0) ** -0.8
-    for _ in range(50):
-        law *= SELECTED / np.minimum(law, 0.98).mean()
-    return np.minimum(law, 0.98).astype(np.float32)
-
-
 def _config(shape: str, layers: int | None) -> dict[str, Any]:
     if shape not in SHAPES:
         raise HotcoldError(f"{shape!r} is not a synthetic shape. Choose from {', '.join(SHAPES)}.")
@@ -71,7 +65,7 @@ def shape_architecture(shape: str, layers: int | None) -> Architecture:
     return describe(_config(shape, layers)).architecture
 
 
-def synthetic_bundle(root: Path, shape: str, weights: Format, layers: int | None) -> Bundle:
+def synthetic_bundle(root: Path, shape: str, weights: Weights, layers: int | None) -> Bundle:
     config, model = _config(shape, layers), shape_architecture(shape, layers)
     selector, wanted = (
         Selector(kind="predicted", width=model.hidden // 4),
@@ -109,9 +103,9 @@ def synthetic_bundle(root: Path, shape: str, weights: Format, layers: int | None
 class _RandomWeights:
     """Matrices take their rows from a few encoded pools, which is far quicker than encoding."""
 
-    def __init__(self, model: Architecture, selector: Selector, weights: Format) -> None:
+    def __init__(self, model: Architecture, selector: Selector, weights: Weights) -> None:
         self.model, self.selector, self.weights = model, selector, weights
-        self.frequencies = selection_frequencies(model.neurons)
+        self.frequencies = selection_frequencies(model.neurons, SELECTED)
         self.pools: dict[tuple[str, Format], np.ndarray] = {}
 
     def part(self, part: str, seed: int) -> dict[str, np.ndarray]:

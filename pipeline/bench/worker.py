@@ -15,7 +15,9 @@ from typing import Any
 import psutil
 
 from ...runtime.errors import HotcoldError
+from ..scoring import Comparison
 from .engine import BenchEngine, Job
+from .quality import Exam
 
 ENGINES = {
     "hotcold": "engine.Hotcold",
@@ -32,7 +34,7 @@ def _start(name: str, job: Job) -> tuple[int, ...] | None:
     global _engine
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C is reported once, by the parent
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    module, kind = ENGINES[name].split(".")
+    module, kind = ENGINES[name.partition(":")[0]].split(".")
     _engine = getattr(import_module(f".{module}", __package__), kind)(job)
     return getattr(_engine, "vram_bytes", None)
 
@@ -46,6 +48,11 @@ def _end_with_parent() -> None:
 
 def _run() -> Any:
     return _engine.run()
+
+
+def _score(exam: Exam) -> Comparison | None:
+    score = getattr(_engine, "score", None)  # the others' weights are not the model's
+    return exam.mark(score(exam.samples)) if score else None
 
 
 def _facts() -> dict[str, Any]:
@@ -80,6 +87,9 @@ class Worker:
 
     def run(self) -> Any:
         return self._call(_run)
+
+    def score(self, exam: Exam) -> Comparison | None:
+        return self._call(_score, exam)
 
     def facts(self) -> dict[str, Any]:
         return self._call(_facts)

@@ -14,7 +14,11 @@ from ...runtime.formats import BLOCK, LEVELS, Format, check_range, from_levels, 
 DAMPING = 0.05  # the moment is only a sample, so correlations are not fully trusted
 _ROWS_AT_ONCE, _BLOCKS_AT_ONCE = 4096, 4
 # A block's largest weight is tried at these multiples of the lowest level.
-_STRETCHES = {"q4_0": (0.88, 0.94, 1, 1.06, 1.12, 1.18), "q3": (0.9, 1, 1.1, 1.2, 1.3, 1.45)}
+_STRETCHES = {
+    "q8_0": (1.0,),
+    "q4_0": (0.88, 0.94, 1, 1.06, 1.12, 1.18),
+    "q3": (0.9, 1, 1.1, 1.2, 1.3, 1.45),
+}
 # The squared error of a weight, over the square of its block's largest
 _NOISE = {"q8_0": 5.2e-6, "q4_0": 1.2e-3, "q3": 4.8e-3}
 
@@ -37,9 +41,11 @@ class Rounder:
         self.costs = root.diagonal().square().float()  # once later weights have done their best
 
     def encode(self, weights: Tensor, format: Format) -> np.ndarray:
-        check_range(float(weights.abs().max()), format)
+        check_range(largest(weights), format)
         chunks = weights.split(_ROWS_AT_ONCE)
-        return np.concatenate([self._encode(chunk, format) for chunk in chunks])
+        return np.concatenate(
+            [self._encode(chunk.to(self.pull.device), format) for chunk in chunks]
+        )
 
     def expected_cost(self, weights: Tensor, row_shares: Tensor, format: Format) -> float:
         """What `encode` is estimated to cost, if each row counts by its share."""
@@ -69,6 +75,10 @@ class Rounder:
         restored = levels.to(torch.int8)[self.order.argsort()].T.reshape(len(weights), -1, BLOCK)
         steps = scales[self.blocks.argsort()].T
         return from_levels(restored.cpu().numpy(), steps.cpu().numpy(), format)
+
+
+def largest(weights: Tensor) -> float:
+    return float(torch.stack(weights.aminmax()).abs().max())
 
 
 def _blocks(weights: Tensor) -> Tensor:

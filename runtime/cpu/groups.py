@@ -9,7 +9,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cached_property
 
-from ..formats import (BLOCK, BLOCK_BYTES, GROUP, GROUP_BLOCKS, LOW_BITS, Q3_SCALE_BIAS, Format, widened)
+from ..formats import (
+    BLOCK,
+    BLOCK_BYTES,
+    GROUP,
+    GROUP_BLOCKS,
+    LOW_BITS,
+    Q3_SCALE_BIAS,
+    Format,
+    widened,
+)
 from .simd import (
     F32,
     I8,

@@ -13,10 +13,10 @@ from .groups import (
     VECTOR_BYTES,
     WORDS,
     QuantizedGroup,
+    add_nibbles,
     groups_in,
     half_block,
     lane_order,
-    add_nibbles,
 )
 from .simd import F32, I32, I64, Code, Value, Variable, horizontal_sums, to_halves, vector
 from .target import AVX512, LANES

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..formats import BLOCK_BYTES, Format, blocks_in
+from ..formats import BLOCK_BYTES, Format, blocks_in, widened
 from ..weights import Matrix
 from . import driver
 from .memory import ALIGNMENT
@@ -81,7 +81,7 @@ class Gpu:
 
         def upload() -> DeviceMatrix:
             blocks, quantized = blocks_in(matrix.width), matrix.format != "f16"
-            size = blocks * (BLOCK_BYTES[matrix.format] - 2 * quantized)
+            size = blocks * (BLOCK_BYTES[widened(matrix.format)] - 2 * quantized)
             payload: Any = self.allocate(rows * size, np.uint8)
             scales = self.allocate(rows * blocks * quantized, np.uint16)
             step = staging.nbytes // matrix.row_bytes
@@ -89,7 +89,7 @@ class Gpu:
                 run = slice(first, min(first + step, rows))
                 rest = None if scales is None else scales[first * blocks :]
                 self.repack(matrix, run, staging, payload[first * size :], rest)
-            return DeviceMatrix(payload, scales, matrix.format, matrix.width)
+            return DeviceMatrix(payload, scales, widened(matrix.format), matrix.width)
 
         return self._once(matrix.data[:rows], upload)
 
@@ -103,7 +103,7 @@ class Gpu:
     ) -> None:
         # The source is the bundle's own read-only mapping, so nothing need wait for this copy.
         stored, blocks = matrix.data[rows], blocks_in(matrix.width)
-        staging[: stored.nbytes // 2].set(stored.ravel().view(np.uint16), stream=self.stream)
+        staging.view(np.uint8)[: stored.nbytes].set(stored.ravel(), stream=self.stream)
         grid, format = -(-len(stored) * blocks // THREADS), FORMATS.index(matrix.format)
         self.bind("repack", (grid,), staging, format, len(stored), blocks, payload, scales)()
 

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 WARPS, THREADS, TILE, WIDEST_HEAD, CAUSAL = 8, 256, 64, 256, -1
-FORMATS = ("f16", "q8_0", "q4_0")
+FORMATS = ("f16", "q8_0", "q4_0", "q3")
 ACTIVATIONS = ("relu", "fatrelu", "drelu", "relu2", "silu", "gelu", "gelu_tanh")
 PREPARATIONS = ("plain", "rectified", "rms", "layer")
 SET, ADD, ACTIVATE, MULTIPLY = range(4)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..architecture import Architecture
 from ..backend import rotary_table
-from ..formats import BLOCK, blocks_in, row_bytes
+from ..formats import BLOCK, blocks_in, row_bytes, widened
 from ..weights import Linear, Norm
 from .gpu import DeviceArray, DeviceMatrix, Gpu, Launch
 from .memory import packet_floats, scratch_buffers
@@ -164,11 +164,11 @@ class Workspace:
     def streamed_rows(self, linear: Linear) -> int:
         """How many rows `stream` takes at once."""
         return self.buffers["staging"].nbytes // row_bytes(
-            linear.matrix.width, linear.matrix.format
+            linear.matrix.width, widened(linear.matrix.format)
         )
 
     def stream(self, linear: Linear, rows: slice) -> DeviceMatrix:
         """Rows that live in RAM, valid until the next call."""
         payload, scales = self.buffers["streamed_payload"], self.buffers["streamed_scales"]
         self.gpu.repack(linear.matrix, rows, self.buffers["staging"], payload, scales)
-        return DeviceMatrix(payload, scales, linear.matrix.format, linear.matrix.width)
+        return DeviceMatrix(payload, scales, widened(linear.matrix.format), linear.matrix.width)

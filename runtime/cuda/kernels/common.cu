@@ -11,7 +11,7 @@ constexpr int WARP = 32, WARPS = 8, THREADS = WARP * WARPS, BLOCK = 32;
 constexpr int IN_FLIGHT = 4;  // rows that a warp loads before it uses any, to hide the latency
 constexpr u32 ALL_LANES = 0xffffffffu;
 
-enum Format { F16, Q8_0, Q4_0 };
+enum Format { F16, Q8_0, Q4_0, Q3 };  // `repack` widens Q3 to Q4_0
 enum Activation { RELU, FATRELU, DRELU, RELU2, SILU, GELU, GELU_TANH };
 enum Preparation { PLAIN, RECTIFIED, RMS_NORM, LAYER_NORM };
 
@@ -147,6 +147,19 @@ INLINE Input read_input(const float* values, int width, int preparation, const f
     return input;
 }
 
+// One block of a group of `lanes`. Its fourth word is the lowest bits of the others' nibbles.
+INLINE u16 widen_q3(const u8* group, int lanes, int place, u8* target) {
+    for (int i = 0; i < 4; i++) {
+        target[12 + i] = 0;
+        for (int word = 0; word < 3; word++) {
+            u8 byte = group[lanes + 4 * (word * lanes + place) + i];
+            target[4 * word + i] = byte & 0xee;
+            target[12 + i] |= (byte & 0x11) << (word + 1);
+        }
+    }
+    return (group[place] & 0x80) << 8 | (((group[place] & 0x7f) << 7) + 0x0800);
+}
+
 // From the bundle's layout (docs/formats.md) to the GPU's. A thread moves one block.
 KERNEL void repack(const u16* stored, int format, int rows, int blocks, u8* payload, u16* scales) {
     int index = blockIdx.x * THREADS + threadIdx.x;
@@ -158,6 +171,11 @@ KERNEL void repack(const u16* stored, int format, int rows, int blocks, u8* payl
         return;
     }
     int block = index % blocks, place = block % 8, lanes = min(8, blocks - block + place);
+    if (format == Q3) {
+        const u8* bytes = (const u8*)stored + 13 * (index - place);
+        scales[index] = widen_q3(bytes, lanes, place, (u8*)target);
+        return;
+    }
     const u16* group = stored + (index - place) * (halves + 1);
     scales[index] = group[place];
     for (int i = 0; i < halves; i++) target[i] = group[lanes + 2 * (i / 2 * lanes + place) + i % 2];

@@ -1,0 +1,61 @@
+"""Each engine's KL divergence from the float checkpoint, on the same windows of text."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...data.traces import Sample
+from ...runtime.bundle import Bundle
+from ...runtime.engine import load_model
+from ...runtime.files import atomic
+from ...runtime.progress import progress
+from ..evaluation import scoring_context, scoring_samples
+from ..scoring import Comparison
+from ..staging import fingerprint
+
+if TYPE_CHECKING:
+    from ..checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Exam:
+    """One source's samples, and a file of the float model's logits for their scored positions."""
+
+    source: str
+    samples: list[Sample]
+    path: Path
+
+    def mark(self, logits: Iterable[tuple[int, int, np.ndarray]]) -> Comparison:
+        """Takes (sample, scored position, logits) in any order."""
+        wanted, comparison = np.load(self.path, "r"), Comparison()
+        starts = np.cumsum([0, *(sample.scored for sample in self.samples)])
+        for sample, row, found in logits:
+            target = self.samples[sample].targets[row]
+            comparison.add(wanted[starts[sample] + row].astype(np.float32), found, target)
+        return comparison
+
+
+def set_exams(
+    folder: Path, bundle: Bundle, checkpoint: "Checkpoint", sources: Sequence[str], tokens: int
+) -> list[Exam]:
+    from ..float_reference import float_logits  # imports torch
+
+    model, exams = load_model(bundle, scoring_context(bundle)), []
+    for source in sources:
+        samples = scoring_samples(bundle, model, [source], tokens)
+        path = folder / f"{fingerprint(checkpoint.identity, samples)}.logits.npy"
+        if not path.is_file():
+            shape = sum(sample.scored for sample in samples), bundle.architecture.vocabulary
+            with atomic(path) as partial, progress("Running the float model", shape[0]) as advance:
+                stored, filled = np.lib.format.open_memmap(partial, "w+", np.float16, shape), 0
+                for logits in float_logits(checkpoint, samples):
+                    # From the top, where float16 is finest.
+                    lowered = logits - logits.max(1, keepdims=True)
+                    stored[filled : (filled := filled + len(logits))] = lowered.clip(-1000)
+                    advance(len(logits))
+                del stored
+        exams.append(Exam(source, samples, path))
+    return exams

@@ -1,0 +1,117 @@
+"""The disk space and the work that preparing a model takes, from its architecture alone."""
+
+import shutil
+from collections import Counter
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..runtime.architecture import Architecture
+from ..runtime.errors import HotcoldError
+from ..runtime.manifest import HEAD, Weights, as_stored
+from ..runtime.placement import stored_bytes
+from ..runtime.planning import show_size
+
+FEWEST_TOKENS, CPU_TOKENS, GPU_TOKENS = 64, 16_000, 64_000
+SCORED_TOKENS = 4096  # positions behind a quality figure
+SENSITIVITY_TOKENS = 8192
+_TUNING_PASSES = 5  # typically
+_SPARE = 1.05
+
+
+def check_tokens(tokens: int | None) -> int | None:
+    if tokens is not None and tokens < FEWEST_TOKENS:
+        raise HotcoldError(
+            f"{tokens} tokens are too few to trace. Ask for {FEWEST_TOKENS} or more."
+        )
+    return tokens
+
+
+def selection_frequencies(neurons: int, mean: float) -> np.ndarray:
+    """As in a sparse 7B: proportional to (rank + 300)^-0.8, and capped at 0.98."""
+    law = (np.arange(neurons) + 300.0) ** -0.8
+    for _ in range(50):
+        law *= mean / np.minimum(law, 0.98).mean()
+    return np.minimum(law, 0.98).astype(np.float32)
+
+
+def default_max_kl(model: Architecture) -> float:
+    return 0.01 if model.exact_zeros else 0.05
+
+
+def is_calibrated(weights: Weights) -> bool:
+    """Whether its rounding is. At eight bits there is nothing to gain."""
+    return weights in ("q4_0", "mixed")
+
+
+def checkpoint_bytes(model: Architecture, config: dict[str, Any]) -> int:
+    stated = config.get("dtype") or config.get("torch_dtype") or "float32"
+    return model.parameters * (2 if "16" in str(stated) else 4)
+
+
+def trace_bytes(model: Architecture, tokens: int) -> int:
+    active = 2 * model.neurons // 3 if model.exact_zeros else 0  # if a third of them fire
+    return model.layers * tokens * (2 * model.hidden + active)
+
+
+def predictor_bytes(model: Architecture) -> int:
+    """As floats: each layer's three widths, and a copy of the widest."""
+    return 4 * model.layers * _predictor_weights(model) * 11 // 4
+
+
+def sensitivity_bytes(model: Architecture, tokens: int) -> int:
+    """At its peak: the layers' inputs give way to their moments."""
+    moments = 2 * (3 * model.hidden**2 + (model.heads * model.head_size) ** 2)
+    return (model.layers + 2) * max(moments, 4 * min(tokens, SENSITIVITY_TOKENS) * model.hidden)
+
+
+def work_bytes(model: Architecture, tokens: int, weights: Weights) -> int:
+    size = trace_bytes(model, tokens) + predictor_bytes(model)
+    if is_calibrated(weights):  # whose rounded matrices are kept, in two formats if mixed
+        rounded = model.parameters * (31 if weights == "mixed" else 18) // 32
+        size += sensitivity_bytes(model, tokens) + rounded
+    return size
+
+
+def bundle_bytes(model: Architecture, weights: Weights, dense: bool = False) -> int:
+    """At most."""
+    stored = as_stored(model, {f"shared/{HEAD}"} if weights == "mixed" else ())
+    size = sum(stored_bytes(part, stored.shapes(part), weights) for part in stored.parts)
+    return size + (0 if dense else model.layers * _predictor_weights(model))
+
+
+def multiplications(model: Architecture, tokens: int, weights: Weights) -> float:
+    """In float, over all the stages."""
+    shapes = model.shapes(model.decoder_parts[0]).values()
+    layer = sum(prod(shape) for shape in shapes if len(shape) == 2)
+    tuning, testing = (2 * min(SCORED_TOKENS, tokens // share) for share in (8, 3))
+    total: float = (tokens + _TUNING_PASSES * tuning + testing) * model.parameters
+    total += 6 * min(tokens, 8192) * model.layers * model.hidden * model.neurons  # ranking
+    if is_calibrated(weights):
+        total += 3.3 * min(tokens, SENSITIVITY_TOKENS) * model.layers * layer
+        total += 2 * model.hidden * model.parameters
+    if model.exact_zeros:  # six epochs, forwards and backwards, for each width
+        total += tokens * model.layers * (32 * _predictor_weights(model) + layer)
+    return total
+
+
+def _predictor_weights(model: Architecture) -> int:
+    return model.hidden // 4 * (model.hidden + model.neurons) if model.exact_zeros else 0
+
+
+def check_disk(needs: dict[Path, int]) -> None:
+    """Refuse unless each folder can grow to so many bytes, beside the others on its disk."""
+    growth, places = Counter[int](), dict[int, Path]()
+    for folder, size in needs.items():
+        existing = next(path for path in (folder, *folder.resolve().parents) if path.exists())
+        held = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+        growth[disk := existing.stat().st_dev] += max(0, int(_SPARE * size) - held)
+        places[disk] = existing
+    for disk, size in growth.items():
+        if size > (free := shutil.disk_usage(places[disk]).free):
+            raise HotcoldError(
+                f"This needs about {show_size(size)} on the disk of {places[disk]}, which has "
+                f"{show_size(free)} free. Make room, or choose folders on another disk."
+            )

@@ -1,0 +1,103 @@
+"""How much each matrix matters, from a backward pass with one layer in memory at a time.
+
+The loss is that of tokens drawn from the model's own predictions. Its squared gradients then
+measure how fast the KL divergence grows with an error (the Fisher information).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ...data.traces import Sample
+from ...runtime.architecture import SEGMENT
+from ..checkpoint import Tensors
+from ..forward import FloatModel
+
+GATE, UP, DOWN = (f"{SEGMENT}.{name}.weight" for name in ("gate", "up", "down"))
+_MATRICES = ("attention.qkv.weight", "attention.output.weight", GATE, UP, DOWN)
+_HEAD_ROWS = 128  # of logits at a time
+_HEAVIEST_TOKEN = 100  # times the median
+
+
+@dataclass
+class Sums:
+    """Over tokens. An error E in a matrix costs about sum(rows[r] * E[r]' moment E[r]) / 2."""
+
+    moments: Tensors = field(default_factory=dict)  # up shares the gate's
+    rows: Tensors = field(default_factory=dict)
+    ffn_outputs: float = 0  # |gradient|² times |residual|²
+
+    def add(self, name: str, along: Tensor, across: Tensor) -> None:
+        """A token's gradient for the matrix is the outer product of `across` and `along`."""
+        weights, sizes = across.square().sum(1), along.square().sum(1)
+        self.rows[name] = self.rows.get(name, 0) + sizes @ across.square()
+        # A first token can outweigh all the others together, and would leave them no say.
+        heaviest = _HEAVIEST_TOKEN * (weights * sizes).median()
+        weights = weights.minimum(heaviest / sizes.clamp(min=1e-30))
+        scaled, key = along * weights.sqrt()[:, None], moment_name(name)
+        if key not in self.moments:
+            self.moments[key] = along.new_zeros(along.shape[1], along.shape[1])
+        self.moments[key].addmm_(scaled.T, scaled)
+
+
+def moment_name(matrix: str) -> str:
+    return GATE if matrix == UP else matrix
+
+
+class _Products(TorchFunctionMode):
+    """Notes the input and the output of each product with one of a layer's matrices."""
+
+    def __init__(self, layer: Tensors) -> None:
+        super().__init__()
+        self.names = {id(layer[name]): name for name in _MATRICES if name in layer}
+        self.found: dict[str, tuple[Tensor, Tensor]] = {}
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **kwargs or {})
+        if len(args) > 1 and (name := self.names.get(id(args[1]))):
+            self.found[name] = args[0].detach(), result
+        return result
+
+
+def through_head(model: FloatModel, hidden: Tensor, sums: Sums, seed: int) -> Tensor:
+    """The gradient for the last layer's output."""
+    generator, gradients = torch.Generator(hidden.device).manual_seed(seed), []
+    for rows in hidden.split(_HEAD_ROWS):
+        with torch.enable_grad():
+            states = model.normalize_output(rows := rows.detach().requires_grad_())
+            logits = model.logits(states)
+        errors = logits.detach().softmax(-1)
+        drawn = torch.multinomial(errors, 1, generator=generator)
+        errors.scatter_add_(1, drawn, -torch.ones_like(errors[:, :1]))
+        sums.add("head.weight", states.detach() * model.architecture.logit_scale, errors)
+        gradients += torch.autograd.grad(logits, rows, errors)
+    return torch.cat(gradients)
+
+
+def through_layer(
+    model: FloatModel,
+    index: int,
+    layer: Tensors,
+    sample: Sample,
+    memory: Tensor | None,
+    hidden: Tensor,
+    gradient: Tensor,
+    sums: Sums,
+) -> Tensor:
+    """From the gradient for a layer's output, the one for its input `hidden`."""
+    hidden = hidden.detach().requires_grad_()
+    with torch.enable_grad(), _Products(layer) as products:
+        output = model.run_layer(index, layer, hidden, [sample], memory)
+    inputs, outputs = zip(*products.found.values(), strict=True)
+    result, *gradients = torch.autograd.grad(output, [hidden, *outputs], gradient)
+    for name, x, slope in zip(products.found, inputs, gradients, strict=True):
+        sums.add(name, *((slope, x) if name == DOWN else (x, slope)))  # down is transposed
+        if name == DOWN:  # position 0 always runs densely
+            sums.ffn_outputs += float(slope[1:].square().sum(1) @ hidden[1:].square().sum(1))
+    return result

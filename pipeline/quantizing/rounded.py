@@ -1,0 +1,65 @@
+"""A work folder's calibrated matrices. Each is rounded when first wanted, and then kept."""
+
+import shutil
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...runtime.architecture import SHARED
+from ...runtime.formats import Format, decode
+from ...runtime.manifest import HEAD, matrix_format
+from ...runtime.tensor_files import write_tensors
+from ..checkpoint import Tensors
+from ..forward import FloatModel, rough_products
+from ..work import Work, read_arrays
+from .sensitivity import read_rounder
+
+_ROWS_AT_ONCE = 512
+
+
+class Rounded:
+    def __init__(self, work: Work, device: torch.device) -> None:
+        self.work, self.device = work, device
+        self.folder = work.rounded_folder / work.traced().fingerprint
+        for stale in set(work.rounded_folder.glob("*/")) - {self.folder}:
+            shutil.rmtree(stale)
+
+    def encoded(self, part: str, name: str, matrix: Tensor, format: Format) -> np.ndarray | None:
+        """None for a matrix that is not calibrated. In the shared part, only the head is."""
+        # At eight bits only a head gains, since its inputs can have a few huge values.
+        if format == "f16" or (name != HEAD if part == SHARED else format == "q8_0"):
+            return None
+        path = self.folder / f"{part}.{name}.{format}.safetensors"
+        if not path.is_file():
+            if not (rounder := read_rounder(self.work, self.device, part, name)):
+                return None
+            with rough_products(self.work.architecture):
+                write_tensors(path, {name: rounder.encode(matrix, format)})
+        return read_arrays(path)[name]
+
+
+class MixedModel(FloatModel):
+    """The float pass, on the weights that a mixed bundle would have."""
+
+    def __init__(self, original: FloatModel, rounded: Rounded, narrowed: frozenset[str]) -> None:
+        super().__init__(original.checkpoint, original.device)
+        self.rounded, self.narrowed, self.shared = rounded, narrowed, original.shared
+        self.head = self._round(SHARED, HEAD, original.head.clone())
+
+    def load(self, part: str) -> Tensors:
+        tensors = super().load(part)
+        return {
+            n: self._round(part, n, t) if n.endswith(".weight") else t for n, t in tensors.items()
+        }
+
+    def _round(self, part: str, name: str, matrix: Tensor) -> Tensor:
+        """In place, unless it is transposed."""
+        format = matrix_format(part, name, "mixed", self.narrowed)
+        if (encoded := self.rounded.encoded(part, name, matrix, format)) is None:
+            return matrix
+        matrix = matrix.contiguous()
+        for first in range(0, len(matrix), _ROWS_AT_ONCE):
+            rows = slice(first, first + _ROWS_AT_ONCE)
+            matrix[rows] = torch.from_numpy(decode(encoded[rows], format, matrix.shape[1]))
+        return matrix

@@ -1,0 +1,148 @@
+"""The sensitivity stage, run when first needed: what rounding and skipping cost in each part."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...data import traces
+from ...data.traces import Sample
+from ...runtime.architecture import SHARED, Record
+from ...runtime.files import read_json, write_json
+from ...runtime.formats import LARGEST, Format
+from ...runtime.manifest import HEAD, matrix_format, part_file
+from ...runtime.progress import track
+from ...runtime.tensor_files import write_tensors
+from ..checkpoint import Tensors
+from ..estimates import SENSITIVITY_TOKENS, check_disk, sensitivity_bytes
+from ..forward import FloatModel, rough_products
+from ..samples import take
+from ..staging import staged
+from ..work import HEAD_MOMENT, STAGE, Stage, Work, read_arrays, read_stage
+from .gradients import DOWN, Sums, moment_name, through_head, through_layer
+from .rounding import Rounder, largest
+
+
+class Sensitivity(Record, frozen=True, kw_only=True):
+    """Estimates of KL divergence, for one part."""
+
+    version: int = 1
+    narrowing: dict[str, float]  # what each matrix adds in its narrower format
+    ffn: float = 0  # for each unit of the FFN's squared error, relative to the residual
+
+
+def measure(work: Work, model: FloatModel) -> None:
+    folder, wanted = work.sensitivity_folder, work.traced().fingerprint
+    if (done := read_stage(folder, Stage)) and done.fingerprint == wanted:
+        return
+    fit = iter(traces.read_samples(work.trace_folder, "fit"))
+    samples = take(fit, SENSITIVITY_TOKENS, lambda sample: len(sample.inputs))
+    check_disk({folder: sensitivity_bytes(work.architecture, work.traced().tokens)})
+    with staged(folder, wanted, STAGE) as partial, rough_products(work.architecture):
+        _Passes(model, samples, partial).run()
+        write_json(partial / STAGE, Stage(fingerprint=wanted))
+
+
+def read_sensitivity(work: Work, part: str) -> Sensitivity:
+    folder = work.sensitivity_folder
+    return read_json(folder / f"{part}.json", Sensitivity, 1, f"Delete {folder} and run it again.")
+
+
+def read_rounder(work: Work, device: torch.device, part: str, matrix: str) -> Rounder | None:
+    if part == SHARED:
+        moment = torch.from_numpy(read_arrays(work.trace_folder / HEAD_MOMENT)[HEAD])
+        return Rounder(moment.to(device))
+    if part not in work.architecture.decoder_parts:
+        return None
+    packed = read_arrays(work.sensitivity_folder / part_file(part)).get(moment_name(matrix))
+    if packed is None:
+        return None
+    moment = torch.zeros(size := int((2 * len(packed)) ** 0.5), size)
+    moment[_lower_half(size)] = torch.from_numpy(packed)
+    return Rounder((moment + moment.tril(-1).T).to(device))
+
+
+def _lower_half(size: int) -> Tensor:
+    return torch.ones(size, size, dtype=torch.bool).tril_()
+
+
+class _Passes:
+    """Layers' inputs and gradients wait on disk, which also lets an interrupted run go on."""
+
+    def __init__(self, model: FloatModel, samples: list[Sample], folder: Path) -> None:
+        self.model, self.samples, self.folder = model, samples, folder
+        self.parts = [*model.architecture.decoder_parts, SHARED]
+        self.lengths = [len(sample.inputs) for sample in samples]
+        memory, sources = model.encode(samples), [len(sample.source) for sample in samples]
+        self.memories = [None] * len(samples) if memory is None else memory.split(sources)
+
+    def run(self) -> None:
+        steps = [
+            i for i, part in enumerate(self.parts) if not (self.folder / f"{part}.json").exists()
+        ]
+        for step in track(steps, "Running the float model"):
+            if not self._path("input", step).exists():
+                self._write("input", step, self._input(step))
+        for step in track(reversed(steps), "Measuring sensitivity"):
+            self._backward(step)
+            self._path("input", step).unlink()
+            self._path("gradient", step + 1).unlink(missing_ok=True)
+
+    def _input(self, step: int) -> list[Tensor]:
+        if step == 0:
+            return [self.model.embed([sample.inputs]) for sample in self.samples]
+        layer = self.model.load(self.parts[step - 1])
+        each = zip(self.samples, self.memories, self._read("input", step - 1), strict=True)
+        return [self.model.run_layer(step - 1, layer, x, [s], memory) for s, memory, x in each]
+
+    def _backward(self, step: int) -> None:
+        model, part, inputs, sums = self.model, self.parts[step], self._read("input", step), Sums()
+        if part == SHARED:
+            tensors = {HEAD: model.head}
+            gradients = [through_head(model, x, sums, seed) for seed, x in enumerate(inputs)]
+        else:
+            tensors, later = model.load(part), self._read("gradient", step + 1)
+            each = zip(self.samples, self.memories, inputs, later, strict=True)
+            gradients = [through_layer(model, step, tensors, *one, sums) for one in each]
+        self._write("gradient", step, gradients)
+        moments = {name: moment.cpu() for name, moment in sums.moments.items()}
+        packed = {
+            name: moment[_lower_half(len(moment))].numpy() for name, moment in moments.items()
+        }
+        if part != SHARED:
+            write_tensors(self.folder / part_file(part), packed)
+        write_json(self.folder / f"{part}.json", _summarize(part, tensors, sums, sum(self.lengths)))
+
+    def _path(self, kind: str, step: int) -> Path:
+        return self.folder / f".{kind}-{step}.safetensors"
+
+    def _write(self, kind: str, step: int, values: list[Tensor]) -> None:
+        rows = np.concatenate([value.cpu().numpy() for value in values])
+        write_tensors(self._path(kind, step), {"rows": rows})
+
+    def _read(self, kind: str, step: int) -> list[Tensor]:
+        rows = torch.from_numpy(read_arrays(self._path(kind, step))["rows"])
+        return rows.to(self.model.device).split(self.lengths)
+
+
+def _summarize(part: str, tensors: Tensors, sums: Sums, tokens: int) -> Sensitivity:
+    narrowing = {}
+    for key, moment in sums.moments.items():
+        rounder, total = Rounder(moment), moment.trace().clamp(min=1e-30)
+        for name in (name for name in sums.rows if moment_name(name) == key):
+            formats: list[Format] = [
+                matrix_format(part, name, "mixed", narrowed)
+                for narrowed in ((), {f"{part}/{name}"})
+            ]
+            wide, narrow = (
+                rounder.expected_cost(tensors[name], sums.rows[name] / total, f) for f in formats
+            )
+            if largest(tensors[name]) <= LARGEST[formats[1]]:
+                narrowing[name] = (narrow - wide) / (2 * tokens)
+    if part == SHARED:
+        return Sensitivity(narrowing=narrowing)
+    # Skipped neurons leave errors along rows of down, so only those directions count.
+    moment, rows = sums.moments[DOWN], tensors[DOWN][::8]
+    alignment = ((rows @ moment) * rows).sum() / (rows.square().sum() * moment.trace() + 1e-30)
+    return Sensitivity(narrowing=narrowing, ffn=float(alignment) * sums.ffn_outputs / (2 * tokens))

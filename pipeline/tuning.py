@@ -1,0 +1,121 @@
+"""Choosing among the layers' options, and fewer bits, by end-to-end passes on held-out text."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from ..data import traces
+from ..predictors import budget
+from ..predictors.budget import Narrowing, Plan
+from ..predictors.ffn import ROWS_AT_ONCE, FeedForward
+from ..predictors.options import LayerOptions, Option
+from ..runtime.architecture import SEGMENT, SHARED
+from ..runtime.formats import row_bytes
+from ..runtime.manifest import HEAD
+from ..runtime.placement import stored_bytes
+from ..runtime.progress import progress
+from .forward import FloatModel, rough_products, scored_rows
+from .quantizing import sensitivity
+from .quantizing.rounded import MixedModel, Rounded
+from .samples import in_shards
+from .work import Work
+
+_LOGIT_ROWS = 128
+
+
+def tune(
+    work: Work,
+    model: FloatModel,
+    options: Callable[[int], LayerOptions],
+    max_kl: float,
+    mixed: bool,
+) -> tuple[Plan, float]:
+    """The plan, and the KL that it adds to the dense model's: in float, or at q4_0 if `mixed`."""
+    layers = [options(layer).options for layer in range(work.architecture.layers)]
+    if max_kl == 0:
+        return budget.frontier(layers)[0], 0.0
+    passes = _Passes(work, model, options, mixed)
+    if not mixed:
+        return budget.spend(budget.frontier(layers), max_kl, passes.kl)
+    sensitivity.measure(work, model)
+    plans = _mixed_frontier(work, layers)
+    with rough_products(work.architecture):  # what that adds is taken off with the baseline
+        quantization = passes.kl(plans[0])
+        return budget.spend(plans, max_kl, lambda plan: max(0, passes.kl(plan) - quantization))
+
+
+def _mixed_frontier(work: Work, layers: list[list[Option]]) -> list[Plan]:
+    model, parts, narrowings = work.architecture, work.architecture.decoder_parts, []
+    found = {part: sensitivity.read_sensitivity(work, part) for part in [*parts, SHARED]}
+    ffn_bytes = (2 + model.gated) * model.neurons * row_bytes(model.hidden, "q4_0")
+    # Rows that are skipped anyway save nothing.
+    read = {
+        p: min(o.time for o in each if o.is_exact) for p, each in zip(parts, layers, strict=True)
+    }
+    for part in found:
+        shapes = model.shapes(part) | {HEAD: (model.vocabulary, model.hidden)}
+        for name, kl in found[part].narrowing.items():
+            key, shape = f"{part}/{name}", {name: shapes[name]}
+            wide, narrow = (stored_bytes(part, shape, "mixed", keys) for keys in ((), {key}))
+            share = read[part] if name.startswith(SEGMENT) else 1
+            narrowings.append(Narrowing(key, share * (wide - narrow) / ffn_bytes, kl))
+    return budget.frontier(layers, [found[part].ffn for part in parts], narrowings)
+
+
+class _Passes:
+    def __init__(
+        self, work: Work, model: FloatModel, options: Callable[[int], LayerOptions], mixed: bool
+    ) -> None:
+        self.work, self.model, self.options, self.mixed = work, model, options, mixed
+        self.shards = list(in_shards(traces.read_samples(work.trace_folder, "tune")))
+        self.scored = [scored_rows(shard).to(model.device) for shard in self.shards]
+        self.steps, self.count = len(self.shards) * work.architecture.layers, 0
+
+    @cached_property
+    def references(self) -> list[tuple[Tensor | None, Tensor]]:
+        """For each shard, the encoder's output and the float model's final states."""
+        found = []
+        with progress("Running the float model", self.steps) as advance:
+            for shard, scored in zip(self.shards, self.scored, strict=True):
+                memory, step = self.model.encode(shard), partial(advance, 1)
+                states = self.model.final_states(shard, after_layer=step, memory=memory)
+                found.append((memory, states[scored]))
+        return found
+
+    def kl(self, plan: Plan) -> float:
+        """From the float model."""
+        model, references, total = self.model, self.references, 0.0
+        self.count += 1
+        with progress(f"Tuning, pass {self.count}", self.steps) as advance:
+            if self.mixed:
+                model = MixedModel(model, Rounded(self.work, model.device), plan.narrowed)
+            for shard, scored, (memory, wanted) in zip(
+                self.shards, self.scored, references, strict=True
+            ):
+                run = partial(self._sparse_output, plan, scored)
+                found = model.final_states(shard, run, partial(advance, 1), memory)[scored]
+                for one, other in zip(
+                    wanted.split(_LOGIT_ROWS), found.split(_LOGIT_ROWS), strict=True
+                ):
+                    p, q = (
+                        self.model.logits(one).log_softmax(-1),
+                        model.logits(other).log_softmax(-1),
+                    )
+                    total += float((p.exp() * (p - q)).sum())
+        tokens = sum(len(states) for _, states in references)
+        return max(0.0, total / tokens) if math.isfinite(total) else math.inf
+
+    def _sparse_output(
+        self, plan: Plan, scored: Tensor, layer: int, ffn: FeedForward, residuals: Tensor
+    ) -> Tensor:
+        """Prompt rows stay dense, as in the runtime."""
+        outputs, selection = [], self.options(layer).selection(plan.options[layer])
+        chunks = ffn.normalize(residuals).split(ROWS_AT_ONCE), scored.split(ROWS_AT_ONCE)
+        for x, sparse in zip(*chunks, strict=True):
+            gates = ffn.gates(x)
+            kept = selection.masks(x, gates)[1] | ~sparse[:, None]
+            outputs.append(ffn.down(gates * kept * ffn.ups(x)))
+        return torch.cat(outputs)

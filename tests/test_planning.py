@@ -1,0 +1,134 @@
+"""Knowing before the work starts: `plan`, `prepare --dense`, and the check of the disk."""
+
+import json
+import shutil
+import socket
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import huggingface_hub
+import pandas as pd
+import pytest
+import tiny
+import torch
+from hotcold.pipeline import estimates, tracing
+from hotcold.pipeline.bench.synthetic import SHAPES
+from hotcold.pipeline.evaluation import scoring_samples
+from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.engine import load_model
+from test_stages import contents
+
+
+def config_only(folder, config):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_plan_needs_only_the_config(hotcold, tmp_path):
+    model = config_only(tmp_path / "7b", SHAPES["7b"])
+    relu = hotcold("plan", model, "--vram-budget", 3, "--json").json
+    assert relu["parameters"] == 7_241_465_856  # Mistral 7B's, without its norms
+    assert 0 < relu["vram_bytes"] <= 3 * 2**30 and not relu["fits_entirely"]
+    assert hotcold("plan", model, "--hardware", "rtx4090", "--json").json["fits_entirely"]
+    silu = hotcold("plan", model, "--activation", "silu", "--json").json
+    sparser = hotcold("plan", model, "--activation", "drelu", "--json").json
+    assert (silu["weights"], relu["weights"]) == ("mixed", "q4_0")
+    assert 1 < silu["speedup"] < relu["speedup"] < sparser["speedup"]
+    text = hotcold("plan", model, "--activation", "silu").out
+    assert all(phrase in text for phrase in ("is supported", "estimated", "sparsity adds little"))
+    hotcold("plan", config_only(tmp_path / "m", {"model_type": "mamba"})).assert_refused("mamba")
+
+
+def test_plans_sizes_are_near_what_preparing_writes(hotcold, checkpoint, prepared):
+    options = ("--tokens", 5000, "--weights", "f16", "--json")
+    plan, result = hotcold("plan", checkpoint("llama-relu"), *options).json, prepared("llama-relu")
+    for folder, size in (
+        (result.work, plan["work_bytes"]),
+        (result.bundle, plan["bundle_bytes"]["f16"]),
+    ):
+        assert 0.5 < sum(map(len, contents(folder).values())) / size < 1.2
+
+
+@pytest.mark.parametrize("name", ["llama-silu", "t5"])
+def test_a_dense_bundle_needs_no_calibration(
+    hotcold, checkpoint, texts, tmp_path, monkeypatch, name
+):
+    monkeypatch.setattr(tracing, "draw_documents", None)
+    arguments = ("prepare", checkpoint(name), "-o", tmp_path / "b", "--dense")
+    assert hotcold(*arguments, "--weights", "f16", "--json").json["work"] is None
+    assert [path.name for path in tmp_path.iterdir()] == ["b"]
+    options = ("--data", texts[1], "--tokens", 100, "--reference", checkpoint(name), "--json")
+    result = hotcold("eval", tmp_path / "b", *options).json
+    assert result["kl"] == result["sparsity_kl"] == 0
+    assert result["total_kl"] < 1e-4
+    hotcold(*arguments, "--max-kl", 0.1).assert_refused("--dense", "--max-kl")
+
+
+def test_the_total_kl_is_from_what_transformers_computes(hotcold, checkpoint, prepared, texts):
+    """The reference may be another model with the same tokens, as before a fine-tune."""
+    bundle = Bundle(prepared("llama-relu").bundle)
+    options = ("--data", texts[1], "--tokens", 128, "--reference")
+    result = hotcold("eval", bundle.folder, *options, checkpoint("llama-silu"), "--json").json
+    (sample,) = scoring_samples(bundle, load_model(bundle, 256), [str(texts[1])], 128)
+    p, q = (
+        torch.tensor(tiny.reference_logits(tiny.make_model(name), sample.inputs)[128:]).log_softmax(
+            -1
+        )
+        for name in ("llama-silu", "llama-relu")
+    )
+    assert result["quantization_kl"] == pytest.approx(
+        float((p.exp() * (p - q)).sum(1).mean()), 1e-3
+    )
+    assert result["total_kl"] == pytest.approx(result["quantization_kl"] + result["sparsity_kl"])
+    assert "from sparsity" in hotcold("eval", bundle.folder, *options, checkpoint("llama-relu")).out
+    hotcold("eval", bundle.folder, *options, checkpoint("t5")).assert_refused("same tokens")
+
+
+def test_a_small_disk_is_refused_before_anything_is_written_or_fetched(
+    hotcold, tmp_path, monkeypatch
+):
+    config = config_only(tmp_path / "hub", SHAPES["7b"]) / "config.json"
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_: config)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    for free in (2, 20):
+        usage = SimpleNamespace(free=free * 2**30)
+        monkeypatch.setattr(shutil, "disk_usage", lambda _, usage=usage: usage)
+        # 20 GiB would do for a dense bundle, but not for the checkpoint.
+        result = hotcold("prepare", "some/model", "-o", tmp_path / "b", "--dense")
+        result.assert_refused("GiB on the disk", f"{free}.0 GiB free")
+    assert [path.name for path in tmp_path.iterdir()] == ["hub"]
+
+
+def test_what_an_interrupted_run_has_written_counts_towards_the_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=600))
+    with pytest.raises(estimates.HotcoldError, match="600 B free"):
+        estimates.check_disk({tmp_path / "a": 500, tmp_path / "b": 500})
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/part").write_bytes(bytes(500))
+    estimates.check_disk({tmp_path / "a": 500, tmp_path / "b": 500})
+
+
+def test_two_processes_write_the_trace_that_one_does(checkpoint, prepared, texts, tmp_path):
+    launch = ["accelerate.commands.launch", "--multi_gpu", "--num_processes", 2]
+    launch += ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
+    trace = ["-m", "hotcold.cli", "trace", checkpoint("opt"), "-w", tmp_path / "w", "--json"]
+    trace += ["--data", texts[0], "--tokens", 5000, "--device", "cpu"]
+    command = list(map(str, [sys.executable, "-m", *launch, *trace]))
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.count("Tracing ") == 2
+    shared, alone = json.loads(result.stdout), prepared("opt")
+    assert (shared["shards"], shared["fingerprint"]) == (2, alone.traced.fingerprint)
+    found, wanted = (
+        pd.read_parquet(w / "trace/statistics.parquet") for w in (tmp_path / "w", alone.work)
+    )
+    pd.testing.assert_frame_equal(found, wanted, atol=1e-3, rtol=1e-4)
+    assert contents(tmp_path / "w/trace").keys() == contents(alone.work / "trace").keys()
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]

@@ -1,0 +1,144 @@
+"""Calibrated rounding, the sensitivities behind it, and bundles of mixed weights."""
+
+import shutil
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from hotcold import pipeline
+from hotcold.data.traces import read_samples
+from hotcold.pipeline.forward import FloatModel
+from hotcold.pipeline.quantizing import sensitivity
+from hotcold.pipeline.quantizing.rounding import Rounder
+from hotcold.pipeline.work import Work
+from hotcold.runtime import HotcoldError
+from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.formats import decode, encode
+from test_hybrid import assert_same_logits, budget, hardware, load  # noqa: F401 - a fixture
+from test_stages import Interrupted, contents
+
+MAX_KL = 0.02
+
+
+@pytest.mark.parametrize("format", ["q8_0", "q4_0", "q3"])
+@pytest.mark.parametrize("width", [7, 300])
+def test_calibrated_rounding_harms_unseen_inputs_less_and_about_as_estimated(format, width):
+    torch.manual_seed(0)
+    mixing = torch.randn(width, width) / torch.arange(1, width + 1)[:, None] ** 0.7
+    seen, unseen = torch.randn(2, 4000, width) @ mixing
+    weights, rounder = torch.randn(200, width), Rounder(seen.T @ seen)
+
+    def harm(encoded):
+        errors = torch.from_numpy(decode(encoded, format, width)) - weights
+        return float((unseen @ errors.T).square().sum())
+
+    found = harm(rounder.encode(weights, format))
+    assert found < 0.7 * harm(encode(weights.numpy(), format))
+    assert 0.4 < found / rounder.expected_cost(weights, torch.ones(200), format) < 1.5
+
+
+def test_zero_weights_and_inputs_stay_zero():
+    for format in ("q4_0", "q3"):
+        encoded = Rounder(torch.zeros(40, 40)).encode(torch.zeros(3, 40), format)
+        assert not decode(encoded, format, 40).any()
+
+
+@pytest.fixture(scope="module")
+def mixed(prepared, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mixed")
+    work = shutil.copytree(prepared("llama-silu").work, folder / "work")
+    trained = pipeline.train(work, max_kl=MAX_KL, mixed=True)
+    for weights in ("q4_0", "mixed"):
+        pipeline.solve(work, weights=weights, context=1)
+        pipeline.bundle(work, folder / weights)
+    return Work(work), trained, Bundle(folder / "mixed"), Bundle(folder / "q4_0")
+
+
+@pytest.mark.parametrize(
+    ("name", "module"), [("attention.output", "self_attn.o_proj"), ("ffn.0.down", "mlp.down_proj")]
+)
+def test_a_narrowings_estimate_is_near_its_kl_in_transformers(mixed, name, module):
+    work, model, key = mixed[0], tiny.make_model("llama-silu"), f"{name}.weight"
+    weight = model.get_submodule(f"model.layers.0.{module}").weight
+    stored = weight.T if "down" in name else weight
+    inputs = [sample.inputs for sample in read_samples(work.trace_folder, "test")]
+
+    def predictions():
+        return model(torch.tensor(inputs)).logits.log_softmax(-1)
+
+    wanted, original, kls = predictions(), stored.clone(), []
+    rounder = sensitivity.read_rounder(work, torch.device("cpu"), "decoder.0", key)
+    for format in ("q4_0", "q3"):
+        stored.copy_(
+            torch.from_numpy(decode(rounder.encode(original, format), format, len(stored.T)))
+        )
+        kls.append(float((wanted.exp() * (wanted - predictions())).sum(-1).mean()))
+    estimate = sensitivity.read_sensitivity(work, "decoder.0").narrowing[key]
+    assert 0.5 < (kls[1] - kls[0]) / estimate < 2
+
+
+def test_a_mixed_bundle_keeps_its_budget_and_its_plan_counts_its_bytes(mixed, checkpoint, texts):
+    work, trained, narrow, wide = mixed
+    assert narrow.manifest.narrowed == set(trained.narrowed) != set()
+    assert trained.speedup > trained.sparsity_speedup >= 1
+    one, other = (
+        pipeline.evaluate(b.folder, texts[1], tokens=1024, reference=checkpoint("llama-silu"))
+        for b in (narrow, wide)
+    )
+    assert 0.4 * MAX_KL < one.total_kl - other.quantization_kl < MAX_KL
+
+    stored = [tensor for part in narrow.parts.values() for tensor in part.values()]
+    held = sum(np.asarray(getattr(tensor, "data", tensor)).nbytes for tensor in stored)
+    for folder in (work.folder, narrow.folder):
+        planned = pipeline.solve(folder, context=1)["ram_bytes"]
+        assert planned - narrow.layout.cpu_scratch_bytes(1) == held + 2 * (2 * 2 * 64)  # and KV
+
+
+def test_a_gpu_runs_a_mixed_bundle(gpus, mixed, hardware):  # noqa: F811
+    gpus()
+    for share in (0.3, 1):
+        loaded = load(mixed[2], hardware, budget(mixed[2], hardware, share))
+        assert_same_logits(mixed[2], loaded.model)
+
+
+def test_calibration_beats_rounding_to_nearest(mixed, checkpoint, texts, tmp_path):
+    model = checkpoint("llama-silu")
+    pipeline.prepare(model, tmp_path / "nearest", dense=True, weights="q4_0")
+    calibrated, nearest = (
+        pipeline.evaluate(folder, texts[1], tokens=512, reference=model).quantization_kl
+        for folder in (mixed[3].folder, tmp_path / "nearest")
+    )
+    assert calibrated < 0.8 * nearest
+
+
+def test_measuring_sensitivity_resumes(mixed, prepared, tmp_path, monkeypatch):
+    work = Work(shutil.copytree(prepared("llama-silu").work, tmp_path / "work"))
+    model, real, parts = (
+        FloatModel(work.checkpoint, torch.device("cpu")),
+        sensitivity._summarize,
+        [],
+    )
+
+    def fail_second_call(part, *arguments):
+        parts.append(part)
+        if len(parts) == 2:
+            raise Interrupted
+        return real(part, *arguments)
+
+    monkeypatch.setattr(sensitivity, "_summarize", fail_second_call)
+    with torch.no_grad():
+        with pytest.raises(Interrupted):
+            sensitivity.measure(work, model)
+        sensitivity.measure(work, model)
+    assert parts == ["shared", "decoder.1", "decoder.1", "decoder.0"]
+    assert contents(work.sensitivity_folder) == contents(mixed[0].sensitivity_folder)
+
+
+def test_an_encoder_decoder_can_be_mixed(prepared, tmp_path):
+    work = shutil.copytree(prepared("t5").work, tmp_path / "work")
+    with pytest.raises(HotcoldError, match="--mixed"):
+        pipeline.solve(work, weights="mixed")
+    assert pipeline.train(work, max_kl=0.05, mixed=True).narrowed
+    assert pipeline.solve(work)["weights"] == "mixed"
+    assert pipeline.bundle(work, tmp_path / "b").against_float.kl < 0.05
