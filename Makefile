@@ -26,7 +26,7 @@ WITH_BUDGET := $(if $(VRAM),--vram-budget "$$VRAM") $(if $(WEIGHTS),--weights "$
 SYNTHETIC := --synthetic 7b $(if $(WEIGHTS),--weights "$$WEIGHTS")
 BENCHED := $(if $(filter-out file,$(origin MODEL) $(origin BUNDLE)),"$$BUNDLE" $(WITH_DATA),$(SYNTHETIC))
 
-.PHONY: help setup demo prepare trace train solve bundle run eval inspect bench hardware test test-gpu lint
+.PHONY: help setup demo plan prepare trace train solve bundle run eval inspect bench hardware test test-gpu lint
 .PHONY: finetune chat serve test-page test-load
 
 help: ## List these targets
@@ -35,7 +35,7 @@ help: ## List these targets
 	@echo '  MODEL    a hub name or a folder (google-t5/t5-small)'
 	@echo '  DATA     a file, folder or hub dataset (built-in text; eval needs one)'
 	@echo '  VRAM     a budget such as 8GiB'
-	@echo '  WEIGHTS  f16, q8_0 or q4_0'
+	@echo '  WEIGHTS  f16, q8_0, q4_0 or mixed'
 	@echo '  PROMPT   the text for run'
 	@echo '  BUNDLE   where the bundle goes (out/NAME); WORK, its stages (BUNDLE.work)'
 	@echo '  PEER     engines for bench to compare with: llama.cpp transformers'
@@ -51,6 +51,9 @@ $(READY): pyproject.toml constraints.txt
 
 demo: $(READY) ## Prepare MODEL, run it, and show its quality, speed and placement
 	$(HOTCOLD) demo "$$MODEL" -o "$$BUNDLE" $(WITH_DATA) $(WITH_BUDGET) $(ARGS)
+
+plan: $(READY) ## Say whether MODEL is supported, and what preparing it takes and gains
+	$(HOTCOLD) plan "$$MODEL" $(WITH_BUDGET) $(ARGS)
 
 prepare: $(READY) ## Trace, train, solve and bundle
 	$(HOTCOLD) prepare "$$MODEL" -o "$$BUNDLE" -w "$$WORK" $(WITH_DATA) $(WITH_BUDGET) $(ARGS)
