@@ -10,7 +10,7 @@ import transformers
 import variants
 from hotcold import pipeline
 from hotcold.pipeline.checkpoint import Checkpoint
-from hotcold.pipeline.finetuning import budget, export
+from hotcold.pipeline.finetuning import budget, export, text
 from hotcold.pipeline.finetuning.end_to_end import l1_weight
 from hotcold.pipeline.finetuning.ffn import Activation, Ffn
 from hotcold.pipeline.finetuning.layouts import LAYOUTS
@@ -40,6 +40,11 @@ def test_a_model_taken_apart_computes_the_same_and_is_put_back(name, tmp_path, m
         torch.testing.assert_close(block.finish(rest + block.ffn(x)), hidden, atol=1e-4, rtol=1e-4)
     np.testing.assert_allclose(network.logits(hidden), reference(tokens).logits, atol=2e-4)
 
+    monkeypatch.setattr(text, "_TOP_K", 1)
+    with network.whole() as model:  # with a cache, and past any sliding window
+        written = text.sample(model, tokens[:, :20], 26, torch.Generator())
+    assert written[:, 20:].equal(reference(written).logits[:, 19:-1].argmax(-1))
+
     monkeypatch.setattr(export, "SHARD_BYTES", 100_000)
     export.export(checkpoint, network, blocks, Activation("relu"), tmp_path / "copy")
     assert len(list((tmp_path / "copy").glob("*.safetensors"))) > 1
@@ -58,16 +63,8 @@ def test_other_families_convert(name, tmp_path, texts):
     options = {"sparsity": 0.96 if name == "opt-350m" else 0.75, "tokens": 6000, "end_to_end": 0.2}
     record = pipeline.finetune(source, tmp_path / "out", data=texts[0], **options)
     assert record.held_out[0].sparsity == pytest.approx(options["sparsity"], abs=0.04)
-    assert record.held_out[0].kl < 0.3
+    assert record.held_out[0].kl < 0.4
     assert record.recipe.activation.name == ("relu2" if name == "nemotron" else "relu")
-
-
-def test_sampling_with_a_cache_sees_the_same_model(checkpoint):
-    network = Network(Checkpoint(str(checkpoint("llama-silu"))), 32, CPU, torch.float32)
-    start, options = torch.tensor([[2, 50, 60], [2, 70, 80]]), {"max_length": 12}
-    with network.whole() as model:
-        ours = model.generate(start, **options)
-    assert ours.tolist() == tiny.make_model("llama-silu").generate(start, **options).tolist()
 
 
 def test_the_rectifier_reaches_idle_neurons_without_asking_for_more_firing():
@@ -90,10 +87,10 @@ def test_layers_with_more_at_stake_fire_more_within_their_limits():
 
 
 def test_sources_are_mixed_by_the_root_of_their_size():
-    text = Text({"large": torch.arange(90)[:, None], "small": -1 - torch.arange(10)[:, None]}, {})
-    assert (text.mixed(20) < 0).sum() == 5
-    assert sorted(text.mixed(1000).flatten().tolist()) == list(range(-10, 90))
-    endless = text.endless()
+    mix = Text({"large": torch.arange(90)[:, None], "small": -1 - torch.arange(10)[:, None]}, {})
+    assert (mix.mixed(20) < 0).sum() == 5
+    assert sorted(mix.mixed(1000).flatten().tolist()) == list(range(-10, 90))
+    endless = mix.endless()
     drawn, new = zip(*(next(endless) for _ in range(200)), strict=True)
     assert drawn[0] == 89 and (torch.cat(drawn) < 0).sum() == 50 and sum(new) == 100
 

@@ -4,9 +4,9 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from safetensors.torch import save_file
+from safetensors.torch import save
 
-from ...runtime.files import atomic, write_json
+from ...runtime.files import write_bytes, write_json
 from ..checkpoint import Checkpoint
 from .ffn import Activation
 from .network import Block, Network
@@ -63,8 +63,8 @@ def _write_shards(groups: Iterator[Tensors], folder: Path) -> None:
     shards, shard, total = list[list[str]](), Tensors(), 0
 
     def flush() -> None:
-        with atomic(folder / f".shard-{len(shards)}") as partial:
-            save_file(shard, partial, {"format": "pt"})
+        # `save_file` would make a file that only its owner can read.
+        write_bytes(folder / f".shard-{len(shards)}", save(shard, {"format": "pt"}))
         shards.append(list(shard))
         shard.clear()
 

@@ -3,12 +3,15 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from inspect import signature
 from itertools import count, islice, takewhile
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from transformers import DynamicCache
 
 from ...data.sources import Document
 from ...runtime.chat_template import ChatTemplateError
@@ -102,23 +105,27 @@ def write_own_text(network: Network, tokenizer: Tokenizer, seeds: Tensor, tokens
             fits = 0 < len(opening) < length // 2
             prompts = [opening if fits else choose.choice(seeds)[:8].tolist() for _ in rows]
             start = torch.tensor(prompts, device=network.device)
-            written += model.generate(
-                start,
-                attention_mask=torch.ones_like(start),
-                max_length=length,
-                eos_token_id=None,  # so a chat goes on to further turns
-                logits_processor=[partial(_sample, generator)],
-            ).tolist()
+            written += sample(model, start, length, generator).tolist()
             advance(length * len(rows))
     return _pack(tokenizer, iter(written), network.window, len(written))
 
 
-def _sample(generator: torch.Generator, _: Tensor, logits: Tensor) -> Tensor:
-    """Leaves one token possible. transformers' own sampling would draw from the whole
-    vocabulary, which on a CPU takes a third as long as the model."""
-    best = logits.topk(_TOP_K)
-    chosen = torch.multinomial(best.values.nan_to_num().softmax(-1), 1, generator=generator)
-    return torch.full_like(logits, -torch.inf).scatter_(1, best.indices.gather(1, chosen), 0)
+def sample(model: Any, start: Tensor, length: int, generator: torch.Generator) -> Tensor:
+    """Does not stop at an end token, so a chat goes on to further turns.
+
+    `generate` gives the head a strided input, for which torch on a CPU copies the head for each
+    row of the batch: gigabytes.
+    """
+    renamed = "cache" in signature(model.forward).parameters  # within transformers 5
+    cache = {"cache" if renamed else "past_key_values": DynamicCache(config=model.config)}
+    tokens, fed = functional.pad(start, (0, length - start.shape[1])), 0
+    for end in range(start.shape[1], length):
+        states = model.base_model(tokens[:, fed:end], **cache).last_hidden_state
+        best = model.lm_head(states[:, -1]).topk(_TOP_K)
+        chances = best.values.float().nan_to_num().softmax(-1)
+        chosen = torch.multinomial(chances, 1, generator=generator)
+        tokens[:, end], fed = best.indices.gather(1, chosen)[:, 0], end
+    return tokens
 
 
 def _chat_opening(tokenizer: Tokenizer) -> list[int]:
