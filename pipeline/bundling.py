@@ -1,7 +1,7 @@
 """The bundle stage: write the weights in the runtime's layout, and measure what that cost."""
 
+import tempfile
 from collections.abc import Callable
-from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -11,7 +11,6 @@ import torch
 from ..data import traces
 from ..runtime.architecture import SEGMENT
 from ..runtime.bundle import Bundle
-from ..runtime.engine import check_finite, load_model
 from ..runtime.errors import HotcoldError, NewerFormat
 from ..runtime.files import read_json, write_bytes, write_json
 from ..runtime.manifest import (
@@ -20,23 +19,21 @@ from ..runtime.manifest import (
     MANIFEST,
     PLACEMENT,
     TOKENIZER,
-    FloatComparison,
     Manifest,
     TextSettings,
     part_file,
 )
 from ..runtime.placement import Layout, Placement, read_placement
-from ..runtime.progress import notify, progress, track
+from ..runtime.progress import notify, track
 from ..runtime.tensor_files import write_tensors
 from .checkpoint import Checkpoint
+from .disk import check_disk
 from .encoding import Arrays, Encoder, list_files
-from .estimates import bundle_bytes, check_disk, is_calibrated
-from .evaluation import scoring_context
-from .float_reference import float_logits
+from .estimates import bundle_bytes, is_calibrated
+from .float_reference import compare_with_float
 from .forward import FloatModel, choose_device
 from .quantizing import sensitivity
 from .quantizing.rounded import Rounded
-from .scoring import SAMPLES_AT_ONCE, Comparison, scored_together
 from .staging import check_ours, claim, drop_unfinished, fingerprint, staged
 from .work import SOLVED, Stage, Work
 
@@ -46,7 +43,7 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
     opened, output, chosen_device = Work(work), Path(output).expanduser(), choose_device(device)
     with opened.locked(), torch.no_grad():
         placement, trained = _current_placement(opened), opened.trained()
-        weights, wanted = placement.weights, fingerprint(trained.fingerprint, placement.weights)
+        weights, wanted = placement.weights, fingerprint(trained, placement.weights)
 
         def fill(folder: Path) -> Manifest:
             layout = opened.layout()
@@ -59,7 +56,8 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
             _write_weights(folder, encoder, opened.selector_arrays)
             manifest = _manifest(folder, encoder, opened.origin.text, layout, wanted)
             write_json(folder / MANIFEST, manifest)
-            measured = _compare_with_float(opened, Bundle(folder), chosen_device)
+            samples = traces.read_samples(opened.trace_folder, "test")
+            measured = compare_with_float(Bundle(folder), opened.checkpoint, samples, chosen_device)
             return msgspec.structs.replace(manifest, against_float=measured)
 
         size = bundle_bytes(opened.architecture, weights)
@@ -69,7 +67,10 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
 def bundle_dense(checkpoint: Checkpoint, output: Path, placement: Placement) -> Manifest:
     """With no calibration: every neuron is computed, and weights are rounded to nearest."""
     model, weights = checkpoint.architecture, placement.weights
-    wanted = fingerprint(checkpoint.identity, weights)
+    with tempfile.TemporaryDirectory() as scratch:
+        wanted = fingerprint(
+            checkpoint.identity, checkpoint.export_tokenizer(Path(scratch)), weights
+        )
 
     def fill(folder: Path) -> Manifest:
         text, encoder = checkpoint.export_tokenizer(folder), Encoder(checkpoint, weights)
@@ -172,22 +173,4 @@ def _manifest(
         text=text,
         selectors=[(selector,) for selector in layout.selectors],
         files=list_files(folder, encoder.model, encoder.weights, encoder.narrowed),
-    )
-
-
-def _compare_with_float(work: Work, written: Bundle, device: torch.device) -> FloatComparison:
-    samples = traces.read_samples(work.trace_folder, "test")
-    comparison, model = Comparison(), load_model(written, scoring_context(written))
-    references = float_logits(work.checkpoint, samples, device)
-    with progress("Scoring against float", sum(sample.scored for sample in samples)) as advance:
-        for first in range(0, len(samples), SAMPLES_AT_ONCE):
-            batch = samples[first : first + SAMPLES_AT_ONCE]
-            expected = list(islice(references, len(batch)))
-            for index, row, logits in scored_together(model, batch):
-                target = batch[index].targets[row]
-                comparison.add(expected[index][row], check_finite(logits, written), target)
-                advance(1)
-            del expected
-    return FloatComparison(
-        kl=comparison.kl, top1_agreement=comparison.top1_agreement, tokens=comparison.tokens
     )

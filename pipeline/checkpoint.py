@@ -11,6 +11,7 @@ import msgspec
 import torch
 from safetensors import safe_open
 
+from ..predictors.ffn import Tensors
 from ..runtime.architecture import SEGMENT, SHARED
 from ..runtime.errors import HotcoldError, first_line
 from ..runtime.manifest import CHAT_TEMPLATE, TextSettings
@@ -18,8 +19,6 @@ from .download import TOKENIZER_FILES, find_model, read_settings, weight_files
 from .families import describe
 from .half_range import fit_half_range
 from .tokenizer_export import export_tokenizer
-
-Tensors = dict[str, torch.Tensor]
 
 _TEXT_FILES = (*TOKENIZER_FILES, "merges.txt", "tokenizer_config.json", CHAT_TEMPLATE)
 _PREFIX = re.compile(r"^(model|transformer)\.")  # present or not, by how it was saved

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError
 
 from ..runtime.errors import HotcoldError, first_line
-from .estimates import check_disk, checkpoint_bytes
+from .disk import check_disk
+from .estimates import checkpoint_bytes
 from .families import describe
 from .staging import MARKER
 
@@ -45,19 +47,27 @@ def weight_files(folder: Path) -> list[Path]:
 def find_model(model: str, activation: str | None = None) -> Path:
     if folder := _local_folder(model) or _cached_folder(model):
         return folder
-    config = read_config(model)
-    architecture = describe(config, activation).architecture  # refuse before any weights arrive
-    cache = Path(constants.HF_HUB_CACHE) / f"models--{model.replace('/', '--')}" / "blobs"
-    check_disk({cache: checkpoint_bytes(architecture, config)})
+    check_disk(download_needs(model, activation))  # which also refuses an unsupported model
     with _using_hub(model):
-        for weights in WEIGHT_FILES:
-            patterns = [*_SMALL_FILES, weights.replace(".", "*.")]
-            found = huggingface_hub.snapshot_download(
-                model, allow_patterns=patterns, ignore_patterns="*/*"
+        fetch = partial(huggingface_hub.snapshot_download, model, ignore_patterns="*/*")
+        folder = Path(fetch(allow_patterns=_SMALL_FILES))
+        if not has_tokenizer(folder):
+            raise HotcoldError(
+                f"{model} has no tokenizer. Download it, and add its tokenizer.json."
             )
-            if _is_whole(Path(found)):
-                break
-    return Path(found)
+        for weights in WEIGHT_FILES:
+            if not _is_whole(folder):
+                fetch(allow_patterns=weights.replace(".", "*."))
+    return folder
+
+
+def download_needs(model: str, activation: str | None) -> dict[Path, int]:
+    """For `check_disk`."""
+    if _local_folder(model) or _cached_folder(model):
+        return {}
+    config = read_config(model)
+    cache = Path(constants.HF_HUB_CACHE) / f"models--{model.replace('/', '--')}" / "blobs"
+    return {cache: checkpoint_bytes(describe(config, activation).architecture, config)}
 
 
 def read_config(model: str) -> dict[str, Any]:

@@ -1,9 +1,6 @@
 """The disk space and the work that preparing a model takes, from its architecture alone."""
 
-import shutil
-from collections import Counter
 from math import prod
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,13 +9,11 @@ from ..runtime.architecture import Architecture
 from ..runtime.errors import HotcoldError
 from ..runtime.manifest import HEAD, Weights, as_stored
 from ..runtime.placement import stored_bytes
-from ..runtime.planning import show_size
 
 FEWEST_TOKENS, CPU_TOKENS, GPU_TOKENS = 64, 16_000, 64_000
 SCORED_TOKENS = 4096  # positions behind a quality figure
 SENSITIVITY_TOKENS = 8192
-_TUNING_PASSES = 5  # typically
-_SPARE = 1.05
+_RANKED_TOKENS, _TUNING_PASSES = 10_000, 5  # typically
 
 
 def check_tokens(tokens: int | None) -> int | None:
@@ -56,9 +51,10 @@ def trace_bytes(model: Architecture, tokens: int) -> int:
     return model.layers * tokens * (2 * model.hidden + active)
 
 
-def predictor_bytes(model: Architecture) -> int:
-    """As floats: each layer's three widths, and a copy of the widest."""
-    return 4 * model.layers * _predictor_weights(model) * 11 // 4
+def predictor_bytes(model: Architecture, tokens: int) -> int:
+    """Each layer's three widths and a copy of the widest, as floats; and one layer's examples."""
+    examples = tokens * (4 * model.hidden + 2 * model.neurons) * model.exact_zeros
+    return 4 * model.layers * _predictor_weights(model) * 11 // 4 + examples
 
 
 def sensitivity_bytes(model: Architecture, tokens: int) -> int:
@@ -68,7 +64,7 @@ def sensitivity_bytes(model: Architecture, tokens: int) -> int:
 
 
 def work_bytes(model: Architecture, tokens: int, weights: Weights) -> int:
-    size = trace_bytes(model, tokens) + predictor_bytes(model)
+    size = trace_bytes(model, tokens) + predictor_bytes(model, tokens)
     if is_calibrated(weights):  # whose rounded matrices are kept, in two formats if mixed
         rounded = model.parameters * (31 if weights == "mixed" else 18) // 32
         size += sensitivity_bytes(model, tokens) + rounded
@@ -88,7 +84,9 @@ def multiplications(model: Architecture, tokens: int, weights: Weights) -> float
     layer = sum(prod(shape) for shape in shapes if len(shape) == 2)
     tuning, testing = (2 * min(SCORED_TOKENS, tokens // share) for share in (8, 3))
     total: float = (tokens + _TUNING_PASSES * tuning + testing) * model.parameters
-    total += 6 * min(tokens, 8192) * model.layers * model.hidden * model.neurons  # ranking
+    total += (
+        2 * min(tokens, _RANKED_TOKENS) * model.layers * model.hidden * model.neurons
+    )  # ranking
     if is_calibrated(weights):
         total += 3.3 * min(tokens, SENSITIVITY_TOKENS) * model.layers * layer
         total += 2 * model.hidden * model.parameters
@@ -99,19 +97,3 @@ def multiplications(model: Architecture, tokens: int, weights: Weights) -> float
 
 def _predictor_weights(model: Architecture) -> int:
     return model.hidden // 4 * (model.hidden + model.neurons) if model.exact_zeros else 0
-
-
-def check_disk(needs: dict[Path, int]) -> None:
-    """Refuse unless each folder can grow to so many bytes, beside the others on its disk."""
-    growth, places = Counter[int](), dict[int, Path]()
-    for folder, size in needs.items():
-        existing = next(path for path in (folder, *folder.resolve().parents) if path.exists())
-        held = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-        growth[disk := existing.stat().st_dev] += max(0, int(_SPARE * size) - held)
-        places[disk] = existing
-    for disk, size in growth.items():
-        if size > (free := shutil.disk_usage(places[disk]).free):
-            raise HotcoldError(
-                f"This needs about {show_size(size)} on the disk of {places[disk]}, which has "
-                f"{show_size(free)} free. Make room, or choose folders on another disk."
-            )

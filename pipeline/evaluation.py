@@ -11,10 +11,11 @@ from ..data.traces import Sample, read_samples
 from ..runtime.backend import FeedForward
 from ..runtime.bundle import Bundle
 from ..runtime.devices import Devices, load
-from ..runtime.engine import check_finite, load_model
+from ..runtime.engine import load_model
 from ..runtime.errors import HotcoldError
 from ..runtime.model import Model, State, run_dense, run_sparse
 from ..runtime.progress import notify, progress
+from ..runtime.runner import check_finite
 from .estimates import SCORED_TOKENS
 from .samples import (
     WINDOW,

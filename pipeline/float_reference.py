@@ -1,16 +1,23 @@
 """The float checkpoint's logits, which a bundle's total loss is measured against."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 import torch
 
 from ..data.traces import Sample
+from ..runtime.bundle import Bundle
+from ..runtime.engine import load_model
 from ..runtime.errors import HotcoldError
-from ..runtime.manifest import Manifest
+from ..runtime.manifest import FloatComparison, Manifest
+from ..runtime.progress import progress
+from ..runtime.runner import check_finite
 from .checkpoint import Checkpoint
-from .forward import FloatModel, choose_device, scored_rows
+from .evaluation import scoring_context
+from .forward import FloatModel, scored_rows
 from .samples import in_shards
+from .scoring import SAMPLES_AT_ONCE, Comparison, scored_together
 
 
 def open_reference(model: str, manifest: Manifest) -> Checkpoint:
@@ -28,11 +35,30 @@ def open_reference(model: str, manifest: Manifest) -> Checkpoint:
 
 
 def float_logits(
-    checkpoint: Checkpoint, samples: list[Sample], device: torch.device | None = None
+    checkpoint: Checkpoint, samples: list[Sample], device: torch.device | str = "cpu"
 ) -> Iterator[np.ndarray]:
-    """[scored positions, vocabulary] for each sample."""
-    model = FloatModel(checkpoint, device or choose_device("auto"))
+    """[scored positions, vocabulary] for each sample. On the CPU, it leaves VRAM to the runtime."""
+    model = FloatModel(checkpoint, torch.device(device))
     for shard in in_shards(samples):
         states = model.final_states(shard)[scored_rows(shard)]
         for rows in states.split([sample.scored for sample in shard]):
             yield model.logits(rows).cpu().numpy()
+
+
+def compare_with_float(
+    written: Bundle, checkpoint: Checkpoint, samples: list[Sample], device: torch.device
+) -> FloatComparison:
+    comparison, model = Comparison(), load_model(written, scoring_context(written))
+    references = float_logits(checkpoint, samples, device)
+    with progress("Scoring against float", sum(sample.scored for sample in samples)) as advance:
+        for first in range(0, len(samples), SAMPLES_AT_ONCE):
+            batch = samples[first : first + SAMPLES_AT_ONCE]
+            expected = list(islice(references, len(batch)))
+            for index, row, logits in scored_together(model, batch):
+                target = batch[index].targets[row]
+                comparison.add(expected[index][row], check_finite(logits, written), target)
+                advance(1)
+            del expected
+    return FloatComparison(
+        kl=comparison.kl, top1_agreement=comparison.top1_agreement, tokens=comparison.tokens
+    )

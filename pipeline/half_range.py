@@ -7,9 +7,8 @@ Each step moves a power of two between two tensors, and does nothing to a layer 
 import torch
 from torch import Tensor
 
+from ..predictors.ffn import Tensors
 from ..runtime.architecture import SEGMENT, Architecture
-
-Tensors = dict[str, Tensor]
 
 _LARGEST = torch.finfo(torch.float16).max
 _CACHED_BOUND = 1024.0  # what a rescaled key or value stays within

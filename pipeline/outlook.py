@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from ..runtime.architecture import SEGMENT, Architecture
-from ..runtime.manifest import Selector, Weights, default_weights
+from ..runtime.manifest import Selector, Weights
 from ..runtime.placement import Layout
 from ..runtime.plan_report import describe
 from ..runtime.planning import Budget, cpu_seconds, place
 from . import estimates, families
 from .download import read_config
-from .solving import check_weights
+from .solving import check_weights, choose_weights
 
 _MATRIX_SHARE = 0.6  # of the time that preparing takes
 _NARROWED_SHARE = 0.5  # of a mixed bundle's layers
@@ -35,7 +35,7 @@ def plan(
     wanted, tokens = check_weights(weights), estimates.check_tokens(tokens) or estimates.CPU_TOKENS
     config = read_config(str(model))
     architecture = families.describe(config, activation).architecture
-    chosen = wanted or default_weights(architecture)
+    chosen = wanted or choose_weights(architecture, budget)
     layout, assumption = _typical_layout(architecture, chosen)
     formats: list[Weights] = ["f16", "q8_0", "q4_0"]
     multiplications = estimates.multiplications(architecture, tokens, chosen)

@@ -6,18 +6,19 @@ from typing import Any
 
 from ..data.sources import Sources, checked_sources
 from ..runtime.errors import HotcoldError
-from ..runtime.manifest import MANIFEST, Manifest, default_weights
+from ..runtime.manifest import MANIFEST, Manifest
 from ..runtime.placement import Layout, choose_context
 from ..runtime.planning import Budget, check_objective, place
 from .bundling import bundle, bundle_dense, check_replaceable
 from .checkpoint import Checkpoint
-from .download import read_config
-from .estimates import bundle_bytes, check_disk, check_tokens, work_bytes
+from .disk import check_disk
+from .download import download_needs, read_config
+from .estimates import bundle_bytes, check_tokens, work_bytes
 from .families import describe
 from .forward import choose_device
 from .processes import is_launched
-from .solving import check_weights, report, solve
-from .staging import check_ours
+from .solving import check_weights, choose_weights, report, solve
+from .staging import check_ours, unfinished
 from .tracing import default_tokens, trace
 from .training import check_max_kl, train
 from .work import Traced, Trained
@@ -75,9 +76,10 @@ def prepare(
         )
     architecture = describe(read_config(str(model)), activation).architecture
     choose_context(architecture, context)
-    chosen = chosen or default_weights(architecture, calibrated=not dense)
+    chosen = chosen or choose_weights(architecture, budget, dense)
     tokens = check_tokens(tokens) or default_tokens(choose_device(device), sources)
-    needs = {output: bundle_bytes(architecture, chosen, dense)}
+    needs = download_needs(str(model), activation)
+    needs[unfinished(output)] = bundle_bytes(architecture, chosen, dense)  # beside any old one
     check_disk(needs if dense else needs | {work: work_bytes(architecture, tokens, chosen)})
     checkpoint = Checkpoint(str(model), activation)
     check_replaceable(output, checkpoint.identity)

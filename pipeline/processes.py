@@ -1,9 +1,12 @@
 """The processes that share a stage under `accelerate launch`."""
 
 import os
+from datetime import timedelta
 from typing import Any
 
 import torch
+
+PATIENCE = timedelta(days=7)  # some processes wait out work that only the first one does
 
 
 def is_launched() -> bool:
@@ -19,7 +22,7 @@ class Processes:
         if is_launched():
             from accelerate import PartialState  # slow to import
 
-            self._state = PartialState(cpu=device.type == "cpu")
+            self._state = PartialState(cpu=device.type == "cpu", timeout=PATIENCE)
             self.device = self._state.device
             self.index, self.count = self._state.process_index, self._state.num_processes
 

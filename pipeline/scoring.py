@@ -9,6 +9,7 @@ import numpy as np
 
 from ..data.traces import Sample
 from ..runtime.model import Model, RunFeedForward, State
+from ..runtime.sampling import log_softmax
 
 SAMPLES_AT_ONCE = 3
 
@@ -41,11 +42,6 @@ def scored_together(
             )
 
 
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max()
-    return shifted - np.log(np.exp(shifted).sum())
-
-
 @dataclass
 class Comparison:
     tokens: int = 0
@@ -55,7 +51,7 @@ class Comparison:
     reference_loss: float = 0
 
     def add(self, reference: np.ndarray, logits: np.ndarray, target: int) -> None:
-        p, q = _log_softmax(reference), _log_softmax(logits)
+        p, q = log_softmax(reference), log_softmax(logits)
         self.tokens += 1
         self.divergence += float((np.exp(p) * (p - q)).sum())
         self.agreements += int(p.argmax() == q.argmax())

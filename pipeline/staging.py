@@ -72,6 +72,11 @@ def staged(folder: Path, fingerprint: str, record: str) -> Iterator[Path]:
     drop_unfinished(folder)
 
 
+def unfinished(folder: Path) -> Path:
+    """Where an interrupted run left its files. It need not exist."""
+    return next(folder.glob(f"{_PARTIAL}*"), folder / _PARTIAL)
+
+
 def drop_unfinished(folder: Path) -> None:
     for leftover in folder.glob(f"{_PARTIAL}*"):
         shutil.rmtree(leftover)

@@ -18,8 +18,9 @@ from ..runtime.progress import notify, progress
 from ..runtime.tensor_files import write_tensors
 from .calibration import draw_documents, make_splits
 from .checkpoint import Checkpoint
+from .disk import check_disk
 from .encoding import dense_model
-from .estimates import CPU_TOKENS, GPU_TOKENS, check_disk, check_tokens, trace_bytes
+from .estimates import CPU_TOKENS, GPU_TOKENS, check_tokens, trace_bytes
 from .forward import FloatModel, choose_device, positions_of, rough_products
 from .processes import Processes
 from .samples import WINDOW, Author, in_shards

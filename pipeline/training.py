@@ -20,7 +20,8 @@ from ..runtime.placement import Layout
 from ..runtime.planning import cpu_seconds
 from ..runtime.progress import notify, track
 from ..runtime.tensor_files import write_tensors
-from .estimates import check_disk, default_max_kl, predictor_bytes
+from .disk import check_disk
+from .estimates import default_max_kl, predictor_bytes
 from .forward import FloatModel, choose_device, rough_products
 from .staging import fingerprint, staged
 from .tuning import tune
@@ -61,7 +62,7 @@ def train(
         if (done := read_stage(opened.train_folder, Trained)) and done.fingerprint == wanted:
             notify("The selectors are up to date.")
             return done
-        check_disk({opened.predictor_folder: predictor_bytes(model)})
+        check_disk({opened.predictor_folder: predictor_bytes(model, 0)})
         trainer = _Trainer(opened, traced, FloatModel(opened.checkpoint, chosen_device))
         with rough_products(model):
             trainer.fit_options()

@@ -139,20 +139,21 @@ class _Ranking:
             return sums.scatter_add_(0, passed, values.float()).cumsum(0).cpu().numpy()
 
         firing, mass, harm = lost(self.firing), lost(self.mass).sum(1), lost(self.harm).sum(1)
-        kept = (firing[-1] - firing) / tokens
+        opened = lost(self.gates != 0)  # with dReLU, more than fire
+        ups, downs = (opened[-1] - opened) / tokens, (firing[-1] - firing) / tokens
         selected = (
-            1 - lost(torch.ones_like(scores)) / tokens if selector.width else np.ones_like(kept)
+            1 - lost(torch.ones_like(scores)) / tokens if selector.width else np.ones_like(ups)
         )
 
         row = row_bytes(model.hidden, matrix_format("", SEGMENT, default_weights(model)))
-        other_rows = 1 + model.gated
-        rows = (read_cost(selected, row) + other_rows * read_cost(kept, row)).sum(1) / row
+        costs = read_cost(selected, row) + model.gated * read_cost(ups, row) + read_cost(downs, row)
+        rows = costs.sum(1) / row
         rows += (selector.width or 0) * (model.hidden + model.neurons) / model.hidden
         return [
             Option(
                 selector,
                 threshold,
-                time=float(rows[index] / (model.neurons * (1 + other_rows))),
+                time=float(rows[index] / (model.neurons * (2 + model.gated))),
                 error=float(harm[index] / tokens),
                 recall=1 - float(mass[index] / max(mass[-1], 1e-20)),
             )

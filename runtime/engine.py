@@ -10,10 +10,10 @@ from .devices import Devices, load
 from .errors import HotcoldError
 from .generation import Completion, Job, Token
 from .model import Model
-from .runner import Prompt, Runner, check_finite
+from .runner import Prompt, Runner
 from .sampling import Sampling
 
-__all__ = ["Completion", "Devices", "Engine", "Sampling", "check_finite", "load_model"]
+__all__ = ["Completion", "Devices", "Engine", "Sampling", "load_model"]
 
 
 def load_model(bundle: Bundle, context: int, threads: int | None = None) -> Model:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from .errors import HotcoldError
-from .sampling import Sampler, Sampling
+from .sampling import Sampler, Sampling, log_softmax
 from .text_stream import TextStream
 from .tokenizer import Tokenizer
 
@@ -197,8 +197,7 @@ class Generation:
 
     def _append(self, token: Token, logits: np.ndarray) -> None:
         if (count := self.job.logprobs) is not None:
-            shifted = logits - logits.max()
-            logprobs = shifted - np.log(np.exp(shifted).sum())
+            logprobs = log_softmax(logits)
             best = np.argpartition(logprobs, -count)[-count:].tolist() if count else []
             token.logprob = float(logprobs[token.id])
             token.likeliest = [(i, float(logprobs[i])) for i in best]

@@ -18,7 +18,7 @@ from .tokenizer import Tokenizer
 
 LONGEST_GRAMMAR = 100_000  # characters
 _TRIAL_SECONDS = 5
-_TOKEN_SECONDS = 1
+_SPARE_SECONDS, _TOKEN_SECONDS = 1, 0.02  # of processor time; the second is earned by each token
 _LIMITS = llguidance.LLParserLimits(step_max_items=500_000, verbose_errors=False)
 # Given free whitespace, a small model may never write anything else.
 _ONE_LINE: Any = {
@@ -39,7 +39,7 @@ class Constraint:
     """A grammar, and how far a text has come in it."""
 
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._matcher = matcher
+        self._matcher, self._seconds = matcher, float(_SPARE_SECONDS)
 
     def copy(self) -> "Constraint":
         return Constraint(self._matcher.deep_copy())
@@ -49,8 +49,9 @@ class Constraint:
         start = time.thread_time()
         bias = self._matcher.compute_logit_bias()
         self._check()
-        if time.thread_time() - start > _TOKEN_SECONDS:  # others are waiting for this thread
-            raise GrammarError(f"one token took over {_TOKEN_SECONDS} s")
+        self._seconds += _TOKEN_SECONDS - (time.thread_time() - start)
+        if self._seconds < 0:  # others are waiting for this thread
+            raise GrammarError(f"it takes over {1000 * _TOKEN_SECONDS:.0f} ms for each token")
         return np.frombuffer(bias, np.uint8) != 0
 
     def advance(self, token: int) -> bool:

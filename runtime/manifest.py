@@ -114,11 +114,11 @@ def part_file(part: str) -> str:
     return f"{part}.safetensors"
 
 
-def default_weights(model: Architecture, calibrated: bool = True) -> Weights:
+def default_weights(model: Architecture, may_mix: bool = True) -> Weights:
     """Small models lose too much at four bits. Without a ReLU, fewer bits beat fewer neurons."""
     if model.parameters < 1e9:
         return "q8_0"
-    return "mixed" if calibrated and not model.exact_zeros else "q4_0"
+    return "mixed" if may_mix and not model.exact_zeros else "q4_0"
 
 
 def matrix_format(part: str, name: str, weights: Weights, narrowed: Container[str] = ()) -> Format:

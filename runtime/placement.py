@@ -140,7 +140,8 @@ class Layout:
         if model.has_encoder:  # decoding does not read the cross-attention's key and value rows
             read -= 2 * model.kv_heads * model.head_size * row
         vram, ram = dense_on_gpu + SLACK, dense + vectors + statistics
-        return Step(f"layer {index}", vram + blocks * cache, ram + blocks * cache, read, (segment,))
+        sizes = vram + blocks * cache, ram + blocks * cache, read
+        return Step(f"layer {index}", *sizes, (segment,), widening=dense_on_gpu - dense)
 
     def cpu_scratch_bytes(self, context: int) -> int:
         """An estimate of the float buffers for one chunk of a prompt, on a few threads."""

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import psutil
 
+from ..solver.cost import total_cost
 from .bundle import REMEDY, Bundle
-from .devices import Devices, load
+from .devices import Devices, Loaded, load
 from .errors import HotcoldError
 from .generation import Completion, Event, Generation, Job, Token, prompt_tokens
 from .placement import choose_context, kv_bytes
@@ -71,9 +72,21 @@ class Runner:
                 f"{self.slots} KV caches take {show_size(self.kv_bytes)}, more than this machine's "
                 "memory. Give fewer --slots or a shorter context (-c)."
             )
+        if plan.ram_budget and (self.slots, self.context) != (plan.slots, plan.context):
+            self._check_ram_budget(loaded, plan.ram_budget)
         self.notice = loaded.notice
         self.scheduler = Scheduler(loaded, self.slots, partial(check_finite, bundle=self.bundle))
         self._stepping = threading.Lock()
+
+    def _check_ram_budget(self, loaded: Loaded, budget: int) -> None:
+        plan, layout = loaded.placement or self.bundle.placement, self.bundle.layout
+        problem = layout.problem(plan.weights, self.context, self.slots, plan.hardware)
+        if (needed := total_cost(problem, plan.choices).ram_bytes) > budget:
+            raise HotcoldError(
+                f"With {self.slots} KV caches of {self.context:,} tokens this takes "
+                f"{show_size(needed)}, past the RAM budget that it was solved for. Give fewer "
+                "--slots or a shorter context (-c), or run `hotcold solve` on it again."
+            )
 
     def tokens(self, prompt: Prompt) -> list[int]:
         return prompt_tokens(prompt, self.tokenizer, self.context)

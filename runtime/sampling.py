@@ -44,6 +44,11 @@ class Sampling:
             raise HotcoldError("A logit_bias is too large. Give -100 to ban a token.")
 
 
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits - logits.max()
+    return shifted - np.log(np.exp(shifted).sum())
+
+
 def candidates(
     logits: np.ndarray, history: Sequence[int], settings: Sampling, generated: Sequence[int] = ()
 ) -> tuple[np.ndarray, np.ndarray]:

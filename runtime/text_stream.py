@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from .tokenizer import Tokenizer
 
+_MOST_KEPT = 16
+
 
 class TextStream:
     """Turns new tokens into text that never splits a character or shows part of a stop string."""
@@ -13,7 +15,10 @@ class TextStream:
         # A token's text can depend on those before it, as with a leading space, so keep a few.
         # They must start on a whole character, or the bytes that follow would be spoilt too.
         count = 4
-        while count < len(preceding) and tokenizer.decode(preceding[-count:])[:1] in "\ufffd":
+        while (
+            count < min(len(preceding), _MOST_KEPT)
+            and tokenizer.decode(preceding[-count:])[:1] in "\ufffd"
+        ):
             count += 1
         self._shown, self._waiting = list(preceding[-count:]), list[int]()
         self._held = ""

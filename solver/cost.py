@@ -64,6 +64,7 @@ class Step:
     ram_bytes: int  # if they are not
     read_bytes: float
     segments: tuple[Segment, ...] = ()
+    widening: int = 0  # how many more bytes a GPU reads
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ def step_cost(step: Step, choice: Choice, hardware: Hardware) -> Cost:
     gpu, cpu = hardware.gpu_bytes_per_second, hardware.cpu_bytes_per_second
     vram, ram = (step.vram_bytes, 0) if choice.dense_on_gpu else (0, step.ram_bytes)
     if choice.dense_on_gpu:
-        seconds = hardware.gpu_layer_seconds + step.read_bytes / gpu
+        seconds = hardware.gpu_layer_seconds + (step.read_bytes + step.widening) / gpu
     else:
         seconds = hardware.layer_seconds + step.read_bytes / cpu
     uses_other_device = False
@@ -121,9 +122,12 @@ def step_cost(step: Step, choice: Choice, hardware: Hardware) -> Cost:
 
         # First the GPU computes any gates of cold neurons; then the two sides work at once.
         gates, others = segment.gate_costs, segment.other_costs
-        hot = gates[cut.neurons] + others[cut.neurons]
+        gate_widening = segment.row_bytes / segment.ram_bytes[0]
+        other_widening = segment.other_rows * segment.row_bytes / segment.ram_bytes[1]
+        hot = gates[cut.neurons] * gate_widening + others[cut.neurons] * other_widening
         cold = gates[-1] - gates[cut.gate_rows] + others[-1] - others[cut.neurons]
-        seconds += (gates[cut.gate_rows] - gates[cut.neurons]) / gpu + max(hot / gpu, cold / cpu)
+        seconds += (gates[cut.gate_rows] - gates[cut.neurons]) * gate_widening / gpu
+        seconds += max(hot / gpu, cold / cpu)
     return Cost(vram, ram, float(seconds + uses_other_device * hardware.sync_seconds))
 
 

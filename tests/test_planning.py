@@ -12,9 +12,11 @@ import pandas as pd
 import pytest
 import tiny
 import torch
-from hotcold.pipeline import estimates, tracing
+from hotcold.pipeline import tracing
 from hotcold.pipeline.bench.synthetic import SHAPES
+from hotcold.pipeline.disk import check_disk
 from hotcold.pipeline.evaluation import scoring_samples
+from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model
 from test_stages import contents
@@ -43,12 +45,13 @@ def test_plan_needs_only_the_config(hotcold, tmp_path):
 
 def test_plans_sizes_are_near_what_preparing_writes(hotcold, checkpoint, prepared):
     options = ("--tokens", 5000, "--weights", "f16", "--json")
+    # The plan also counts what is there only while predictors are fitted.
     plan, result = hotcold("plan", checkpoint("llama-relu"), *options).json, prepared("llama-relu")
     for folder, size in (
         (result.work, plan["work_bytes"]),
         (result.bundle, plan["bundle_bytes"]["f16"]),
     ):
-        assert 0.5 < sum(map(len, contents(folder).values())) / size < 1.2
+        assert 0.25 < sum(map(len, contents(folder).values())) / size < 1.2
 
 
 @pytest.mark.parametrize("name", ["llama-silu", "t5"])
@@ -92,10 +95,10 @@ def test_a_small_disk_is_refused_before_anything_is_written_or_fetched(
     config = config_only(tmp_path / "hub", SHAPES["7b"]) / "config.json"
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_: config)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
-    for free in (2, 20):
+    for free in (2, 30):
         usage = SimpleNamespace(free=free * 2**30)
         monkeypatch.setattr(shutil, "disk_usage", lambda _, usage=usage: usage)
-        # 20 GiB would do for a dense bundle, but not for the checkpoint.
+        # 30 GiB would do for the checkpoint or for the bundle, but not for both.
         result = hotcold("prepare", "some/model", "-o", tmp_path / "b", "--dense")
         result.assert_refused("GiB on the disk", f"{free}.0 GiB free")
     assert [path.name for path in tmp_path.iterdir()] == ["hub"]
@@ -103,11 +106,11 @@ def test_a_small_disk_is_refused_before_anything_is_written_or_fetched(
 
 def test_what_an_interrupted_run_has_written_counts_towards_the_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=600))
-    with pytest.raises(estimates.HotcoldError, match="600 B free"):
-        estimates.check_disk({tmp_path / "a": 500, tmp_path / "b": 500})
+    with pytest.raises(HotcoldError, match="600 B free"):
+        check_disk({tmp_path / "a": 500, tmp_path / "b": 500})
     (tmp_path / "a").mkdir()
     (tmp_path / "a/part").write_bytes(bytes(500))
-    estimates.check_disk({tmp_path / "a": 500, tmp_path / "b": 500})
+    check_disk({tmp_path / "a": 500, tmp_path / "b": 500})
 
 
 def test_two_processes_write_the_trace_that_one_does(checkpoint, prepared, texts, tmp_path):

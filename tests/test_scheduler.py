@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from hotcold import pipeline
 from hotcold.runtime import Devices, Engine, HotcoldError, Sampling
 from hotcold.runtime.generation import Completion, Job, Token
 from hotcold.runtime.runner import Runner
@@ -199,3 +200,11 @@ def test_prompt_files_and_their_mistakes(hotcold, prepared, tmp_path):
     }.items():
         path.write_text(content)
         hotcold(*generate, "--prompts", path).assert_refused(phrase)
+
+
+def test_slots_count_against_the_ram_budget_that_was_solved_for(bundle):
+    needed = pipeline.solve(bundle, slots=3)["ram_bytes"]
+    pipeline.solve(bundle, ram_budget=f"{needed}B")
+    assert Runner(bundle, slots=3).slots == 3
+    with pytest.raises(HotcoldError, match="past the RAM budget"):
+        Runner(bundle, slots=4)

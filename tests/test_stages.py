@@ -226,7 +226,7 @@ def test_a_failed_rebuild_keeps_the_old_bundle_and_a_good_one_keeps_other_files(
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(OSError):
-        patch.setattr(bundling, "_compare_with_float", fill_disk)
+        patch.setattr(bundling, "compare_with_float", fill_disk)
         pipeline.bundle(work, bundle)
     assert before.items() <= contents(bundle).items()
     assert pipeline.bundle(work, bundle).weights == "q4_0"

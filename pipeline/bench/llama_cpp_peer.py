@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import gguf
 import llama_cpp as llama
 import numpy as np
 
@@ -12,7 +13,7 @@ from ...data.traces import Sample
 from ...runtime.bundle import Bundle
 from ...runtime.cpu.target import FEATURES, X86
 from ...runtime.errors import HotcoldError
-from ...runtime.placement import kv_bytes, stored_bytes
+from ...runtime.placement import kv_bytes
 from .engine import Job, Timing, time_round
 from .workload import SAMPLING
 
@@ -58,11 +59,13 @@ def _layers_that_fit(job: Job) -> int:
             "cpu, or build it again with CMAKE_ARGS=-DGGML_CUDA=on."
         )
     bundle = Bundle(job.bundle)
-    model, weights = bundle.architecture, bundle.manifest.weights
-    layer = stored_bytes("decoder.0", model.shapes("decoder.0"), weights)
+    model, stored = bundle.architecture, gguf.GGUFReader(str(job.peer_file)).tensors
+    sizes = {tensor.name: int(tensor.n_bytes) for tensor in stored}
+    layer = sum(size for name, size in sizes.items() if name.startswith("blk.")) // model.layers
     layer += kv_bytes(model, job.workload.context)
+    head = sizes.get("output.weight", sizes["token_embd.weight"])
     room = sum(size - bundle.placement.hardware.reserve_bytes for size in job.vram_bytes)
-    return max(0, 1 + (room - bundle.weights.head.data.nbytes) // layer)
+    return max(0, 1 + (room - head) // layer)
 
 
 class LlamaCpp:

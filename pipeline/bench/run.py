@@ -170,8 +170,12 @@ def _check_size(model: Architecture, weights: Weights, lengths: Lengths, peers: 
             f"model's context of {model.max_context:,}. Lower them."
         )
     stored = sum(stored_bytes(part, model.shapes(part), weights) for part in model.parts)
-    floats = 6 * model.parameters  # float32 and bfloat16
-    needed = stored + sum(floats if peer == "transformers" else stored for peer in peers)
+    needed = stored
+    for peer in peers:
+        if bits := re.search(r":\D*(\d+)", peer):  # with about one more for scales
+            needed += model.parameters * (int(bits[1]) + 1) // 8
+        else:  # transformers holds float32 and bfloat16
+            needed += 6 * model.parameters if peer == "transformers" else stored
     needed += BUFFER_BYTES + 2 * (1 + len(peers)) * model.layers * kv_bytes(model, lengths.total)
     if needed > (available := psutil.virtual_memory().available):
         raise HotcoldError(

@@ -13,12 +13,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...data.traces import Sample
+from ...predictors.ffn import FeedForward
 from ...runtime.architecture import SEGMENT
 from ..checkpoint import Tensors
 from ..forward import FloatModel
 
 GATE, UP, DOWN = (f"{SEGMENT}.{name}.weight" for name in ("gate", "up", "down"))
-_MATRICES = ("attention.qkv.weight", "attention.output.weight", GATE, UP, DOWN)
+MATRICES = ("attention.qkv.weight", "attention.output.weight", GATE, UP, DOWN)
 _HEAD_ROWS = 128  # of logits at a time
 _HEAVIEST_TOKEN = 100  # times the median
 
@@ -53,7 +54,7 @@ class _Products(TorchFunctionMode):
 
     def __init__(self, layer: Tensors) -> None:
         super().__init__()
-        self.names = {id(layer[name]): name for name in _MATRICES if name in layer}
+        self.names = {id(layer[name]): name for name in MATRICES if name in layer}
         self.found: dict[str, tuple[Tensor, Tensor]] = {}
 
     def __torch_function__(
@@ -92,12 +93,18 @@ def through_layer(
 ) -> Tensor:
     """From the gradient for a layer's output, the one for its input `hidden`."""
     hidden = hidden.detach().requires_grad_()
+    sizes = []  # of what the FFN is given
+
+    def run_ffn(_: int, ffn: FeedForward, residuals: Tensor) -> Tensor:
+        sizes.append(residuals.detach().square().sum(1))
+        return ffn.down(ffn.activations(ffn.normalize(residuals)))
+
     with torch.enable_grad(), _Products(layer) as products:
-        output = model.run_layer(index, layer, hidden, [sample], memory)
+        output = model.run_layer(index, layer, hidden, [sample], memory, run_ffn)
     inputs, outputs = zip(*products.found.values(), strict=True)
     result, *gradients = torch.autograd.grad(output, [hidden, *outputs], gradient)
     for name, x, slope in zip(products.found, inputs, gradients, strict=True):
         sums.add(name, *((slope, x) if name == DOWN else (x, slope)))  # down is transposed
         if name == DOWN:  # position 0 always runs densely
-            sums.ffn_outputs += float(slope[1:].square().sum(1) @ hidden[1:].square().sum(1))
+            sums.ffn_outputs += float(slope[1:].square().sum(1) @ sizes[0][1:])
     return result

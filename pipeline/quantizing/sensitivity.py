@@ -15,12 +15,13 @@ from ...runtime.manifest import HEAD, matrix_format, part_file
 from ...runtime.progress import track
 from ...runtime.tensor_files import write_tensors
 from ..checkpoint import Tensors
-from ..estimates import SENSITIVITY_TOKENS, check_disk, sensitivity_bytes
+from ..disk import check_disk
+from ..estimates import SENSITIVITY_TOKENS, sensitivity_bytes
 from ..forward import FloatModel, rough_products
 from ..samples import take
 from ..staging import staged
 from ..work import HEAD_MOMENT, STAGE, Stage, Work, read_arrays, read_stage
-from .gradients import DOWN, Sums, moment_name, through_head, through_layer
+from .gradients import DOWN, MATRICES, Sums, moment_name, through_head, through_layer
 from .rounding import Rounder, largest
 
 
@@ -53,7 +54,7 @@ def read_rounder(work: Work, device: torch.device, part: str, matrix: str) -> Ro
     if part == SHARED:
         moment = torch.from_numpy(read_arrays(work.trace_folder / HEAD_MOMENT)[HEAD])
         return Rounder(moment.to(device))
-    if part not in work.architecture.decoder_parts:
+    if part not in work.architecture.decoder_parts or matrix not in MATRICES:
         return None
     packed = read_arrays(work.sensitivity_folder / part_file(part)).get(moment_name(matrix))
     if packed is None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -93,6 +94,8 @@ def routes(service: Service) -> APIRouter:
     router, runner, tokenizer = APIRouter(), service.runner, service.runner.tokenizer
     specials = tokenizer.settings.special_tokens | {"chat_template": service.chat_format.template}
 
+    tokenizing = ThreadPoolExecutor(1)  # a long text then delays only other texts
+
     @router.post("/completion")
     async def completion(http: Request) -> Response:
         request = await read(http, _Request, n=[1], n_cmpl=[1], echo=[False], logprobs=[False])
@@ -100,7 +103,8 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/tokenize")
     async def tokenize(http: Request) -> Response:
-        return json_response(await asyncio.to_thread(tokens_of, await read(http, _Tokenize)))
+        request, loop = await read(http, _Tokenize), asyncio.get_running_loop()
+        return json_response(await loop.run_in_executor(tokenizing, tokens_of, request))
 
     def tokens_of(request: _Tokenize) -> Json:
         text, framed = request.content, request.add_special
