@@ -10,7 +10,7 @@ from ..runtime.errors import HotcoldError
 from ..runtime.manifest import HEAD, Weights, as_stored
 from ..runtime.placement import stored_bytes
 
-FEWEST_TOKENS, CPU_TOKENS, GPU_TOKENS = 64, 16_000, 64_000
+FEWEST_TOKENS = 64
 SCORED_TOKENS = 4096  # positions behind a quality figure
 SENSITIVITY_TOKENS = 8192
 _RANKED_TOKENS, _TUNING_PASSES = 10_000, 5  # typically
@@ -30,6 +30,11 @@ def selection_frequencies(neurons: int, mean: float) -> np.ndarray:
     for _ in range(50):
         law *= mean / np.minimum(law, 0.98).mean()
     return np.minimum(law, 0.98).astype(np.float32)
+
+
+def default_tokens(model: Architecture, roomy: bool = False) -> int:
+    """Only predictors gain from more. `roomy` is with a GPU, and text of the user's own."""
+    return 12_288 if not model.exact_zeros else 64_000 if roomy else 16_000
 
 
 def default_max_kl(model: Architecture) -> float:

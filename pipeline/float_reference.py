@@ -34,6 +34,7 @@ def open_reference(model: str, manifest: Manifest) -> Checkpoint:
     return checkpoint
 
 
+@torch.no_grad()
 def float_logits(
     checkpoint: Checkpoint, samples: list[Sample], device: torch.device | str = "cpu"
 ) -> Iterator[np.ndarray]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..data.traces import Sample
-from ..predictors.ffn import ROWS_AT_ONCE, FeedForward, linear, normalize
+from ..predictors.ffn import ROWS_AT_ONCE, FeedForward, linear, normalize, product
 from ..runtime.architecture import SHARED, Architecture
 from ..runtime.backend import rotary_table
 from ..runtime.errors import HotcoldError, first_line
@@ -134,7 +134,7 @@ class FloatModel:
         return normalize(model, self.shared, "encoder.norm", hidden)
 
     def logits(self, states: Tensor) -> Tensor:
-        return functional.linear(states * self.architecture.logit_scale, self.head)
+        return product(states * self.architecture.logit_scale, self.head)
 
     def embed(self, sequences: list[list[int]]) -> Tensor:
         tokens = torch.tensor([token for sequence in sequences for token in sequence])

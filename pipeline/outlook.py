@@ -32,9 +32,10 @@ def plan(
 ) -> dict[str, Any]:
     """Raises HotcoldError, naming what is missing, if `model` is not supported."""
     budget = Budget.parse(vram_budget, ram_budget, hardware, context, slots)
-    wanted, tokens = check_weights(weights), estimates.check_tokens(tokens) or estimates.CPU_TOKENS
+    wanted, tokens = check_weights(weights), estimates.check_tokens(tokens)
     config = read_config(str(model))
     architecture = families.describe(config, activation).architecture
+    tokens = tokens or estimates.default_tokens(architecture)
     chosen = wanted or choose_weights(architecture, budget)
     layout, assumption = _typical_layout(architecture, chosen)
     formats: list[Weights] = ["f16", "q8_0", "q4_0"]

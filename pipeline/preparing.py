@@ -13,13 +13,13 @@ from .bundling import bundle, bundle_dense, check_replaceable
 from .checkpoint import Checkpoint
 from .disk import check_disk
 from .download import download_needs, read_config
-from .estimates import bundle_bytes, check_tokens, work_bytes
+from .estimates import bundle_bytes, check_tokens, default_tokens, work_bytes
 from .families import describe
 from .forward import choose_device
 from .processes import is_launched
 from .solving import check_weights, choose_weights, report, solve
 from .staging import check_ours, unfinished
-from .tracing import default_tokens, trace
+from .tracing import trace
 from .training import check_max_kl, train
 from .work import Traced, Trained
 
@@ -77,7 +77,8 @@ def prepare(
     architecture = describe(read_config(str(model)), activation).architecture
     choose_context(architecture, context)
     chosen = chosen or choose_weights(architecture, budget, dense)
-    tokens = check_tokens(tokens) or default_tokens(choose_device(device), sources)
+    roomy = choose_device(device).type != "cpu" and bool(sources)
+    tokens = check_tokens(tokens) or default_tokens(architecture, roomy)
     needs = download_needs(str(model), activation)
     needs[unfinished(output)] = bundle_bytes(architecture, chosen, dense)  # beside any old one
     check_disk(needs if dense else needs | {work: work_bytes(architecture, tokens, chosen)})

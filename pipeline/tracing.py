@@ -20,7 +20,7 @@ from .calibration import draw_documents, make_splits
 from .checkpoint import Checkpoint
 from .disk import check_disk
 from .encoding import dense_model
-from .estimates import CPU_TOKENS, GPU_TOKENS, check_tokens, trace_bytes
+from .estimates import check_tokens, default_tokens, trace_bytes
 from .forward import FloatModel, choose_device, positions_of, rough_products
 from .processes import Processes
 from .samples import WINDOW, Author, in_shards
@@ -45,8 +45,9 @@ def trace(
     check_tokens(tokens)
     folder, processes = Path(work).expanduser(), Processes(choose_device(device))
     check_ours(folder, KIND, WORK)
-    tokens = tokens or default_tokens(processes.device, sources)
     checkpoint = Checkpoint(str(model), activation)
+    roomy = processes.device.type != "cpu" and bool(sources)
+    tokens = tokens or default_tokens(checkpoint.architecture, roomy)
     float_model = FloatModel(checkpoint, processes.device)
     if not processes.is_main:
         return _help(float_model, folder, processes)
@@ -78,10 +79,6 @@ def trace(
             done = _summarize(partial, wanted)
             write_json(partial / STAGE, done)
         return processes.from_main(done)
-
-
-def default_tokens(device: torch.device, sources: list[str]) -> int:
-    return CPU_TOKENS if device.type == "cpu" or not sources else GPU_TOKENS
 
 
 def _help(model: FloatModel, work: Path, processes: Processes) -> Traced:

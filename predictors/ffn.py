@@ -13,6 +13,7 @@ from ..runtime.architecture import SEGMENT, Architecture
 Tensors = dict[str, Tensor]
 
 ROWS_AT_ONCE = 1024  # bounds the [tokens, neurons] temporaries
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "silu": functional.silu,
@@ -30,7 +31,16 @@ def activate(model: Architecture, x: Tensor) -> Tensor:
 
 
 def linear(tensors: Tensors, name: str, x: Tensor) -> Tensor:
-    return functional.linear(x, tensors[f"{name}.weight"], tensors.get(f"{name}.bias"))
+    return product(x, tensors[f"{name}.weight"], tensors.get(f"{name}.bias"))
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A large float32 one goes to oneDNN: on AMD processors MKL reaches only half its speed."""
+    exact = torch.get_float32_matmul_precision() == "highest" and x.dtype == torch.float32
+    large = x.numel() * len(weight) >= 2**30 and weight.is_contiguous()
+    if exact and large and x.is_cpu and _HAS_ONEDNN and not torch.is_grad_enabled():
+        return functional.linear(x.to_mkldnn(), weight, bias).to_dense()
+    return functional.linear(x, weight, bias)
 
 
 def normalize(model: Architecture, tensors: Tensors, name: str, x: Tensor) -> Tensor:
@@ -86,7 +96,8 @@ class FeedForward:
         return self.gates(x) * self.ups(x)
 
     def down(self, activations: Tensor) -> Tensor:
-        output = activations @ self.tensors[f"{SEGMENT}.down.weight"]
+        down = self.tensors[f"{SEGMENT}.down.weight"]
+        output = activations @ down if torch.is_grad_enabled() else product(activations, down.T)
         return output + self.tensors.get(f"{SEGMENT}.down.bias", 0)
 
     @cached_property

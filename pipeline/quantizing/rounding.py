@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ...runtime.formats import BLOCK, LEVELS, Format, check_range, from_levels, nearest_scales
 
-DAMPING = 0.05  # the moment is only a sample, so correlations are not fully trusted
+DAMPING = 0.1  # the moment is only a sample, so correlations are not fully trusted
 _ROWS_AT_ONCE, _BLOCKS_AT_ONCE = 4096, 4
 # A block's largest weight is tried at these multiples of the lowest level.
 _STRETCHES = {
