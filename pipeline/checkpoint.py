@@ -21,11 +21,11 @@ from .half_range import fit_half_range
 from .tokenizer_export import export_tokenizer
 
 _TEXT_FILES = (*TOKENIZER_FILES, "merges.txt", "tokenizer_config.json", CHAT_TEMPLATE)
-_PREFIX = re.compile(r"^(model|transformer)\.")  # present or not, by how it was saved
+PREFIX = re.compile(r"^(model|transformer)\.")  # present or not, by how it was saved
 _SAMPLES_PER_FILE, _SAMPLE_BYTES = 4096, 4096
 
 
-class _WeightFile:
+class WeightFile:
     """Reopened for each read, so that no pages stay mapped."""
 
     def __init__(self, path: Path) -> None:
@@ -59,13 +59,13 @@ class Checkpoint:
         self.name, self.location = (self.folder.name, str(self.folder)) if local else (model, model)
         self.config = read_settings(self.folder / "config.json")
         self._description = describe(self.config, activation)
-        self._files = [_WeightFile(path) for path in weight_files(self.folder)]
+        self._files = [WeightFile(path) for path in weight_files(self.folder)]
         if not self._files:
             raise HotcoldError(
                 f"{model} has no model.safetensors or pytorch_model.bin. Download its weights."
             )
         self._stored = {
-            _PREFIX.sub("", name): (file, name) for file in self._files for name in file.names
+            PREFIX.sub("", name): (file, name) for file in self._files for name in file.names
         }
         self.architecture = self._description.architecture
         if self.architecture.tied_head and self._has_own_head():
@@ -74,7 +74,7 @@ class Checkpoint:
 
     def load(self, part: str) -> Tensors:
         """As float32, with the down matrix transposed, and rescaled if float16 needs that."""
-        readers: dict[_WeightFile, Callable[[str], torch.Tensor]] = {}
+        readers: dict[WeightFile, Callable[[str], torch.Tensor]] = {}
 
         def read(source: str) -> torch.Tensor:
             file, name = self._stored[source]

@@ -1,6 +1,5 @@
 """The finetune stage: check what is asked, and fill the output folder safely."""
 
-from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -14,7 +13,9 @@ from ...runtime.files import read_json, write_json
 from ...runtime.planning import show_size
 from ...runtime.progress import notify
 from ..checkpoint import Checkpoint
+from ..download import read_config
 from ..forward import choose_device
+from ..processes import PATIENCE
 from ..staging import check_ours, claim, drop_unfinished, fingerprint, staged
 from . import budget
 from .layouts import layout_of
@@ -24,7 +25,6 @@ from .text import draw
 
 _MINUTES, _SPARSITY, _END_TO_END = 40.0, 0.8, 0.3
 _LEARNING_RATE, _L1 = 7e-4, 0.05
-_PATIENCE = timedelta(days=7)  # the other processes wait out the whole first phase
 
 
 def finetune(
@@ -54,8 +54,8 @@ def finetune(
         accumulate=accumulate,
     )
     accelerator, chosen_device = _start_processes(device)
+    layout_of(read_config(str(model)))  # refuse before any weights arrive
     checkpoint = Checkpoint(str(model))
-    layout_of(checkpoint.config)
     _check_apart(folder, checkpoint.folder)
     architecture = checkpoint.architecture
     recipe = Recipe(
@@ -74,11 +74,9 @@ def finetune(
         recompute=gradient_checkpointing,
         save_seconds=60 * save_minutes,
     )
-    local = Path(model).expanduser().resolve() == checkpoint.folder
     try:
         if accelerator.is_main_process:
-            name = checkpoint.folder.name if local else str(model)
-            return _fill(folder, conversion, sources, name)
+            return _fill(folder, conversion, sources, checkpoint.name)
         conversion.assist()
         return None
     except torch.OutOfMemoryError:
@@ -107,7 +105,7 @@ def _start_processes(name: str) -> tuple[Accelerator, torch.device]:
         cpu=device.type == "cpu" and not is_initialized(),  # it cannot change within a process
         mixed_precision="no",  # the phases cast for themselves, to what the device has
         gradient_accumulation_steps=1,
-        kwargs_handlers=[InitProcessGroupKwargs(timeout=_PATIENCE)],
+        kwargs_handlers=[InitProcessGroupKwargs(timeout=PATIENCE)],
     )
     return accelerator, accelerator.device if accelerator.num_processes > 1 else device
 

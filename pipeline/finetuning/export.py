@@ -6,11 +6,11 @@ from pathlib import Path
 
 from safetensors.torch import save
 
+from ...predictors.ffn import Tensors
 from ...runtime.files import write_bytes, write_json
 from ..checkpoint import Checkpoint
 from .ffn import Activation
 from .network import Block, Network
-from .weights import Tensors
 
 SHARD_BYTES = 2**30
 _COPIED = (

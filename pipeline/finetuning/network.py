@@ -10,11 +10,12 @@ import transformers
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
+from ...predictors.ffn import Tensors
 from ..checkpoint import Checkpoint
 from .attention import IN_STRIPS
 from .ffn import Activation, Ffn
 from .layouts import layout_of
-from .weights import StoredWeights, Tensors
+from .weights import StoredWeights
 
 
 @contextmanager

@@ -1,43 +1,31 @@
 """Tensors on disk: a checkpoint's own, by their names in transformers, and our saved states."""
 
-import re
-import zipfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from ...runtime.errors import HotcoldError, NewerFormat, first_line
 from ...runtime.files import atomic
+from ..checkpoint import PREFIX, WeightFile
 from ..download import weight_files
 
-Tensors = dict[str, torch.Tensor]
-
-_PREFIX = re.compile(r"^(model|transformer)\.")  # present or not, by how it was saved
 _STATE_VERSION = 1
-
-
-def _open(path: Path) -> tuple[list[str], Callable[[str], torch.Tensor]]:
-    if path.suffix == ".safetensors":
-        file = safe_open(path, "pt")
-        return list(file.keys()), file.get_tensor
-    state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    return list(state), state.__getitem__
 
 
 class StoredWeights:
     def __init__(self, folder: Path) -> None:
-        self.files = {name: path for path in weight_files(folder) for name in _open(path)[0]}
-        self._names = {_PREFIX.sub("", name): name for name in self.files}
+        self.files = {
+            name: path for path in weight_files(folder) for name in WeightFile(path).names
+        }
+        self._names = {PREFIX.sub("", name): name for name in self.files}
 
     def name(self, name: str) -> str:
-        return self._names[_PREFIX.sub("", name)]
+        return self._names[PREFIX.sub("", name)]
 
     def read(self, name: str) -> torch.Tensor:
         stored = self.name(name)
-        return _open(self.files[stored])[1](stored)
+        return WeightFile(self.files[stored]).open()[1](stored)
 
 
 def save_state(path: Path, **state: Any) -> None:
