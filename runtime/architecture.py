@@ -13,11 +13,23 @@ Activation = Literal["relu", "silu", "gelu_tanh", "gelu", "relu2", "fatrelu", "d
 Shapes = dict[str, tuple[int, ...]]
 
 SHARED = "shared"  # the part with everything outside the layers
-SEGMENT = "ffn.0"  # an FFN is a list of segments; without experts it has one
+SEGMENT = "ffn.0"  # an FFN's neurons, those of all its experts together
+ROUTER = "ffn.router"
 
 
 class Record(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     """Base of everything that is stored as JSON."""
+
+
+class Experts(Record, frozen=True, kw_only=True):
+    """An FFN's neurons form equal groups, of which a router picks the highest for each token."""
+
+    count: Size
+    routed: Size
+    # What a routed expert's output is multiplied by. "softmax" is over all the experts; the other
+    # two are scaled to sum to one over those that are routed.
+    weighting: Literal["softmax", "normalized-softmax", "normalized-sigmoid"]
+    early: bool = False  # the router reads the layer's raw input, not the FFN's normalised one
 
 
 class Architecture(Record, frozen=True, kw_only=True):
@@ -52,7 +64,8 @@ class Architecture(Record, frozen=True, kw_only=True):
     head_norms: bool = False  # on each query and key, before it rotates
     windows: tuple[Window, ...] = ()  # how many positions each decoder layer sees; 0 is all
 
-    neurons: Size
+    neurons: Size  # of all the experts together
+    experts: Experts | None = None
     activation: Activation
     activation_threshold: Annotated[float, Meta(ge=0)] = 0.0  # of "fatrelu"
     gated: bool
@@ -76,6 +89,11 @@ class Architecture(Record, frozen=True, kw_only=True):
             raise ValueError("drelu needs an FFN with an up matrix")
         if self.has_encoder and (self.blocks != "pre-norm" or not self.final_norm):
             raise ValueError("an encoder needs pre-norm blocks and a final norm")
+        if experts := self.experts:
+            if self.neurons % experts.count or experts.routed > experts.count:
+                raise ValueError("the experts do not fit the FFN")
+            if self.has_encoder or self.blocks != "pre-norm" or self.ffn_bias or not self.gated:
+                raise ValueError("experts need a pre-norm decoder, and a gated FFN without biases")
 
     @property
     def exact_zeros(self) -> bool:
@@ -157,6 +175,8 @@ class Architecture(Record, frozen=True, kw_only=True):
 
     def _ffn_shapes(self) -> Shapes:
         shapes = self._block_norm_shapes("ffn")
+        if self.experts:
+            shapes[ROUTER] = (self.experts.count, self.hidden)
         for matrix in ("gate", "up", "down") if self.gated else ("gate", "down"):
             # Down is stored transposed, so that a neuron is one row of each matrix.
             shapes[f"{SEGMENT}.{matrix}.weight"] = (self.neurons, self.hidden)
