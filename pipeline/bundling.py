@@ -171,6 +171,6 @@ def _manifest(
         weights=encoder.weights,
         architecture=encoder.model,
         text=text,
-        selectors=[(selector,) for selector in layout.selectors],
+        selectors=layout.selectors,
         files=list_files(folder, encoder.model, encoder.weights, encoder.narrowed),
     )

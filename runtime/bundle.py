@@ -67,7 +67,7 @@ class Bundle:
             parts = self.architecture.decoder_parts
             return [np.asarray(self.parts[part][f"{SEGMENT}.{name}"]) for part in parts]
 
-        selectors = [selector for (selector,) in self.manifest.selectors]
+        selectors = self.manifest.selectors
         frequencies = statistics("selected"), statistics("kept")
         return Layout(self.architecture, selectors, *frequencies, self.manifest.narrowed)
 

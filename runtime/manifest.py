@@ -78,7 +78,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     weights: Weights
     architecture: Architecture
     text: TextSettings
-    selectors: list[tuple[Selector]]  # for each decoder layer, one for each segment
+    selectors: list[Selector]  # for each decoder layer
     files: dict[str, File]
     against_float: FloatComparison | None = None
 
@@ -86,7 +86,7 @@ class Manifest(Record, frozen=True, kw_only=True):
         model = self.architecture
         if len(self.selectors) != model.layers:
             raise ValueError(f"{len(self.selectors)} selectors for {model.layers} layers")
-        if any((selector.width or 0) > model.neurons for (selector,) in self.selectors):
+        if any((selector.width or 0) > model.neurons for selector in self.selectors):
             raise ValueError("a predictor is wider than its FFN")
         if self.text.start_token >= model.vocabulary:
             raise ValueError("the start token is outside the vocabulary")
@@ -106,7 +106,7 @@ class Manifest(Record, frozen=True, kw_only=True):
         model = self.architecture
         if part not in model.decoder_parts:
             return model.shapes(part)
-        (selector,) = self.selectors[model.decoder_parts.index(part)]
+        selector = self.selectors[model.decoder_parts.index(part)]
         return model.shapes(part) | selector.shapes(model)
 
 

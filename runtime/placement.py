@@ -31,11 +31,20 @@ class Placement(Record, frozen=True, kw_only=True):
     context: Size
     slots: Size
     vram_budgets: tuple[int, ...]  # one for each GPU
-    ram_budget: int | None
+    ram_budget: int | None  # None if nothing but the RAM at hand limited it
     hardware: Hardware
     objective: Objective
     optimal: bool
     choices: list[Choice]  # the encoder if there is one, each decoder layer, then the head
+
+    @property
+    def spills(self) -> bool:
+        return any(choice.spill for choice in self.choices)
+
+    @property
+    def gpu_neurons(self) -> list[int]:
+        """For each decoder layer."""
+        return [choice.gpu_neurons for choice in self.choices if choice.cut]
 
 
 def read_placement(path: Path, model: Architecture) -> Placement:
@@ -43,15 +52,19 @@ def read_placement(path: Path, model: Architecture) -> Placement:
     placement = read_json(path, Placement, 1, remedy)
 
     def is_sound(choice: Choice) -> bool:
-        return 0 <= choice.gpu < len(placement.vram_budgets) and all(
-            0 <= cut.neurons <= cut.gate_rows <= model.neurons
-            and (choice.dense_on_gpu or cut.gate_rows == cut.neurons)
-            for cut in choice.cuts
+        whole, gate_rows, spill = choice.gpu_neurons, choice.gpu_gate_rows, choice.spill
+        if spill and not (choice.cut and placement.hardware.disk and whole == gate_rows):
+            return False
+        return (
+            0 <= choice.gpu < len(placement.vram_budgets)
+            and 0 <= whole <= gate_rows <= model.neurons - (spill.neurons if spill else 0)
+            and (choice.dense_on_gpu or gate_rows == whole)
+            and (not spill or (spill.neurons > 0 and 0 <= spill.cached <= spill.neurons))
         )
 
-    segments = [len(choice.cuts) for choice in placement.choices]
-    wanted = [0] * model.has_encoder + [1] * model.layers + [0]
-    if segments != wanted or not all(map(is_sound, placement.choices)):
+    has_cut = [choice.cut is not None for choice in placement.choices]
+    wanted = [False] * model.has_encoder + [True] * model.layers + [False]
+    if has_cut != wanted or not all(map(is_sound, placement.choices)):
         raise HotcoldError(f"{path} is damaged (its cuts do not fit the model). {remedy}")
     return placement
 
@@ -141,7 +154,7 @@ class Layout:
             read -= 2 * model.kv_heads * model.head_size * row
         vram, ram = dense_on_gpu + SLACK, dense + vectors + statistics
         sizes = vram + blocks * cache, ram + blocks * cache, read
-        return Step(f"layer {index}", *sizes, (segment,), widening=dense_on_gpu - dense)
+        return Step(f"layer {index}", *sizes, segment, widening=dense_on_gpu - dense)
 
     def cpu_scratch_bytes(self, context: int) -> int:
         """An estimate of the float buffers for one chunk of a prompt, on a few threads."""

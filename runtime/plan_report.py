@@ -39,7 +39,7 @@ def describe(layout: Layout, placement: Placement) -> dict[str, Any]:
         "gpu_activation_share": planned_activation_share(problem, placement),
         "vram_overhead_bytes": problem.gpu_overhead,
         "ram_bytes": cost.ram_bytes,
-        "gpu_neurons": [sum(cut.neurons for cut in c.cuts) for c in placement.choices if c.cuts],
+        "gpu_neurons": placement.gpu_neurons,
         "estimated_tokens_per_second": 1 / cost.seconds,
         "estimated_cpu_tokens_per_second": 1 / cpu_only.seconds,
         "optimal": placement.optimal,
@@ -61,7 +61,7 @@ def baseline_speeds(layout: Layout, placement: Placement) -> dict[str, float | N
 
 def planned_activation_share(problem: Problem, placement: Placement) -> float:
     pairs = zip(problem.steps, placement.choices, strict=True)
-    total = sum(float(segment.kept.sum()) for step in problem.steps for segment in step.segments)
+    total = sum(float(step.segment.kept.sum()) for step in problem.steps if step.segment)
     return sum(gpu_activations(step, choice) for step, choice in pairs) / (total or 1)
 
 
@@ -73,9 +73,9 @@ def _describe_step(
         "name": step.name,
         "dense_parts": "gpu" if choice.dense_on_gpu else "cpu",
         "gpu": choice.gpu if choice.uses_gpu else None,
-        "neurons": sum(segment.neurons for segment in step.segments),
-        "gpu_neurons": sum(cut.neurons for cut in choice.cuts),
-        "gpu_gate_rows": sum(cut.gate_rows for cut in choice.cuts),
+        "neurons": step.segment.neurons if step.segment else 0,
+        "gpu_neurons": choice.gpu_neurons,
+        "gpu_gate_rows": choice.gpu_gate_rows,
         "gpu_share": gpu_share(step, choice),
         "vram_bytes": cost.vram_bytes,
         "estimated_seconds": cost.seconds,
@@ -91,14 +91,14 @@ def _reason(problem: Problem, step: Step, choice: Choice, placement: Placement) 
     if placement.objective != "time":
         return f"by the {placement.objective} objective"
     if replace(choice, gpu=0) == whole_on(step, gpu=True):
-        return "all of it is worth its VRAM" if step.segments else "read whole, so worth its VRAM"
-    if any(cut.gate_rows > cut.neurons for cut in choice.cuts):
+        return "all of it is worth its VRAM" if step.segment else "read whole, so worth its VRAM"
+    if choice.gpu_gate_rows > choice.gpu_neurons:
         return "gate rows are read most often"
-    if any(cut.neurons for cut in choice.cuts):
+    if choice.gpu_neurons:
         return "hot neurons pay for the split"
     if choice.dense_on_gpu:
         return "attention saves more per byte"
-    alone = step_cost(step, Choice(True, choice.cuts), problem.hardware).vram_bytes
+    alone = step_cost(step, Choice(True, choice.cut), problem.hardware).vram_bytes
     if alone + problem.gpu_overhead > max(placement.vram_budgets):
         return "too large for the budget"
     return "runs once per prompt" if step.name == "encoder" else "VRAM saves more elsewhere"

@@ -64,9 +64,8 @@ class Scheduler:
         self.waiting: deque[Generation] = deque()
         self.running: list[_Running] = []
         self.totals = Totals()
-        choices = loaded.placement.choices if loaded.placement else []
-        cuts = [choice.cuts[0].neurons for choice in choices if choice.cuts]
-        self._gpu_neurons = cuts or [0] * len(self._model.decoder)
+        placement, layers = loaded.placement, len(self._model.decoder)
+        self._gpu_neurons = placement.gpu_neurons if placement else [0] * layers
 
     @property
     def load(self) -> int:

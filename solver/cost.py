@@ -8,11 +8,12 @@ from typing import TypeVar
 import numpy as np
 from msgspec import Struct
 
-from .hardware import Hardware
+from .hardware import Disk, Hardware
 
 # A row that does not follow the last one read takes longer, since the processor has fetched
 # ahead in vain: by the time for this many bytes, but at least half its own and at most all of it.
 JUMP_BYTES = 1152
+SPILL_SECONDS = 500e-6  # planning a layer's reads from the disk, and waiting for the first
 
 Share = TypeVar("Share", float, np.ndarray)
 
@@ -21,6 +22,12 @@ def read_cost(frequency: Share, row_bytes: float) -> Share:
     """The time, counted in streamed bytes, for a row that is read for this share of tokens."""
     jump = min(max(JUMP_BYTES, row_bytes / 2), row_bytes)
     return frequency * (row_bytes + jump * (1 - frequency))
+
+
+def disk_cost(frequency: np.ndarray, record_bytes: int, disk: Disk) -> np.ndarray:
+    """As `read_cost`. A read also pays for the gap after it, unless starting anew costs less."""
+    idle = 1 - frequency
+    return record_bytes * (frequency + idle * (1 - idle ** (disk.gap_bytes / record_bytes)))
 
 
 @dataclass(frozen=True)
@@ -54,16 +61,25 @@ class Segment:
         costs = self.other_rows * read_cost(self.kept.astype(float), row_bytes)
         return np.append(0.0, costs.cumsum())
 
+    def record_bytes(self, with_gate: bool) -> int:
+        """What the disk holds of one neuron."""
+        return with_gate * self.ram_bytes[0] + self.ram_bytes[1]
+
+    def disk_frequencies(self, spill: "Spill") -> np.ndarray:
+        """How often each neuron on the disk is needed."""
+        frequencies = self.selected if spill.gates else self.kept
+        return frequencies[self.neurons - spill.neurons :].astype(float)
+
 
 @dataclass(frozen=True)
 class Step:
-    """A layer, the head or an encoder: dense parts that stay together, and any FFN segments."""
+    """A layer, the head or an encoder: dense parts that stay together, and any FFN neurons."""
 
     name: str
     vram_bytes: int  # of the dense parts, if they are on the GPU
     ram_bytes: int  # if they are not
     read_bytes: float
-    segments: tuple[Segment, ...] = ()
+    segment: Segment | None = None
     widening: int = 0  # how many more bytes a GPU reads
 
 
@@ -86,14 +102,31 @@ class Cut(Struct, frozen=True, forbid_unknown_fields=True):
     gate_rows: int
 
 
+class Spill(Struct, frozen=True, forbid_unknown_fields=True):
+    """The disk holds a segment's last `neurons`, and RAM a cache for `cached` of those."""
+
+    neurons: int
+    gates: bool  # else their gate rows stay in RAM, and decide which are read
+    cached: int = 0
+
+
 class Choice(Struct, frozen=True, forbid_unknown_fields=True):
     dense_on_gpu: bool
-    cuts: tuple[Cut, ...] = ()
+    cut: Cut | None = None  # if the step has a segment
     gpu: int = 0  # which one
+    spill: Spill | None = None
+
+    @property
+    def gpu_neurons(self) -> int:
+        return self.cut.neurons if self.cut else 0
+
+    @property
+    def gpu_gate_rows(self) -> int:
+        return self.cut.gate_rows if self.cut else 0
 
     @property
     def uses_gpu(self) -> bool:
-        return self.dense_on_gpu or any(cut.gate_rows for cut in self.cuts)
+        return self.dense_on_gpu or self.gpu_gate_rows > 0
 
 
 @dataclass(frozen=True)
@@ -101,6 +134,7 @@ class Cost:
     vram_bytes: int
     ram_bytes: int
     seconds: float
+    disk_bytes: int = 0  # a step's are read into one buffer, which all the steps share
 
 
 def step_cost(step: Step, choice: Choice, hardware: Hardware) -> Cost:
@@ -110,25 +144,46 @@ def step_cost(step: Step, choice: Choice, hardware: Hardware) -> Cost:
         seconds = hardware.gpu_layer_seconds + (step.read_bytes + step.widening) / gpu
     else:
         seconds = hardware.layer_seconds + step.read_bytes / cpu
-    uses_other_device = False
-    for segment, cut in zip(step.segments, choice.cuts, strict=True):
-        gpu_rows = cut.gate_rows + cut.neurons * segment.other_rows
-        cpu_rows = segment.neurons * (1 + segment.other_rows) - gpu_rows
-        vram += gpu_rows * segment.row_bytes
-        vram += segment.vector_bytes if choice.dense_on_gpu or gpu_rows else 0
-        ram += (segment.neurons - cut.gate_rows) * segment.ram_bytes[0]
-        ram += (segment.neurons - cut.neurons) * segment.ram_bytes[1]
-        uses_other_device |= bool(cpu_rows if choice.dense_on_gpu else gpu_rows)
+    if not (segment := step.segment) or not (cut := choice.cut):
+        return Cost(vram, ram, seconds)
 
-        # First the GPU computes any gates of cold neurons; then the two sides work at once.
-        gates, others = segment.gate_costs, segment.other_costs
-        gate_widening = segment.row_bytes / segment.ram_bytes[0]
-        other_widening = segment.other_rows * segment.row_bytes / segment.ram_bytes[1]
-        hot = gates[cut.neurons] * gate_widening + others[cut.neurons] * other_widening
-        cold = gates[-1] - gates[cut.gate_rows] + others[-1] - others[cut.neurons]
-        seconds += (gates[cut.gate_rows] - gates[cut.neurons]) * gate_widening / gpu
-        seconds += max(hot / gpu, cold / cpu)
-    return Cost(vram, ram, float(seconds + uses_other_device * hardware.sync_seconds))
+    gpu_rows = cut.gate_rows + cut.neurons * segment.other_rows
+    cpu_rows = segment.neurons * (1 + segment.other_rows) - gpu_rows
+    vram += gpu_rows * segment.row_bytes
+    vram += segment.vector_bytes if choice.dense_on_gpu or gpu_rows else 0
+    ram += (segment.neurons - cut.gate_rows) * segment.ram_bytes[0]
+    ram += (segment.neurons - cut.neurons) * segment.ram_bytes[1]
+    seconds += hardware.sync_seconds if (cpu_rows if choice.dense_on_gpu else gpu_rows) else 0
+
+    # First the GPU computes any gates of cold neurons; then the two sides work at once.
+    gates, others = segment.gate_costs, segment.other_costs
+    gate_widening = segment.row_bytes / segment.ram_bytes[0]
+    other_widening = segment.other_rows * segment.row_bytes / segment.ram_bytes[1]
+    hot = gates[cut.neurons] * gate_widening + others[cut.neurons] * other_widening
+    cold = (gates[-1] - gates[cut.gate_rows] + others[-1] - others[cut.neurons]) / cpu
+    seconds += (gates[cut.gate_rows] - gates[cut.neurons]) * gate_widening / gpu
+    on_disk = 0
+    if spill := choice.spill:
+        record = segment.record_bytes(spill.gates)
+        on_disk = spill.neurons * record
+        ram += spill.cached * record - on_disk
+        cold = _with_disk(segment, spill, cold, hardware)
+    return Cost(vram, ram, float(seconds + max(hot / gpu, cold)), on_disk)
+
+
+def _with_disk(segment: Segment, spill: Spill, seconds: float, hardware: Hardware) -> float:
+    """The CPU's time, from its `seconds` with all in RAM. It computes the resident neurons while
+    the others are read, and those afterwards."""
+    disk, cpu, first = hardware.disk, hardware.cpu_bytes_per_second, -1 - spill.neurons
+    assert disk
+    gates, others = ((c[-1] - c[first]) / cpu for c in (segment.gate_costs, segment.other_costs))
+    needed = segment.disk_frequencies(spill)
+    if spill.cached:  # as if one token said nothing about the next, which understates the hits
+        needed = needed * (1 - needed * (1 - needed))
+    reading = disk_cost(needed, segment.record_bytes(spill.gates), disk).sum()
+    waiting = max(seconds - gates - others, reading / disk.bytes_per_second)
+    choosing = 0 if spill.gates else gates
+    return SPILL_SECONDS + choosing + waiting + gates + others
 
 
 def handover_seconds(hardware: Hardware) -> float:
@@ -154,26 +209,29 @@ def total_cost(problem: Problem, choices: list[Choice]) -> Cost:
         for a, b in pairwise(choices)
         if (a.dense_on_gpu, a.gpu) != (b.dense_on_gpu, b.gpu)
     )
+    buffer = max(cost.disk_bytes for cost in costs)
     return Cost(
         vram_bytes=sum(vram_by_gpu(problem, choices).values()),
-        ram_bytes=problem.host_bytes + sum(cost.ram_bytes for cost in costs),
+        ram_bytes=problem.host_bytes + buffer + sum(cost.ram_bytes for cost in costs),
         seconds=sum(c.seconds for c in costs) + handovers * handover_seconds(problem.hardware),
+        disk_bytes=sum(cost.disk_bytes for cost in costs),
     )
 
 
 def whole_on(step: Step, gpu: bool) -> Choice:
-    counts = (segment.neurons if gpu else 0 for segment in step.segments)
-    return Choice(gpu, tuple(Cut(count, count) for count in counts))
+    count = step.segment.neurons if step.segment and gpu else 0
+    return Choice(gpu, step.segment and Cut(count, count))
 
 
 def gpu_share(step: Step, choice: Choice) -> float:
     """How much of the step's expected FFN reading the GPU does."""
-    pairs = list(zip(step.segments, choice.cuts, strict=True))
-    on_gpu = sum(s.gate_costs[cut.gate_rows] + s.other_costs[cut.neurons] for s, cut in pairs)
-    return float(on_gpu / (sum(s.gate_costs[-1] + s.other_costs[-1] for s, _ in pairs) or 1))
+    if not step.segment:
+        return 0.0
+    gates, others = step.segment.gate_costs, step.segment.other_costs
+    on_gpu = gates[choice.gpu_gate_rows] + others[choice.gpu_neurons]
+    return float(on_gpu / (gates[-1] + others[-1] or 1))
 
 
 def gpu_activations(step: Step, choice: Choice) -> float:
     """How many of the neurons that are kept for a token are expected to be on the GPU."""
-    pairs = zip(step.segments, choice.cuts, strict=True)
-    return float(sum(segment.kept[: cut.neurons].sum() for segment, cut in pairs))
+    return float(step.segment.kept[: choice.gpu_neurons].sum()) if step.segment else 0.0

@@ -11,6 +11,18 @@ Seconds = Annotated[float, Meta(ge=0, le=1)]
 Bytes = Annotated[int, Meta(ge=0)]
 
 
+class Disk(Struct, frozen=True, forbid_unknown_fields=True):
+    """With many reads under way at once, each takes `read_seconds` and the time for its bytes."""
+
+    bytes_per_second: Rate
+    read_seconds: Seconds
+
+    @property
+    def gap_bytes(self) -> float:
+        """Between two reads, this much is as quick to read as to skip."""
+        return self.read_seconds * self.bytes_per_second
+
+
 class Hardware(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     name: str = "custom"
     vram_bytes: Bytes
@@ -22,6 +34,7 @@ class Hardware(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     layer_seconds: Seconds = 30e-6  # a layer's fixed costs on the CPU
     gpu_layer_seconds: Seconds = 30e-6  # and on a GPU: its launches
     reserve_bytes: Bytes = 300 * MIB  # the CUDA context
+    disk: Disk | None = None  # without one, nothing is placed there
 
 
 def _from_peaks(name: str, vram_gib: int, gpu_gb_per_s: float, ram_gb_per_s: float) -> Hardware:

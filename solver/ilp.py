@@ -3,10 +3,10 @@
 The choices come priced, so the cost model need not be linear, and the optimum is exact for it.
 """
 
-import math
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
 import pulp
 
 from .cost import Choice, Cost
@@ -36,14 +36,15 @@ class Program:
     vram: dict[int, int]  # bytes for the choices on each GPU
     ram: int | None
     handover_price: float  # where successive steps' dense parts change between CPU and GPU
+    buffer_price: float = 0  # for each MiB of the buffer that the disk is read into
 
 
 def pick(program: Program, gap: float, time_limit: float) -> Solution:
-    menus = program.menus if program.ram is not None else map(_without_dominated, program.menus)
-    menus, margin = list(menus), 0
+    menus, margin = [_without_dominated(menu, program.ram is not None) for menu in program.menus], 0
     while True:
         entries, optimal = _run(program, menus, margin, gap, time_limit)
-        fits = program.ram is None or sum(e.cost.ram_bytes for e in entries) <= program.ram
+        ram = sum(e.cost.ram_bytes for e in entries) + max(e.cost.disk_bytes for e in entries)
+        fits = program.ram is None or ram <= program.ram
         for gpu, limit in program.vram.items():
             fits &= sum(e.cost.vram_bytes for e in entries if e.choice.gpu == gpu) <= limit
         if fits:
@@ -51,14 +52,17 @@ def pick(program: Program, gap: float, time_limit: float) -> Solution:
         margin = 4 * margin + 1  # the solver's tolerance let a few bytes through
 
 
-def _without_dominated(menu: list[Entry]) -> list[Entry]:
-    """Drop what takes more VRAM without being better. The device matters to the neighbours."""
-    kept, best = [], {False: math.inf, True: math.inf}
-    for entry in sorted(menu, key=lambda entry: (entry.cost.vram_bytes, entry.price)):
-        if entry.price < best[entry.choice.dense_on_gpu]:
-            best[entry.choice.dense_on_gpu] = entry.price
-            kept.append(entry)
-    return kept
+def _without_dominated(menu: list[Entry], ram_counts: bool) -> list[Entry]:
+    """Drop what takes more memory without being better. The device matters to the neighbours."""
+
+    def measures(entry: Entry) -> tuple[float, ...]:
+        cost, on_gpu = entry.cost, entry.choice.dense_on_gpu
+        ram = (cost.ram_bytes, cost.disk_bytes) if ram_counts else ()
+        return (cost.vram_bytes, entry.price, *ram, on_gpu, not on_gpu)
+
+    menu = sorted(menu, key=measures)
+    table = np.array([measures(entry) for entry in menu])
+    return [entry for i, entry in enumerate(menu) if not (table[:i] <= table[i]).all(1).any()]
 
 
 def _run(
@@ -75,9 +79,12 @@ def _run(
     for gpu, limit in program.vram.items():  # in MiB, which keeps the coefficients near 1
         sizes = ((x, e.cost.vram_bytes / MIB) for x, e in every if e.choice.gpu == gpu)
         ilp += pulp.LpAffineExpression(sizes) <= max(0, limit - margin) / MIB
+    buffer = ilp.add_variable("buffer", 0)
     if program.ram is not None:
+        for step in steps:
+            ilp += pulp.LpAffineExpression((x, e.cost.disk_bytes / MIB) for x, e in step) <= buffer
         sizes = ((x, entry.cost.ram_bytes / MIB) for x, entry in every)
-        ilp += pulp.LpAffineExpression(sizes) <= (program.ram - margin) / MIB
+        ilp += pulp.LpAffineExpression(sizes) + buffer <= (program.ram - margin) / MIB
 
     on_gpu = [pulp.lpSum(x for x, entry in step if entry.choice.dense_on_gpu) for step in steps]
     handovers = [ilp.add_variable(f"handover_{i}", 0, 1) for i in range(len(steps) - 1)]
@@ -85,7 +92,7 @@ def _run(
         ilp += handover >= before - after
         ilp += handover >= after - before
     prices = pulp.LpAffineExpression((x, entry.price) for x, entry in every)
-    ilp += prices + program.handover_price * pulp.lpSum(handovers)
+    ilp += prices + program.handover_price * pulp.lpSum(handovers) + program.buffer_price * buffer
 
     ilp.solve(pulp.HiGHS(msg=False, timeLimit=time_limit, gapRel=gap))
     if ilp.sol_status not in (pulp.LpSolutionOptimal, pulp.LpSolutionIntegerFeasible):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import accumulate, product
+from itertools import accumulate
 from typing import Literal
 
 from msgspec.structs import replace
@@ -13,6 +13,7 @@ from .cost import (
     Cut,
     Problem,
     Segment,
+    Spill,
     Step,
     gpu_activations,
     handover_seconds,
@@ -20,6 +21,7 @@ from .cost import (
     total_cost,
     whole_on,
 )
+from .hardware import MIB
 from .ilp import DoesNotFit, Entry, Program, Solution, pick
 
 Objective = Literal["time", "layers", "attention", "powerinfer"]
@@ -28,8 +30,10 @@ BASELINES: dict[Objective, str] = {
     "attention": "attention on the GPU, FFNs on the CPU",
     "powerinfer": "PowerInfer's objective",
 }
+_Aim = Objective | Literal["ram"]
 
 CUTS_PER_SEGMENT = 32
+_CUTS_WITH_THREE_TIERS = 6  # for the GPU and for the disk, since every pair is a choice
 _MICROSECONDS = 1e6
 
 
@@ -45,7 +49,7 @@ def solve(
     arguments = (problem, vram_budgets, ram_budget, gap, time_limit)
     solution = _solve_for(objective, *arguments)
     plans = [solution.choices]
-    for baseline in BASELINES if objective == "time" else ():
+    for baseline in BASELINES if objective == "time" and any(vram_budgets) else ():
         with suppress(DoesNotFit):
             plans.append(_solve_for(baseline, *arguments).choices)
     return Solution(
@@ -53,8 +57,18 @@ def solve(
     )
 
 
+def least_ram(problem: Problem, vram_budgets: Sequence[int]) -> int:
+    """The smallest RAM budget that some placement meets."""
+    everything = total_cost(problem, [whole_on(step, gpu=False) for step in problem.steps])
+    try:
+        plan = _solve_for("ram", problem, vram_budgets, everything.ram_bytes - 1, 0.001, 20)
+    except DoesNotFit:
+        return everything.ram_bytes
+    return total_cost(problem, plan.choices).ram_bytes
+
+
 def _solve_for(
-    objective: Objective,
+    objective: _Aim,
     problem: Problem,
     vram_budgets: Sequence[int],
     ram_budget: int | None,
@@ -70,17 +84,20 @@ def _solve_for(
         for gpu, budget in enumerate(vram_budgets)
         if budget > problem.gpu_overhead
     }
-    if not room:
-        if ram_budget is not None:
-            raise DoesNotFit
+    if not room and ram_budget is None:
         return Solution(on_cpu, optimal=True)
 
     def pick_with(gpus: list[int], vram: dict[int, int]) -> Solution:
-        menus = _menus(objective, problem, gpus, vram)
         ram = None if ram_budget is None else ram_budget - problem.host_bytes
+        spills = ram is not None and problem.hardware.disk is not None
+        menus = _menus(objective, problem, gpus, vram, spills)
+        if objective == "ram":
+            return pick(Program(menus, vram, ram, 0, buffer_price=1), gap, time_limit)
         handover = 0 if objective == "powerinfer" else handover_seconds(problem.hardware)
         return pick(Program(menus, vram, ram, handover * _MICROSECONDS), gap, time_limit)
 
+    if not room:
+        return pick_with([0] * len(problem.steps), {})
     largest = max(room, key=room.__getitem__)
     on_largest = [largest] * len(problem.steps)
     pooled = pick_with(on_largest, {largest: sum(room.values())})
@@ -100,64 +117,80 @@ def _runs(problem: Problem, choices: list[Choice], room: dict[int, int]) -> list
 
 
 def _menus(
-    objective: Objective, problem: Problem, gpus: list[int], room: dict[int, int]
+    objective: _Aim, problem: Problem, gpus: list[int], room: dict[int, int], spills: bool
 ) -> list[list[Entry]]:
     menus, left = [], dict(room)
+    cuts = _CUTS_WITH_THREE_TIERS if spills and room else CUTS_PER_SEGMENT
     for step, gpu in zip(problem.steps, gpus, strict=True):
         on_cpu = whole_on(step, gpu=False)
         dense_only = replace(on_cpu, dense_on_gpu=True)
-        if objective == "time":
-            choices = every_choice(step)
+        if not room:
+            choices = [on_cpu]
+        elif objective in ("time", "ram"):
+            choices = every_choice(step, cuts)
         elif objective == "powerinfer":  # dense parts go first, in order, while they fit
             left[gpu] -= step_cost(step, dense_only, problem.hardware).vram_bytes
-            choices = _powerinfer_choices(problem, step, dense_on_gpu=left[gpu] >= 0)
+            choices = _powerinfer_choices(problem, step, left[gpu] >= 0, cuts)
         else:
             choices = [on_cpu, whole_on(step, gpu=True) if objective == "layers" else dense_only]
+        if spills and step.segment:
+            choices += _spilling(step.segment, choices, cuts)
         menus.append([_entry(objective, problem, step, replace(c, gpu=gpu)) for c in choices])
     return menus
 
 
-def _entry(objective: Objective, problem: Problem, step: Step, choice: Choice) -> Entry:
+def _entry(objective: _Aim, problem: Problem, step: Step, choice: Choice) -> Entry:
     cost = step_cost(step, choice, problem.hardware)
-    price = (
-        -gpu_activations(step, choice)
-        if objective == "powerinfer"
-        else cost.seconds * _MICROSECONDS
-    )
+    if objective == "powerinfer":  # it says nothing of the disk, so there the time breaks ties
+        price = bool(choice.spill) * cost.seconds - gpu_activations(step, choice)
+    else:
+        price = cost.ram_bytes / MIB if objective == "ram" else cost.seconds * _MICROSECONDS
     return Entry(choice, cost, price)
 
 
-def _counts(segment: Segment) -> list[int]:
-    return [
-        *range(0, segment.neurons, math.ceil(segment.neurons / CUTS_PER_SEGMENT)),
-        segment.neurons,
-    ]
+def _counts(segment: Segment, cuts: int) -> list[int]:
+    return [*range(0, segment.neurons, math.ceil(segment.neurons / cuts)), segment.neurons]
 
 
-def every_choice(step: Step) -> list[Choice]:
+def every_choice(step: Step, cuts: int = CUTS_PER_SEGMENT) -> list[Choice]:
     """Hot neurons alone; or, beside the dense parts, with every gate row, or gate rows alone."""
-
-    def cuts(segment: Segment, dense_on_gpu: bool) -> list[Cut]:
-        found = [Cut(count, count) for count in _counts(segment)]
-        if dense_on_gpu:  # else the gates would cost a transfer of their own
-            found += [cut for n in _counts(segment) for cut in (Cut(n, segment.neurons), Cut(0, n))]
-        return list(dict.fromkeys(found))
-
-    return [
-        Choice(on_gpu, combination)
-        for on_gpu in (False, True)
-        for combination in product(*(cuts(segment, on_gpu) for segment in step.segments))
-    ]
+    if not (segment := step.segment):
+        return [Choice(False), Choice(True)]
+    counts = _counts(segment, cuts)
+    choices = [Choice(on_gpu, Cut(n, n)) for on_gpu in (False, True) for n in counts]
+    # Away from the dense parts, the gates would cost a transfer of their own.
+    choices += [Choice(True, cut) for n in counts for cut in (Cut(n, segment.neurons), Cut(0, n))]
+    return list(dict.fromkeys(choices))
 
 
-def _powerinfer_choices(problem: Problem, step: Step, dense_on_gpu: bool) -> list[Choice]:
+def _spilling(segment: Segment, choices: list[Choice], cuts: int) -> list[Choice]:
+    """Those choices, with each number of their last neurons on the disk."""
+    spills = []
+    for first, gates in (
+        (n, gates) for n in _counts(segment, cuts)[:-1] for gates in (True, False)
+    ):
+        bare = Spill(segment.neurons - first, gates)
+        # Room for about one token's neurons. What is always needed is better kept resident.
+        needed = segment.disk_frequencies(bare)
+        spills.append((bare, replace(bare, cached=round(float(needed @ (1 - needed))))))
+    found = []
+    for choice in (c for c in choices if c.gpu_gate_rows == c.gpu_neurons):
+        for bare, cached in spills:
+            if (resident := segment.neurons - bare.neurons - choice.gpu_neurons) >= 0:
+                found.append(replace(choice, spill=cached))
+            if resident == 0:  # for the tightest budgets
+                found.append(replace(choice, spill=bare))
+    return found
+
+
+def _powerinfer_choices(
+    problem: Problem, step: Step, dense_on_gpu: bool, cuts: int
+) -> list[Choice]:
     """No neurons, or enough that computing them all on the GPU would repay a synchronisation."""
+    if not (segment := step.segment):
+        return [Choice(dense_on_gpu)]
     hardware = problem.hardware
     saved = 1 / hardware.cpu_bytes_per_second - 1 / hardware.gpu_bytes_per_second
-
-    def cuts(segment: Segment) -> list[Cut]:
-        each = saved * segment.row_bytes * (1 + segment.other_rows)
-        enough = (n for n in _counts(segment) if n * each >= hardware.sync_seconds)
-        return [Cut(n, n) for n in dict.fromkeys([0, *enough])]
-
-    return [Choice(dense_on_gpu, combination) for combination in product(*map(cuts, step.segments))]
+    each = saved * segment.row_bytes * (1 + segment.other_rows)
+    enough = (n for n in _counts(segment, cuts) if n * each >= hardware.sync_seconds)
+    return [Choice(dense_on_gpu, Cut(n, n)) for n in dict.fromkeys([0, *enough])]

@@ -187,9 +187,7 @@ DAMAGE = {
     "escape": edit_json(
         "manifest.json", lambda m: m["files"].update({"../x": m["files"]["tokenizer.json"]})
     ),
-    "wrong cut": edit_json(
-        "placement.json", lambda p: p["choices"][0]["cuts"][0].update(neurons=999)
-    ),
+    "wrong cut": edit_json("placement.json", lambda p: p["choices"][0]["cut"].update(neurons=999)),
 }
 
 

@@ -60,7 +60,7 @@ def hybrid(gpus, monkeypatch):
         )
 
     def make(model, cut=None, dense_on_gpu=True, streams=False):
-        choice = Choice(dense_on_gpu, (cut or Cut(model.neurons, model.neurons),))
+        choice = Choice(dense_on_gpu, cut or Cut(model.neurons, model.neurons))
         hardware = replace(PROFILES["rtx3060"], cpu_multiplies_per_second=1e6 if streams else 1e15)
         backend = HybridBackend(
             CpuBackend(model, CONTEXT, 2), [choice], {0: 16 if machine else 2**27}, hardware
@@ -184,7 +184,7 @@ def test_planted_kernel_faults_are_caught(emulate, monkeypatch, right, wrong):
     monkeypatch.setattr(driver, "source", lambda: source.source().replace(right, wrong))
     monkeypatch.setattr(Gpu, "allocate", lambda _, n, kind: machine.empty(n, kind) if n else None)
     model, random = architecture(300, 50), Random("f16")
-    cpu, choices = CpuBackend(model, CONTEXT, 1), [Choice(True, (Cut(50, 50),))]
+    cpu, choices = CpuBackend(model, CONTEXT, 1), [Choice(True, Cut(50, 50))]
     backends = (
         HybridBackend(cpu, choices, {0: 16}, PROFILES["rtx3060"]),
         ReferenceBackend(model, CONTEXT),

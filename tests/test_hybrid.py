@@ -150,7 +150,7 @@ def test_decoding_allocates_nothing_and_transfers_once_each_way(emulate, bundle,
 
 def placed(bundle, choice):
     count, on_gpu = 330 if choice == "whole" else 100, choice != "led by the CPU"
-    choices = [Choice(on_gpu, (Cut(count, count),))] * 2 + [Choice(on_gpu)]
+    choices = [Choice(on_gpu, Cut(count, count))] * 2 + [Choice(on_gpu)]
     planned = {0: scratch_bytes(bundle.architecture, CONTEXT) + 2 * MIB}
     cpu = CpuBackend(bundle.architecture, CONTEXT, 2)
     return Model(bundle.weights, HybridBackend(cpu, choices, planned, PROFILES["rtx3060"]))
@@ -210,7 +210,7 @@ def test_bench_reports_the_gpus_share_and_the_waits(gpus, bundle, hardware):
     assert facts["activation_share"] == pytest.approx(facts["planned_activation_share"], abs=0.1)
     assert facts["cpu_wait_seconds"] > 0 and facts["gpu_wait_seconds"] >= 0
     dense = HotcoldDense(Job(bundle, job.workload, 2, devices=where, vram_bytes=sparse.vram_bytes))
-    assert {cut.neurons for c in dense.loaded.placement.choices for cut in c.cuts} == {0, 330}
+    assert set(dense.loaded.placement.gpu_neurons) == {0, 330}
 
 
 @pytest.fixture
@@ -249,7 +249,7 @@ def test_disabling_the_index_keeps_neurons_off_the_gpu(emulate, bundle, hardware
     emulate(2**32)
     options = Devices(vram_budget=1, hardware=hardware, objective="attention")
     choices = devices.load(Bundle(bundle), CONTEXT, 1, options).placement.choices
-    assert all(c.dense_on_gpu and not any(cut.gate_rows for cut in c.cuts) for c in choices)
+    assert all(c.dense_on_gpu and not c.gpu_gate_rows for c in choices)
 
 
 def test_without_a_gpu_auto_says_why_and_cuda_fails(hotcold, bundle, monkeypatch):

@@ -29,7 +29,7 @@ def random_problem(seed, layers, neurons, row_bytes):
         selected = np.ones(neurons) if rng.uniform() < 0.3 else np.minimum(1, 2 * kept)
         size = int(rng.uniform(0.5, 2) * neurons * row_bytes)
         segment = Segment(selected, kept, row_bytes, int(rng.integers(1, 3)))
-        return Step(f"layer {index}", size, size, size * rng.uniform(0.3, 1), (segment,))
+        return Step(f"layer {index}", size, size, size * rng.uniform(0.3, 1), segment)
 
     hardware = Hardware(
         vram_bytes=GIB,
@@ -44,11 +44,12 @@ def random_problem(seed, layers, neurons, row_bytes):
 
 
 def every_choice(step):
-    cuts = [()]
-    for segment in step.segments:
-        pairs = product(range(segment.neurons + 1), repeat=2)
-        cuts = [(Cut(n, g),) for n, g in pairs if n <= g and (n in (0, g) or g == segment.neurons)]
-    plain = [cut for cut in cuts if all(c.neurons == c.gate_rows for c in cut)]
+    if not step.segment:
+        return [Choice(True), Choice(False)]
+    count = step.segment.neurons
+    pairs = product(range(count + 1), repeat=2)
+    cuts = [Cut(n, g) for n, g in pairs if n <= g and (n in (0, g) or g == count)]
+    plain = [cut for cut in cuts if cut.neurons == cut.gate_rows]
     return [Choice(True, cut) for cut in cuts] + [Choice(False, cut) for cut in plain]
 
 
@@ -95,7 +96,7 @@ def test_never_worse_than_a_baseline_and_each_is_what_it_says(seed):
     assert costs["time"].seconds == min(cost.seconds for cost in costs.values())
     for step, choice in zip(problem.steps, plans["layers"], strict=True):
         assert choice == whole_on(step, choice.dense_on_gpu)
-    assert not any(cut.gate_rows for choice in plans["attention"] for cut in choice.cuts)
+    assert not any(choice.gpu_gate_rows for choice in plans["attention"])
     dense_first = [choice.dense_on_gpu for choice in plans["powerinfer"]]
     assert dense_first == sorted(dense_first, reverse=True)
 
@@ -150,8 +151,8 @@ def test_a_split_layer_costs_its_slower_side_and_a_synchronisation():
         sync_seconds=0.5,
         gpu_layer_seconds=0,
     )
-    step = Step("layer", 70, 60, 50, (Segment(np.ones(4), np.ones(4), row_bytes=10, other_rows=2),))
-    cost = step_cost(step, Choice(True, (Cut(3, 3),)), hardware)
+    step = Step("layer", 70, 60, 50, Segment(np.ones(4), np.ones(4), row_bytes=10, other_rows=2))
+    cost = step_cost(step, Choice(True, Cut(3, 3)), hardware)
     assert (cost.vram_bytes, cost.ram_bytes) == (70 + 90, 30)
     assert cost.seconds == pytest.approx(50 / 1000 + max(90 / 1000, 30 / 100) + 0.5)
 

@@ -60,10 +60,10 @@ def test_float_cpu_and_numpy_logits_match_transformers(saved, tmp_path, name):
 def test_gpu_logits_match_transformers(gpus, saved, tmp_path, name):
     """One layer is led by the GPU and one by the CPU, each with a split FFN."""
     gpus()
-    checkpoint, cuts = Checkpoint(str(saved(name))), (Cut(41, 41),)
+    checkpoint, cut = Checkpoint(str(saved(name))), Cut(41, 41)
     weights = dense_model(checkpoint, "f16", tmp_path, CONTEXT).weights
     # Qwen2 has its window in the second layer, and the others in the first.
-    choices = [Choice(name != "qwen2", cuts), Choice(name == "qwen2", cuts), Choice(True, ())]
+    choices = [Choice(name != "qwen2", cut), Choice(name == "qwen2", cut), Choice(True)]
     cpu = CpuBackend(checkpoint.architecture, CONTEXT, 1)
     model = Model(weights, HybridBackend(cpu, choices, {0: 2**22}, PROFILES["rtx3060"]))
     assert_logits_match(model, variants.make_model(name), 36)

@@ -102,7 +102,7 @@ def _vram_in_use() -> int:
 
 def _all_on_gpu(cpu: CpuBackend, weight_bytes: int, hardware: Hardware) -> HybridBackend:
     model = cpu.architecture
-    choice = Choice(True, (Cut(model.neurons, model.neurons),))
+    choice = Choice(True, Cut(model.neurons, model.neurons))
     return HybridBackend(cpu, [choice], {0: weight_bytes + scratch_bytes(model, CHUNK)}, hardware)
 
 

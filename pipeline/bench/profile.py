@@ -88,7 +88,7 @@ def _gpu_facts(
     for token in tokens:
         loaded.model.step(state, token, run_ffn)
     backend.waits, state.length = None, start
-    hot, counts = [cut.neurons for c in placement.choices for cut in c.cuts], Counter[str]()
+    hot, counts = placement.gpu_neurons, Counter[str]()
 
     def run_and_count(index: int, ffn: FeedForward) -> None:
         run_ffn(index, ffn)

@@ -92,7 +92,7 @@ def synthetic_bundle(root: Path, shape: str, weights: Weights, layers: int | Non
                 weights=weights,
                 architecture=model,
                 text=TextSettings(end_tokens=(), special_tokens={}),
-                selectors=[(selector,)] * model.layers,
+                selectors=[selector] * model.layers,
                 files=list_files(partial, model, weights),
             )
             write_json(partial / MANIFEST, manifest)

@@ -168,7 +168,7 @@ class _FeedForward:
         self.backend, self.predicted = backend, weights.predictor is not None
         self.work, self.led_by_gpu = backend.workspaces[choice.gpu], choice.dense_on_gpu
         neurons = weights.gate.matrix.rows
-        (self.cut,) = choice.cuts or (Cut(neurons, neurons),)  # an encoder is never split
+        self.cut = choice.cut or Cut(neurons, neurons)  # an encoder is never split
         self.hot = blocks.HotNeurons(self.work, weights, self.cut, with_predictor=self.led_by_gpu)
         self.cold = backend.cpu.feed_forward(weights, self.cut)
         self.all_on_gpu = self.led_by_gpu and self.cut.neurons == neurons
