@@ -1,5 +1,6 @@
 """The one description of a model, shared by the pipeline and the runtime."""
 
+from math import isqrt
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -15,6 +16,9 @@ Shapes = dict[str, tuple[int, ...]]
 SHARED = "shared"  # the part with everything outside the layers
 SEGMENT = "ffn.0"  # an FFN's neurons, those of all its experts together
 ROUTER = "ffn.router"
+EXPERT = f"{SEGMENT}.expert"  # each stored neuron's
+
+_RUN = 128  # neurons: enough to read at full speed, and few enough to tell hot from cold
 
 
 class Record(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -99,6 +103,24 @@ class Architecture(Record, frozen=True, kw_only=True):
     def exact_zeros(self) -> bool:
         """Whether a neuron that does not fire gives exactly zero, as with any kind of ReLU."""
         return self.activation in ("relu", "relu2", "fatrelu", "drelu")
+
+    @property
+    def expert_width(self) -> int:
+        """How many neurons an expert has. A plain FFN counts as one expert."""
+        return self.neurons // self.experts.count if self.experts else self.neurons
+
+    @property
+    def routed_neurons(self) -> int:
+        """How many neurons a token could use."""
+        return self.expert_width * self.experts.routed if self.experts else self.neurons
+
+    @property
+    def expert_run(self) -> int:
+        """A bundle stores an expert's neurons in runs of this many, a divisor of its width."""
+        width = self.expert_width
+        small = [size for size in range(1, isqrt(width) + 1) if width % size == 0]
+        divisors = small + [width // size for size in small]
+        return min(divisors, key=lambda size: max(size / _RUN, _RUN / size))
 
     @property
     def rotated(self) -> int:

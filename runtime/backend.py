@@ -20,11 +20,11 @@ KVCache = Any  # each backend has its own kind
 
 @dataclass(frozen=True)
 class Activity:
-    """What an FFN did for one token, by neuron."""
+    """What an FFN did for one token, by neuron. An expert that was not routed did nothing."""
 
     selected: np.ndarray  # its gate row was read
     kept: np.ndarray  # its up and down rows were read too; dReLU skips down if up gives zero
-    activations: np.ndarray  # what its down row was multiplied by
+    activations: np.ndarray  # what its down row was multiplied by, any routing weight included
 
     @staticmethod
     def none(neurons: int) -> "Activity":
@@ -48,7 +48,11 @@ class Attention(Protocol):
 
 
 class FeedForward(Protocol):
-    def dense(self) -> None: ...
+    def route(self) -> None:
+        """Pick each token's experts, which hold for all that follows. Only if there are experts."""
+
+    def dense(self) -> None:
+        """Compute every neuron, or with experts every routed one."""
 
     def predict(self) -> None:
         """Run the predictor, if there is one, for a step."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .architecture import SEGMENT
+from .architecture import EXPERT, SEGMENT, Architecture
 from .errors import HotcoldError, first_line
 from .files import read_json, sha256
 from .formats import row_bytes
@@ -96,6 +96,9 @@ class Bundle:
                     rows, width, format = shape[0], shape[1], formats[tensor]
                     data = _checked(stored, tensor, (rows, row_bytes(width, format)), "uint8")
                     tensors[tensor] = Matrix(data, format, width)
+                elif tensor == EXPERT:
+                    tensors[tensor] = expert_of = _checked(stored, tensor, shape, "int32")
+                    _check_experts(self.architecture, expert_of)
                 else:
                     tensors[tensor] = values = _checked(stored, tensor, shape, "float32")
                     if not np.isfinite(values).all():
@@ -108,6 +111,16 @@ class Bundle:
 
     def _damaged(self, name: str, reason: str) -> HotcoldError:
         return HotcoldError(f"{self.folder / name} is damaged ({reason}). {REMEDY}")
+
+
+def _check_experts(model: Architecture, expert_of: np.ndarray) -> None:
+    runs = expert_of.reshape(-1, model.expert_run)
+    if (runs != runs[:, :1]).any():
+        raise ValueError(f"{EXPERT} changes within a run of {model.expert_run} neurons")
+    if (
+        np.sort(runs[:, 0]) != np.arange(0, model.neurons, model.expert_run) // model.expert_width
+    ).any():
+        raise ValueError(f"{EXPERT} does not give each expert {model.expert_width} neurons")
 
 
 def _checked(

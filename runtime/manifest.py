@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 from msgspec.structs import replace
 
-from .architecture import SEGMENT, SHARED, Architecture, Record, Shapes, Size
+from .architecture import EXPERT, SEGMENT, SHARED, Architecture, Record, Shapes, Size
 from .formats import Format
 
 BUNDLE_VERSION = 1
@@ -41,6 +41,8 @@ class Selector(Record, frozen=True, kw_only=True):
         """What the segment stores beside its weights."""
         neurons = (model.neurons,)
         shapes: Shapes = {f"{SEGMENT}.{name}": neurons for name in ("selected", "kept")}
+        if model.experts:
+            shapes[EXPERT] = neurons
         if self.kind != "dense":
             shapes[f"{SEGMENT}.gate_thresholds"] = neurons
         if self.width:

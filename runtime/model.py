@@ -42,6 +42,9 @@ class _Layer:
         self.attention = site.attention(weights.attention)
         self.ffn = site.feed_forward(weights.ffn)
         self.parallel = weights.attention.deferred
+        experts = weights.ffn.router and weights.ffn.router.experts
+        self.routes_early = bool(experts and experts.early)
+        self.routes_late = bool(experts and not experts.early)
         self.post_norms = [site.post_norm(norm) for norm in weights.post_norms or ()]
         if weights.cross_attention and source_norm:
             self.cross_attention = site.attention(weights.cross_attention)
@@ -146,11 +149,15 @@ class Model:
 
     def _run_layers(self, state: State, run_ffn: RunFeedForward) -> None:
         for index, layer in enumerate(self.decoder):
+            if layer.routes_early:
+                layer.ffn.route()
             layer.attention.extend(state.caches[index])
             if self.encoder:
                 layer.cross_attention.attend(state.source_caches[index], state.source_length)
             if layer.post_norms:
                 layer.post_norms[0].apply()
+            if layer.routes_late:
+                layer.ffn.route()
             run_ffn(index, layer.ffn)
             if layer.parallel:
                 layer.attention.finish()

@@ -104,8 +104,10 @@ class Layout:
 
     @staticmethod
     def dense(model: Architecture) -> "Layout":
-        always = [np.ones(model.neurons, np.float32)] * model.layers
-        return Layout(model, [Selector(kind="dense")] * model.layers, always, always)
+        """Any experts are taken to be routed equally often."""
+        share = model.routed_neurons / model.neurons
+        routed = [np.full(model.neurons, share, np.float32)] * model.layers
+        return Layout(model, [Selector(kind="dense")] * model.layers, routed, routed)
 
     def problem_of(self, placement: Placement) -> Problem:
         return self.problem(

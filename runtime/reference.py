@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .architecture import Architecture
+from .architecture import Architecture, Experts
 from .backend import Activity, rotary_table
 from .formats import BLOCK
 from .weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
@@ -26,6 +26,17 @@ def activate(model: Architecture, x: np.ndarray) -> np.ndarray:
     if model.activation == "fatrelu":
         return np.where(x < model.activation_threshold, 0, x)
     return ACTIVATIONS[model.activation](x)
+
+
+def routing_weights(experts: Experts, logits: np.ndarray) -> np.ndarray:
+    """[tokens, experts], and zero where a token is not routed."""
+    ranks = np.argsort(-logits, kind="stable").argsort()
+    if experts.weighting == "normalized-sigmoid":
+        shares = np.exp(-np.logaddexp(0, -logits))
+    else:
+        shares = np.exp(logits - logits.max(-1, keepdims=True))
+    routed = np.where(ranks < experts.routed, shares, 0)
+    return routed / (shares if experts.weighting == "softmax" else routed).sum(-1, keepdims=True)
 
 
 def round_inputs(x: np.ndarray) -> np.ndarray:
@@ -156,6 +167,12 @@ class _FeedForward:
     backend: ReferenceBackend
     weights: FeedForwardWeights
 
+    def route(self) -> None:
+        router = self.weights.router
+        assert router
+        x = self.backend.normalized(None if router.experts.early else self.weights.norm)
+        self.routing = routing_weights(router.experts, x @ router.matrix.T)
+
     def dense(self) -> None:
         self._apply(np.ones(self.weights.gate.matrix.rows, bool), None)
 
@@ -180,6 +197,10 @@ class _FeedForward:
             ups = project(weights.up, x)
             activations = activations * (np.maximum(ups, 0) if model.activation == "drelu" else ups)
         activations = activations * kept
+        if weights.router:
+            routing = self.routing[:, weights.router.expert_of]
+            activations = activations * routing
+            selected, kept = selected & (routing[0] > 0), kept & (routing[0] > 0)
         output = activations @ weights.down.matrix.floats()
         self.backend.hidden += _add_bias(output, weights.down.bias)
         self.last_activity = Activity(selected, kept, activations[0])

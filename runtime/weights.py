@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .architecture import SEGMENT, SHARED, Architecture
+from .architecture import EXPERT, ROUTER, SEGMENT, SHARED, Architecture, Experts
 from .formats import Format, decode
 
 
@@ -65,9 +65,21 @@ class Predictor:
     features: Linear
     scores: Linear
 
-    @property
-    def bytes(self) -> int:
-        return self.features.bytes + self.scores.bytes
+
+@dataclass(frozen=True)
+class Router:
+    """Gives each token its experts. Only their neurons can be selected."""
+
+    experts: Experts
+    matrix: np.ndarray  # floats [experts, hidden]
+    expert_of: np.ndarray  # int32, for each of the layer's neurons
+
+    def members(self, neurons: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
+        """Places in `neurons`, listed by expert. Expert e's are from starts[e] to starts[e + 1]."""
+        expert_of = self.expert_of[neurons]
+        places = np.argsort(expert_of, kind="stable")
+        starts = np.searchsorted(expert_of[places], np.arange(self.experts.count + 1))
+        return places.astype(np.int32), starts.astype(np.int32)
 
 
 @dataclass(frozen=True)
@@ -79,9 +91,10 @@ class FeedForwardWeights:
     predictor: Predictor | None = None
     # A neuron whose activation is no larger in magnitude skips its up and down rows.
     gate_thresholds: np.ndarray | None = None
+    router: Router | None = None
 
     def without_first(self, count: int) -> FeedForwardWeights:
-        """The later neurons. The predictor still scores them all."""
+        """The later neurons. The predictor and the router still cover them all."""
 
         def rest(linear: Linear, bias_by_row: bool = True) -> Linear:
             bias = linear.bias[count:] if bias_by_row and linear.bias is not None else linear.bias
@@ -93,13 +106,26 @@ class FeedForwardWeights:
 
     @property
     def dense_bytes(self) -> int:
-        return sum(m.matrix.data.nbytes for m in (self.gate, self.up, self.down) if m)
+        """For one token that uses every neuron, or with experts every routed one."""
+        neurons = self._routed(self.gate.matrix.rows)
+        return self.bytes_read(neurons, neurons) - self.predictor_bytes
+
+    @property
+    def predictor_bytes(self) -> int:
+        """For one token."""
+        if self.predictor is None:
+            return 0
+        return self.predictor.features.bytes + self._routed(self.predictor.scores.bytes)
 
     def bytes_read(self, selected: int, kept: int) -> int:
-        """For one token in the sparse path, the predictor included."""
+        """For one token in the sparse path, the predictor and the router included."""
         rows = selected * self.gate.matrix.row_bytes
         rows += kept * sum(m.matrix.row_bytes for m in (self.up, self.down) if m)
-        return rows + (self.predictor.bytes if self.predictor else 0)
+        return rows + self.predictor_bytes + (self.router.matrix.nbytes if self.router else 0)
+
+    def _routed(self, count: int) -> int:
+        experts = self.router and self.router.experts
+        return count * experts.routed // experts.count if experts else count
 
 
 @dataclass(frozen=True)
@@ -127,9 +153,8 @@ def arrange(architecture: Architecture, parts: dict[str, Tensors]) -> ModelWeigh
     def stack(name: str, layers: list[str]) -> list[LayerWeights]:
         position_bias = shared.array(f"{name}.position_bias")
         windows = architecture.windows if name == "decoder" else ()
-        parallel = architecture.blocks == "parallel"
         return [
-            _Part(parts[layer]).layer(position_bias, window, parallel)
+            _Part(parts[layer]).layer(architecture, position_bias, window)
             for layer, window in zip(layers, windows or [0] * len(layers), strict=True)
         ]
 
@@ -179,7 +204,17 @@ class _Part:
             return None
         return Predictor(self.linear(f"{name}.features"), self.linear(f"{name}.scores"))
 
-    def layer(self, position_bias: np.ndarray | None, window: int, parallel: bool) -> LayerWeights:
+    def router(self, model: Architecture) -> Router | None:
+        matrix, expert_of = self.array(ROUTER), self.array(EXPERT)
+        if model.experts is None or matrix is None:
+            return None
+        if expert_of is None:  # still in the checkpoint's order
+            expert_of = np.arange(model.neurons, dtype=np.int32) // model.expert_width
+        return Router(model.experts, matrix, expert_of)
+
+    def layer(
+        self, model: Architecture, position_bias: np.ndarray | None, window: int
+    ) -> LayerWeights:
         ffn = FeedForwardWeights(
             norm=self.norm("ffn.norm"),
             gate=self.linear(f"{SEGMENT}.gate"),
@@ -187,12 +222,13 @@ class _Part:
             down=self.linear(f"{SEGMENT}.down"),
             predictor=self.predictor(f"{SEGMENT}.predictor"),
             gate_thresholds=self.array(f"{SEGMENT}.gate_thresholds"),
+            router=self.router(model),
         )
         cross = self.attention("cross_attention") if self.has("cross_attention.qkv") else None
         own = replace(
             self.attention("attention"),
             position_bias=position_bias,
             window=window,
-            deferred=parallel,
+            deferred=model.blocks == "parallel",
         )
         return LayerWeights(own, cross, ffn, self.norms("attention.post_norm", "ffn.post_norm"))

@@ -118,6 +118,8 @@ def assert_close(got, wanted, format):
 def run_ffn(backend, weights, hidden, sparse):
     ffn = backend.site(0).feed_forward(weights)
     backend.load(hidden, 0)
+    if weights.router:
+        ffn.route()
     if sparse:
         ffn.predict()
         ffn.sparse()

@@ -128,7 +128,8 @@ def test_eval_matches_masking_the_neurons_in_transformers(prepared, texts):
             selected = torch.tensor(chosen)[:, np.argsort(order)]
             firing, row = gates[128:] > 0, 96 * 2
             computed = (firing & selected).sum()
-            read = row * (selected.sum() + computed) + 128 * predictor.bytes
+            read = row * (selected.sum() + computed)
+            read += 128 * (predictor.features.bytes + predictor.scores.bytes)
             counts[:] += [firing.sum(), computed, read, 2 * row * firing.numel()]
             gates[128:] *= selected
 

@@ -20,6 +20,7 @@ from .workload import SAMPLING
 PARTS = ("attention", "predictor", "ffn", "head", "overhead")
 _PART_OF = {"extend": "attention", "attend": "attention", "predict": "predictor"} | {
     "finish": "attention",
+    "route": "ffn",
     "sparse": "ffn",
     "dense": "ffn",
     "logits": "head",
@@ -60,7 +61,7 @@ def profile(
     state.length = start
     shares, ffn_bytes = _count_neurons(bundle, model, state, tokens, run_ffn)
     architecture, weights = bundle.architecture, bundle.weights
-    predictors = sum(layer.ffn.predictor.bytes for layer in weights.decoder if layer.ffn.predictor)
+    predictors = sum(layer.ffn.predictor_bytes for layer in weights.decoder)
     positions = start + len(tokens) // 2 + state.source_length
     read = {
         "attention": _attention_bytes(bundle)

@@ -117,8 +117,9 @@ def attend_head(
         call(work.functions.add_halves, values + (work.every_row, length, shares[0], mixed[0]))
     else:
         for group in range(divide_up(work.head_size, GROUP)):
-            arguments = (length, group) + shares + (tokens,) + mixed + (at(work.scratch, thread),)
-            call(work.functions.combine_halves, values + arguments)
+            rows = values + (work.every_row, length, group)
+            scratch = at(work.scratch, thread)
+            call(work.functions.combine_halves, rows + shares + (tokens,) + mixed + (scratch,))
     for token in range(tokens):
         target = floats(at(work.inputs, first + token) + 4 * head * work.head_size, work.head_size)
         copy(floats(at(work.mixed, own + token), work.head_size), target)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from ..architecture import Architecture
 from ..backend import BATCH, CHUNK, Activity, rotary_table
 from ..formats import BLOCK, GROUP, blocks_in
 from ..weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
-from . import attention, feed_forward, linear, records
+from . import attention, experts, feed_forward, linear, records
 from .elementwise import ACTIVATIONS
 from .groups import INPUT_BYTES_PER_GROUP
 from .kernels import kernel
@@ -28,17 +29,22 @@ def _buffer_shapes(model: Architecture, context: int, threads: int) -> dict[str,
     def as_input(width: int) -> int:
         return groups(width) * INPUT_BYTES_PER_GROUP // 4
 
-    parts = feed_forward.count_parts(model.neurons, model.hidden)
-    per_part = model.neurons // parts + feed_forward.STRIPE
+    parts = feed_forward.count_parts(model.routed_neurons, model.hidden)
+    count, routed = (model.experts.count, model.experts.routed) if model.experts else (0, 1)
+    per_part = routed * (model.expert_width // parts + feed_forward.STRIPE)
+    input_size = as_input(max(model.hidden, model.heads * model.head_size))
     slots, tiles = BATCH * parts, threads * attention.QUERY_TILE
     scratch = max(COMBINE_ROWS * GROUP, CHUNK * linear.PROMPT_ROWS, BATCH * (per_part + 32))
     shapes = {
         "hidden": (CHUNK, model.hidden),
-        "inputs": (CHUNK, as_input(max(model.hidden, model.heads * model.head_size))),
+        "inputs": (CHUNK, input_size),
         "qkv": (CHUNK, (model.heads + 2 * model.kv_heads) * model.head_size),
-        "activations": (CHUNK, model.neurons),
+        "activations": (CHUNK, model.expert_width),
         "outputs": (CHUNK, groups(model.hidden) * GROUP),
         "held": (CHUNK if model.blocks == "parallel" else 1, model.hidden),
+        "router_logits": (CHUNK, count),
+        "routing": (CHUNK, count),
+        "gathered": (CHUNK if model.experts else 1, input_size),
         "features": (BATCH, as_input(model.neurons)),
         "scores": (BATCH, model.neurons),
         "gates": (1, model.neurons),
@@ -57,7 +63,18 @@ def _buffer_shapes(model: Architecture, context: int, threads: int) -> dict[str,
     return {name: (rows, count + 16) for name, (rows, count) in shapes.items()}
 
 
-def _function_addresses() -> dict[str, int]:
+def _expert_settings(model: Architecture) -> dict[str, int]:
+    if model.experts is None:
+        return {}
+    return {
+        "experts": model.experts.count,
+        "routed": model.experts.routed,
+        "weighting": experts.WEIGHTINGS.index(model.experts.weighting),
+        "early_router": model.experts.early,
+    }
+
+
+def _function_addresses(model: Architecture) -> dict[str, int]:
     functions = {
         "pack_input": kernel("pack_input"),
         "store_halves": kernel("store_halves"),
@@ -70,6 +87,8 @@ def _function_addresses() -> dict[str, int]:
         "activate_neurons": feed_forward.activate_neurons,
         "combine_columns": feed_forward.combine_columns,
     }
+    if model.experts:
+        functions |= {"score_experts": experts.score_experts, "score_part": feed_forward.score_part}
     return {name: function.address for name, function in functions.items()}
 
 
@@ -79,7 +98,8 @@ class CpuBackend:
     def __init__(self, architecture: Architecture, context: int, threads: int) -> None:
         model = self.architecture = architecture
         self.context = context
-        self.pool, self.parts = Pool(threads), feed_forward.count_parts(model.neurons, model.hidden)
+        self.pool = Pool(threads)
+        self.parts = feed_forward.count_parts(model.routed_neurons, model.hidden)
         shapes = _buffer_shapes(model, context, threads)
         self.buffers = {name: aligned_zeros(*shape) for name, shape in shapes.items()}
         longest = max(context, model.hidden, *(count for _, count in shapes.values()))
@@ -104,7 +124,8 @@ class CpuBackend:
             every_row=address_of(every_row),
             rotary=address_of(rotary),
             rotated=model.rotated,
-            functions=_function_addresses(),
+            functions=_function_addresses(model),
+            **_expert_settings(model),
             **{name: (address_of(rows), rows.strides[0]) for name, rows in self.buffers.items()},
         )
         self.tokens, self.stepping = 0, False
@@ -139,6 +160,10 @@ class CpuBackend:
 
     def read(self) -> np.ndarray:
         return self.buffers["hidden"][: self.tokens, : self.architecture.hidden].copy()
+
+    def routing(self) -> np.ndarray:
+        """The last `route`'s weights [tokens, experts], zero if not routed. A writable view."""
+        return self.buffers["routing"][: self.tokens, : self.work.fields["experts"]]
 
     def bind(self, function: Native, block: Structure) -> Callable[..., None]:
         """A block's native function, with the workspace and the block as its first arguments."""
@@ -219,15 +244,31 @@ class _Attention:
         self.add_held()
 
 
+def _router_fields(weights: FeedForwardWeights, first: int) -> tuple[dict[str, Any], Any]:
+    """For the layer's neurons from `first` on, with the lists that the fields point to."""
+    if (router := weights.router) is None:
+        return {}, None
+    lists = {"members": router.members(slice(first, first + weights.gate.matrix.rows))}
+    if weights.predictor:
+        is_whole = weights.gate.matrix.rows == len(router.expert_of)
+        lists["scored_members"] = lists["members"] if is_whole else router.members()
+    fields = {
+        "router": address_of(router.matrix),
+        "expert_of": address_of(router.expert_of[first:]),
+    }
+    return fields | {name: tuple(map(address_of, pair)) for name, pair in lists.items()}, lists
+
+
 class CpuFeedForward:
     """The neurons past a cut: all of them, unless a GPU has the first."""
 
     def __init__(self, backend: CpuBackend, whole: FeedForwardWeights, cut: Cut) -> None:
         self.backend, self.first, weights = backend, cut.neurons, whole.without_first(cut.neurons)
         predictor, buffers = weights.predictor, backend.buffers
+        router_fields, lists = _router_fields(weights, self.first)
         block = Structure(
             records.FEED_FORWARD,
-            owner=weights,
+            owner=(weights, lists),
             norm=norm_fields(weights.norm),
             gate=matrix_fields(weights.gate, "dot"),
             up=matrix_fields(weights.up, "dot"),
@@ -238,11 +279,18 @@ class CpuFeedForward:
             mask=address_of(buffers["scores"][0, self.first :] if predictor else None),
             given=cut.gate_rows - cut.neurons,
             given_gates=address_of(buffers["gates"][0, self.first :]),
+            **router_fields,
         )
         self.run_step = backend.bind(feed_forward.run_step, block)
         self.run_prompt = backend.bind(feed_forward.run_prompt, block)
         self.run_predictor = predictor and backend.bind(feed_forward.run_predictor, block)
+        if weights.router:
+            self.run_router = backend.bind(experts.run_router, block)
         self.normalized = False
+
+    def route(self) -> None:
+        """Into `CpuBackend.routing`, where it serves every part of this layer."""
+        self.run_router()
 
     def dense(self) -> None:
         if self.backend.stepping:

@@ -73,6 +73,20 @@ def softmax(values: np.ndarray) -> None:
 
 
 @helper
+def sigmoid(values: np.ndarray) -> None:
+    for i in range(len(values)):
+        values[i] = _f32(1) / (_f32(1) + _exp(-max(values[i], _f32(-40))))  # the floor as above
+
+
+@helper
+def dot(values: np.ndarray, factors: np.ndarray) -> np.float32:
+    total = _f32(0)
+    for i in range(len(values)):
+        total += values[i] * factors[i]
+    return total
+
+
+@helper
 def standardize(source: np.ndarray, target: np.ndarray, centred: int, epsilon: np.float32) -> None:
     mean = squares = _f32(0)
     if centred:
@@ -110,6 +124,12 @@ def multiply(values: np.ndarray, factors: np.ndarray) -> None:
 def add(values: np.ndarray, addends: np.ndarray) -> None:
     for i in range(len(values)):
         values[i] += addends[i]
+
+
+@helper
+def add_multiple(values: np.ndarray, addends: np.ndarray, factor: np.float32) -> None:
+    for i in range(len(values)):
+        values[i] += addends[i] * factor
 
 
 @helper

@@ -5,6 +5,9 @@ gets its share of the hot ones. Parts are summed in order: the thread count chan
 
 In a batch each sequence keeps its own selection, so the others change no result either. Within a
 part they take each matrix in turn, and a row that one has read is in the cache for the rest.
+
+With experts, a step deals out only the routed ones' neurons, and a prompt goes expert by expert,
+each with its own tokens.
 """
 
 import math
@@ -12,7 +15,8 @@ import math
 import numpy as np
 
 from ..formats import GROUP
-from .elementwise import DRELU, activate, add, multiply, rectify
+from .elementwise import DRELU, activate, add, add_multiple, copy, multiply, rectify
+from .experts import deal_routed, members_of, routing_of, weigh
 from .linear import PROMPT_ROWS, at, divide_up, multiply_rows, normalize_chunk, pack, project_whole
 from .native import call, floats, helper, integers, native
 from .pool import run_tasks
@@ -33,7 +37,24 @@ def run_predictor(work: Record, block: Record) -> None:
     for token in range(work.tokens):
         rectify(floats(at(work.features, token), block.features.rows), np.float32(0))
         pack(work, at(work.features, token), block.features.rows)
-    project_whole(work, block.scores, work.features, work.tokens, work.scores)
+    if block.router:
+        run_tasks(work.pool, work.functions.score_part, work.parts, (work, block))
+    else:
+        project_whole(work, block.scores, work.features, work.tokens, work.scores)
+
+
+@native(int, int, WORKSPACE, FEED_FORWARD)
+def score_part(part: int, thread: int, work: Record, block: Record) -> None:
+    """The predictor's scores for routed neurons. The others' stay as they were."""
+    for token in range(work.tokens):
+        slot = _slot(work, token, part)
+        neurons, values = at(work.selected, slot), at(work.factors, slot)
+        count = deal_routed(work, block.scored_members, token, part, STRIPE, neurons)
+        features = at(work.features, token)
+        _multiply_neurons(work, block.scores, neurons, count, features, np.int64(1), values, count)
+        scores, found = floats(at(work.scores, token), block.scores.rows), floats(values, count)
+        for i, neuron in enumerate(integers(neurons, count)):
+            scores[neuron] = found[i]
 
 
 @helper
@@ -54,13 +75,14 @@ def _multiply_neurons(
     matrix: Record,
     neurons: int,
     count: int,
-    first: int,
+    inputs: int,
     tokens: int,
     outputs: int,
     stride: int,
 ) -> None:
+    """Several tokens' `inputs` are as far apart as the rows of `work.inputs`."""
     rows = (matrix.base, matrix.stride, matrix.blocks, neurons, count)
-    call(matrix.dot, rows + (at(work.inputs, first), work.inputs.stride, tokens, outputs, stride))
+    call(matrix.dot, rows + (inputs, work.inputs.stride, tokens, outputs, stride))
     for token in range(tokens if matrix.bias else 0):
         values, bias = floats(outputs + token * stride, count), floats(matrix.bias, matrix.rows)
         for i, neuron in enumerate(integers(neurons, count)):
@@ -80,6 +102,19 @@ def _select(work: Record, slot: int, part: int, neurons: int, mask: int) -> int:
 
 
 @helper
+def _select_routed(work: Record, block: Record, token: int, part: int, mask: int) -> int:
+    listed = at(work.selected, _slot(work, token, part))
+    count = deal_routed(work, block.members, token, part, STRIPE, listed)
+    if not mask:
+        return count
+    selected, scores, remaining = integers(listed, count), floats(mask, block.gate.rows), 0
+    for i in range(count):
+        selected[remaining] = neuron = selected[i]
+        remaining += scores[neuron] > 0
+    return remaining
+
+
+@helper
 def _keep(work: Record, slot: int, count: int, thresholds: int, neurons: int) -> int:
     selected, kept = integers(at(work.selected, slot), count), integers(at(work.kept, slot), count)
     factors, limits = floats(at(work.factors, slot), count), floats(thresholds, neurons)
@@ -92,15 +127,17 @@ def _keep(work: Record, slot: int, count: int, thresholds: int, neurons: int) ->
 
 @helper
 def _take_given_gates(work: Record, block: Record, slot: int, count: int) -> int:
-    """A GPU has already computed the activated gates of the first neurons."""
+    """A GPU has already computed the activated gates of the first neurons. They go first."""
     selected, factors = (
         integers(at(work.selected, slot), count),
         floats(at(work.factors, slot), count),
     )
     gates, taken = floats(block.given_gates, block.given), 0
-    while taken < count and selected[taken] < block.given:
-        factors[taken] = gates[selected[taken]]
-        taken += 1
+    for i in range(count if block.given else 0):
+        if selected[i] < block.given:
+            selected[taken], selected[i] = selected[i], selected[taken]
+            factors[taken] = gates[selected[taken]]
+            taken += 1
     return taken
 
 
@@ -125,11 +162,14 @@ def _drop_zeros(neurons: int, factors: int, count: int, scratch: int) -> tuple[i
 
 @helper
 def _run_gates(work: Record, block: Record, part: int, mask: int, thresholds: int) -> None:
-    gate, together = block.gate, 1 if mask else work.tokens
+    gate, together = block.gate, 1 if mask or block.router else work.tokens
     for token in range(work.tokens):
         slot, own_mask = _slot(work, token, part), mask and mask + token * work.scores.stride
         counts = _counts(work, slot)
-        counts[0] = _select(work, slot, part, gate.rows, own_mask)
+        if block.router:
+            counts[0] = _select_routed(work, block, token, part, own_mask)
+        else:
+            counts[0] = _select(work, slot, part, gate.rows, own_mask)
         counts[2] = _take_given_gates(work, block, slot, np.int64(counts[0]))
     for token in range(work.tokens):
         slot = _slot(work, token, part)
@@ -137,8 +177,8 @@ def _run_gates(work: Record, block: Record, part: int, mask: int, thresholds: in
         selected, given = np.int64(counts[0]), np.int64(counts[2])
         rest, factors = at(work.selected, slot) + 4 * given, at(work.factors, slot) + 4 * given
         if token % together == 0:
-            stride = work.parts * work.factors.stride
-            _multiply_neurons(work, gate, rest, selected - given, token, together, factors, stride)
+            inputs, stride = at(work.inputs, token), work.parts * work.factors.stride
+            _multiply_neurons(work, gate, rest, selected - given, inputs, together, factors, stride)
         activate(work.activation, work.activation_threshold, floats(factors, selected - given))
         counts[1] = _keep(work, slot, selected, thresholds, gate.rows)
 
@@ -150,9 +190,8 @@ def _run_ups(work: Record, block: Record, part: int, together: int, scratch: int
         slot = _slot(work, token, part)
         kept, ups = np.int64(_counts(work, slot)[1]), scratch + token % together * stride
         if token % together == 0:
-            _multiply_neurons(
-                work, block.up, at(work.kept, slot), kept, token, together, ups, stride
-            )
+            neurons, inputs = at(work.kept, slot), at(work.inputs, token)
+            _multiply_neurons(work, block.up, neurons, kept, inputs, together, ups, stride)
         _multiply_by_ups(work, floats(at(work.factors, slot), kept), floats(ups, kept))
 
 
@@ -162,11 +201,14 @@ def run_part(part: int, thread: int, work: Record, block: Record, sparse: int) -
     mask, thresholds = block.mask if sparse else 0, block.thresholds if sparse else 0
     _run_gates(work, block, part, mask, thresholds)
     if block.up.base:
-        _run_ups(work, block, part, 1 if mask or thresholds else work.tokens, scratch)
+        together = 1 if mask or thresholds or block.router else work.tokens
+        _run_ups(work, block, part, together, scratch)
     for token in range(work.tokens):
         slot = _slot(work, token, part)
         neurons, factors = at(work.kept, slot), at(work.factors, slot)
         count = np.int64(_counts(work, slot)[1])
+        if block.router:
+            weigh(work, block, token, integers(neurons, count), floats(factors, count))
         if sparse and work.activation == DRELU:
             neurons, factors, count = _drop_zeros(neurons, factors, count, scratch)
         rows = (down.base, down.stride, down.blocks, neurons, count)
@@ -192,15 +234,25 @@ def _add_output(work: Record, block: Record, token: int, output: np.ndarray) -> 
     add(floats(at(work.hidden, token), work.width), output)
 
 
-@native(int, int, WORKSPACE, FEED_FORWARD)
-def activate_neurons(task: int, thread: int, work: Record, block: Record) -> None:
-    first, tokens = task * PROMPT_ROWS, work.tokens
-    count = min(PROMPT_ROWS, block.gate.rows - first)
+@native(int, int, WORKSPACE, FEED_FORWARD, int, int, int)
+def activate_neurons(
+    task: int, thread: int, work: Record, block: Record, neurons: int, total: int, tokens: int
+) -> None:
+    first = task * PROMPT_ROWS
+    count = min(PROMPT_ROWS, total - first)
+
+    def multiply_by(matrix: Record, outputs: int, stride: int) -> None:
+        if block.router:
+            own, inputs = neurons + 4 * first, work.gathered.address
+            _multiply_neurons(work, matrix, own, count, inputs, tokens, outputs, stride)
+        else:
+            multiply_rows(work, matrix, first, count, work.inputs, tokens, outputs, stride)
+
     gates, gate_stride = work.activations.address + 4 * first, work.activations.stride
-    ups, up_stride = at(work.scratch, thread), np.int64(4 * PROMPT_ROWS)
-    multiply_rows(work, block.gate, first, count, work.inputs, tokens, gates, gate_stride)
+    ups, up_stride = at(work.scratch, thread), int(np.int64(4 * PROMPT_ROWS))
+    multiply_by(block.gate, gates, gate_stride)
     if block.up.base:
-        multiply_rows(work, block.up, first, count, work.inputs, tokens, ups, up_stride)
+        multiply_by(block.up, ups, up_stride)
     for token in range(tokens):
         values = floats(gates + token * gate_stride, count)
         activate(work.activation, work.activation_threshold, values)
@@ -208,25 +260,64 @@ def activate_neurons(task: int, thread: int, work: Record, block: Record) -> Non
             _multiply_by_ups(work, values, floats(ups + token * up_stride, count))
 
 
-@native(int, int, WORKSPACE, FEED_FORWARD, int)
-def combine_columns(task: int, thread: int, work: Record, block: Record, step: int) -> None:
+@native(int, int, WORKSPACE, FEED_FORWARD, int, int, int, int)
+def combine_columns(
+    task: int,
+    thread: int,
+    work: Record,
+    block: Record,
+    neurons: int,
+    count: int,
+    tokens: int,
+    step: int,
+) -> None:
     down, groups = block.down, divide_up(work.width, GROUP)
     first = task // groups * step
-    rows = (down.base, down.stride, down.blocks, down.rows, task % groups)
-    factors = (at(work.activations, first), work.activations.stride, min(step, work.tokens - first))
+    rows = (down.base, down.stride, down.blocks, neurons, count, task % groups)
+    factors = (at(work.activations, first), work.activations.stride, min(step, tokens - first))
     outputs = (at(work.outputs, first), work.outputs.stride, at(work.scratch, thread))
     call(down.combine, rows + factors + outputs)
+
+
+@helper
+def _run_tiled(work: Record, block: Record, neurons: int, count: int, tokens: int) -> None:
+    """The listed neurons, into a row of `outputs` for each token."""
+    arguments = (work, block, neurons, count, tokens)
+    run_tasks(work.pool, work.functions.activate_neurons, divide_up(count, PROMPT_ROWS), arguments)
+    # Split the tokens too, just enough that the column groups divide evenly among the threads.
+    groups = divide_up(work.width, GROUP)
+    step = max(24, divide_up(tokens, work.threads // math.gcd(groups, work.threads)))
+    tasks = groups * divide_up(tokens, step)
+    run_tasks(work.pool, work.functions.combine_columns, tasks, arguments + (step,))
+
+
+@helper
+def _run_expert(work: Record, block: Record, expert: int) -> None:
+    neurons, count = members_of(block.members, expert)
+    size, tokens = work.inputs.stride // 4, np.int64(0)
+    for token in range(work.tokens if count else 0):
+        if routing_of(work, token)[expert] > 0:
+            copy(integers(at(work.inputs, token), size), integers(at(work.gathered, tokens), size))
+            tokens += 1
+    if not tokens:
+        return
+    _run_tiled(work, block, neurons, count, tokens)
+    row = 0
+    for token in range(work.tokens):
+        weight = routing_of(work, token)[expert]
+        if weight > 0:
+            output = floats(at(work.outputs, row), work.width)
+            add_multiple(floats(at(work.hidden, token), work.width), output, weight)
+            row += 1
 
 
 @native(WORKSPACE, FEED_FORWARD)
 def run_prompt(work: Record, block: Record) -> None:
     normalize_chunk(work, block.norm)
-    tasks = divide_up(block.gate.rows, PROMPT_ROWS)
-    run_tasks(work.pool, work.functions.activate_neurons, tasks, (work, block))
-    # Split the tokens too, just enough that the column groups divide evenly among the threads.
-    groups = divide_up(work.width, GROUP)
-    step = max(24, divide_up(work.tokens, work.threads // math.gcd(groups, work.threads)))
-    tasks = groups * divide_up(work.tokens, step)
-    run_tasks(work.pool, work.functions.combine_columns, tasks, (work, block, step))
+    if block.router:
+        for expert in range(work.experts):
+            _run_expert(work, block, expert)
+        return
+    _run_tiled(work, block, work.every_row, block.gate.rows, work.tokens)
     for token in range(work.tokens):
         _add_output(work, block, token, floats(at(work.outputs, token), work.width))

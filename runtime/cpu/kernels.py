@@ -37,9 +37,20 @@ def kernel(name: str, format: Format = "f16") -> Native:
     label = f"{name} {format}"
 
     def entry(
-        a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int, i: int, j: int, k: int
+        a: int,
+        b: int,
+        c: int,
+        d: int,
+        e: int,
+        f: int,
+        g: int,
+        h: int,
+        i: int,
+        j: int,
+        k: int,
+        m: int,
     ) -> None:
-        _emit(label, (a, b, c, d, e, f, g, h, i, j, k))
+        _emit(label, (a, b, c, d, e, f, g, h, i, j, k, m))
 
     entry.__qualname__ = f"{name}_{format}"  # Numba names the symbol and the cache file after it
     return Native(entry, (int,) * WORDS)

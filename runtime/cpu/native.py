@@ -1,6 +1,6 @@
 """Compiling functions with Numba, caching them, and calling them by address.
 
-A native function takes up to eleven words: integers, addresses or records (passed by address).
+A native function takes up to twelve words: integers, addresses or records (passed by address).
 Calling by address keeps each one a separate small compilation, made only if a model needs it.
 """
 
@@ -26,7 +26,7 @@ from ..progress import notify
 from .simd import I64
 from .target import FEATURES
 
-WORDS = 11
+WORDS = 12
 _OPTIONS = {
     "fastmath": {"reassoc", "contract", "nsz", "arcp"},  # not nnan: a NaN must reach the logits
     "error_model": "numpy",

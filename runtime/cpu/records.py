@@ -27,8 +27,11 @@ ATTENTION = _structure(
     qkv=MATRIX,
     output=MATRIX,
 )
+MEMBERS = _structure("neurons starts")  # the two arrays of `Router.members`
 FEED_FORWARD = _structure(
-    "thresholds mask given given_gates",
+    "thresholds mask given given_gates router expert_of",
+    members=MEMBERS,  # among the rows of gate, up and down
+    scored_members=MEMBERS,  # among those of the predictor, which has the whole layer's
     norm=NORM,
     gate=MATRIX,
     up=MATRIX,
@@ -40,11 +43,11 @@ HEAD = _structure("", norm=NORM, matrix=MATRIX)
 
 _FUNCTIONS = _structure(
     "pack_input store_halves dot_halves add_halves combine_halves "
-    "project_rows attend_head run_part activate_neurons combine_columns"
+    "project_rows attend_head run_part activate_neurons combine_columns score_experts score_part"
 )
 WORKSPACE = _structure(
     "pool threads tokens start stepping positions width centred heads kv_heads head_size "
-    "max_distance activation parts every_row rotary rotated",
+    "max_distance activation parts every_row rotary rotated experts routed weighting early_router",
     epsilon=np.float32,
     attention_scale=np.float32,
     activation_threshold=np.float32,
@@ -56,6 +59,9 @@ WORKSPACE = _structure(
     activations=BUFFER,
     outputs=BUFFER,
     held=BUFFER,
+    router_logits=BUFFER,
+    routing=BUFFER,
+    gathered=BUFFER,  # the inputs of one expert's tokens
     # A row for each sequence of a batch
     features=BUFFER,
     scores=BUFFER,

@@ -5,6 +5,7 @@ A matrix is a base address, a stride in bytes and a count of blocks in each row.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from ..formats import BLOCK, BLOCK_BYTES, GROUP, GROUP_BLOCKS, Format, widened
 from .groups import (
@@ -94,6 +95,7 @@ class RowKernels:
 
     def combine(
         self,
+        rows: Value,
         count: Value,
         group: Value,
         factors: Value,
@@ -103,7 +105,7 @@ class RowKernels:
         output_stride: Value,
         scratch: Value,
     ) -> None:
-        """One group's columns of outputs[t] = the sum of factors[t, i] times row i, i < count.
+        """One group's columns of outputs[t] = the sum of factors[t, i] times row rows[i].
 
         `scratch` holds COMBINE_ROWS * GROUP floats.
         """
@@ -116,8 +118,11 @@ class RowKernels:
         with code.loop(0, count, COMBINE_ROWS) as first:
             depth = (count - first).at_most(COMBINE_ROWS)
             with code.loop(0, depth) as row:
-                address = self.base + (first + row) * self.stride + group * self.group_bytes
-                code.prefetch(address + self.stride * 16, self.group_bytes + 63)
+                address, upcoming = (
+                    self._address(rows, count, first + row + ahead) + group * self.group_bytes
+                    for ahead in (0, 16)
+                )
+                code.prefetch(upcoming, self.group_bytes + 63)
                 self._expand(address, blocks, scratch, row)
             vectors, tile_tokens = COMBINE_TILE
             with (
@@ -136,15 +141,15 @@ class RowKernels:
             with code.loop(0, tokens) as token:
                 self._restore_order(outputs + output_stride * token)
 
+    def _address(self, rows: Value, count: Value, index: Value) -> Value:
+        row = self.code.load(rows + index.at_most(count - 1) * 4, I32).convert("sext", I64)
+        return self.base + row * self.stride
+
     def _addresses(
         self, rows: Value, count: Value, first: Value, size: int, apart: Value | None = None
     ) -> tuple[list[Value], list[Value]]:
         """The rows to use now and those to prefetch. A short last tile repeats the last row."""
-
-        def address(index: Value) -> Value:
-            row = self.code.load(rows + index.at_most(count - 1) * 4, I32).convert("sext", I64)
-            return self.base + row * self.stride
-
+        address = partial(self._address, rows, count)
         ahead = (count.like(PREFETCH_BYTES) // self.stride).at_least(size)
         indices = [first + row for row in range(size)]
         if apart is not None:

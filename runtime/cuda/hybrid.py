@@ -178,6 +178,10 @@ class _FeedForward:
         self.streams_from = max(2, copy_seconds * backend.hardware.cpu_multiplies_per_second)
         self.was_sparse = False
 
+    def route(self) -> None:
+        self.backend.move_to(None)
+        self.cold.route()
+
     def predict(self) -> None:
         if self.predicted:
             self.backend.move_to(self.work if self.led_by_gpu else None)
