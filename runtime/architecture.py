@@ -105,6 +105,11 @@ class Architecture(Record, frozen=True, kw_only=True):
         return self.activation in ("relu", "relu2", "fatrelu", "drelu")
 
     @property
+    def expert_count(self) -> int:
+        """Zero without experts."""
+        return self.experts.count if self.experts else 0
+
+    @property
     def expert_width(self) -> int:
         """How many neurons an expert has. A plain FFN counts as one expert."""
         return self.neurons // self.experts.count if self.experts else self.neurons

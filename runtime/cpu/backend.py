@@ -30,7 +30,7 @@ def _buffer_shapes(model: Architecture, context: int, threads: int) -> dict[str,
         return groups(width) * INPUT_BYTES_PER_GROUP // 4
 
     parts = feed_forward.count_parts(model.routed_neurons, model.hidden)
-    count, routed = (model.experts.count, model.experts.routed) if model.experts else (0, 1)
+    routed = model.experts.routed if model.experts else 1
     per_part = routed * (model.expert_width // parts + feed_forward.STRIPE)
     input_size = as_input(max(model.hidden, model.heads * model.head_size))
     slots, tiles = BATCH * parts, threads * attention.QUERY_TILE
@@ -42,8 +42,8 @@ def _buffer_shapes(model: Architecture, context: int, threads: int) -> dict[str,
         "activations": (CHUNK, model.expert_width),
         "outputs": (CHUNK, groups(model.hidden) * GROUP),
         "held": (CHUNK if model.blocks == "parallel" else 1, model.hidden),
-        "router_logits": (CHUNK, count),
-        "routing": (CHUNK, count),
+        "router_logits": (CHUNK, model.expert_count),
+        "routing": (CHUNK, model.expert_count),
         "gathered": (CHUNK if model.experts else 1, input_size),
         "features": (BATCH, as_input(model.neurons)),
         "scores": (BATCH, model.neurons),
@@ -163,7 +163,7 @@ class CpuBackend:
 
     def routing(self) -> np.ndarray:
         """The last `route`'s weights [tokens, experts], zero if not routed. A writable view."""
-        return self.buffers["routing"][: self.tokens, : self.work.fields["experts"]]
+        return self.buffers["routing"][: self.tokens, : self.architecture.expert_count]
 
     def bind(self, function: Native, block: Structure) -> Callable[..., None]:
         """A block's native function, with the workspace and the block as its first arguments."""

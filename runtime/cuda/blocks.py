@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,10 +12,11 @@ from ...solver.cost import Cut
 from ..backend import Activity
 from ..formats import BLOCK, blocks_in
 from ..weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
+from .experts import GpuExperts
 from .gpu import DeviceArray, Launch
 from .memory import PARTS
-from .source import ACTIVATE, ADD, FORMATS, MULTIPLY, PREPARATIONS, SET, THREADS
-from .workspace import DeviceLinear, Workspace
+from .source import ACTIVATE, ACTIVATIONS, ADD, FORMATS, MULTIPLY, PREPARATIONS, SET, THREADS
+from .workspace import DeviceLinear, Source, Workspace
 
 
 class _Block:
@@ -130,9 +132,8 @@ class GpuHead(_Block):
 class HotNeurons(_Block):
     """The GPU's part of an FFN. Its result waits in `sums` until `merge`."""
 
-    def __init__(
-        self, work: Workspace, weights: FeedForwardWeights, cut: Cut, with_predictor: bool
-    ) -> None:
+    def __init__(self, work: Workspace, weights: FeedForwardWeights, cut: Cut, leads: bool) -> None:
+        """If it `leads`, it also has any router and predictor."""
         super().__init__(work)
         self.weights, self.cut, self.source = weights, cut, work.normalized(weights.norm)
         self.gate = work.linear(weights.gate, cut.gate_rows)
@@ -140,8 +141,13 @@ class HotNeurons(_Block):
         self.down = work.linear(weights.down, cut.neurons)
         self.thresholds = work.gpu.vector(weights.gate_thresholds)
         self.parts = 0  # how many partial sums are waiting
-        if with_predictor and (predictor := weights.predictor):
+        self.experts = weights.router and GpuExperts(work, weights.router, weights.norm, leads)
+        if leads and (predictor := weights.predictor):
             self.predictor = work.linear(predictor.features), work.linear(predictor.scores)
+
+    def route(self, tokens: int) -> None:
+        assert self.experts
+        self._launch(tokens, "route", partial(self.experts.bind_route, tokens))
 
     def predict(self) -> None:
         work, (features, scores) = self.work, self.predictor
@@ -152,6 +158,8 @@ class HotNeurons(_Block):
                 self.source, 1, features, range(width), work.buffers["activations"]
             )
             rectified = work.buffer_as_input("activations", width, "rectified")
+            if self.experts:
+                return [*first, self._bind_routed_scores(rectified, scores)]
             return first + work.project(rectified, 1, scores, neurons, work.packet.scores)
 
         self._launch(1, "predict", bind)
@@ -188,15 +196,28 @@ class HotNeurons(_Block):
         activity.activations[hot] = packet.gates[hot]
         predicted = sparse and self.weights.predictor
         activity.selected[hot] = packet.scores[hot] > 0 if predicted else True
+        if router := self.weights.router:
+            activity.selected[hot] &= packet.routing(1)[router.expert_of[hot]] > 0
         thresholded = sparse and self.thresholds is not None
         passed = packet.gates[hot].view(np.int32) != 0  # a negative zero did: see `up_factor`
         activity.kept[hot] = passed if thresholded else activity.selected[hot]
+
+    def _bind_routed_scores(self, features: Source, scores: DeviceLinear) -> Launch:
+        """As gates with a ReLU, since `fire` can skip rows and only a score's sign matters."""
+        assert self.experts
+        work, relu = self.work, (ACTIVATIONS.index("relu"), 0.0)
+        matrices = (*scores.matrix.arguments, scores.bias, None, None, None)
+        selection = (None, None, *self.experts.selection)
+        output = (*relu, 0, work.model.neurons, work.packet.scores)
+        arguments = (*features, *matrices, *selection, *output)
+        return work.bind_rows("fire", work.model.neurons, scores.matrix, *arguments)
 
     def _bind_fire(self, rows: range, sparse: bool, up: DeviceLinear | None) -> Launch:
         work, gate = self.work, self.gate
         ups = (up.matrix.payload, up.matrix.scales, up.bias) if up else (None, None, None)
         scores = work.packet.scores if sparse and self.weights.predictor else None
-        selection = (scores, self.thresholds if sparse else None)
+        routing = self.experts.selection if self.experts else (None, None)
+        selection = (scores, self.thresholds if sparse else None, *routing)
         output = (*work.activation, rows.start, rows.stop, work.packet.gates)
         arguments = (*self.source, *gate.matrix.arguments, gate.bias, *ups, *selection, *output)
         return work.bind_rows("fire", len(rows), gate.matrix, *arguments)
@@ -205,7 +226,8 @@ class HotNeurons(_Block):
         work, down, count = self.work, self.down.matrix, self.cut.neurons
         columns = 32 * {"f16": 8, "q8_0": 16, "q4_0": 32}[down.format]  # of one warp
         grid = (-(-down.width // columns), self.parts)
-        arguments = (down.width, work.packet.gates, count, sparse, work.buffers["sums"])
+        skip_zeros = sparse or self.experts is not None
+        arguments = (down.width, work.packet.gates, count, skip_zeros, work.buffers["sums"])
         return [
             self._bind_fire(range(count), sparse, self.up),
             work.gpu.bind("add_rows", grid, *down.arguments, *arguments),
@@ -217,7 +239,8 @@ class HotNeurons(_Block):
         starts = range(hot, work.model.neurons, step) if with_cold else []
         runs = [slice(0, hot)] * bool(hot)
         runs += [slice(first, min(first + step, work.model.neurons)) for first in starts]
-        self.parts = min(1, len(runs))
+        slots = weights.router.experts.routed if weights.router else 1
+        self.parts = slots if runs else 0
         if runs:
             work.prepare(self.source, tokens, self.gate.matrix)()
         for index, run in enumerate(runs):
@@ -232,12 +255,16 @@ class HotNeurons(_Block):
             is_hot = run.stop <= self.cut.neurons
             return DeviceLinear(resident.matrix if is_hot else work.stream(stored, run), bias)
 
-        inputs = (work.buffers["inputs"], width, tokens, width)
-        gate = on_device(self.gate, weights.gate)
-        work.multiply(inputs, gate, range(count), ACTIVATE, activations, count)()
+        def multiply(linear: DeviceLinear, outcome: int, transposed: bool = False) -> Launch:
+            if self.experts:
+                return self.experts.multiply(tokens, linear.matrix, run, outcome, transposed)
+            if transposed:
+                factors, sums = (activations, count, tokens, count), work.buffers["sums"]
+                return work.multiply(factors, linear, range(width), outcome, sums, width, True)
+            inputs = (work.buffers["inputs"], width, tokens, width)
+            return work.multiply(inputs, linear, range(count), outcome, activations, count)
+
+        multiply(on_device(self.gate, weights.gate), ACTIVATE)()
         if self.up and weights.up:
-            up = on_device(self.up, weights.up)
-            work.multiply(inputs, up, range(count), MULTIPLY, activations, count)()
-        down = on_device(replace(self.down, bias=None), weights.down)
-        factors, sums = (activations, count, tokens, count), work.buffers["sums"]
-        work.multiply(factors, down, range(width), outcome, sums, width, transposed=True)()
+            multiply(on_device(self.up, weights.up), MULTIPLY)()
+        multiply(on_device(replace(self.down, bias=None), weights.down), outcome, transposed=True)()

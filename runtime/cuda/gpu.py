@@ -18,7 +18,7 @@ from .source import FORMATS, THREADS, signatures
 DeviceArray = Any
 Launch = Callable[[], None]
 
-_POINTERS = {"float*": np.float32, "u16*": np.uint16, "u8*": np.uint8}
+_POINTERS = {"float*": np.float32, "int*": np.int32, "u16*": np.uint16, "u8*": np.uint8}
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Gpu:
             return None
 
         def upload() -> DeviceArray:
-            array: Any = self.allocate(values.size, np.float32)
+            array: Any = self.allocate(values.size, values.dtype.type)
             array.set(values.ravel(), stream=self.stream)
             return array
 

@@ -63,11 +63,19 @@ class HybridBackend:
             return
         if self.holder:
             self.holder.start_download(self.tokens)
-            self.cpu.load(self.as_rows(self.holder.finish_download()), self.start)
+            self.receive(self.holder.finish_download())
         if work:
             work.gpu.use()
-            work.upload(self.cpu.read(), self.start)
+            self.send(work)
         self.holder = work
+
+    def send(self, work: Workspace, scores: np.ndarray | None = None) -> None:
+        work.upload(self.cpu.read(), self.start, scores, self.cpu.routing())
+
+    def receive(self, packet: Any) -> None:
+        self.cpu.load(self.as_rows(packet), self.start)
+        routing = self.cpu.routing()
+        routing[:] = packet.routing(self.tokens).reshape(routing.shape)
 
     def as_rows(self, packet: Any) -> np.ndarray:
         return packet.hidden(self.tokens).reshape(self.tokens, -1)
@@ -169,18 +177,22 @@ class _FeedForward:
         self.work, self.led_by_gpu = backend.workspaces[choice.gpu], choice.dense_on_gpu
         neurons = weights.gate.matrix.rows
         self.cut = choice.cut or Cut(neurons, neurons)  # an encoder is never split
-        self.hot = blocks.HotNeurons(self.work, weights, self.cut, with_predictor=self.led_by_gpu)
+        self.hot = blocks.HotNeurons(self.work, weights, self.cut, leads=self.led_by_gpu)
         self.cold = backend.cpu.feed_forward(weights, self.cut)
         self.all_on_gpu = self.led_by_gpu and self.cut.neurons == neurons
         # From this many tokens, copying a cold weight takes less time than the CPU's work on it.
         copy_seconds = BLOCK_BYTES[weights.gate.matrix.format] / BLOCK
         copy_seconds /= backend.hardware.transfer_bytes_per_second
+        copy_seconds *= neurons / self.work.model.routed_neurons  # every expert is copied
         self.streams_from = max(2, copy_seconds * backend.hardware.cpu_multiplies_per_second)
         self.was_sparse = False
 
     def route(self) -> None:
-        self.backend.move_to(None)
-        self.cold.route()
+        self.backend.move_to(self.work if self.led_by_gpu else None)
+        if self.led_by_gpu:
+            self.hot.route(self.backend.tokens)
+        else:
+            self.cold.route()
 
     def predict(self) -> None:
         if self.predicted:
@@ -221,18 +233,17 @@ class _FeedForward:
         work.start_download(tokens, first)
         self.hot.compute(tokens, sparse)  # queued behind the download, so it overlaps the CPU
         packet = self._wait_for_download()
-        backend.cpu.load(backend.as_rows(packet), backend.start)
+        backend.receive(packet)
         self.cold.supply(packet.scores, packet.gates)
         self._compute_cold(sparse)
-        work.upload(backend.cpu.read(), backend.start)
+        backend.send(work)
         self.hot.merge(tokens)
 
     def _run_from_cpu(self, tokens: int, sparse: bool) -> None:
         backend, work, cpu = self.backend, self.work, self.backend.cpu
         backend.move_to(None)
         work.gpu.use()
-        scores = self.cold.scores() if sparse and self.predicted else None
-        work.upload(cpu.read(), backend.start, scores)
+        backend.send(work, self.cold.scores() if sparse and self.predicted else None)
         self.hot.compute(tokens, sparse)
         self.hot.merge(tokens, keep=False)
         work.start_download(tokens)

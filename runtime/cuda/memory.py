@@ -13,21 +13,23 @@ _STAGING_BYTES = 2**23
 
 
 def packet_floats(model: Architecture) -> int:
-    """[gates | scores | position | hidden states]: any transfer is one slice of it."""
-    return 2 * model.neurons + 1 + CHUNK * model.hidden
+    """[gates | scores | position | hidden states | routing]: any transfer is one slice of it."""
+    return 2 * model.neurons + 1 + CHUNK * (model.hidden + model.expert_count)
 
 
 def scratch_buffers(model: Architecture, context: int) -> dict[str, tuple[int, type]]:
     mixed = model.heads * model.head_size
     widest_row = row_bytes(max(model.hidden, mixed, model.neurons), "f16")
     staging = max(widest_row, min(_STAGING_BYTES, model.neurons * row_bytes(model.hidden, "f16")))
+    slots = model.experts.routed if model.experts else 1
     floats = {
         "packet": packet_floats(model),
         "inputs": CHUNK * max(model.hidden, mixed),
         "qkv": CHUNK * (model.heads + 2 * model.kv_heads) * model.head_size,
         "mixed": CHUNK * mixed,
-        "activations": CHUNK * model.neurons,  # also a predictor's features
-        "sums": max(CHUNK, PARTS) * model.hidden,
+        # Also a router's logits, and a predictor's features.
+        "activations": max(CHUNK * model.routed_neurons, CHUNK * model.expert_count, model.neurons),
+        "sums": max(CHUNK * slots, PARTS) * model.hidden,
         "logits": model.vocabulary,
         "rotary": context * model.rotated,
     }

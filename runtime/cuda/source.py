@@ -8,9 +8,10 @@ WARPS, THREADS, TILE, WIDEST_HEAD, CAUSAL = 8, 256, 64, 256, -1
 FORMATS = ("f16", "q8_0", "q4_0", "q3")
 ACTIVATIONS = ("relu", "fatrelu", "drelu", "relu2", "silu", "gelu", "gelu_tanh")
 PREPARATIONS = ("plain", "rectified", "rms", "layer")
+WEIGHTINGS = ("softmax", "normalized-softmax", "normalized-sigmoid")
 SET, ADD, ACTIVATE, MULTIPLY = range(4)
 
-_FILES = ("common.cu", "decode.cu", "prompt.cu", "attention.cu")
+_FILES = ("common.cu", "decode.cu", "prompt.cu", "attention.cu", "experts.cu")
 
 
 def source() -> str:

@@ -33,6 +33,7 @@ class Packet:
     whole: Any
     neurons: int
     width: int
+    experts: int
 
     @property
     def gates(self) -> Any:
@@ -49,10 +50,13 @@ class Packet:
     def hidden(self, tokens: int) -> Any:
         return self.whole[2 * self.neurons + 1 :][: tokens * self.width]
 
+    def routing(self, tokens: int) -> Any:
+        return self.span("position", tokens)[1 + tokens * self.width :]
+
     def span(self, first: str, tokens: int) -> Any:
-        """From the field `first` to the end of the hidden states."""
+        """From the field `first` to the end of the routing, which goes wherever the states do."""
         start = ("gates", "scores", "position").index(first) * self.neurons
-        return self.whole[start : 2 * self.neurons + 1 + tokens * self.width]
+        return self.whole[start : 2 * self.neurons + 1 + tokens * (self.width + self.experts)]
 
 
 class Workspace:
@@ -67,17 +71,25 @@ class Workspace:
         self.activation = ACTIVATIONS.index(model.activation), float(model.activation_threshold)
         pinned = [gpu.cupyx.empty_pinned(packet_floats(model), np.float32) for _ in range(2)]
         self.packet, self._outgoing, self._incoming = (
-            Packet(whole, model.neurons, model.hidden)
+            Packet(whole, model.neurons, model.hidden, model.expert_count)
             for whole in (self.buffers["packet"], *pinned)
         )
         self._uploaded, self._downloaded = (
             gpu.cupy.cuda.Event(disable_timing=True) for _ in range(2)
         )
 
-    def upload(self, hidden: np.ndarray, start: int, scores: np.ndarray | None = None) -> None:
+    def upload(
+        self,
+        hidden: np.ndarray,
+        start: int,
+        scores: np.ndarray | None = None,
+        routing: np.ndarray | None = None,
+    ) -> None:
         self._uploaded.synchronize()  # the last upload may still be reading the pinned buffer
         outgoing, first, tokens = self._outgoing, "position", len(hidden)
         outgoing.hidden(tokens)[:], outgoing.position[0] = hidden.ravel(), start
+        if routing is not None:
+            outgoing.routing(tokens)[:] = routing.ravel()
         if scores is not None:
             outgoing.scores[:], first = scores, "scores"
         self.packet.span(first, tokens).set(outgoing.span(first, tokens), stream=self.gpu.stream)

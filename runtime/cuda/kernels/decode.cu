@@ -83,24 +83,25 @@ KERNEL void project(const float* values, int width, int preparation, const float
 
 // Gate, activation and up in one. A neuron that is not selected, or stays under its threshold,
 // gives zero and reads no further row. Without `up_payload` the activated gates are the result.
+// With `routing`, only routed experts' neurons count, and their weight comes in together with up.
 KERNEL void fire(const float* values, int width, int preparation, const float* gain,
                  const float* norm_bias, float epsilon, const u8* gate_payload,
                  const u16* gate_scales, int format, const float* gate_bias, const u8* up_payload,
                  const u16* up_scales, const float* up_bias, const float* scores,
-                 const float* thresholds, int activation, float activation_threshold, int first,
-                 int stop, float* output) {
+                 const float* thresholds, const int* expert_of, const float* routing,
+                 int activation, float activation_threshold, int first, int stop, float* output) {
     stage_input(read_input(values, width, preparation, gain, norm_bias, epsilon), format);
     Matrix gate = {gate_payload, gate_scales, format, blocks_in(width)};
     Matrix up = {up_payload, up_scales, format, blocks_in(width)};
     for (int row = first + blockIdx.x * WARPS + warp(); row < stop; row += gridDim.x * WARPS) {
-        float value = 0;
-        if (!scores || scores[row] > 0) {
+        float value = 0, weight = routing ? routing[expert_of[row]] : 1.0f;
+        if (weight > 0 && (!scores || scores[row] > 0)) {
             value = dot_row(gate, row) + bias_at(gate_bias, row);
             value = activate(activation, activation_threshold, value);
             if (thresholds && fabsf(value) <= thresholds[row])
                 value = 0;
             else if (up_payload)
-                value *= up_factor(activation, dot_row(up, row) + bias_at(up_bias, row));
+                value *= weight * up_factor(activation, dot_row(up, row) + bias_at(up_bias, row));
         }
         if (lane() == 0) output[row] = value;
     }

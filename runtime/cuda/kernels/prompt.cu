@@ -40,32 +40,39 @@ INLINE void load_eight(const Matrix& matrix, int row, int eighth, float* weights
     }
 }
 
-// outputs[tokens, first:stop] from inputs[tokens, depth] and the matrix's rows first to stop, or
-// if `transposed` its first `depth` rows. The grid is (tiles of columns, tiles of tokens).
-KERNEL void multiply(const float* inputs, int input_stride, int tokens, int depth,
-                     const u8* payload, const u16* scales, int format, const float* bias, int first,
-                     int stop, int transposed, int outcome, int activation,
-                     float activation_threshold, float* outputs, int output_stride) {
+// Where a tile finds the matrix's rows, and each of its tokens' inputs and outputs.
+struct InOrder {
+    int first_token, input_stride, output_stride;
+
+    INLINE int row(int index) const { return index; }
+    INLINE int input(int token) const { return (first_token + token) * input_stride; }
+    INLINE int output(int token) const { return (first_token + token) * output_stride; }
+    INLINE float factor(int) const { return 1.0f; }
+};
+
+// A block's tile: up to TILE of `tokens`, and as many columns from `first_column` to `stop`.
+template <class Places>
+INLINE void multiply_tile(const Places& places, const float* inputs, int tokens, int depth,
+                          const Matrix& matrix, const float* bias, int first_column, int stop,
+                          int transposed, int outcome, int activation, float activation_threshold,
+                          float* outputs) {
     __shared__ float input_tile[BLOCK][TILE + 1], weight_tile[BLOCK][TILE + 1];
-    Matrix matrix = {payload, scales, format, blocks_in(transposed ? stop : depth)};
-    int first_token = blockIdx.y * TILE, first_column = first + blockIdx.x * TILE;
     int own_token = threadIdx.x / 16, own_column = threadIdx.x % 16;
     float totals[4][4] = {};
 
     for (int start = 0; start < depth; start += BLOCK) {
         for (int token = warp(); token < TILE; token += WARPS) {
-            bool inside = first_token + token < tokens && start + lane() < depth;
-            int index = (first_token + token) * input_stride + start + lane();
-            input_tile[lane()][token] = inside ? inputs[index] : 0.0f;
+            bool inside = token < tokens && start + lane() < depth;
+            input_tile[lane()][token] = inside ? inputs[places.input(token) + start + lane()] : 0;
         }
         int k = transposed ? threadIdx.x / 8 : threadIdx.x % 4 * 8;
         int column = transposed ? threadIdx.x % 8 * 8 : threadIdx.x / 4;
         float weights[8] = {};
         if (first_column + column < stop && start + k < depth) {
             if (transposed)
-                load_eight(matrix, start + k, (first_column + column) / 8, weights);
+                load_eight(matrix, places.row(start + k), (first_column + column) / 8, weights);
             else
-                load_eight(matrix, first_column + column, (start + k) / 8, weights);
+                load_eight(matrix, places.row(first_column + column), (start + k) / 8, weights);
         }
 #pragma unroll
         for (int i = 0; i < 8; i++)
@@ -84,11 +91,10 @@ KERNEL void multiply(const float* inputs, int input_stride, int tokens, int dept
 
 #pragma unroll
     for (int i = 0; i < 16; i++) {
-        int token = first_token + own_token + i / 4 * 16,
-            column = first_column + own_column + i % 4 * 16;
+        int token = own_token + i / 4 * 16, column = first_column + own_column + i % 4 * 16;
         if (token >= tokens || column >= stop) continue;
-        float value = totals[i / 4][i % 4] + bias_at(bias, column);
-        float& output = outputs[token * output_stride + column];
+        float value = totals[i / 4][i % 4] * places.factor(token) + bias_at(bias, column);
+        float& output = outputs[places.output(token) + column];
         if (outcome == SET)
             output = value;
         else if (outcome == ADD)
@@ -98,4 +104,17 @@ KERNEL void multiply(const float* inputs, int input_stride, int tokens, int dept
         else
             output *= up_factor(activation, value);
     }
+}
+
+// outputs[tokens, first:stop] from inputs[tokens, depth] and the matrix's rows first to stop, or
+// if `transposed` its first `depth` rows. The grid is (tiles of columns, tiles of tokens).
+KERNEL void multiply(const float* inputs, int input_stride, int tokens, int depth,
+                     const u8* payload, const u16* scales, int format, const float* bias, int first,
+                     int stop, int transposed, int outcome, int activation,
+                     float activation_threshold, float* outputs, int output_stride) {
+    int first_token = blockIdx.y * TILE;
+    multiply_tile(InOrder{first_token, input_stride, output_stride}, inputs, tokens - first_token,
+                  depth, {payload, scales, format, blocks_in(transposed ? stop : depth)}, bias,
+                  first + blockIdx.x * TILE, stop, transposed, outcome, activation,
+                  activation_threshold, outputs);
 }

@@ -1,0 +1,107 @@
+// A mixture of experts. `routing` is weights [tokens, experts], positive where a token is routed.
+
+enum Weighting { SOFTMAX, NORMALIZED_SOFTMAX, NORMALIZED_SIGMOID };
+
+// The router's logits, a warp for each. The grid is (groups of experts, tokens).
+KERNEL void score_experts(const float* values, int width, int preparation, const float* gain,
+                          const float* norm_bias, float epsilon, const float* router, int experts,
+                          float* logits) {
+    Input input =
+        read_input(values + blockIdx.y * width, width, preparation, gain, norm_bias, epsilon);
+    int expert = blockIdx.x * WARPS + warp();
+    if (expert >= experts) return;
+    float total = 0;
+    for (int i = lane(); i < width; i += WARP) total += router[expert * width + i] * input[i];
+    total = warp_sum(total);
+    if (lane() == 0) logits[blockIdx.y * experts + expert] = total;
+}
+
+// A block for each token.
+KERNEL void route(const float* logits, int experts, int routed, int weighting, float* routing) {
+    logits += blockIdx.x * experts;
+    routing += blockIdx.x * experts;
+    float total = 0;
+    for (int expert = threadIdx.x; expert < experts; expert += THREADS) {
+        float own = logits[expert], largest = own;
+        int ahead = 0;  // a NaN is both ahead of and behind all, so never are too many routed
+        for (int other = 0; other < experts; other++) {
+            ahead += !(logits[other] < own) && (logits[other] != own || other < expert);
+            largest = fmaxf(largest, logits[other]);
+        }
+        // The floor keeps a routed expert's weight above zero.
+        float share = weighting == NORMALIZED_SIGMOID ? 1 / (1 + expf(-fmaxf(own, -40.0f)))
+                                                      : expf(fmaxf(own - largest, -40.0f));
+        routing[expert] = ahead < routed ? share : 0.0f;
+        total += weighting == SOFTMAX ? share : routing[expert];
+    }
+    total = block_sum(total);
+    for (int expert = threadIdx.x; expert < experts; expert += THREADS) routing[expert] /= total;
+}
+
+INLINE int count_routed(const float* weights, int count, int stride) {
+    int found = 0;
+    for (int i = 0; i < count; i++) found += weights[i * stride] > 0;
+    return found;
+}
+
+INLINE int count_below(const int* ascending, int count, int limit) {
+    int low = 0;
+    while (low < count) {
+        int middle = (low + count) / 2;
+        if (ascending[middle] < limit)
+            low = middle + 1;
+        else
+            count = middle;
+    }
+    return low;
+}
+
+// One expert's neurons, and a tile of its tokens.
+struct Gathered {
+    const int *neurons, *inputs, *outputs;
+    const float* factors;
+    int first;
+
+    INLINE int row(int index) const { return neurons[index] - first; }
+    INLINE int input(int token) const { return inputs[token]; }
+    INLINE int output(int token) const { return outputs[token]; }
+    INLINE float factor(int token) const { return factors[token]; }
+};
+
+// As `multiply`, for each expert with its own tokens. The matrix holds the layer's neurons `first`
+// to `stop`, and `members` lists all of them, ascending, as [experts, width].
+//
+// A token has a slot for each of its experts. Activations are [slots, tokens, width], and the
+// weighted results of the `transposed` product are [slots, tokens, hidden], for `merge` to add.
+// The grid is (experts times tiles of columns, tiles of tokens).
+KERNEL void multiply_experts(const float* inputs, int tokens, int hidden, const u8* payload,
+                             const u16* scales, int format, int first, int stop, const int* members,
+                             int experts, int width, const float* routing, int transposed,
+                             int outcome, int activation, float activation_threshold,
+                             float* outputs) {
+    __shared__ int input_of[TILE], output_of[TILE];
+    __shared__ float factor_of[TILE];
+    int expert = blockIdx.x % experts, first_column = blockIdx.x / experts * TILE;
+    members += expert * width;
+    int skipped = count_below(members, width, first);
+    int neurons = count_below(members, width, stop) - skipped;
+    int columns = transposed ? hidden : neurons, first_token = blockIdx.y * TILE;
+    if (first_column >= columns || (outcome == ADD && !neurons)) return;
+    int own_tokens = count_routed(routing + expert, tokens, experts) - first_token;
+    if (own_tokens <= 0) return;
+
+    for (int token = threadIdx.x; token < tokens; token += THREADS) {
+        float weight = routing[token * experts + expert];
+        int place = weight > 0 ? count_routed(routing + expert, token, experts) - first_token : -1;
+        if (place < 0 || place >= TILE) continue;
+        int slot = count_routed(routing + token * experts, expert, 1) * tokens + token;
+        input_of[place] = transposed ? slot * width : token * hidden;
+        output_of[place] = slot * (transposed ? hidden : width);
+        factor_of[place] = transposed ? weight : 1.0f;
+    }
+    __syncthreads();
+    Gathered places = {members + skipped, input_of, output_of, factor_of, first};
+    multiply_tile(places, inputs, own_tokens, transposed ? neurons : hidden,
+                  {payload, scales, format, blocks_in(hidden)}, nullptr, first_column, columns,
+                  transposed, outcome, activation, activation_threshold, outputs);
+}
