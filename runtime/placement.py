@@ -12,8 +12,8 @@ import numpy as np
 from ..solver.cost import Choice, Problem, Segment, Step
 from ..solver.hardware import Hardware
 from ..solver.strategies import Objective
-from .architecture import SEGMENT, SHARED, Architecture, Record, Shapes, Size
-from .backend import CHUNK
+from .architecture import EXPERT, SEGMENT, SHARED, Architecture, Record, Shapes, Size
+from .backend import BATCH, CHUNK
 from .cuda.memory import SLACK, scratch_bytes
 from .errors import HotcoldError
 from .files import read_json
@@ -23,6 +23,7 @@ from .manifest import HEAD, Selector, Weights, as_stored, matrix_format
 DEFAULT_CONTEXT = 4096
 _TYPICAL_POSITIONS = 256  # how full the KV cache is taken to be, for time estimates
 _TOKENS_PER_ENCODING = 32  # the encoder runs once for about this many decoded tokens
+_NEVER = 1e-9  # a frequency that can be divided by
 
 
 class Placement(Record, frozen=True, kw_only=True):
@@ -139,29 +140,49 @@ class Layout:
             matching = {name: shape for name, shape in shapes.items() if re.match(pattern, name)}
             return stored_bytes(part, matching, weights, narrowed)
 
-        dense_parts = r"(cross_)?attention\.|ffn\.post_norm|.*\.predictor\."
+        dense_parts = r"(cross_)?attention\.|ffn\.(post_norm|router)|.*\.predictor\."
         dense, dense_on_gpu = size(dense_parts), size(dense_parts, ())  # a GPU widens q3
         vectors = size(r"ffn\.norm|.*\.(gate|up|down)\.bias|.*\.gate_thresholds")
+        vectors += 2 * size(EXPERT)  # and each expert's list of neurons
         statistics = size(r".*\.(selected|kept)$")
         row = row_bytes(model.hidden, matrix_format(part, f"{SEGMENT}.gate.weight", weights))
         frequencies = self.selected[index], self.kept[index]
         gate, other = (
             size(rf"{SEGMENT}\.({m})\.weight") // model.neurons for m in ("gate", "up|down")
         )
-        segment = Segment(*frequencies, row, 1 + model.gated, vectors + SLACK, (gate, other))
+        rows = row, 1 + model.gated
+        segment = Segment(*frequencies, *rows, vectors + SLACK, (gate, other), self._routed(index))
         blocks = 1 + model.has_encoder
         positions = min(context, _TYPICAL_POSITIONS, model.window(index) or context)
         read = dense + vectors + blocks * kv_bytes(model, positions)
+        by_neuron = size(r".*\.(predictor\.scores\.|gate_thresholds)") + 2 * size(EXPERT)
+        read -= by_neuron * (model.neurons - model.routed_neurons) // model.neurons
         if model.has_encoder:  # decoding does not read the cross-attention's key and value rows
             read -= 2 * model.kv_heads * model.head_size * row
         vram, ram = dense_on_gpu + SLACK, dense + vectors + statistics
         sizes = vram + blocks * cache, ram + blocks * cache, read
         return Step(f"layer {index}", *sizes, segment, widening=dense_on_gpu - dense)
 
+    def _routed(self, index: int) -> np.ndarray | float:
+        """How often each neuron's expert is routed: a guess, if a predictor hides that."""
+        model, selected = self.model, self.selected[index]
+        if not model.experts:
+            return 1.0
+        if self.selectors[index].kind != "predicted":
+            return np.maximum(selected, _NEVER)
+        hottest = selected.reshape(-1, model.expert_run).max(1).repeat(model.expert_run)
+        return np.maximum(hottest, model.routed_neurons / model.neurons)
+
     def cpu_scratch_bytes(self, context: int) -> int:
         """An estimate of the float buffers for one chunk of a prompt, on a few threads."""
         model = self.model
         widest = max(model.hidden, model.heads * model.head_size)
         held = model.hidden if model.blocks == "parallel" else 0
-        per_token = 8 * widest + held + 2 * model.neurons + context + 2048
-        return 4 * (CHUNK * per_token + 2 * model.vocabulary + context * model.head_size)
+        per_token = 8 * widest + held + 2 * model.expert_width + context + 2048
+        for_experts = 0
+        if model.experts:
+            per_token += 3 * widest // 2 + 2 * model.experts.count
+            for_experts = BATCH * (model.neurons + 3 * model.routed_neurons)  # scores, selections
+        return 4 * (
+            CHUNK * per_token + for_experts + 2 * model.vocabulary + context * model.head_size
+        )

@@ -18,10 +18,13 @@ SPILL_SECONDS = 500e-6  # planning a layer's reads from the disk, and waiting fo
 Share = TypeVar("Share", float, np.ndarray)
 
 
-def read_cost(frequency: Share, row_bytes: float) -> Share:
-    """The time, counted in streamed bytes, for a row that is read for this share of tokens."""
+def read_cost(frequency: Share, row_bytes: float, routed: Share | float = 1.0) -> Share:
+    """The time, counted in streamed bytes, for a row that is read for this share of tokens.
+
+    A row's neighbours are its expert's, so only the tokens `routed` to that can make it a jump.
+    """
     jump = min(max(JUMP_BYTES, row_bytes / 2), row_bytes)
-    return frequency * (row_bytes + jump * (1 - frequency))
+    return frequency * (row_bytes + jump * (1 - frequency / routed))
 
 
 def disk_cost(frequency: np.ndarray, record_bytes: int, disk: Disk) -> np.ndarray:
@@ -40,6 +43,7 @@ class Segment:
     other_rows: int  # down, and up if the FFN is gated
     vector_bytes: int = 0  # its norm, biases and thresholds, on any GPU that works on it
     narrowed: tuple[int, int] | None = None  # `ram_bytes`, if RAM holds narrower rows than a GPU
+    routed: np.ndarray | float = 1.0  # how often each one's expert is
 
     @property
     def ram_bytes(self) -> tuple[int, int]:
@@ -53,12 +57,13 @@ class Segment:
     @cached_property
     def gate_costs(self) -> np.ndarray:
         """Entry n is the cost of the first n neurons."""
-        return np.append(0.0, read_cost(self.selected.astype(float), self.ram_bytes[0]).cumsum())
+        costs = read_cost(self.selected.astype(float), self.ram_bytes[0], self.routed)
+        return np.append(0.0, costs.cumsum())
 
     @cached_property
     def other_costs(self) -> np.ndarray:
         row_bytes = self.ram_bytes[1] / self.other_rows
-        costs = self.other_rows * read_cost(self.kept.astype(float), row_bytes)
+        costs = self.other_rows * read_cost(self.kept.astype(float), row_bytes, self.routed)
         return np.append(0.0, costs.cumsum())
 
     def record_bytes(self, with_gate: bool) -> int:
