@@ -82,7 +82,7 @@ def outlook(plan: dict[str, Any]) -> None:
         f"\nLikely gain on a CPU: {plan['speedup']:.1f}x its dense speed. "
         f"That assumes {plan['assumption']}."
     )
-    if not model.exact_zeros:
+    if not (model.exact_zeros or model.experts):
         print("`hotcold finetune` can make it sparse, at a cost in quality.")
     print()
     placement(plan)
@@ -163,9 +163,15 @@ def bundled(manifest: Manifest, folder: object) -> None:
 
 def _model_facts(model: Architecture) -> str:
     encoder = f"{model.encoder_layers} dense encoder layers and " if model.has_encoder else ""
-    return (
+    facts = (
         f"{model.parameters / 1e6:,.0f}M parameters: {encoder}{model.layers} layers of width "
-        f"{model.hidden:,}, each with {model.neurons:,} {model.activation} neurons."
+        f"{model.hidden:,}, each with {model.neurons:,} {model.activation} neurons"
+    )
+    if not (experts := model.experts):
+        return f"{facts}."
+    return (
+        f"{facts} in {experts.count} experts. A token is routed to {experts.routed} of them, "
+        f"which leaves {model.active_parameters / 1e6:,.0f}M parameters."
     )
 
 

@@ -17,6 +17,9 @@ SAMPLES, ACTIVATIONS, STATISTICS = "samples.parquet", "activations", "statistics
 _VERSION_KEY = b"hotcold_trace_version"
 
 
+Routes = tuple[np.ndarray, np.ndarray]  # each token's experts, and their weights
+
+
 @dataclass(frozen=True)
 class Sample:
     """One sequence. Every token but the last is an input; the last is only a target."""
@@ -83,29 +86,55 @@ def write_shard(
     positions: np.ndarray,
     residuals: np.ndarray,
     firing: np.ndarray | None,
+    routes: Routes | None = None,
 ) -> None:
-    """A row for each token. Each has a scale, as some inputs are far beyond float16's range."""
+    """A row for each token. With `routes`, `firing` has its experts' neurons side by side."""
+    # Each row has a scale, as some inputs are far beyond float16's range.
     scales = np.maximum(np.abs(residuals).max(1), 1e-20) / np.float32(2**14)
     halves = (residuals / scales[:, None]).astype(np.float16)
     columns = {
         "sample": samples.astype(np.int32),
         "position": positions.astype(np.int32),
         "scale": scales,
-        "input": pa.FixedSizeListArray.from_arrays(halves.ravel(), residuals.shape[1]),
+        "input": _as_lists(halves),
     }
+    if routes:
+        columns["experts"] = _as_lists(routes[0].astype(np.int32))
+        columns["expert_weights"] = _as_lists(routes[1])
     if firing is not None:
         offsets = np.append(0, firing.sum(1).cumsum()).astype(np.int32)
-        columns["active"] = pa.ListArray.from_arrays(offsets, firing.nonzero()[1].astype(np.int32))
+        tokens, neurons = firing.nonzero()
+        if routes:
+            width = firing.shape[1] // routes[0].shape[1]
+            neurons = routes[0][tokens, neurons // width] * width + neurons % width
+        columns["active"] = pa.ListArray.from_arrays(offsets, neurons.astype(np.int32))
     _write(path, pa.table(columns))
 
 
-def read_residuals(folder: Path, layer: int, shard: int) -> np.ndarray:
-    """FFN inputs, without position 0, which always runs densely."""
+def _as_lists(rows: np.ndarray) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])
+
+
+def _later_rows(folder: Path, layer: int, shard: int, *columns: str) -> list[np.ndarray]:
+    """Each as [tokens, values], without position 0, which always runs densely."""
     with _reading(shard_path(folder, layer, shard)) as file:
-        table = file.read(["position", "scale", "input"])
-        halves = table["input"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
-        later = table["position"].to_numpy() > 0
-        return halves[later] * table["scale"].to_numpy()[later, None]
+        table = file.read(["position", *columns])
+        later, found = table["position"].to_numpy() > 0, []
+        for name in columns:
+            column = table[name].combine_chunks()
+            values = column.flatten() if isinstance(column, pa.FixedSizeListArray) else column
+            found.append(values.to_numpy().reshape(len(table), -1)[later])
+        return found
+
+
+def read_residuals(folder: Path, layer: int, shard: int) -> np.ndarray:
+    halves, scales = _later_rows(folder, layer, shard, "input", "scale")
+    return halves * scales
+
+
+def read_routes(folder: Path, layer: int, shard: int) -> Routes:
+    experts, weights = _later_rows(folder, layer, shard, "experts", "expert_weights")
+    return experts.astype(np.int64), weights
 
 
 def write_statistics(folder: Path, means: np.ndarray) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
-import numpy as np
 import torch
 
 from ..data import traces
@@ -74,11 +73,10 @@ def bundle_dense(checkpoint: Checkpoint, output: Path, placement: Placement) -> 
 
     def fill(folder: Path) -> Manifest:
         text, encoder = checkpoint.export_tokenizer(folder), Encoder(checkpoint, weights)
-        always = np.ones(model.neurons, np.float32)
-        _write_weights(
-            folder, encoder, lambda _: {f"{SEGMENT}.{n}": always for n in ("selected", "kept")}
-        )
-        return _manifest(folder, encoder, text, Layout.dense(model), wanted)
+        layout = Layout.dense(model)
+        frequencies = {f"{SEGMENT}.{name}": layout.selected[0] for name in ("selected", "kept")}
+        _write_weights(folder, encoder, lambda _: frequencies)
+        return _manifest(folder, encoder, text, layout, wanted)
 
     size = bundle_bytes(model, weights, dense=True)
     return _write(output, checkpoint.identity, wanted, size, placement, fill)

@@ -14,9 +14,10 @@ from safetensors import safe_open
 from ..predictors.ffn import Tensors
 from ..runtime.architecture import SEGMENT, SHARED
 from ..runtime.errors import HotcoldError, first_line
-from ..runtime.manifest import CHAT_TEMPLATE, TextSettings
+from ..runtime.manifest import CHAT_TEMPLATE, HEAD, TextSettings
 from .download import TOKENIZER_FILES, find_model, read_settings, weight_files
 from .families import describe
+from .families.family import Description
 from .half_range import fit_half_range
 from .tokenizer_export import export_tokenizer
 
@@ -51,6 +52,17 @@ def _join(*tensors: torch.Tensor) -> torch.Tensor:
     return torch.cat(tensors) if tensors[1:] else tensors[0]
 
 
+def _sources(spelling: Description, part: str, tensor: str) -> list[str]:
+    stack, _, layer = part.partition(".")
+    names = spelling.names[stack]
+    if tensor in names:
+        sources, suffix = names[tensor], "" if tensor.endswith(".weight") else ".weight"
+    else:
+        module, _, kind = tensor.rpartition(".")
+        sources, suffix = names[module], ".bias" if kind == "bias" else ".weight"
+    return [s.format(layer) + suffix for s in ([sources] if isinstance(sources, str) else sources)]
+
+
 class Checkpoint:
     def __init__(self, model: str, activation: str | None = None) -> None:
         """`activation` replaces the one in its config."""
@@ -70,6 +82,8 @@ class Checkpoint:
         self.architecture = self._description.architecture
         if self.architecture.tied_head and self._has_own_head():
             self.architecture = msgspec.structs.replace(self.architecture, tied_head=False)
+        spellings = self._description, *self._description.other_spellings
+        self._spelling = max(spellings, key=lambda s: len(self._needed(s) & self._stored.keys()))
         self._check_names()
 
     def load(self, part: str) -> Tensors:
@@ -82,9 +96,9 @@ class Checkpoint:
                 readers[file] = file.open()[1]
             return readers[file](name).float()
 
-        tensors, converts = {}, self._description.convert
+        tensors, converts = {}, self._spelling.convert
         for name, shape in self.architecture.shapes(part).items():
-            sources = self._sources(part, name)
+            sources = _sources(self._spelling, part, name)
             convert = converts.get(f"{part}/{name}") or converts.get(name) or _join
             try:
                 tensor = convert(*map(read, sources))
@@ -117,19 +131,11 @@ class Checkpoint:
         """Write the files that the runtime's tokenizer reads."""
         return export_tokenizer(self.folder, self.config, self._description, folder)
 
-    def _sources(self, part: str, tensor: str) -> list[str]:
-        stack, _, layer = part.partition(".")
-        names = self._description.names[stack]
-        module, _, kind = (tensor, "", "weight") if tensor in names else tensor.rpartition(".")
-        sources = names[module]
-        return [
-            f"{source.format(layer)}.{'bias' if kind == 'bias' else 'weight'}"
-            for source in ([sources] if isinstance(sources, str) else sources)
-        ]
-
     def _has_own_head(self) -> bool:
         """Like transformers, believe a stored head over a config that calls it tied."""
-        names = [self._sources(SHARED, f"{name}.weight")[0] for name in ("head", "embedding")]
+        names = [
+            _sources(self._description, SHARED, name)[0] for name in (HEAD, "embedding.weight")
+        ]
         if not all(name in self._stored for name in names):
             return False
         head, embedding = (
@@ -137,17 +143,20 @@ class Checkpoint:
         )
         return not torch.equal(head, embedding)
 
-    def _check_names(self) -> None:
+    def _needed(self, spelling: Description) -> set[str]:
         model = self.architecture
-        needed = {
+        return {
             source
             for part in model.parts
             for tensor in model.shapes(part)
-            for source in self._sources(part, tensor)
+            for source in _sources(spelling, part, tensor)
         }
+
+    def _check_names(self) -> None:
+        needed = self._needed(self._spelling)
         if missing := sorted(needed - self._stored.keys()):
             raise self._mismatch(f"{missing[0]} is missing")
-        for name in self._stored.keys() - needed - {*self._sources(SHARED, "head.weight")}:
+        for name in self._stored.keys() - needed - {*_sources(self._spelling, SHARED, HEAD)}:
             if not re.fullmatch(self._description.unused, name):
                 raise self._mismatch(f"{name} is not part of this architecture")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..runtime.architecture import SEGMENT, Architecture
+from ..runtime.architecture import EXPERT, SEGMENT, Architecture
 from ..runtime.cpu.backend import CpuBackend
 from ..runtime.cpu.target import choose_threads
 from ..runtime.files import sha256
@@ -58,11 +58,13 @@ class Encoder:
             if name.endswith(".weight"):
                 arrays[name] = self._encode(part, name, arrays[name])
         if selector:
-            order = hottest_first(selector)
+            order = hottest_first(self.model, selector)
             for name in arrays:
                 if name.startswith(SEGMENT) and not name.startswith(_NOT_BY_NEURON):
                     arrays[name] = arrays[name][order]
             arrays[f"{SEGMENT}.original_index"] = order.astype(np.int32)
+            if self.model.experts:
+                arrays[EXPERT] = order.astype(np.int32) // self.model.expert_width
         return arrays
 
     def _encode(self, part: str, name: str, matrix: np.ndarray) -> np.ndarray:

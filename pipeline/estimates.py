@@ -52,14 +52,15 @@ def checkpoint_bytes(model: Architecture, config: dict[str, Any]) -> int:
 
 
 def trace_bytes(model: Architecture, tokens: int) -> int:
-    active = 2 * model.neurons // 3 if model.exact_zeros else 0  # if a third of them fire
-    return model.layers * tokens * (2 * model.hidden + active)
+    active = 2 * model.routed_neurons // 3 if model.exact_zeros else 0  # if a third of them fire
+    routes = 8 * model.experts.routed if model.experts else 0
+    return model.layers * tokens * (2 * model.hidden + active + routes)
 
 
 def predictor_bytes(model: Architecture, tokens: int) -> int:
     """Each layer's three widths and a copy of the widest, as floats; and one layer's examples."""
-    examples = tokens * (4 * model.hidden + 2 * model.neurons) * model.exact_zeros
-    return 4 * model.layers * _predictor_weights(model) * 11 // 4 + examples
+    examples = tokens * (4 * model.hidden + 2 * model.routed_neurons) * model.exact_zeros
+    return 4 * model.layers * _predictor_weights(model, model.neurons) * 11 // 4 + examples
 
 
 def sensitivity_bytes(model: Architecture, tokens: int) -> int:
@@ -80,25 +81,26 @@ def bundle_bytes(model: Architecture, weights: Weights, dense: bool = False) -> 
     """At most."""
     stored = as_stored(model, {f"shared/{HEAD}"} if weights == "mixed" else ())
     size = sum(stored_bytes(part, stored.shapes(part), weights) for part in stored.parts)
-    return size + (0 if dense else model.layers * _predictor_weights(model))
+    return size + (0 if dense else model.layers * _predictor_weights(model, model.neurons))
 
 
 def multiplications(model: Architecture, tokens: int, weights: Weights) -> float:
     """In float, over all the stages."""
     shapes = model.shapes(model.decoder_parts[0]).values()
     layer = sum(prod(shape) for shape in shapes if len(shape) == 2)
+    layer -= (model.parameters - model.active_parameters) // model.layers
     tuning, testing = (2 * min(SCORED_TOKENS, tokens // share) for share in (8, 3))
-    total: float = (tokens + _TUNING_PASSES * tuning + testing) * model.parameters
-    total += (
-        2 * min(tokens, _RANKED_TOKENS) * model.layers * model.hidden * model.neurons
-    )  # ranking
+    total: float = (tokens + _TUNING_PASSES * tuning + testing) * model.active_parameters
+    total += 2 * min(tokens, _RANKED_TOKENS) * model.layers * model.hidden * model.routed_neurons
     if is_calibrated(weights):
         total += 3.3 * min(tokens, SENSITIVITY_TOKENS) * model.layers * layer
         total += 2 * model.hidden * model.parameters
     if model.exact_zeros:  # six epochs, forwards and backwards, for each width
-        total += tokens * model.layers * (32 * _predictor_weights(model) + layer)
+        total += (
+            tokens * model.layers * (32 * _predictor_weights(model, model.routed_neurons) + layer)
+        )
     return total
 
 
-def _predictor_weights(model: Architecture) -> int:
-    return model.hidden // 4 * (model.hidden + model.neurons) if model.exact_zeros else 0
+def _predictor_weights(model: Architecture, neurons: int) -> int:
+    return model.hidden // 4 * (model.hidden + neurons) if model.exact_zeros else 0

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..data.traces import Sample
-from ..predictors.ffn import ROWS_AT_ONCE, FeedForward, linear, normalize, product
+from ..predictors.ffn import FeedForward, Inputs, linear, normalize, product
 from ..runtime.architecture import SHARED, Architecture
 from ..runtime.backend import rotary_table
 from ..runtime.errors import HotcoldError, first_line
@@ -17,8 +17,8 @@ from .checkpoint import Checkpoint, Tensors
 
 _LARGE = 1e9  # parameters
 
-# Takes a decoder layer's index, its FFN and the residuals [tokens, hidden]; returns its output.
-RunFeedForward = Callable[[int, FeedForward, Tensor], Tensor]
+# Takes a decoder layer's index, its FFN and what that is given; returns its output.
+RunFeedForward = Callable[[int, FeedForward, Inputs], Tensor]
 
 
 def choose_device(name: str) -> torch.device:
@@ -46,13 +46,12 @@ def rough_products(model: Architecture) -> Iterator[None]:
         torch.set_float32_matmul_precision(before)
 
 
-def dense_output(ffn: FeedForward, residuals: Tensor) -> Tensor:
-    chunks = ffn.normalize(residuals).split(ROWS_AT_ONCE)
-    return torch.cat([ffn.down(ffn.activations(x)) for x in chunks])
+def dense_output(ffn: FeedForward, inputs: Inputs) -> Tensor:
+    return torch.cat([ffn.output(x, routing) for x, routing in ffn.chunks(inputs)])
 
 
-def _run_dense(index: int, ffn: FeedForward, residuals: Tensor) -> Tensor:
-    return dense_output(ffn, residuals)
+def _run_dense(index: int, ffn: FeedForward, inputs: Inputs) -> Tensor:
+    return dense_output(ffn, inputs)
 
 
 def positions_of(sequences: list[list[int]]) -> Tensor:
@@ -106,13 +105,13 @@ class FloatModel:
         run_ffn: RunFeedForward = _run_dense,
     ) -> Tensor:
         model, inputs = self.architecture, [sample.inputs for sample in samples]
-        before, window = hidden if model.blocks == "parallel" else None, model.window(index)
-        hidden = hidden + self._self_attention("decoder", layer, hidden, inputs, window)
+        before, ffn = hidden, FeedForward(model, layer)
+        hidden = hidden + self._self_attention("decoder", layer, hidden, inputs, index)
         if memory is not None:
             hidden = hidden + self._cross_attention(layer, hidden, memory, samples)
         hidden = normalize(model, layer, "attention.post_norm", hidden)
-        residuals = hidden if before is None else before
-        hidden = hidden + run_ffn(index, FeedForward(model, layer), residuals)
+        residuals = before if model.blocks == "parallel" else hidden
+        hidden = hidden + run_ffn(index, ffn, ffn.inputs(residuals, before))
         return normalize(model, layer, "ffn.post_norm", hidden)
 
     def normalize_output(self, hidden: Tensor) -> Tensor:
@@ -127,10 +126,11 @@ class FloatModel:
         if not model.has_encoder:
             return None
         hidden = self.embed(sources)
-        for part in model.encoder_parts:
-            layer = self.load(part)
-            hidden = hidden + self._self_attention("encoder", layer, hidden, sources)
-            hidden = hidden + dense_output(FeedForward(model, layer), hidden)
+        for index, part in enumerate(model.encoder_parts):
+            layer, before = self.load(part), hidden
+            hidden = hidden + self._self_attention("encoder", layer, hidden, sources, index)
+            ffn = FeedForward(model, layer)
+            hidden = hidden + dense_output(ffn, ffn.inputs(hidden, before))
         return normalize(model, self.shared, "encoder.norm", hidden)
 
     def logits(self, states: Tensor) -> Tensor:
@@ -157,7 +157,7 @@ class FloatModel:
         layer: Tensors,
         hidden: Tensor,
         sequences: list[list[int]],
-        window: int = 0,
+        index: int,
     ) -> Tensor:
         model, lengths = self.architecture, [len(sequence) for sequence in sequences]
         steps = torch.arange(max(lengths), device=self.device)
@@ -171,12 +171,12 @@ class FloatModel:
             )
         if stack == "decoder":
             bias = bias.masked_fill(distance > 0, -torch.inf)
-        if window:
-            bias = bias.masked_fill(distance <= -window, -torch.inf)
+            if window := model.window(index):
+                bias = bias.masked_fill(distance <= -window, -torch.inf)
 
         x = normalize(model, layer, "attention.norm", hidden)
         queries, keys, values = self._heads(layer, "attention", x)
-        if model.positions == "rotary":
+        if model.rotates(index):
             table = torch.from_numpy(rotary_table(model, max(lengths)))[positions_of(sequences)]
             queries, keys = (_rotate(heads, table.to(self.device)) for heads in (queries, keys))
         mixed = self._attend(queries, keys, values, lengths, lengths, bias)

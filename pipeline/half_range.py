@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..predictors.ffn import Tensors
-from ..runtime.architecture import SEGMENT, Architecture
+from ..runtime.architecture import ROUTER, SEGMENT, Architecture
 
 _LARGEST = torch.finfo(torch.float16).max
 _CACHED_BOUND = 1024.0  # what a rescaled key or value stays within
@@ -21,8 +21,11 @@ def fit_half_range(model: Architecture, layer: Tensors) -> None:
             _fit_cache(model, layer, block)
     if model.gated:
         _balance_neurons(layer)
-    _move_into_norm(layer, "attention.norm", ["attention.qkv"])
-    _move_into_norm(layer, "ffn.norm", [f"{SEGMENT}.gate"] + [f"{SEGMENT}.up"] * model.gated)
+    _move_into_norm(layer, "attention.norm", ["attention.qkv.weight"])
+    readers = [f"{SEGMENT}.gate.weight"] + [f"{SEGMENT}.up.weight"] * model.gated
+    if model.experts and not model.experts.early:
+        readers.append(ROUTER)
+    _move_into_norm(layer, "ffn.norm", readers)
 
 
 def _overflows(*matrices: Tensor) -> bool:
@@ -74,9 +77,8 @@ def _balance_neurons(layer: Tensors) -> None:
         layer[f"{SEGMENT}.down.weight"] = down / factors[:, None]
 
 
-def _move_into_norm(layer: Tensors, norm: str, linears: list[str]) -> None:
+def _move_into_norm(layer: Tensors, norm: str, names: list[str]) -> None:
     """The norm's gain is float32, so it can take the size of the columns that it feeds."""
-    names = [f"{linear}.weight" for linear in linears]
     if f"{norm}.gain" in layer and _overflows(*(layer[name] for name in names)):
         sizes = torch.stack([layer[name].abs().amax(0) for name in names]).amax(0)
         factors = _power_of_two(sizes.clamp(min=1))

@@ -13,6 +13,7 @@ from ..runtime.planning import Budget, cpu_seconds, place
 from . import estimates, families
 from .download import read_config
 from .solving import check_weights, choose_weights
+from .work import hottest_first
 
 _MATRIX_SHARE = 0.6  # of the time that preparing takes
 _NARROWED_SHARE = 0.5  # of a mixed bundle's layers
@@ -46,6 +47,7 @@ def plan(
         "supported": True,
         "architecture": architecture,
         "parameters": architecture.parameters,
+        "active_parameters": architecture.active_parameters,
         "bundle_bytes": {f: estimates.bundle_bytes(architecture, f) for f in [*formats, chosen]},
         "checkpoint_bytes": estimates.checkpoint_bytes(architecture, config),
         "tokens": tokens,
@@ -66,6 +68,15 @@ def _typical_layout(model: Architecture, weights: Weights) -> tuple[Layout, str]
         layout = Layout(model, dense.selectors, dense.selected, dense.kept, narrowed)
         return layout, f"no {model.activation} neuron is ever zero, so sparsity adds little"
     firing = 0.33 if model.gated and model.activation == "relu" else 0.1
+    if model.experts:  # one predictor for all of them is not counted on
+        kept = estimates.selection_frequencies(model.expert_width, firing)
+        kept = np.tile(kept, model.experts.count) * dense.selected[0]
+        order = hottest_first(
+            model, {f"{SEGMENT}.selected": dense.selected[0], f"{SEGMENT}.kept": kept}
+        )
+        selectors = [Selector(kind="gate-first")] * model.layers
+        layout = Layout(model, selectors, dense.selected, [kept[order]] * model.layers, narrowed)
+        return layout, f"{firing:.0%} of a routed expert's neurons fire, and all are routed alike"
     selected = estimates.selection_frequencies(model.neurons, firing + 0.1)
     lists = [selected] * model.layers, [selected * firing / (firing + 0.1)] * model.layers
     width = min(model.shapes("decoder.0")[f"{SEGMENT}.gate.weight"]) // 4 or 1

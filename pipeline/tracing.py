@@ -10,7 +10,7 @@ import torch
 from ..data import traces
 from ..data.sources import Sources, checked_sources
 from ..data.traces import Sample
-from ..predictors.ffn import ROWS_AT_ONCE, FeedForward
+from ..predictors.ffn import ROWS_AT_ONCE, FeedForward, Inputs
 from ..runtime.errors import HotcoldError
 from ..runtime.files import write_json
 from ..runtime.manifest import CHAT_TEMPLATE, HEAD
@@ -154,21 +154,27 @@ def _trace_shard(
     numbers = first_sample + (positions == 0).cumsum(0) - 1
     sums = torch.zeros(model.architecture.layers, 3, model.architecture.neurons)
 
-    def record(layer: int, ffn: FeedForward, residuals: torch.Tensor) -> torch.Tensor:
+    def record(layer: int, ffn: FeedForward, inputs: Inputs) -> torch.Tensor:
         outputs, firing = [], []
-        chunks = ffn.normalize(residuals).split(ROWS_AT_ONCE), positions.split(ROWS_AT_ONCE)
-        for x, where in zip(*chunks, strict=True):
-            activations = ffn.activations(x)
-            outputs.append(ffn.down(activations))
+        for (x, routing), where in zip(
+            ffn.chunks(inputs), positions.split(ROWS_AT_ONCE), strict=True
+        ):
+            activations = ffn.activations(x, routing)
+            outputs.append(ffn.down(activations, routing))
             firing.append((activations != 0).cpu())
-            sizes = activations[where > 0].abs()
-            sums[layer] += torch.stack(
-                [sizes.sign().sum(0), sizes.sum(0), sizes.square().sum(0)]
-            ).cpu()
+            sizes = activations.abs()
+            sizes[where == 0] = 0
+            powers = sizes.sign(), sizes, sizes.square()
+            sums[layer] += torch.stack([routing.total(power) for power in powers]).cpu()
         active = torch.cat(firing).numpy() if ffn.model.exact_zeros else None
-        path = traces.shard_path(folder, layer, shard)
+        routes = inputs.routing.experts.cpu().numpy(), inputs.routing.weights.cpu().numpy()
         traces.write_shard(
-            path, numbers.numpy(), positions.numpy(), residuals.cpu().numpy(), active
+            traces.shard_path(folder, layer, shard),
+            numbers.numpy(),
+            positions.numpy(),
+            inputs.residuals.cpu().numpy(),
+            active,
+            routes if ffn.model.experts else None,
         )
         return torch.cat(outputs)
 

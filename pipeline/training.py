@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ..data import traces
-from ..predictors.ffn import ROWS_AT_ONCE, FeedForward, Selection
+from ..predictors.ffn import FeedForward, Inputs, Selection
 from ..predictors.options import LayerOptions, Option, find_options
-from ..runtime.architecture import SEGMENT
+from ..predictors.routing import Routing
+from ..runtime.architecture import SEGMENT, Architecture
 from ..runtime.errors import HotcoldError
 from ..runtime.files import read_json, write_json
 from ..runtime.manifest import default_weights, part_file
@@ -110,18 +111,19 @@ class _Trainer:
         with staged(folder, wanted, STAGE) as staging:
             for layer, part in track(enumerate(self.parts), "Fitting selectors"):
                 if not (staging / f"{part}.json").is_file():
-                    residuals = self._residuals(layer, _FITTING_SHARDS)
-                    found = find_options(self._ffn(layer), residuals, staging)
+                    inputs = self._inputs(layer, _FITTING_SHARDS)
+                    found = find_options(self._ffn(layer), inputs, staging)
                     _write_torch(staging / part_file(part), found.tensors)
                     write_json(staging / f"{part}.json", _Options(found.options))
             write_json(staging / STAGE, Stage(fingerprint=wanted))
 
     def save(self, layer: int, option: Option, folder: Path) -> TrainedLayer:
         selection = self.options(layer).selection(option)
-        selected, kept = torch.ones(2, self.work.architecture.neurons)
-        if option.selector.kind != "dense":
-            residuals = self._residuals(layer, _COUNTING_SHARDS)
-            selected, kept = _frequencies(self._ffn(layer), selection, residuals)
+        inputs = self._inputs(layer, _COUNTING_SHARDS)
+        if option.selector.kind == "dense":
+            selected = kept = _routed_frequencies(self.work.architecture, inputs)
+        else:
+            selected, kept = _frequencies(self._ffn(layer), selection, inputs)
         tensors = {"selected": selected, "kept": kept}
         if selection.gate_thresholds is not None:
             tensors["gate_thresholds"] = selection.gate_thresholds
@@ -139,10 +141,15 @@ class _Trainer:
     def _ffn(self, layer: int) -> FeedForward:
         return FeedForward(self.work.architecture, self.model.load(self.parts[layer]))
 
-    def _residuals(self, layer: int, most_shards: int) -> Iterator[Tensor]:
+    def _inputs(self, layer: int, most_shards: int) -> Iterator[Inputs]:
         for shard in range(min(most_shards, self.traced.shards)):
-            rows = traces.read_residuals(self.work.trace_folder, layer, shard)
-            yield torch.from_numpy(rows).to(self.model.device)
+            place, device = (self.work.trace_folder, layer, shard), self.model.device
+            residuals = torch.from_numpy(traces.read_residuals(*place)).to(device)
+            if experts := self.work.architecture.experts:
+                routes = (torch.from_numpy(rows).to(device) for rows in traces.read_routes(*place))
+                yield Inputs(residuals, Routing(experts.count, *routes))
+            else:
+                yield Inputs(residuals, Routing.trivial(residuals))
 
     def options(self, layer: int) -> LayerOptions:
         folder, part = self.work.predictor_folder, self.parts[layer]
@@ -156,10 +163,19 @@ def _write_torch(path: Path, tensors: dict[str, Tensor]) -> None:
     write_tensors(path, {name: tensor.cpu().numpy() for name, tensor in tensors.items()})
 
 
-def _frequencies(ffn: FeedForward, selection: Selection, residuals: Iterator[Tensor]) -> Tensor:
+def _routed_frequencies(model: Architecture, inputs: Iterator[Inputs]) -> Tensor:
+    """How often each neuron's expert is routed."""
+    if not model.experts:
+        return torch.ones(model.neurons)
+    visits = torch.stack([shard.routing.visits for shard in inputs]).sum(0)
+    return (visits * model.experts.routed / visits.sum()).repeat_interleave(model.expert_width)
+
+
+def _frequencies(ffn: FeedForward, selection: Selection, inputs: Iterator[Inputs]) -> Tensor:
     counts, total = torch.zeros(2, ffn.model.neurons), 0
-    for chunk in residuals:
-        for x in ffn.normalize(chunk).split(ROWS_AT_ONCE):
-            counts += torch.stack(selection.masks(x, ffn.gates(x))).sum(1).cpu()
+    for shard in inputs:
+        for x, routing in ffn.chunks(shard):
+            masks = selection.masks(x, routing, ffn.gates(x, routing))
+            counts += torch.stack([routing.total(mask) for mask in masks]).cpu()
             total += len(x)
     return counts / total

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..data import traces
 from ..predictors import budget
 from ..predictors.budget import Narrowing, Plan
-from ..predictors.ffn import ROWS_AT_ONCE, FeedForward
+from ..predictors.ffn import ROWS_AT_ONCE, FeedForward, Inputs
 from ..predictors.options import LayerOptions, Option
 from ..runtime.architecture import SEGMENT, SHARED
 from ..runtime.formats import row_bytes
@@ -50,10 +50,11 @@ def tune(
 def _mixed_frontier(work: Work, layers: list[list[Option]]) -> list[Plan]:
     model, parts, narrowings = work.architecture, work.architecture.decoder_parts, []
     found = {part: sensitivity.read_sensitivity(work, part) for part in [*parts, SHARED]}
-    ffn_bytes = (2 + model.gated) * model.neurons * row_bytes(model.hidden, "q4_0")
+    ffn_bytes = (2 + model.gated) * model.routed_neurons * row_bytes(model.hidden, "q4_0")
     # Rows that are skipped anyway save nothing.
     read = {
-        p: min(o.time for o in each if o.is_exact) for p, each in zip(parts, layers, strict=True)
+        part: min(o.time for o in options if o.is_exact) * model.routed_neurons / model.neurons
+        for part, options in zip(parts, layers, strict=True)
     }
     for part in found:
         shapes = model.shapes(part) | {HEAD: (model.vocabulary, model.hidden)}
@@ -109,13 +110,14 @@ class _Passes:
         return max(0.0, total / tokens) if math.isfinite(total) else math.inf
 
     def _sparse_output(
-        self, plan: Plan, scored: Tensor, layer: int, ffn: FeedForward, residuals: Tensor
+        self, plan: Plan, scored: Tensor, layer: int, ffn: FeedForward, inputs: Inputs
     ) -> Tensor:
         """Prompt rows stay dense, as in the runtime."""
         outputs, selection = [], self.options(layer).selection(plan.options[layer])
-        chunks = ffn.normalize(residuals).split(ROWS_AT_ONCE), scored.split(ROWS_AT_ONCE)
-        for x, sparse in zip(*chunks, strict=True):
-            gates = ffn.gates(x)
-            kept = selection.masks(x, gates)[1] | ~sparse[:, None]
-            outputs.append(ffn.down(gates * kept * ffn.ups(x)))
+        for (x, routing), sparse in zip(
+            ffn.chunks(inputs), scored.split(ROWS_AT_ONCE), strict=True
+        ):
+            gates = ffn.gates(x, routing)
+            kept = selection.masks(x, routing, gates)[1] | ~sparse[:, None]
+            outputs.append(ffn.down(gates * kept * ffn.ups(x, routing), routing))
         return torch.cat(outputs)

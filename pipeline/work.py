@@ -164,12 +164,16 @@ class Work:
         selectors, selected, kept = [layer.selector for layer in trained.layers], [], []
         for part in self.architecture.decoder_parts:
             arrays = read_arrays((folder or self.train_folder) / part_file(part))
-            order = hottest_first(arrays)
+            order = hottest_first(self.architecture, arrays)
             selected.append(arrays[f"{SEGMENT}.selected"][order])
             kept.append(arrays[f"{SEGMENT}.kept"][order])
         narrowed = frozenset(trained.narrowed or ())
         return Layout(self.architecture, selectors, selected, kept, narrowed)
 
 
-def hottest_first(arrays: dict[str, np.ndarray]) -> np.ndarray:
-    return np.argsort(-(arrays[f"{SEGMENT}.selected"] + arrays[f"{SEGMENT}.kept"]), kind="stable")
+def hottest_first(model: Architecture, arrays: dict[str, np.ndarray]) -> np.ndarray:
+    """The stored order of a layer's neurons. Experts take turns by runs, each all one expert's."""
+    heat = arrays[f"{SEGMENT}.selected"] + arrays[f"{SEGMENT}.kept"]
+    by_expert = np.lexsort((-heat, np.arange(model.neurons) // model.expert_width))
+    runs = by_expert.reshape(-1, model.expert_run if model.experts else 1)
+    return runs[np.argsort(-heat[runs].sum(1), kind="stable")].ravel()

@@ -1,14 +1,16 @@
 """An FFN in float, and a selection of its neurons, as the runtime computes them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.overrides import wrap_torch_function
 
-from ..runtime.architecture import SEGMENT, Architecture
+from ..runtime.architecture import ROUTER, SEGMENT, Architecture
+from .routing import Routing
 
 Tensors = dict[str, Tensor]
 
@@ -53,9 +55,42 @@ def normalize(model: Architecture, tensors: Tensors, name: str, x: Tensor) -> Te
     return functional.rms_norm(x, list(gain.shape), gain, model.norm_epsilon)
 
 
-def predict(predictor: Tensors, x: Tensor) -> Tensor:
-    """A score for each neuron; it is selected if that is positive."""
-    return linear(predictor, "scores", linear(predictor, "features", x).relu())
+# These two are single operations to a torch function mode, which is how gradients are watched.
+@wrap_torch_function(lambda x, *_: (x,))
+def routed_product(x: Tensor, weight: Tensor, routing: Routing) -> Tensor:
+    """With the rows of each token's experts only."""
+    if routing.count == 1:
+        return product(x, weight)
+    inputs = x.index_select(0, routing.by_expert // routing.experts.shape[1])
+    return _each_by_its_expert(inputs, weight.chunk(routing.count), routing).flatten(1)
+
+
+@wrap_torch_function(lambda factors, *_: (factors,))
+def routed_sum(factors: Tensor, rows: Tensor, routing: Routing) -> Tensor:
+    """For each token, its experts' rows times their factors, added up."""
+    if routing.count == 1:
+        return product(factors, rows.T)
+    inputs = factors.reshape(routing.experts.numel(), -1).index_select(0, routing.by_expert)
+    return _each_by_its_expert(inputs, rows.T.chunk(routing.count, 1), routing).sum(1)
+
+
+def _each_by_its_expert(inputs: Tensor, weights: Sequence[Tensor], routing: Routing) -> Tensor:
+    """From rows in the order of `routing.by_expert`, [tokens, routed, outputs]."""
+    found = torch.cat(list(map(product, inputs.split(routing.visits.tolist()), weights)))
+    return found.index_select(0, routing.by_expert.argsort()).view(*routing.experts.shape, -1)
+
+
+def routed_linear(tensors: Tensors, name: str, x: Tensor, routing: Routing) -> Tensor:
+    result, bias = (
+        routed_product(x, tensors[f"{name}.weight"], routing),
+        tensors.get(f"{name}.bias"),
+    )
+    return result if bias is None else result + routing.pick(bias)
+
+
+def predict(predictor: Tensors, x: Tensor, routing: Routing) -> Tensor:
+    """A score for each routed neuron; it is selected if that is positive."""
+    return routed_linear(predictor, "scores", linear(predictor, "features", x).relu(), routing)
 
 
 @dataclass(frozen=True)
@@ -65,40 +100,72 @@ class Selection:
     predictor: Tensors | None = None
     gate_thresholds: Tensor | None = None
 
-    def masks(self, x: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+    def masks(self, x: Tensor, routing: Routing, gates: Tensor) -> tuple[Tensor, Tensor]:
         """Whose gate rows are read, and whose other rows."""
         selected = torch.ones_like(gates, dtype=torch.bool)
         if self.predictor:
-            selected = predict(self.predictor, x) > 0
+            selected = predict(self.predictor, x, routing) > 0
         if self.gate_thresholds is None:
             return selected, selected
-        return selected, selected & (gates.abs() > self.gate_thresholds)
+        return selected, selected & (gates.abs() > routing.pick(self.gate_thresholds))
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What an FFN is given."""
+
+    residuals: Tensor  # [tokens, hidden], before its norm
+    routing: Routing
+
+    def __len__(self) -> int:
+        return len(self.residuals)
+
+    def __getitem__(self, tokens: slice) -> "Inputs":
+        return Inputs(self.residuals[tokens], self.routing[tokens])
+
+    def chunks(self) -> list["Inputs"]:
+        return [self[first : first + ROWS_AT_ONCE] for first in range(0, len(self), ROWS_AT_ONCE)]
 
 
 @dataclass(frozen=True)
 class FeedForward:
+    """Its values for neurons are [tokens, routed neurons], as `Routing` lays them out."""
+
     model: Architecture
     tensors: Tensors
+
+    def inputs(self, residuals: Tensor, layer_inputs: Tensor) -> Inputs:
+        if not (experts := self.model.experts):
+            return Inputs(residuals, Routing.trivial(residuals))
+        x = layer_inputs if experts.early else self.normalize(residuals)
+        return Inputs(residuals, Routing.choose(experts, self.tensors[ROUTER], x))
 
     def normalize(self, residual: Tensor) -> Tensor:
         return normalize(self.model, self.tensors, "ffn.norm", residual)
 
-    def gates(self, x: Tensor) -> Tensor:
-        return activate(self.model, linear(self.tensors, f"{SEGMENT}.gate", x))
+    def chunks(self, inputs: Inputs) -> Iterator[tuple[Tensor, Routing]]:
+        """Normalised."""
+        return ((self.normalize(chunk.residuals), chunk.routing) for chunk in inputs.chunks())
 
-    def ups(self, x: Tensor) -> Tensor:
+    def gates(self, x: Tensor, routing: Routing) -> Tensor:
+        return activate(self.model, routed_linear(self.tensors, f"{SEGMENT}.gate", x, routing))
+
+    def ups(self, x: Tensor, routing: Routing) -> Tensor:
+        """All that a gate is multiplied by, which includes its expert's weight."""
         if not self.model.gated:
             return x.new_ones(1, 1)
-        ups = linear(self.tensors, f"{SEGMENT}.up", x)
-        return ups.relu() if self.model.activation == "drelu" else ups
+        ups = routed_linear(self.tensors, f"{SEGMENT}.up", x, routing)
+        return routing.weigh(ups.relu() if self.model.activation == "drelu" else ups)
 
-    def activations(self, x: Tensor) -> Tensor:
-        return self.gates(x) * self.ups(x)
+    def activations(self, x: Tensor, routing: Routing) -> Tensor:
+        return self.gates(x, routing) * self.ups(x, routing)
 
-    def down(self, activations: Tensor) -> Tensor:
-        down = self.tensors[f"{SEGMENT}.down.weight"]
-        output = activations @ down if torch.is_grad_enabled() else product(activations, down.T)
+    def down(self, activations: Tensor, routing: Routing) -> Tensor:
+        output = routed_sum(activations, self.tensors[f"{SEGMENT}.down.weight"], routing)
         return output + self.tensors.get(f"{SEGMENT}.down.bias", 0)
+
+    def output(self, x: Tensor, routing: Routing) -> Tensor:
+        return self.down(self.activations(x, routing), routing)
 
     @cached_property
     def down_norms(self) -> Tensor:

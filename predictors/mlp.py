@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..runtime.architecture import SEGMENT
-from .ffn import ROWS_AT_ONCE, FeedForward, Tensors
+from .ffn import ROWS_AT_ONCE, FeedForward, Tensors, routed_product
+from .routing import Routing
 
 EPOCHS, BATCH = 6, 128
 FEATURE_RATE, SCORE_RATE = 0.015, 0.009  # the first is relative to the size of a weight
@@ -35,9 +36,9 @@ class PredictorFitter:
     """Works on whitened inputs, where the SVD is the best linear fit and Adam converges fast."""
 
     def __init__(
-        self, ffn: FeedForward, examples: Iterable[tuple[Tensor, Tensor]], scratch: Path
+        self, ffn: FeedForward, examples: Iterable[tuple[Tensor, Routing, Tensor]], scratch: Path
     ) -> None:
-        """An example is inputs, and the harm in skipping each neuron in units of a typical one.
+        """An example is inputs, their routing, and the relative harm in skipping each neuron.
 
         They wait in files in `scratch`, so that more of them take no more memory.
         """
@@ -45,9 +46,13 @@ class PredictorFitter:
             _Rows(scratch / ".inputs", np.float32),
             _Rows(scratch / ".stakes", np.float16),
         )
-        for x, harm in examples:
+        experts, weights = [], []
+        for x, routing, harm in examples:
             inputs.append(x)
             stakes.append(harm)
+            experts.append(routing.experts)
+            weights.append(routing.weights)
+        self.routing = Routing(routing.count, torch.cat(experts), torch.cat(weights))
         self.stakes, self.whitened, self.device = stakes.mapped(), inputs.mapped(), x.device
         chunks = self.whitened.split(ROWS_AT_ONCE)
         self.mean = self.whitened.mean(0).to(self.device)
@@ -66,8 +71,9 @@ class PredictorFitter:
         gate = ffn.tensors[f"{SEGMENT}.gate.weight"]
         self.gate = (gate * spread) @ root.float()
         self.gate_means = gate @ self.mean + ffn.tensors.get(f"{SEGMENT}.gate.bias", 0)
-        # Every neuron counts alike, whatever the scale of its row.
-        directions = functional.normalize(self.gate, dim=1)
+        # A neuron counts as often as it is routed, whatever the scale of its row.
+        shares = (self.routing.visits / inputs.count).repeat_interleave(ffn.model.expert_width)
+        directions = functional.normalize(self.gate, dim=1).mul_(shares.sqrt()[:, None])
         self.basis = torch.linalg.eigh(directions.T @ directions).eigenvectors.flip(1).T
 
     def fit(self, width: int) -> Tensors:
@@ -110,7 +116,8 @@ class PredictorFitter:
                 group["lr"] = rate * min((step + 1) / 20, 1 - step / len(batches))
             inputs = self.whitened[batch].to(self.device)
             hidden = functional.linear(inputs, features, feature_bias).relu()
-            logits = functional.linear(hidden - _SHIFT, scores, score_bias)
+            routing = self.routing[batch]
+            logits = routed_product(hidden - _SHIFT, scores, routing) + routing.pick(score_bias)
             # Cross-entropy in which a miss costs its stake and a selection costs 1. A logit then
             # estimates the log of the expected stake, so one threshold suits all neurons.
             stakes = self.stakes[batch].to(self.device).float()

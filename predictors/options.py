@@ -13,12 +13,13 @@ from ..runtime.architecture import SEGMENT
 from ..runtime.formats import BLOCK, row_bytes
 from ..runtime.manifest import Selector, default_weights, matrix_format
 from ..solver.cost import read_cost
-from .ffn import ROWS_AT_ONCE, FeedForward, Selection, Tensors, predict
+from .ffn import FeedForward, Inputs, Selection, Tensors, predict
 from .mlp import PredictorFitter
 
 LEVELS = 40  # thresholds tried for each selector
 _MOST_FIRING = 0.5  # above this share a predictor has too little to skip to pay for itself
 RANKING_ROWS = 2048
+FEWEST_VISITS = 32  # an expert that fewer of those rows reach is rare: too little known to prune
 _TYPICAL_STAKE = 10.0
 
 
@@ -36,7 +37,11 @@ class Option(Struct, frozen=True):
 
 
 class LayerOptions:
-    """The options, and the tensors that they need."""
+    """The options, and the tensors that they need.
+
+    A rare expert's neurons have an infinite `leverage`, and are always gate-first at a threshold
+    of zero.
+    """
 
     def __init__(self, options: list[Option], tensors: Tensors) -> None:
         self.options, self.tensors = options, tensors
@@ -53,7 +58,11 @@ class LayerOptions:
             for name, tensor in self.tensors.items()
             if name.startswith(prefix)
         }
-        predictor["scores.bias"] = predictor["scores.bias"] - option.threshold
+        rare = leverage.isinf()
+        predictor["scores.weight"] = predictor["scores.weight"].masked_fill(rare[:, None], 0)
+        predictor["scores.bias"] = (predictor["scores.bias"] - option.threshold).masked_fill(
+            rare, 1
+        )
         return Selection(predictor, torch.zeros_like(leverage))
 
 
@@ -63,21 +72,20 @@ def predictor_widths(hidden: int, neurons: int) -> list[int]:
     return sorted(width for width in widths if width * (hidden + neurons) < hidden * neurons)
 
 
-def find_options(ffn: FeedForward, residuals: Iterator[Tensor], scratch: Path) -> LayerOptions:
+def find_options(ffn: FeedForward, inputs: Iterator[Inputs], scratch: Path) -> LayerOptions:
     """Options are ranked on part of the first chunk, and predictors are fitted on the rest."""
-    first = next(residuals)
+    first = next(inputs)
     split = len(first) - max(1, min(RANKING_ROWS, len(first) // 2))
     ranking = _Ranking(ffn, first[split:])
     options = [Option(Selector(kind="dense"), 0, time=1, error=0, recall=1), *ranking.gate_first()]
     tensors = {"leverage": ranking.leverage}
-    widths = predictor_widths(ffn.model.hidden, ffn.model.neurons)
-    if widths and 0 < ranking.firing.float().mean() <= _MOST_FIRING:
-        chunks = (
-            rows
-            for chunk in chain([first[:split]], residuals)
-            for rows in chunk.split(ROWS_AT_ONCE)
+    widths = predictor_widths(ffn.model.hidden, ffn.model.routed_neurons)
+    if widths and not ranking.rare.all() and 0 < ranking.firing.float().mean() <= _MOST_FIRING:
+        examples = (
+            (ffn.normalize(chunk.residuals), chunk.routing, ranking.stakes(chunk))
+            for shard in chain([first[:split]], inputs)
+            for chunk in shard.chunks()
         )
-        examples = ((ffn.normalize(rows), ranking.stakes(rows)) for rows in chunks)
         fitter = PredictorFitter(ffn, examples, scratch)
         for width in widths:
             predictor = fitter.fit(width)
@@ -86,10 +94,10 @@ def find_options(ffn: FeedForward, residuals: Iterator[Tensor], scratch: Path) -
     return LayerOptions(options, tensors)
 
 
-def _harm(ffn: FeedForward, residuals: Tensor, activations: Tensor) -> Tensor:
+def _harm(ffn: FeedForward, inputs: Inputs, activations: Tensor) -> Tensor:
     """The squared error from skipping each neuron alone, relative to the residual stream."""
-    sizes = residuals.norm(dim=1, keepdim=True).clamp(min=1e-12)
-    return (activations * ffn.down_norms / sizes).square()
+    sizes = inputs.residuals.norm(dim=1, keepdim=True).clamp(min=1e-12)
+    return (activations * inputs.routing.pick(ffn.down_norms) / sizes).square()
 
 
 def _quantiles(values: Tensor, shares: np.ndarray) -> list[float]:
@@ -100,60 +108,72 @@ def _quantiles(values: Tensor, shares: np.ndarray) -> list[float]:
 
 
 class _Ranking:
-    def __init__(self, ffn: FeedForward, residuals: Tensor) -> None:
-        self.ffn, self.inputs = ffn, ffn.normalize(residuals)
-        self.gates, ups = ffn.gates(self.inputs), ffn.ups(self.inputs)
+    """Its tables are [tokens, routed neurons]."""
+
+    def __init__(self, ffn: FeedForward, inputs: Inputs) -> None:
+        self.ffn, self.x, self.routing = ffn, ffn.normalize(inputs.residuals), inputs.routing
+        self.gates, ups = ffn.gates(self.x, self.routing), ffn.ups(self.x, self.routing)
         self.open = self.gates != 0
         self.firing = self.open & (ups != 0)  # fewer only with dReLU
-        self.harm = _harm(ffn, residuals, self.gates * ups)
+        self.harm = _harm(ffn, inputs, self.gates * ups)
         self.typical_stake = self.harm[self.firing].sqrt().mean().clamp(min=1e-20)
         self.mass = self.firing if ffn.model.exact_zeros else (self.gates * ups).abs()
+        self.visits = self.routing.visits.repeat_interleave(ffn.model.expert_width)
         # What one unit of each neuron's gate typically adds to the output.
-        self.leverage = (ups.square().mean(0).sqrt() * ffn.down_norms).clamp(min=1e-12)
+        squares = self.routing.total(ups.square().expand_as(self.gates)) / self.visits
+        leverage = (squares.sqrt() * ffn.down_norms).clamp(min=1e-12)
+        rare = self.visits < (FEWEST_VISITS if ffn.model.experts else 0)
+        self.leverage, self.rare = leverage.masked_fill(rare, torch.inf), self.routing.pick(rare)
 
-    def stakes(self, residuals: Tensor) -> Tensor:
+    def stakes(self, inputs: Inputs) -> Tensor:
         """The root of the harm, since the harm itself is too heavy-tailed to learn from."""
-        harm = _harm(self.ffn, residuals, self.ffn.activations(self.ffn.normalize(residuals)))
+        activations = self.ffn.activations(self.ffn.normalize(inputs.residuals), inputs.routing)
+        harm = _harm(self.ffn, inputs, activations)
         return _TYPICAL_STAKE * (harm.sqrt() / self.typical_stake).clamp(max=10)
 
     def gate_first(self) -> list[Option]:
-        scores = self.gates.abs() * self.leverage
+        scores = (self.gates.abs() * self.routing.pick(self.leverage)).where(self.open, 0)
         shares = np.linspace(0, 1, LEVELS, endpoint=False)[1:]
-        thresholds = [0.0, *_quantiles(scores[self.firing], shares)]
+        thresholds = [0.0, *_quantiles(scores[self.firing & ~self.rare], shares)]
         return self._options(Selector(kind="gate-first"), scores, thresholds)
 
     def predicted(self, predictor: Tensors) -> list[Option]:
-        scores = predict(predictor, self.inputs)
+        scores = predict(predictor, self.x, self.routing).masked_fill_(self.rare, torch.inf)
         selector = Selector(kind="predicted", width=len(predictor["features.bias"]))
         shares = np.geomspace(0.8, float(self.firing.float().mean()) / 2, LEVELS)
-        return self._options(selector, scores, _quantiles(scores, 1 - shares))
+        thresholds = _quantiles(scores[scores.isfinite()], 1 - shares)
+        return self._options(selector, scores, thresholds)
 
     def _options(self, selector: Selector, scores: Tensor, thresholds: list[float]) -> list[Option]:
         """One for each of the rising thresholds that a neuron's score must pass."""
-        model, tokens = self.ffn.model, len(scores)
-        passed = torch.bucketize(scores, scores.new_tensor(thresholds))
+        model, tokens, levels = self.ffn.model, len(scores), len(thresholds) + 1
+        # A row for each visit to an expert, saying where in that expert's `sums` its neurons go.
+        places = torch.bucketize(scores, scores.new_tensor(thresholds)).view(-1, model.expert_width)
+        places += levels * self.routing.experts.reshape(-1, 1)
 
         def lost(values: Tensor) -> np.ndarray:
             """[threshold, neuron]: the sum over the tokens that fall short of it."""
-            sums = scores.new_zeros(len(thresholds) + 1, model.neurons)
-            return sums.scatter_add_(0, passed, values.float()).cumsum(0).cpu().numpy()
-
-        firing, mass, harm = lost(self.firing), lost(self.mass).sum(1), lost(self.harm).sum(1)
-        opened = lost(self.gates != 0)  # with dReLU, more than fire
-        ups, downs = (opened[-1] - opened) / tokens, (firing[-1] - firing) / tokens
-        selected = (
-            1 - lost(torch.ones_like(scores)) / tokens if selector.width else np.ones_like(ups)
-        )
+            sums = scores.new_zeros(self.routing.count, levels, model.expert_width)
+            sums.flatten(0, 1).scatter_add_(0, places, values.float().view_as(places))
+            return sums.cumsum(1).transpose(0, 1).flatten(1).cpu().numpy()
 
         row = row_bytes(model.hidden, matrix_format("", SEGMENT, default_weights(model)))
-        costs = read_cost(selected, row) + model.gated * read_cost(ups, row) + read_cost(downs, row)
-        rows = costs.sum(1) / row
-        rows += (selector.width or 0) * (model.hidden + model.neurons) / model.hidden
+        visits = self.visits.cpu().numpy()
+
+        def cost(reads: np.ndarray) -> np.ndarray:
+            """In streamed rows for a token. Rows are scattered only within a routed expert."""
+            return read_cost(reads / visits.clip(1), row) @ visits / (row * tokens)
+
+        firing, mass, harm = lost(self.firing), lost(self.mass).sum(1), lost(self.harm).sum(1)
+        opened = lost(self.open)  # with dReLU, more than fire
+        selected = visits - lost(torch.ones_like(scores)) if selector.width else visits
+        rows = cost(selected) + model.gated * cost(opened[-1] - opened) + cost(firing[-1] - firing)
+        rows += (selector.width or 0) * (model.hidden + model.routed_neurons) / model.hidden
         return [
             Option(
                 selector,
                 threshold,
-                time=float(rows[index] / (model.neurons * (2 + model.gated))),
+                time=float(rows[index] / (model.routed_neurons * (2 + model.gated))),
                 error=float(harm[index] / tokens),
                 recall=1 - float(mass[index] / max(mass[-1], 1e-20)),
             )

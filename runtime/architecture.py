@@ -57,6 +57,7 @@ class Architecture(Record, frozen=True, kw_only=True):
     rope_size: Size | None = None  # how much of each head rotates, if not all
     rope_stretch: tuple[Positive, ...] = ()  # divides each pair's frequency
     rope_gain: Positive = 1.0  # multiplies what is rotated
+    unrotated_layers: tuple[Depth, ...] = ()  # decoder layers that have no positions at all
     max_distance: Size = 1  # relative positions further apart than this share one bias
 
     heads: Size
@@ -132,6 +133,9 @@ class Architecture(Record, frozen=True, kw_only=True):
         """How many of a head's first values rotate."""
         return (self.rope_size or self.head_size) if self.positions == "rotary" else 0
 
+    def rotates(self, layer: int) -> bool:
+        return self.positions == "rotary" and layer not in self.unrotated_layers
+
     def window(self, layer: int) -> int:
         return self.windows[layer] if self.windows else 0
 
@@ -156,6 +160,13 @@ class Architecture(Record, frozen=True, kw_only=True):
     def parameters(self) -> int:
         shapes = (shape for part in self.parts for shape in self.shapes(part).values())
         return sum(shape[0] * shape[1] for shape in shapes if len(shape) == 2)
+
+    @property
+    def active_parameters(self) -> int:
+        """Without the experts that a token is not routed to."""
+        return self.parameters - 3 * self.layers * self.hidden * (
+            self.neurons - self.routed_neurons
+        )
 
     def shapes(self, part: str) -> Shapes:
         """Every tensor of a part. Those named `*.weight` are matrices with a weight format."""

@@ -136,7 +136,7 @@ class _Attention:
 
     def _rotate(self, x: np.ndarray) -> np.ndarray:
         backend = self.backend
-        if backend.architecture.positions != "rotary":
+        if backend.architecture.positions != "rotary" or not self.weights.rotates:
             return x
         table = rotary_table(backend.architecture, backend.context)[backend.positions, None]
         cos, sin = np.split(table, 2, -1)

@@ -55,6 +55,7 @@ class AttentionWeights:
     position_bias: np.ndarray | None = None  # [heads, key position - query position]
     head_norms: tuple[Norm, Norm] | None = None  # for each query, and each key
     window: int = 0  # a token sees this many positions, its own included; 0 is all
+    rotates: bool = True  # if the model has rotary positions
     deferred: bool = False  # its result is added after the FFN's, as in a parallel block
 
 
@@ -154,8 +155,8 @@ def arrange(architecture: Architecture, parts: dict[str, Tensors]) -> ModelWeigh
         position_bias = shared.array(f"{name}.position_bias")
         windows = architecture.windows if name == "decoder" else ()
         return [
-            _Part(parts[layer]).layer(architecture, position_bias, window)
-            for layer, window in zip(layers, windows or [0] * len(layers), strict=True)
+            _Part(parts[layers[index]]).layer(architecture, index, position_bias, window)
+            for index, window in enumerate(windows or [0] * len(layers))
         ]
 
     return ModelWeights(
@@ -213,7 +214,7 @@ class _Part:
         return Router(model.experts, matrix, expert_of)
 
     def layer(
-        self, model: Architecture, position_bias: np.ndarray | None, window: int
+        self, model: Architecture, index: int, position_bias: np.ndarray | None, window: int
     ) -> LayerWeights:
         ffn = FeedForwardWeights(
             norm=self.norm("ffn.norm"),
@@ -229,6 +230,7 @@ class _Part:
             self.attention("attention"),
             position_bias=position_bias,
             window=window,
+            rotates=model.rotates(index),
             deferred=model.blocks == "parallel",
         )
         return LayerWeights(own, cross, ffn, self.norms("attention.post_norm", "ffn.post_norm"))

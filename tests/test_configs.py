@@ -17,6 +17,14 @@ from hotcold.runtime import HotcoldError
 SIZES = {"vocab_size": 320, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 LLAMA = SIZES | {"model_type": "llama", "intermediate_size": 256, "num_key_value_heads": 2}
 FALCON = SIZES | {"model_type": "falcon"}
+MIXTRAL = LLAMA | {"model_type": "mixtral"}
+QWEN_MOE = LLAMA | {"model_type": "qwen3_moe", "moe_intermediate_size": 64}
+SMALLTHINKER = SIZES | {
+    "model_type": "smallthinker",
+    "moe_ffn_hidden_size": 64,
+    "moe_num_primary_experts": 8,
+    "moe_num_active_primary_experts": 2,
+}
 LEFTOVERS = {
     "_name_or_path": "somewhere",
     "_hotcold_recipe": {"steps": 1},
@@ -74,6 +82,8 @@ ORIGINAL = {"original_max_position_embeddings": 512}
             "use_sliding_window": True,
         },
         LLAMA | {"model_type": "qwen3"},
+        MIXTRAL,
+        QWEN_MOE | {"num_experts": 16, "max_window_layers": 1, "use_sliding_window": True},
         LLAMA | {"model_type": "nemotron", "partial_rotary_factor": 0.25, "nemo_version": "0.2"},
         LLAMA | {"model_type": "persimmon", "num_key_value_heads": 4, "rope_theta": 25e3},
         FALCON | {"apply_residual_connection_post_layernorm": False},
@@ -108,9 +118,18 @@ def test_longrope_ends_where_its_short_factors_do():
 
 REFUSED = [
     (
-        LLAMA | {"model_type": "mixtral", "num_local_experts": 8},
-        "'mixtral' .* no mixtures of experts",
+        LLAMA | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 64},
+        "'qwen2_moe' .* no shared experts",
     ),
+    (QWEN_MOE | {"shared_expert_intermediate_size": 64}, "shared_expert_intermediate_size"),
+    (QWEN_MOE | {"mlp_only_layers": [0]}, "mlp_only_layers"),
+    (QWEN_MOE | {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+    (MIXTRAL | {"num_experts_per_tok": 9}, "impossible value"),
+    (MIXTRAL | {"num_local_experts": 10**12}, "impossible value"),
+    (MIXTRAL | {"model_type": "turbosparsemixtral", "hidden_act": "silu"}, "hidden_act to 'silu'"),
+    (SMALLTHINKER | {"moe_layer_layout": [0, 1]}, "moe_layer_layout"),
+    (SMALLTHINKER | {"moe_enable_secondary_experts": True}, "moe_enable_secondary_experts"),
+    (SMALLTHINKER | {"rope_layout": [1]}, "rope_layout"),
     (FALCON | {"alibi": True}, "alibi"),
     (FALCON | {"num_ln_in_parallel_attn": 2}, "num_ln_in_parallel_attn"),
     (LLAMA | {"hidden_act": "shiftrelu", "hidden_act_param": 0.1}, "shiftrelu"),

@@ -57,6 +57,13 @@ def random_model(config):
     for key, tensor in model.named_parameters():
         if key.endswith(("fc1.weight", "gate_proj.weight")):  # low rank, so predictors can pay
             tensor.copy_(torch.randn(len(tensor), 12) @ torch.randn(12, 72) / (12 * 72) ** 0.5)
+        elif tensor.ndim == 3:  # experts, whose gates likewise share a few directions
+            tensor.normal_(0, tensor.shape[2] ** -0.5)
+            if key.endswith("gate_up_proj"):
+                gates = tensor.chunk(2, 1)[0]
+                gates.copy_(
+                    torch.randn(*gates.shape[:2], 12) @ torch.randn(12, 72) / (12 * 72) ** 0.5
+                )
         elif key.endswith(("fc1.bias", "gate_proj.bias")):  # and few fire, some much more often
             tensor.uniform_(-2.2, -0.8)
         elif tensor.ndim == 2:

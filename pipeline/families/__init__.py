@@ -7,7 +7,7 @@ import msgspec
 
 from ...runtime.architecture import Architecture
 from ...runtime.errors import HotcoldError, first_line
-from . import falcon, gpt2, llama, mistral, opt, qwen, squared_relu, t5
+from . import falcon, gpt2, llama, mistral, opt, qwen, smallthinker, squared_relu, t5
 from .family import Config, Description
 
 FAMILIES = {
@@ -17,15 +17,19 @@ FAMILIES = {
     "gpt2": gpt2.describe,
     "llama": llama.describe,
     "mistral": mistral.describe,
+    "mixtral": mistral.mixtral,
     "nemotron": squared_relu.nemotron,
     "opt": opt.describe,
     "persimmon": squared_relu.persimmon,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
+    "qwen3_moe": qwen.qwen3_moe,
     "RefinedWeb": falcon.describe,
     "RefinedWebModel": falcon.describe,
+    "smallthinker": smallthinker.describe,
     "sparsellama": llama.prosparse,
     "t5": t5.describe,
+    "turbosparsemixtral": mistral.turbosparse_mixtral,
 }
 
 
@@ -53,7 +57,7 @@ def describe(settings: dict[str, Any], activation: str | None = None) -> Descrip
 
 def _what_is_missing(settings: dict[str, Any]) -> str:
     signs = {
-        "expert": "mixtures of experts",
+        "shared_expert": "shared experts",
         "mamba": "state-space layers",
         "state_size": "state-space layers",
         "vision_config": "image inputs",

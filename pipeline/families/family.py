@@ -84,6 +84,12 @@ class Config:
             )
         return default
 
+    def assume(self, **defaults: Any) -> None:
+        """Where a family's defaults differ from those of the relative that reads its config."""
+        self.ignore(*defaults)
+        missing = {name: value for name, value in defaults.items() if self.get(name, None) is None}
+        self._settings = self._settings | missing
+
     def layers(self) -> int:
         """Checked at once, for a family that lists something for each layer."""
         return msgspec.convert(self.get("num_hidden_layers"), Depth)
@@ -136,8 +142,9 @@ class Description:
     """One checkpoint's architecture, and where its tensors are.
 
     `names` maps `shared`, `decoder` and `encoder` to our module names and the checkpoint's, in
-    which `{}` is the layer. A norm's gain is its `weight`. A tensor's sources are passed to its
-    function in `convert`, or if it has none are joined by rows.
+    which `{}` is the layer. A norm's gain is its `weight`. Where our name ends in `.weight`,
+    the checkpoint's is a tensor's whole name. A tensor's sources are passed to its function in
+    `convert`, or if it has none are joined by rows.
     """
 
     architecture: Architecture
@@ -147,6 +154,7 @@ class Description:
     unused: str = "$^"  # a pattern for the checkpoint's tensors that are not needed
     needs_bos: bool = False  # trained with a first token that its tokenizer may leave out
     stock_type: str | None = None  # the nearest model_type in transformers, if it lacks this one
+    other_spellings: tuple["Description", ...] = ()  # of which only `names` and `convert` count
 
 
 def ungroup_qkv(model: Architecture) -> dict[str, Convert]:

@@ -34,6 +34,7 @@ def like_llama(
     default_context: int = 2048,
     default_head_size: int | None = None,
     rotary_share: float | None = None,
+    neurons_key: str = "intermediate_size",
     names: Names | None = None,
     **changes: Any,
 ) -> Description:
@@ -50,7 +51,7 @@ def like_llama(
         "kv_heads": config.get("num_key_value_heads", heads),
         "head_size": head_size,
         "attention_scale": head_size**-0.5,
-        "neurons": config.get("intermediate_size"),
+        "neurons": config.get(neurons_key),
         "tied_head": config.get("tie_word_embeddings", False),
     }
     fields |= rotary(config, head_size, default_context, rotary_share)
@@ -73,5 +74,5 @@ def like_llama(
             "decoder": layer | (names or {}),
         },
         # Some sparse checkpoints carry their authors' predictors.
-        unused=r".*rotary_emb\.inv_freq|.*mlp\.predictor\..*",
+        unused=r".*rotary_emb\.inv_freq|.*\.predictor\..*",
     )

@@ -49,6 +49,11 @@ LAYOUTS = {
 
 def layout_of(settings: dict[str, Any]) -> Layout:
     if (family := settings.get("model_type")) not in LAYOUTS:
+        if any(value and "experts" in name for name, value in settings.items()):
+            raise HotcoldError(
+                f"finetune does not convert mixtures of experts, such as this {family!r} model. "
+                "Give it to `hotcold prepare` as it is: only its routed experts are read."
+            )
         raise HotcoldError(
             f"finetune does not convert the family {family!r}: it needs a decoder-only model that "
             f"transformers can run. Choose one whose model_type is one of: {', '.join(LAYOUTS)}."

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...data.traces import Sample
-from ...predictors.ffn import FeedForward
+from ...predictors.ffn import FeedForward, Inputs
+from ...predictors.routing import Routing
 from ...runtime.architecture import SEGMENT
 from ..checkpoint import Tensors
 from ..forward import FloatModel
@@ -32,10 +33,15 @@ class Sums:
     rows: Tensors = field(default_factory=dict)
     ffn_outputs: float = 0  # |gradient|² times |residual|²
 
-    def add(self, name: str, along: Tensor, across: Tensor) -> None:
-        """A token's gradient for the matrix is the outer product of `across` and `along`."""
-        weights, sizes = across.square().sum(1), along.square().sum(1)
-        self.rows[name] = self.rows.get(name, 0) + sizes @ across.square()
+    def add(self, name: str, along: Tensor, across: Tensor, routing: Routing | None = None) -> None:
+        """A token's gradient for the matrix is the outer product of `across` and `along`.
+
+        Experts share a moment, so that one which few tokens reach is still rounded well.
+        """
+        squares, sizes = across.square(), along.square().sum(1)
+        weights = squares.sum(1)
+        rows = routing.total(squares * sizes[:, None]) if routing else sizes @ squares
+        self.rows[name] = self.rows.get(name, 0) + rows
         # A first token can outweigh all the others together, and would leave them no say.
         heaviest = _HEAVIEST_TOKEN * (weights * sizes).median()
         weights = weights.minimum(heaviest / sizes.clamp(min=1e-30))
@@ -93,18 +99,20 @@ def through_layer(
 ) -> Tensor:
     """From the gradient for a layer's output, the one for its input `hidden`."""
     hidden = hidden.detach().requires_grad_()
-    sizes = []  # of what the FFN is given
+    given: list[Inputs] = []
 
-    def run_ffn(_: int, ffn: FeedForward, residuals: Tensor) -> Tensor:
-        sizes.append(residuals.detach().square().sum(1))
-        return ffn.down(ffn.activations(ffn.normalize(residuals)))
+    def run_ffn(_: int, ffn: FeedForward, inputs: Inputs) -> Tensor:
+        given.append(inputs)
+        return ffn.output(ffn.normalize(inputs.residuals), inputs.routing)
 
     with torch.enable_grad(), _Products(layer) as products:
         output = model.run_layer(index, layer, hidden, [sample], memory, run_ffn)
     inputs, outputs = zip(*products.found.values(), strict=True)
     result, *gradients = torch.autograd.grad(output, [hidden, *outputs], gradient)
     for name, x, slope in zip(products.found, inputs, gradients, strict=True):
-        sums.add(name, *((slope, x) if name == DOWN else (x, slope)))  # down is transposed
+        along, across = (slope, x) if name == DOWN else (x, slope)  # down is transposed
+        sums.add(name, along, across, given[0].routing if name.startswith(SEGMENT) else None)
         if name == DOWN:  # position 0 always runs densely
-            sums.ffn_outputs += float(slope[1:].square().sum(1) @ sizes[0][1:])
+            sizes = given[0].residuals[1:].detach().square().sum(1)
+            sums.ffn_outputs += float(slope[1:].square().sum(1) @ sizes)
     return result

@@ -59,12 +59,13 @@ def _first_seen(block: Record, position: int, visible: int) -> int:
 
 
 @helper
-def _store(work: Record, cache: Record) -> None:
+def _store(work: Record, block: Record, cache: Record) -> None:
     for token in range(work.tokens):
         keys, values, _ = _cache_of(cache, token, np.int64(CAUSAL))
         for index in range(2 * work.kv_heads):
             is_key = index < work.kv_heads
-            _copy_head(work, token, work.heads + index, is_key, work.queries.address)
+            rotated = is_key and block.rotates != 0
+            _copy_head(work, token, work.heads + index, rotated, work.queries.address)
             head = (keys if is_key else values) + index % work.kv_heads * cache.head_stride
             target = head + _position(work, token) * cache.stride
             call(work.functions.store_halves, (work.queries.address, cache.blocks, target))
@@ -97,7 +98,9 @@ def attend_head(
     mixed = (at(work.mixed, own), work.mixed.stride)
 
     for token in range(tokens):
-        query = _copy_head(work, first + token, head, True, at(work.queries, own + token))
+        query = _copy_head(
+            work, first + token, head, block.rotates != 0, at(work.queries, own + token)
+        )
         scale(query, work.attention_scale)
     queries = (at(work.queries, own), work.queries.stride, tokens)
     call(work.functions.dot_halves, keys + (work.every_row, length) + queries + shares)
@@ -138,7 +141,7 @@ def run_attention(work: Record, block: Record, cache: Record, store: int, visibl
     if store:
         if block.key_norm.gain:
             _normalize_heads(work, block.key_norm, work.heads, work.kv_heads)
-        _store(work, cache)
+        _store(work, block, cache)
     if visible == NONE:
         return
     tasks = work.heads * divide_up(work.tokens, _tile_size(work))

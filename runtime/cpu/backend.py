@@ -224,6 +224,7 @@ class _Attention:
             query_norm=norm_fields(query_norm),
             key_norm=norm_fields(key_norm),
             window=weights.window,
+            rotates=weights.rotates,
             deferred=weights.deferred,
         )
         self.backend = backend  # it owns the buffers

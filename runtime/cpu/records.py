@@ -20,7 +20,7 @@ NORM = _structure("gain bias")  # here and below, the address of something absen
 MATRIX = _structure("base stride blocks rows width bias dot add combine")
 CACHE = _structure("keys values head_stride stride blocks each")  # `each` is `join_caches`' table
 ATTENTION = _structure(
-    "position_bias window deferred",
+    "position_bias window rotates deferred",
     norm=NORM,
     query_norm=NORM,
     key_norm=NORM,

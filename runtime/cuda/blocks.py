@@ -52,6 +52,7 @@ class GpuAttention(_Block):
         self.position_bias = work.gpu.vector(weights.position_bias)
         self.head_norms = [v for norm in weights.head_norms or () for v in work.norm_vectors(norm)]
         self.window, self.deferred = weights.window, weights.deferred
+        self.rotated = work.model.rotated if weights.rotates else 0
 
     def run(self, tokens: int, cache: DeviceArray, store: bool, visible: int | None) -> None:
         """Store the chunk's keys and values if `store`, then attend unless `visible` is None."""
@@ -76,7 +77,7 @@ class GpuAttention(_Block):
             grid = (model.heads + model.kv_heads, tokens)
             norms = (PREPARATIONS.index(model.norm), *self.head_norms, float(model.norm_epsilon))
             launches.append(work.gpu.bind("normalize_heads", grid, buffers["qkv"], *sizes, *norms))
-        positions = (model.rotated, work.context, work.packet.position)
+        positions = (self.rotated, work.context, work.packet.position)
         heads = (buffers["qkv"], buffers["rotary"], cache, *sizes, *positions)
         fused = store and tokens == 1 and visible is not None
         if store and not fused:
