@@ -69,14 +69,12 @@ def _typical_layout(model: Architecture, weights: Weights) -> tuple[Layout, str]
         return layout, f"no {model.activation} neuron is ever zero, so sparsity adds little"
     firing = 0.33 if model.gated and model.activation == "relu" else 0.1
     if model.experts:  # one predictor for all of them is not counted on
-        kept = estimates.selection_frequencies(model.expert_width, firing)
-        kept = np.tile(kept, model.experts.count) * dense.selected[0]
-        order = hottest_first(
-            model, {f"{SEGMENT}.selected": dense.selected[0], f"{SEGMENT}.kept": kept}
-        )
+        routed, law = dense.selected[0], estimates.selection_frequencies(model.expert_width, firing)
+        kept = routed * np.tile(law, model.experts.count)
+        order = hottest_first(model, {f"{SEGMENT}.selected": routed, f"{SEGMENT}.kept": kept})
         selectors = [Selector(kind="gate-first")] * model.layers
         layout = Layout(model, selectors, dense.selected, [kept[order]] * model.layers, narrowed)
-        return layout, f"{firing:.0%} of a routed expert's neurons fire, and all are routed alike"
+        return layout, f"{firing:.0%} of a routed expert's neurons fire, and even routing"
     selected = estimates.selection_frequencies(model.neurons, firing + 0.1)
     lists = [selected] * model.layers, [selected * firing / (firing + 0.1)] * model.layers
     width = min(model.shapes("decoder.0")[f"{SEGMENT}.gate.weight"]) // 4 or 1

@@ -156,9 +156,8 @@ def _trace_shard(
 
     def record(layer: int, ffn: FeedForward, inputs: Inputs) -> torch.Tensor:
         outputs, firing = [], []
-        for (x, routing), where in zip(
-            ffn.chunks(inputs), positions.split(ROWS_AT_ONCE), strict=True
-        ):
+        chunks = ffn.chunks(inputs), positions.split(ROWS_AT_ONCE)
+        for (x, routing), where in zip(*chunks, strict=True):
             activations = ffn.activations(x, routing)
             outputs.append(ffn.down(activations, routing))
             firing.append((activations != 0).cpu())

@@ -114,9 +114,8 @@ class _Passes:
     ) -> Tensor:
         """Prompt rows stay dense, as in the runtime."""
         outputs, selection = [], self.options(layer).selection(plan.options[layer])
-        for (x, routing), sparse in zip(
-            ffn.chunks(inputs), scored.split(ROWS_AT_ONCE), strict=True
-        ):
+        chunks = ffn.chunks(inputs), scored.split(ROWS_AT_ONCE)
+        for (x, routing), sparse in zip(*chunks, strict=True):
             gates = ffn.gates(x, routing)
             kept = selection.masks(x, routing, gates)[1] | ~sparse[:, None]
             outputs.append(ffn.down(gates * kept * ffn.ups(x, routing), routing))

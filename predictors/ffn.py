@@ -81,10 +81,8 @@ def _each_by_its_expert(inputs: Tensor, weights: Sequence[Tensor], routing: Rout
 
 
 def routed_linear(tensors: Tensors, name: str, x: Tensor, routing: Routing) -> Tensor:
-    result, bias = (
-        routed_product(x, tensors[f"{name}.weight"], routing),
-        tensors.get(f"{name}.bias"),
-    )
+    weight, bias = tensors[f"{name}.weight"], tensors.get(f"{name}.bias")
+    result = routed_product(x, weight, routing)
     return result if bias is None else result + routing.pick(bias)
 
 

@@ -103,10 +103,12 @@ class PredictorFitter:
     def _train(self, weights: list[Tensor]) -> None:
         features, feature_bias, scores, score_bias = (w.requires_grad_() for w in weights)
         generator, tokens = torch.Generator().manual_seed(0), len(self.whitened)
+        # A step moves every expert's weights, so it takes more tokens where each sees few of them.
+        size = round(BATCH * (self.routing.count / self.routing.experts.shape[1]) ** 0.5)
         batches = [
             batch
             for _ in range(EPOCHS)
-            for batch in torch.randperm(tokens, generator=generator).split(BATCH)
+            for batch in torch.randperm(tokens, generator=generator).split(size)
         ]
         rates = [FEATURE_RATE * features.shape[1] ** -0.5, SCORE_RATE]
         groups = [{"params": [features]}, {"params": [feature_bias, scores, score_bias]}]

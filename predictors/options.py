@@ -58,11 +58,9 @@ class LayerOptions:
             for name, tensor in self.tensors.items()
             if name.startswith(prefix)
         }
-        rare = leverage.isinf()
+        rare, bias = leverage.isinf(), predictor["scores.bias"] - option.threshold
         predictor["scores.weight"] = predictor["scores.weight"].masked_fill(rare[:, None], 0)
-        predictor["scores.bias"] = (predictor["scores.bias"] - option.threshold).masked_fill(
-            rare, 1
-        )
+        predictor["scores.bias"] = bias.masked_fill(rare, 1)
         return Selection(predictor, torch.zeros_like(leverage))
 
 

@@ -24,6 +24,7 @@ from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model
 from hotcold.runtime.formats import decode
 from safetensors.numpy import load_file
+from test_hybrid import assert_same_logits, budget, hardware, load  # noqa: F401 - a fixture
 from test_variants import CONTEXT, assert_float_logits_match, assert_logits_match
 
 RECIPES = {
@@ -126,6 +127,12 @@ def test_runs_of_one_experts_neurons_are_stored_hottest_first(made):
     assert all((np.diff(heat[experts == expert]) <= 0).all() for expert in range(5))
     assert np.count_nonzero(np.diff(experts)) > 4  # so they do take turns
     assert_logits_match(load_model(bundle, CONTEXT), variants.make_model("turbosparse-mixtral"), 30)
+
+
+def test_a_gpu_takes_the_hottest_runs(gpus, made, hardware):  # noqa: F811
+    gpus()
+    bundle = Bundle(made("turbosparse-mixtral").bundle)
+    assert_same_logits(bundle, load(bundle, hardware, budget(bundle, hardware, 0.5)).model)
 
 
 @torch.no_grad()

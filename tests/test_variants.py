@@ -56,9 +56,7 @@ def test_float_cpu_and_numpy_logits_match_transformers(saved, tmp_path, name):
         assert_logits_match(model, reference, 230)
 
 
-@pytest.mark.parametrize(
-    "name", [n for n in VARIANTS if VARIANTS[n][0] not in ("mixtral", "qwen3_moe")]
-)
+@pytest.mark.parametrize("name", VARIANTS)
 def test_gpu_logits_match_transformers(gpus, saved, tmp_path, name):
     """One layer is led by the GPU and one by the CPU, each with a split FFN."""
     gpus()
