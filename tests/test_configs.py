@@ -172,7 +172,7 @@ def as_bundle(settings, activation=None):
 
 
 def test_peers_refuse_what_they_would_compute_wrongly():
-    check_shape(as_bundle(LLAMA), "llama.cpp")
+    check_shape(describe(LLAMA).architecture, "llama.cpp")
     others = [{"model_type": name} for name in ("mistral", "qwen2", "qwen3", "arcee", "nemotron")]
     for changes in (
         *others,
@@ -180,7 +180,7 @@ def test_peers_refuse_what_they_would_compute_wrongly():
         {"rope_scaling": {"type": "linear", "factor": 2}},
     ):
         with pytest.raises(HotcoldError, match="only plain Llama"):
-            check_shape(as_bundle(LLAMA | changes), "llama.cpp")
+            check_shape(describe(LLAMA | changes).architecture, "llama.cpp")
     assert _stock_config(as_bundle(FALCON)).model_type == "falcon"
     for bundle in as_bundle(FALCON, "relu"), as_bundle(LLAMA | {"model_type": "sparsellama"}):
         with pytest.raises(HotcoldError, match="transformers cannot build"):
