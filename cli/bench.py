@@ -12,7 +12,9 @@ from . import options, show
 
 def bench(
     bundle: Annotated[Path | None, Argument(help="A bundle, to be run on real text.")] = None,
-    synthetic: Annotated[str | None, Option(help="Random weights instead: 7b or tiny.")] = None,
+    synthetic: Annotated[
+        str | None, Option(help="Random weights instead: 7b, moe, tiny or tiny-moe.")
+    ] = None,
     weights: Annotated[str | None, Option(help="Synthetic only. Default: q4_0.")] = None,
     layers: Annotated[int | None, Option(min=1, max=256, help="Synthetic only.")] = None,
     data: Annotated[
@@ -154,7 +156,9 @@ def _show_parts(ours: dict[str, Any], bandwidth: float) -> None:
         f"{ours['bytes_per_second'] / 1e9:.1f} GB/s: {ours['bytes_per_second'] / bandwidth:.0%} of "
         f"the {bandwidth / 1e9:.1f} GB/s at which these threads read memory."
     )
+    routed = f"{ours['routed_share']:.1%} routed, and of those " if ours["routed_share"] < 1 else ""
     print(
-        f"Neurons: {ours['selected_share']:.1%} selected, {ours['firing_share']:.1%} firing. "
+        f"Neurons: {routed}{ours['selected_share']:.1%} selected, "
+        f"{ours['firing_share']:.1%} firing. "
         f"{ours['overlap']:.0%} of those selected were selected for the token before."
     )

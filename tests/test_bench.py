@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import tiny
 from hotcold.pipeline.bench import run
-from hotcold.pipeline.bench.engine import Job, Timing
+from hotcold.pipeline.bench.engine import Hotcold, HotcoldDense, Job, Timing
 from hotcold.pipeline.bench.gguf_files import write_gguf
 from hotcold.pipeline.bench.powerinfer_peer import PowerInfer
 from hotcold.pipeline.bench.synthetic import synthetic_bundle
 from hotcold.pipeline.bench.workload import Lengths, Workload, random_workload
 from hotcold.pipeline.estimates import selection_frequencies
-from hotcold.runtime import HotcoldError
+from hotcold.runtime import Devices, HotcoldError
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model
 
@@ -49,6 +49,26 @@ def test_the_synthetic_shape_selects_and_fires_as_stated(hotcold):
         assert 0 < least <= result["decode_tokens_per_second"] <= most
         assert result["prefill_tokens_per_second"] > 0
         assert result["peak_memory_bytes"] > report["bundle_bytes"]
+
+
+def test_the_synthetic_experts_are_routed_and_fire_as_stated(tmp_path):
+    bundle = synthetic_bundle(tmp_path, "tiny-moe", "q4_0", None)
+    job = Job(
+        bundle.folder, random_workload(1024, Lengths(0, 2, 400)), 1, devices=Devices(device="cpu")
+    )
+    sparse, dense = Hotcold(job), HotcoldDense(job)
+    sparse.run(), dense.run()
+    facts, router = sparse.facts(), 8 * 256 * 4
+    assert (facts["routed_share"], facts["selected_share"]) == (2 / 8, 1)
+    assert facts["firing_share"] == pytest.approx(0.4, abs=0.01)
+    assert dense.facts()["parts"]["ffn"]["bytes"] == 2 * (3 * 2 * 256 * 256 * 18 / 32 + router)
+
+    kept, state = [], sparse.model.new_state()
+    for token in job.workload.decoded:
+        sparse.model.step_batch([state], [token], watch=lambda *seen: kept.append(seen[2].kept))
+    found, stated = (np.reshape(k, (-1, 16, 128)).mean((0, 2)) for k in (kept, bundle.layout.kept))
+    np.testing.assert_allclose(found, stated, atol=0.03)
+    assert stated[0] > 3 * stated[-1]
 
 
 @pytest.mark.parametrize(("name", "depth"), [("t5", 0), ("opt", 30)])
@@ -124,12 +144,13 @@ def test_a_peer_gets_the_same_weights(tmp_path, weights):
 
 
 @needs_llama_cpp
-def test_llama_cpp_computes_the_same_model(tmp_path):
+@pytest.mark.parametrize("shape", ["tiny", "tiny-moe"])
+def test_llama_cpp_computes_the_same_model(tmp_path, shape):
     import llama_cpp
     import msgspec
     from hotcold.pipeline.bench.llama_cpp_peer import LlamaCpp
 
-    bundle = Bundle(synthetic_bundle(tmp_path, "tiny", "f16", None).folder)
+    bundle = Bundle(synthetic_bundle(tmp_path, shape, "f16", None).folder)
     # llama.cpp always applies SiLU, which costs the same as ReLU.
     bundle.architecture = msgspec.structs.replace(bundle.architecture, activation="silu")
     write_gguf(bundle.architecture, bundle.weights, tmp_path / "file")
@@ -174,6 +195,7 @@ def test_powerinfers_own_timings_are_read(tmp_path):
         (("--synthetic", "9000b"), "not a synthetic shape"),
         (("--synthetic", "7b", "--peer", "vllm"), "not a peer"),
         (("--synthetic", "7b", "--peer", "powerinfer"), "--powerinfer PATH"),
+        (("--synthetic", "moe", "--powerinfer", sys.executable), "no experts"),
         (("--synthetic", "7b", "--peer", "llama.cpp:Q4_0"), "--reference"),
         (("--synthetic", "7b", "--reference", "some/model"), "--data"),
         (("--synthetic", "7b", "--depth", 9000), "context"),

@@ -1,7 +1,7 @@
 """A Llama-shaped model's weights as a GGUF file, for llama.cpp or for PowerInfer."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import gguf
@@ -12,7 +12,7 @@ from ...runtime.errors import HotcoldError
 from ...runtime.files import atomic
 from ...runtime.formats import Format, encode, plain_blocks, row_bytes, widened
 from ...runtime.progress import track
-from ...runtime.weights import LayerWeights, Matrix, ModelWeights
+from ...runtime.weights import FeedForwardWeights, LayerWeights, Matrix, ModelWeights
 
 _TYPES = {
     "f16": gguf.GGMLQuantizationType.F16,
@@ -29,6 +29,7 @@ class _Derived:
     width: int
     format: Format
     make: Callable[[], np.ndarray]
+    experts: int = 0  # if its rows are those of so many matrices, one after another
 
     @property
     def data(self) -> np.ndarray:
@@ -60,12 +61,17 @@ def _is_plain_llama(model: Architecture) -> bool:
 
 
 def check_shape(model: Architecture, peer: str) -> None:
-    widths = (model.hidden, model.neurons, model.heads * model.head_size)
+    widths = (model.hidden, model.expert_width, model.heads * model.head_size)
     if not _is_plain_llama(model) or any(width % 32 for width in widths):
         raise HotcoldError(
             f"The {peer} peer takes only plain Llama models (no biases, windows, head norms or "
             "RoPE scaling) whose widths are multiples of 32. "
             "Compare this one with --peer transformers."
+        )
+    if (experts := model.experts) and (experts.early or experts.weighting != "normalized-softmax"):
+        raise HotcoldError(
+            f"The {peer} peer takes only experts that are routed as Mixtral's are. "
+            "Compare this shape with --synthetic moe."
         )
 
 
@@ -82,7 +88,9 @@ def write_gguf(
             else:
                 rows, size = tensor.rows, row_bytes(tensor.width, widened(tensor.format))
                 kind = _TYPES[widened(tensor.format)]
-                writer.add_tensor_info(name, (rows, size), np.dtype("uint8"), rows * size, kind)
+                experts = tensor.experts if isinstance(tensor, _Derived) else 0
+                shape = (experts, rows // experts, size) if experts else (rows, size)
+                writer.add_tensor_info(name, shape, np.dtype("uint8"), rows * size, kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
@@ -102,7 +110,10 @@ def write_gguf(
 def _describe(writer: gguf.GGUFWriter, model: Architecture) -> None:
     writer.add_context_length(model.max_context)
     writer.add_embedding_length(model.hidden)
-    writer.add_feed_forward_length(model.neurons)
+    writer.add_feed_forward_length(model.expert_width)
+    if model.experts:
+        writer.add_expert_count(model.experts.count)
+        writer.add_expert_used_count(model.experts.routed)
     writer.add_block_count(model.layers)
     writer.add_head_count(model.heads)
     writer.add_head_count_kv(model.kv_heads)
@@ -141,6 +152,9 @@ def _layer_tensors(model: Architecture, layer: LayerWeights, powerinfer: bool) -
     yield "attn_norm", layer.attention.norm.gain
     yield "attn_output", layer.attention.output.matrix
     yield "ffn_norm", ffn.norm.gain
+    if ffn.router:
+        yield from _expert_tensors(model, ffn)
+        return
     yield "ffn_gate", ffn.gate.matrix
     yield "ffn_up", ffn.up.matrix
     if powerinfer:
@@ -150,3 +164,18 @@ def _layer_tensors(model: Architecture, layer: LayerWeights, powerinfer: bool) -
         yield "fc2", ffn.predictor.scores.matrix
     else:
         yield "ffn_down", _transposed(ffn.down.matrix)
+
+
+def _expert_tensors(model: Architecture, ffn: FeedForwardWeights) -> Named:
+    assert ffn.router and ffn.up
+    order, count, down = ffn.router.members()[0], model.expert_count, ffn.down.matrix
+
+    def downs() -> np.ndarray:
+        each = (replace(down, data=down.data[rows]) for rows in np.split(order, count))
+        return np.concatenate([_transposed(matrix).data for matrix in each])
+
+    yield "ffn_gate_inp", ffn.router.matrix
+    yield "ffn_gate_exps", replace(_some_rows(ffn.gate.matrix, order), experts=count)
+    yield "ffn_up_exps", replace(_some_rows(ffn.up.matrix, order), experts=count)
+    shape = count * model.hidden, model.expert_width
+    yield "ffn_down_exps", _Derived(*shape, widened(down.format), downs, count)

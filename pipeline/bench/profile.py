@@ -139,8 +139,11 @@ def _count_neurons(
 
     for token in tokens:
         model.step(state, token, run_and_count)
-    neurons = len(tokens) * bundle.architecture.layers * bundle.architecture.neurons
+    architecture = bundle.architecture
+    neurons = len(tokens) * architecture.layers * architecture.routed_neurons
     shares = {
+        "routed_share": architecture.routed_neurons
+        / architecture.neurons,  # the next two are of these
         "selected_share": counts["selected"] / neurons,
         "firing_share": counts["firing"] / neurons,
         "overlap": counts["again"] / max(1, counts["later"]),

@@ -77,7 +77,12 @@ def bench(
         shape, format = str(synthetic).lower(), check_weights(weights) or "q4_0"
         if format == "mixed":
             raise HotcoldError("Mixed weights need calibration. Choose f16, q8_0 or q4_0.")
-        _check_size(shape_architecture(shape, layers), format, lengths, peers)
+        planned = shape_architecture(shape, layers)
+        if planned.experts and "powerinfer" in peers:
+            raise HotcoldError(
+                "PowerInfer's `main` runs no experts. Compare with --peer llama.cpp."
+            )
+        _check_size(planned, format, lengths, peers)
         opened = synthetic_bundle(folder, shape, format, layers)
         workload = random_workload(opened.architecture.vocabulary, lengths)
 
