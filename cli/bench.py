@@ -34,6 +34,7 @@ def bench(
     rounds: Annotated[int, Option(min=1, help="Turns for each engine, after a warm-up.")] = 5,
     device: options.RunDevice = "auto",
     vram_budget: options.RunBudget = None,
+    ram_budget: options.RunRam = None,
     hardware: options.RunHardware = None,
     reset_gpu_index: options.ResetIndex = False,
     disable_gpu_index: options.DisableIndex = False,
@@ -43,7 +44,9 @@ def bench(
     """Measure speed and memory, beside other engines."""
     from ..pipeline.bench import run
 
-    devices = options.devices(device, vram_budget, hardware, reset_gpu_index, disable_gpu_index)
+    devices = options.devices(
+        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index
+    )
     report = run.bench(
         bundle,
         synthetic=synthetic,

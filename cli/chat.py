@@ -56,6 +56,7 @@ def chat(
     context: options.Context = None,
     device: options.RunDevice = "auto",
     vram_budget: options.RunBudget = None,
+    ram_budget: options.RunRam = None,
     hardware: options.RunHardware = None,
     reset_gpu_index: options.ResetIndex = False,
     disable_gpu_index: options.DisableIndex = False,
@@ -79,7 +80,9 @@ def chat(
     template = text_options.chat_template(chat_template)
     arguments = text_options.template_arguments(template_arguments)
     gbnf, schema = text_options.grammar(grammar), text_options.schema(json_schema)
-    devices = options.devices(device, vram_budget, hardware, reset_gpu_index, disable_gpu_index)
+    devices = options.devices(
+        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index
+    )
     runner = Runner(bundle, threads, context, devices)
     chat_format = runner.chat_format(template, arguments)
     chat_format.check()

@@ -43,6 +43,7 @@ def generate(
     context: options.Context = None,
     device: options.RunDevice = "auto",
     vram_budget: options.RunBudget = None,
+    ram_budget: options.RunRam = None,
     hardware: options.RunHardware = None,
     reset_gpu_index: options.ResetIndex = False,
     disable_gpu_index: options.DisableIndex = False,
@@ -73,7 +74,9 @@ def generate(
         "json_schema": text_options.schema(json_schema),
         "dense": dense,
     }
-    devices = options.devices(device, vram_budget, hardware, reset_gpu_index, disable_gpu_index)
+    devices = options.devices(
+        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index
+    )
     slots = slots if batch else 1
     engine = runtime.Engine(bundle, threads=threads, context=context, devices=devices, slots=slots)
     if prompt is None:

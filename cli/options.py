@@ -35,7 +35,10 @@ VramBudget = Annotated[
     str | None,
     Option(help="Such as 8GiB, or 12GiB,8GiB for two GPUs. Default: 0, or 90% of --hardware."),
 ]
-RamBudget = Annotated[str | None, Option(help="Such as 16GiB. Default: no limit.")]
+RamBudget = Annotated[
+    str | None,
+    Option(help="Such as 16GiB; the rest goes on disk. Default: what is available."),
+]
 Hardware = Annotated[
     str | None,
     Option(help="rtx4090, rtx3090, rtx3060 (default), rtx2080ti, rtx4060-laptop, or a JSON file."),
@@ -64,6 +67,13 @@ RunBudget = Annotated[
         help="Such as 8GiB, or 12GiB,8GiB for two GPUs. Default: as solved, or the free VRAM.",
     ),
 ]
+RunRam = Annotated[
+    str | None,
+    Option(
+        "--ram-budget",
+        help="Such as 16GiB; the rest is read from disk. Default: as solved, or what is available.",
+    ),
+]
 RunHardware = Annotated[
     str | None,
     Option("--hardware", help="A profile or file to plan by. Default: by the GPU's name."),
@@ -86,11 +96,17 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
 def devices(
-    device: str, vram_budget: str | None, hardware: str | None, reset: bool, disable: bool
+    device: str,
+    vram_budget: str | None,
+    ram_budget: str | None,
+    hardware: str | None,
+    reset: bool,
+    disable: bool,
 ) -> "runtime.Devices":
     return runtime.Devices(
         device=device,
         vram_budget=vram_budget,
+        ram_budget=ram_budget,
         hardware=hardware,
         objective="attention" if disable else "time",
         reset_gpu_index=reset,

@@ -18,6 +18,7 @@ def evaluate(
     reference: options.Reference = None,
     device: options.RunDevice = "auto",
     vram_budget: options.RunBudget = None,
+    ram_budget: options.RunRam = None,
     hardware: options.RunHardware = None,
     reset_gpu_index: options.ResetIndex = False,
     disable_gpu_index: options.DisableIndex = False,
@@ -25,7 +26,9 @@ def evaluate(
     json: options.Json = False,
 ) -> None:
     """Measure the sparse path's quality against the same bundle dense, and any reference."""
-    devices = options.devices(device, vram_budget, hardware, reset_gpu_index, disable_gpu_index)
+    devices = options.devices(
+        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index
+    )
     result = pipeline.evaluate(
         bundle, data, tokens=tokens, reference=reference, threads=threads, devices=devices
     )

@@ -34,6 +34,7 @@ def serve(
     context: options.Context = None,
     device: options.RunDevice = "auto",
     vram_budget: options.RunBudget = None,
+    ram_budget: options.RunRam = None,
     hardware: options.RunHardware = None,
     reset_gpu_index: options.ResetIndex = False,
     disable_gpu_index: options.DisableIndex = False,
@@ -48,7 +49,9 @@ def serve(
         raise HotcoldError("The API key is empty or not ASCII. Give another, or leave it out.")
     template = text_options.chat_template(chat_template)
     arguments = text_options.template_arguments(template_arguments)
-    devices = options.devices(device, vram_budget, hardware, reset_gpu_index, disable_gpu_index)
+    devices = options.devices(
+        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index
+    )
     with listen(host, port) as listener:
         runner = Runner(bundle, threads, context, devices, slots)
         chat_format = runner.chat_format(template, arguments)

@@ -93,24 +93,36 @@ def placement(plan: dict[str, Any]) -> None:
         neurons = f"{step['gpu_neurons']:,}/{step['neurons']:,}"
         if extra := step["gpu_gate_rows"] - step["gpu_neurons"]:
             neurons += f" +{extra:,} gates"
-        ffn = (neurons, f"{step['gpu_share']:.0%}") if step["neurons"] else ("", "")
+        ffn: tuple[str, ...] = (
+            (neurons, f"{step['gpu_share']:.0%}") if step["neurons"] else ("", "")
+        )
         where = step["dense_parts"].upper()
         if len(plan["vram_budgets"]) > 1 and step["gpu"] is not None:
             where += f" {step['gpu']}" if where == "GPU" else f", with GPU {step['gpu']}"
+        if plan["disk_bytes"]:
+            gates = ", gates in RAM" * (step["disk_neurons"] > step["disk_gate_rows"])
+            ffn += (f"{step['disk_neurons']:,}{gates}" if step["neurons"] else "",)
         return (step["name"], where, *ffn, show_size(step["vram_bytes"]), step["why"])
 
-    estimate = f"Estimated, not measured: {plan['estimated_tokens_per_second']:,.0f} tokens/s"
+    estimate = f"Estimated, not measured: {_speed(plan['estimated_tokens_per_second'])} tokens/s"
     print(
         f"Placement for {plan['weights']} weights, a context of {plan['context']:,} and "
         f"{_sizes(plan['vram_budgets'])} of VRAM ({plan['hardware']} profile):"
     )
-    headings = ("Part", "Dense parts", "GPU neurons", "GPU's FFN work", "VRAM", "Why")
-    table(headings, map(row, plan["steps"]))
+    headings = ("Part", "Dense parts", "GPU neurons", "GPU's FFN work")
+    table(
+        (*headings, *["On disk"] * bool(plan["disk_bytes"]), "VRAM", "Why"), map(row, plan["steps"])
+    )
     reserve = f"{show_size(plan['vram_overhead_bytes'])} for the CUDA reserve and scratch"
     ram = f"RAM {show_size(plan['ram_bytes'])}"
+    if disk := plan["disk"]:
+        ram += (
+            f" of {show_size(plan['ram_budget'])}, and {show_size(plan['disk_bytes'])} on a disk that "
+            f"reads {disk.bytes_per_second / 1e6:,.0f} MB/s"
+        )
     if plan["vram_bytes"]:
         print(f"VRAM {_sizes(plan['vram_bytes_by_gpu'])}, with {reserve}. {ram}.")
-        print(f"{estimate}, against {plan['estimated_cpu_tokens_per_second']:,.0f} with no GPU.")
+        print(f"{estimate}, against {plan['estimated_cpu_tokens_per_second']:,.0f} all in RAM.")
         for name, speed in plan.get("estimated_baselines", {}).items():
             print(f"  {BASELINES[name]}: {_speed(speed)} (estimate)")
         if plan["fits_entirely"]:

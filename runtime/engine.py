@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from .bundle import Bundle
-from .devices import Devices, load
+from .cpu.backend import CpuBackend
+from .cpu.target import choose_threads
+from .devices import Devices
 from .errors import HotcoldError
 from .generation import Completion, Job, Token
 from .model import Model
@@ -17,8 +19,8 @@ __all__ = ["Completion", "Devices", "Engine", "Sampling", "load_model"]
 
 
 def load_model(bundle: Bundle, context: int, threads: int | None = None) -> Model:
-    """On the CPU."""
-    return load(bundle, context, threads, Devices(device="cpu")).model
+    """On the CPU, with no budget: the system pages what does not fit."""
+    return Model(bundle.weights, CpuBackend(bundle.architecture, context, choose_threads(threads)))
 
 
 class Engine:

@@ -65,7 +65,7 @@ class FloatComparison(Record, frozen=True, kw_only=True):
 
 class File(Record, frozen=True, kw_only=True):
     bytes: int
-    sha256: str
+    sha256: Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
     formats: dict[str, Format]  # of its matrices
 
 

@@ -32,7 +32,8 @@ class Placement(Record, frozen=True, kw_only=True):
     context: Size
     slots: Size
     vram_budgets: tuple[int, ...]  # one for each GPU
-    ram_budget: int | None  # None if nothing but the RAM at hand limited it
+    ram_budget: int | None
+    ram_at_hand: int | None = None  # if that, with no budget given, put neurons on the disk
     hardware: Hardware
     objective: Objective
     optimal: bool
@@ -41,6 +42,10 @@ class Placement(Record, frozen=True, kw_only=True):
     @property
     def spills(self) -> bool:
         return any(choice.spill for choice in self.choices)
+
+    @property
+    def ram_limit(self) -> int | None:
+        return self.ram_at_hand if self.ram_budget is None else self.ram_budget
 
     @property
     def gpu_neurons(self) -> list[int]:
@@ -58,7 +63,7 @@ def read_placement(path: Path, model: Architecture) -> Placement:
             return False
         return (
             0 <= choice.gpu < len(placement.vram_budgets)
-            and 0 <= whole <= gate_rows <= model.neurons - (spill.neurons if spill else 0)
+            and 0 <= whole <= gate_rows <= model.neurons - choice.disk_neurons
             and (choice.dense_on_gpu or gate_rows == whole)
             and (not spill or (spill.neurons > 0 and 0 <= spill.cached <= spill.neurons))
         )

@@ -8,6 +8,7 @@ from ..solver.cost import (
     Choice,
     Problem,
     Step,
+    all_in_ram,
     gpu_activations,
     gpu_share,
     step_cost,
@@ -23,7 +24,7 @@ from .placement import Layout, Placement
 def describe(layout: Layout, placement: Placement) -> dict[str, Any]:
     problem = layout.problem_of(placement)
     cost = total_cost(problem, placement.choices)
-    cpu_only = total_cost(problem, [whole_on(step, gpu=False) for step in problem.steps])
+    cpu_only = all_in_ram(problem)
     by_gpu = vram_by_gpu(problem, placement.choices)
     pairs = list(zip(problem.steps, placement.choices, strict=True))
     return {
@@ -39,7 +40,11 @@ def describe(layout: Layout, placement: Placement) -> dict[str, Any]:
         "gpu_activation_share": planned_activation_share(problem, placement),
         "vram_overhead_bytes": problem.gpu_overhead,
         "ram_bytes": cost.ram_bytes,
+        "ram_budget": placement.ram_limit,
+        "disk_bytes": cost.disk_bytes,
+        "disk": placement.hardware.disk if placement.spills else None,
         "gpu_neurons": placement.gpu_neurons,
+        "disk_neurons": [choice.disk_neurons for choice in placement.choices if choice.cut],
         "estimated_tokens_per_second": 1 / cost.seconds,
         "estimated_cpu_tokens_per_second": 1 / cpu_only.seconds,
         "optimal": placement.optimal,
@@ -51,8 +56,11 @@ def baseline_speeds(layout: Layout, placement: Placement) -> dict[str, float | N
     """Estimated tokens per second under the same budgets; None if that plan cannot meet them."""
     problem, speeds = layout.problem_of(placement), dict[str, float | None]()
     for baseline in BASELINES:
+        if not any(placement.vram_budgets):  # they differ only in what the GPU gets
+            speeds[baseline] = 1 / total_cost(problem, placement.choices).seconds
+            continue
         try:
-            plan = solve(problem, placement.vram_budgets, placement.ram_budget, baseline).choices
+            plan = solve(problem, placement.vram_budgets, placement.ram_limit, baseline).choices
             speeds[baseline] = 1 / total_cost(problem, plan).seconds
         except DoesNotFit:
             speeds[baseline] = None
@@ -76,6 +84,8 @@ def _describe_step(
         "neurons": step.segment.neurons if step.segment else 0,
         "gpu_neurons": choice.gpu_neurons,
         "gpu_gate_rows": choice.gpu_gate_rows,
+        "disk_neurons": choice.disk_neurons,
+        "disk_gate_rows": choice.disk_neurons if choice.spill and choice.spill.gates else 0,
         "gpu_share": gpu_share(step, choice),
         "vram_bytes": cost.vram_bytes,
         "estimated_seconds": cost.seconds,
@@ -84,6 +94,8 @@ def _describe_step(
 
 
 def _reason(problem: Problem, step: Step, choice: Choice, placement: Placement) -> str:
+    if choice.spill and not choice.uses_gpu:
+        return "RAM saves more elsewhere"
     if not any(placement.vram_budgets):
         return "no VRAM budget"
     if max(placement.vram_budgets) <= problem.gpu_overhead:

@@ -1,18 +1,19 @@
 """From a user's budgets to a placement."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
 import msgspec
 
-from ..solver.cost import total_cost, whole_on
-from ..solver.hardware import DEFAULT_PROFILE, GIB, PROFILES, Hardware
+from ..solver.cost import Problem, all_in_ram
+from ..solver.hardware import DEFAULT_PROFILE, GIB, MIB, PROFILES, Hardware
 from ..solver.ilp import DoesNotFit
-from ..solver.strategies import Objective, solve
+from ..solver.strategies import Objective, least_ram, solve
 from .errors import HotcoldError, first_line
 from .manifest import Weights
+from .memory import ram_at_hand
 from .placement import Layout, Placement, choose_context
 
 _SIZE = re.compile(r"(\d+(?:\.\d*|,\d\d?)?|\.\d+) *(?:([kmgt])(i?)b?|(b))?", re.IGNORECASE)
@@ -79,6 +80,11 @@ class Budget:
     hardware: Hardware
     context: int | None
     slots: int
+    ram_at_hand: int | None = None  # the limit if `ram` is not given
+
+    @property
+    def ram_limit(self) -> int | None:
+        return self.ram_at_hand if self.ram is None else self.ram
 
     @staticmethod
     def parse(
@@ -88,29 +94,47 @@ class Budget:
         context: int | None = None,
         slots: int = 1,
     ) -> "Budget":
-        """With neither a VRAM budget nor hardware, the plan is for the CPU alone."""
+        """With neither a VRAM budget nor hardware, the plan is for the CPU alone.
+
+        Named hardware is taken to be another machine, so this one's RAM does not limit it.
+        """
         if not 1 <= slots <= 1024:
             raise HotcoldError(f"{slots} is not a number of slots. Choose from 1 to 1,024.")
         profile = find_hardware(hardware or DEFAULT_PROFILE)
         whole_card = int(_USABLE_VRAM * profile.vram_bytes) if hardware else 0
         vram_bytes = (whole_card,) if vram is None else parse_budgets(vram)
         ram_bytes = None if ram is None else parse_size(ram, "RAM budget")
-        return Budget(vram_bytes, ram_bytes, profile, context, slots)
+        return Budget(
+            vram_bytes, ram_bytes, profile, context, slots, None if hardware else ram_at_hand()
+        )
+
+
+def with_disk_if_needed(problem: Problem, budget: Budget, afresh: bool = False) -> Hardware:
+    """A profile that names no disk gets this machine's."""
+    hardware, ram = budget.hardware, budget.ram_limit
+    if hardware.disk or ram is None or all_in_ram(problem).ram_bytes <= ram:
+        return hardware
+    from .disk.speed import disk_speed
+
+    return msgspec.structs.replace(hardware, disk=disk_speed(afresh))
 
 
 def place(
     layout: Layout, weights: Weights, budget: Budget, objective: Objective = "time"
 ) -> Placement:
-    context = choose_context(layout.model, budget.context)
+    context, ram = choose_context(layout.model, budget.context), budget.ram_limit
     problem = layout.problem(weights, context, budget.slots, budget.hardware)
+    problem = replace(problem, hardware=with_disk_if_needed(problem, budget))
     try:
-        solution = solve(problem, budget.vram, budget.ram, objective)
+        solution = solve(problem, budget.vram, ram, objective)
     except DoesNotFit:
-        needed = total_cost(problem, [whole_on(step, gpu=False) for step in problem.steps])
+        vram = f"{show_size(sum(budget.vram))} of VRAM and " if any(budget.vram) else ""
+        available = " that is available" if budget.ram is None else ""
         raise HotcoldError(
-            f"The model does not fit {show_size(sum(budget.vram))} of VRAM and "
-            f"{show_size(budget.ram or 0)} of RAM: in RAM alone it takes "
-            f"{show_size(needed.ram_bytes)}. Raise a budget, or shorten the context."
+            f"The model does not fit {vram}the {show_size(ram or 0)} of RAM{available}, even with "
+            f"its neurons on the disk. The smallest --ram-budget that works is "
+            f"{_rounded_up(least_ram(problem, budget.vram, objective))}; a shorter context (-c) or "
+            "fewer --slots would lower that."
         ) from None
     return Placement(
         weights=weights,
@@ -118,11 +142,17 @@ def place(
         slots=budget.slots,
         vram_budgets=budget.vram,
         ram_budget=budget.ram,
-        hardware=budget.hardware,
+        ram_at_hand=budget.ram_at_hand if any(c.spill for c in solution.choices) else None,
+        hardware=problem.hardware,
         objective=objective,
         optimal=solution.optimal,
         choices=solution.choices,
     )
+
+
+def _rounded_up(size: int) -> str:
+    unit, name = (MIB, "MiB") if size >= 100 * MIB else (1024, "KiB")
+    return f"{-(-size // unit)}{name}"
 
 
 def cpu_seconds(layout: Layout, weights: Weights) -> float:
@@ -130,4 +160,4 @@ def cpu_seconds(layout: Layout, weights: Weights) -> float:
     problem = layout.problem(
         weights, choose_context(layout.model, None), 1, PROFILES[DEFAULT_PROFILE]
     )
-    return total_cost(problem, [whole_on(step, gpu=False) for step in problem.steps]).seconds
+    return all_in_ram(problem).seconds

@@ -9,15 +9,12 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import psutil
 
-from ..solver.cost import total_cost
 from .bundle import REMEDY, Bundle
-from .devices import Devices, Loaded, load
+from .devices import Devices, load, spare_slots
 from .errors import HotcoldError
 from .generation import Completion, Event, Generation, Job, Token, prompt_tokens
 from .placement import choose_context, kv_bytes
-from .planning import show_size
 from .sampling import Sampling
 from .scheduler import Scheduler
 
@@ -47,46 +44,29 @@ class Runner:
         devices: Devices | None = None,
         slots: int | None = 1,
     ) -> None:
-        """With None for `slots`: as many as were solved for, or a few if nothing limits them."""
+        """With None for `slots`: as many as were solved for, or a few if there is RAM to spare."""
         self.bundle = Bundle(folder)
         self.tokenizer, plan = self.bundle.tokenizer, self.bundle.placement
         self.has_encoder = self.bundle.architecture.has_encoder
         self.context = choose_context(
             self.bundle.architecture, plan.context if context is None else context
         )
-        planned = plan.slots if plan.slots > 1 or plan.ram_budget else _USUAL_SLOTS
-        self.slots = planned if slots is None else slots
+        devices = devices or Devices()
+        if slots is None:
+            spare = plan.slots == 1 and spare_slots(
+                self.bundle, self.context, devices, _USUAL_SLOTS
+            )
+            slots = _USUAL_SLOTS if spare else plan.slots
+        self.slots = slots
         if not 1 <= self.slots <= _MOST_SLOTS:
             raise HotcoldError(f"Cannot have {self.slots} slots. Give from 1 to {_MOST_SLOTS}.")
         model = self.bundle.architecture
         caches = model.layers + self.has_encoder * (model.layers + 1)
         self.kv_bytes = self.slots * caches * kv_bytes(model, self.context)
-        loaded = load(self.bundle, self.context, threads, devices or Devices(), self.slots)
-        # The system would grant this memory, and end the process once it was used.
-        if (
-            self.slots > 1
-            and not loaded.placement
-            and self.kv_bytes > psutil.virtual_memory().total
-        ):
-            raise HotcoldError(
-                f"{self.slots} KV caches take {show_size(self.kv_bytes)}, more than this machine's "
-                "memory. Give fewer --slots or a shorter context (-c)."
-            )
-        if plan.ram_budget and (self.slots, self.context) != (plan.slots, plan.context):
-            self._check_ram_budget(loaded, plan.ram_budget)
+        loaded = load(self.bundle, self.context, threads, devices, self.slots)
         self.notice = loaded.notice
         self.scheduler = Scheduler(loaded, self.slots, partial(check_finite, bundle=self.bundle))
         self._stepping = threading.Lock()
-
-    def _check_ram_budget(self, loaded: Loaded, budget: int) -> None:
-        plan, layout = loaded.placement or self.bundle.placement, self.bundle.layout
-        problem = layout.problem(plan.weights, self.context, self.slots, plan.hardware)
-        if (needed := total_cost(problem, plan.choices).ram_bytes) > budget:
-            raise HotcoldError(
-                f"With {self.slots} KV caches of {self.context:,} tokens this takes "
-                f"{show_size(needed)}, past the RAM budget that it was solved for. Give fewer "
-                "--slots or a shorter context (-c), or run `hotcold solve` on it again."
-            )
 
     def tokens(self, prompt: Prompt) -> list[int]:
         return prompt_tokens(prompt, self.tokenizer, self.context)

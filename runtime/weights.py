@@ -94,15 +94,16 @@ class FeedForwardWeights:
     gate_thresholds: np.ndarray | None = None
     router: Router | None = None
 
-    def without_first(self, count: int) -> FeedForwardWeights:
-        """The later neurons. The predictor and the router still cover them all."""
+    def between(self, first: int, stop: int | None) -> FeedForwardWeights:
+        """Some of the neurons. The predictor and the router still cover them all."""
+        own = slice(first, stop)
 
-        def rest(linear: Linear, bias_by_row: bool = True) -> Linear:
-            bias = linear.bias[count:] if bias_by_row and linear.bias is not None else linear.bias
-            return Linear(replace(linear.matrix, data=linear.matrix.data[count:]), bias)
+        def cut(linear: Linear, bias_by_row: bool = True) -> Linear:
+            bias = linear.bias[own] if bias_by_row and linear.bias is not None else linear.bias
+            return Linear(replace(linear.matrix, data=linear.matrix.data[own]), bias)
 
-        thresholds = None if self.gate_thresholds is None else self.gate_thresholds[count:]
-        gate, up, down = rest(self.gate), self.up and rest(self.up), rest(self.down, False)
+        thresholds = None if self.gate_thresholds is None else self.gate_thresholds[own]
+        gate, up, down = cut(self.gate), self.up and cut(self.up), cut(self.down, False)
         return replace(self, gate=gate, up=up, down=down, gate_thresholds=thresholds)
 
     @property

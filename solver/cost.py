@@ -130,6 +130,10 @@ class Choice(Struct, frozen=True, forbid_unknown_fields=True):
         return self.cut.gate_rows if self.cut else 0
 
     @property
+    def disk_neurons(self) -> int:
+        return self.spill.neurons if self.spill else 0
+
+    @property
     def uses_gpu(self) -> bool:
         return self.dense_on_gpu or self.gpu_gate_rows > 0
 
@@ -225,7 +229,11 @@ def total_cost(problem: Problem, choices: list[Choice]) -> Cost:
 
 def whole_on(step: Step, gpu: bool) -> Choice:
     count = step.segment.neurons if step.segment and gpu else 0
-    return Choice(gpu, step.segment and Cut(count, count))
+    return Choice(gpu, Cut(count, count) if step.segment else None)
+
+
+def all_in_ram(problem: Problem) -> Cost:
+    return total_cost(problem, [whole_on(step, gpu=False) for step in problem.steps])
 
 
 def gpu_share(step: Step, choice: Choice) -> float:

@@ -15,6 +15,7 @@ from .cost import (
     Segment,
     Spill,
     Step,
+    all_in_ram,
     gpu_activations,
     handover_seconds,
     step_cost,
@@ -30,7 +31,6 @@ BASELINES: dict[Objective, str] = {
     "attention": "attention on the GPU, FFNs on the CPU",
     "powerinfer": "PowerInfer's objective",
 }
-_Aim = Objective | Literal["ram"]
 
 CUTS_PER_SEGMENT = 32
 _CUTS_WITH_THREE_TIERS = 6  # for the GPU and for the disk, since every pair is a choice
@@ -57,24 +57,26 @@ def solve(
     )
 
 
-def least_ram(problem: Problem, vram_budgets: Sequence[int]) -> int:
-    """The smallest RAM budget that some placement meets."""
-    everything = total_cost(problem, [whole_on(step, gpu=False) for step in problem.steps])
+def least_ram(problem: Problem, vram_budgets: Sequence[int], objective: Objective = "time") -> int:
+    """The smallest RAM budget that the objective can meet."""
+    most = all_in_ram(problem).ram_bytes
     try:
-        plan = _solve_for("ram", problem, vram_budgets, everything.ram_bytes - 1, 0.001, 20)
+        plan = _solve_for(objective, problem, vram_budgets, most - 1, 0.001, 20, frugal=True)
     except DoesNotFit:
-        return everything.ram_bytes
+        return most
     return total_cost(problem, plan.choices).ram_bytes
 
 
 def _solve_for(
-    objective: _Aim,
+    objective: Objective,
     problem: Problem,
     vram_budgets: Sequence[int],
     ram_budget: int | None,
     gap: float,
     time_limit: float,
+    frugal: bool = False,
 ) -> Solution:
+    """If `frugal`, the objective's choices are priced by their RAM."""
     on_cpu, on_gpu = ([whole_on(step, gpu) for step in problem.steps] for gpu in (False, True))
     if ram_budget is not None and total_cost(problem, on_cpu).ram_bytes <= ram_budget:
         ram_budget = None  # it cannot bind
@@ -91,7 +93,8 @@ def _solve_for(
         ram = None if ram_budget is None else ram_budget - problem.host_bytes
         spills = ram is not None and problem.hardware.disk is not None
         menus = _menus(objective, problem, gpus, vram, spills)
-        if objective == "ram":
+        if frugal:
+            menus = [[Entry(e.choice, e.cost, e.cost.ram_bytes / MIB) for e in m] for m in menus]
             return pick(Program(menus, vram, ram, 0, buffer_price=1), gap, time_limit)
         handover = 0 if objective == "powerinfer" else handover_seconds(problem.hardware)
         return pick(Program(menus, vram, ram, handover * _MICROSECONDS), gap, time_limit)
@@ -117,7 +120,7 @@ def _runs(problem: Problem, choices: list[Choice], room: dict[int, int]) -> list
 
 
 def _menus(
-    objective: _Aim, problem: Problem, gpus: list[int], room: dict[int, int], spills: bool
+    objective: Objective, problem: Problem, gpus: list[int], room: dict[int, int], spills: bool
 ) -> list[list[Entry]]:
     menus, left = [], dict(room)
     cuts = _CUTS_WITH_THREE_TIERS if spills and room else CUTS_PER_SEGMENT
@@ -126,7 +129,7 @@ def _menus(
         dense_only = replace(on_cpu, dense_on_gpu=True)
         if not room:
             choices = [on_cpu]
-        elif objective in ("time", "ram"):
+        elif objective == "time":
             choices = every_choice(step, cuts)
         elif objective == "powerinfer":  # dense parts go first, in order, while they fit
             left[gpu] -= step_cost(step, dense_only, problem.hardware).vram_bytes
@@ -139,12 +142,12 @@ def _menus(
     return menus
 
 
-def _entry(objective: _Aim, problem: Problem, step: Step, choice: Choice) -> Entry:
+def _entry(objective: Objective, problem: Problem, step: Step, choice: Choice) -> Entry:
     cost = step_cost(step, choice, problem.hardware)
     if objective == "powerinfer":  # it says nothing of the disk, so there the time breaks ties
         price = bool(choice.spill) * cost.seconds - gpu_activations(step, choice)
     else:
-        price = cost.ram_bytes / MIB if objective == "ram" else cost.seconds * _MICROSECONDS
+        price = cost.seconds * _MICROSECONDS
     return Entry(choice, cost, price)
 
 

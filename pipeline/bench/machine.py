@@ -16,6 +16,7 @@ from ...runtime.cpu.target import choose_threads
 from ...runtime.cuda import driver
 from ...runtime.cuda.hybrid import HybridBackend
 from ...runtime.cuda.memory import SLACK, scratch_bytes
+from ...runtime.disk.speed import disk_speed
 from ...runtime.errors import HotcoldError
 from ...runtime.formats import encode
 from ...runtime.planning import find_hardware
@@ -57,6 +58,7 @@ def measure_machine(threads: int | None) -> Hardware:
         * 48
         / _seconds(_runner(cpu, ffns[:1], width, 48)),
         layer_seconds=_empty_layer_seconds(small),
+        disk=disk_speed(afresh=True),
     )
     try:
         in_use = _vram_in_use()

@@ -202,7 +202,9 @@ class CpuBackend:
         return _Attention(self, weights)
 
     def feed_forward(self, weights: FeedForwardWeights, cut: Cut | None = None) -> CpuFeedForward:
-        return CpuFeedForward(self, weights, cut or Cut(0, 0))
+        """The neurons past a GPU's cut."""
+        first, gate_rows = (cut.neurons, cut.gate_rows) if cut else (0, 0)
+        return CpuFeedForward(self, weights.between(first, None), first, gate_rows - first)
 
     def post_norm(self, norm: Norm) -> _PostNorm:
         return _PostNorm(self, norm)
@@ -261,10 +263,12 @@ def _router_fields(weights: FeedForwardWeights, first: int) -> tuple[dict[str, A
 
 
 class CpuFeedForward:
-    """The neurons past a cut: all of them, unless a GPU has the first."""
+    """A layer's neurons from `first` on. A GPU supplies the gates of the first `given` of those."""
 
-    def __init__(self, backend: CpuBackend, whole: FeedForwardWeights, cut: Cut) -> None:
-        self.backend, self.first, weights = backend, cut.neurons, whole.without_first(cut.neurons)
+    def __init__(
+        self, backend: CpuBackend, weights: FeedForwardWeights, first: int, given: int = 0
+    ) -> None:
+        self.backend, self.first = backend, first
         predictor, buffers = weights.predictor, backend.buffers
         router_fields, lists = _router_fields(weights, self.first)
         block = Structure(
@@ -278,7 +282,7 @@ class CpuFeedForward:
             scores=matrix_fields(predictor.scores if predictor else None, "dot"),
             thresholds=address_of(weights.gate_thresholds),
             mask=address_of(buffers["scores"][0, self.first :] if predictor else None),
-            given=cut.gate_rows - cut.neurons,
+            given=given,
             given_gates=address_of(buffers["gates"][0, self.first :]),
             **router_fields,
         )
@@ -293,11 +297,12 @@ class CpuFeedForward:
         """Into `CpuBackend.routing`, where it serves every part of this layer."""
         self.run_router()
 
-    def dense(self) -> None:
+    def dense(self, normalized: bool = False) -> None:
+        """`normalized` takes the inputs that another part of this FFN has just used."""
         if self.backend.stepping:
-            self.run_step(False, False)
+            self.run_step(feed_forward.DENSE, normalized)
         else:
-            self.run_prompt()
+            self.run_prompt(normalized)
 
     def predict(self) -> None:
         if self.run_predictor:
@@ -313,8 +318,12 @@ class CpuFeedForward:
         self.backend.buffers["gates"][0, : len(gates)] = gates
         self.normalized = False
 
-    def sparse(self) -> None:
-        self.run_step(True, self.normalized)
+    def sparse(self, normalized: bool = False) -> None:
+        self.run_step(feed_forward.SPARSE, normalized or self.normalized)
+
+    def run_gates(self) -> None:
+        """Only as much of `sparse` as shows in `activity` which neurons it would keep."""
+        self.run_step(feed_forward.GATES_ONLY, False)
 
     def activity(self, sequence: int = 0) -> Activity:
         backend, activity = self.backend, Activity.none(self.backend.architecture.neurons)

@@ -23,6 +23,7 @@ from .pool import run_tasks
 from .records import FEED_FORWARD, WORKSPACE, Record
 
 STRIPE = 32
+DENSE, SPARSE, GATES_ONLY = range(3)  # how a step runs
 
 
 def count_parts(neurons: int, width: int) -> int:
@@ -196,10 +197,12 @@ def _run_ups(work: Record, block: Record, part: int, together: int, scratch: int
 
 
 @native(int, int, WORKSPACE, FEED_FORWARD, int)
-def run_part(part: int, thread: int, work: Record, block: Record, sparse: int) -> None:
-    down, scratch = block.down, at(work.scratch, thread)
+def run_part(part: int, thread: int, work: Record, block: Record, mode: int) -> None:
+    down, scratch, sparse = block.down, at(work.scratch, thread), mode != DENSE
     mask, thresholds = block.mask if sparse else 0, block.thresholds if sparse else 0
     _run_gates(work, block, part, mask, thresholds)
+    if mode == GATES_ONLY:
+        return
     if block.up.base:
         together = 1 if mask or thresholds or block.router else work.tokens
         _run_ups(work, block, part, together, scratch)
@@ -216,11 +219,11 @@ def run_part(part: int, thread: int, work: Record, block: Record, sparse: int) -
 
 
 @native(WORKSPACE, FEED_FORWARD, int, int)
-def run_step(work: Record, block: Record, sparse: int, normalized: int) -> None:
+def run_step(work: Record, block: Record, mode: int, normalized: int) -> None:
     if not normalized:  # else the predictor has just done it
         normalize_chunk(work, block.norm)
-    run_tasks(work.pool, work.functions.run_part, work.parts, (work, block, sparse))
-    for token in range(work.tokens):
+    run_tasks(work.pool, work.functions.run_part, work.parts, (work, block, mode))
+    for token in range(0 if mode == GATES_ONLY else work.tokens):
         total = floats(at(work.partial_sums, token * work.parts), work.width)
         for part in range(1, work.parts):
             add(total, floats(at(work.partial_sums, _slot(work, token, part)), work.width))
@@ -311,9 +314,10 @@ def _run_expert(work: Record, block: Record, expert: int) -> None:
             row += 1
 
 
-@native(WORKSPACE, FEED_FORWARD)
-def run_prompt(work: Record, block: Record) -> None:
-    normalize_chunk(work, block.norm)
+@native(WORKSPACE, FEED_FORWARD, int)
+def run_prompt(work: Record, block: Record, normalized: int) -> None:
+    if not normalized:
+        normalize_chunk(work, block.norm)
     if block.router:
         for expert in range(work.experts):
             _run_expert(work, block, expert)

@@ -135,3 +135,8 @@ def words(address: int, count: int) -> np.ndarray:
 @helper
 def integers(address: int, count: int) -> np.ndarray:
     return numba.carray(_pointer(address), count, np.int32)
+
+
+@helper
+def octets(address: int, count: int) -> np.ndarray:
+    return numba.carray(_pointer(address), count, np.uint8)

@@ -55,7 +55,7 @@ class HybridBackend:
             self.holder.gpu.stream.synchronize()
 
     def site(self, step: int) -> _Site:
-        return _Site(self, self.choices[step])
+        return _Site(self, self.choices[step], self.cpu.site(step))
 
     def move_to(self, work: Workspace | None) -> None:
         """Between two GPUs it goes through the host, as consumer cards do anyway."""
@@ -82,38 +82,38 @@ class HybridBackend:
 
 
 class _Site:
-    def __init__(self, backend: HybridBackend, choice: Choice) -> None:
-        self.backend, self.choice = backend, choice
+    def __init__(self, backend: HybridBackend, choice: Choice, cpu: CpuBackend) -> None:
+        self.backend, self.choice, self.cpu = backend, choice, cpu
         self.work = backend.workspaces[choice.gpu] if choice.dense_on_gpu else None
 
     def new_cache(self) -> KVCache:
-        return blocks.new_cache(self.work) if self.work else self.backend.cpu.new_cache()
+        return blocks.new_cache(self.work) if self.work else self.cpu.new_cache()
 
     def copy_cache(self, source: KVCache, target: KVCache, length: int) -> None:
         if self.work:
             blocks.copy_cache(self.work, source, target, length)
         else:
-            self.backend.cpu.copy_cache(source, target, length)
+            self.cpu.copy_cache(source, target, length)
 
     def attention(self, weights: AttentionWeights) -> Attention:
         if self.work:
             return _Attention(self.backend, blocks.GpuAttention(self.work, weights))
-        return _Fetching(self.backend, self.backend.cpu.attention(weights))
+        return _Fetching(self.backend, self.cpu.attention(weights))
 
     def feed_forward(self, weights: FeedForwardWeights) -> FeedForward:
         if self.choice.uses_gpu:
-            return _FeedForward(self.backend, weights, self.choice)
-        return _Fetching(self.backend, self.backend.cpu.feed_forward(weights))
+            return _FeedForward(self.backend, weights, self.choice, self.cpu)
+        return _Fetching(self.backend, self.cpu.feed_forward(weights))
 
     def post_norm(self, norm: Norm) -> PostNorm:
         if self.work:
             return _PostNorm(self.backend, blocks.GpuPostNorm(self.work, norm))
-        return _Fetching(self.backend, self.backend.cpu.post_norm(norm))
+        return _Fetching(self.backend, self.cpu.post_norm(norm))
 
     def head(self, norm: Norm | None, matrix: Matrix) -> Head:
         if self.work:
             return _Head(self.backend, blocks.GpuHead(self.work, norm, matrix))
-        return _Fetching(self.backend, self.backend.cpu.head(norm, matrix))
+        return _Fetching(self.backend, self.cpu.head(norm, matrix))
 
 
 @dataclass
@@ -172,19 +172,23 @@ class _Head:
 
 
 class _FeedForward:
-    def __init__(self, backend: HybridBackend, weights: FeedForwardWeights, choice: Choice) -> None:
+    def __init__(
+        self, backend: HybridBackend, weights: FeedForwardWeights, choice: Choice, cpu: CpuBackend
+    ) -> None:
         self.backend, self.predicted = backend, weights.predictor is not None
         self.work, self.led_by_gpu = backend.workspaces[choice.gpu], choice.dense_on_gpu
         neurons = weights.gate.matrix.rows
         self.cut = choice.cut or Cut(neurons, neurons)  # an encoder is never split
         self.hot = blocks.HotNeurons(self.work, weights, self.cut, leads=self.led_by_gpu)
-        self.cold = backend.cpu.feed_forward(weights, self.cut)
+        self.cold = cpu.feed_forward(weights, self.cut)
         self.all_on_gpu = self.led_by_gpu and self.cut.neurons == neurons
         # From this many tokens, copying a cold weight takes less time than the CPU's work on it.
         copy_seconds = BLOCK_BYTES[weights.gate.matrix.format] / BLOCK
         copy_seconds /= backend.hardware.transfer_bytes_per_second
         copy_seconds *= neurons / self.work.model.routed_neurons  # every expert is copied
         self.streams_from = max(2, copy_seconds * backend.hardware.cpu_multiplies_per_second)
+        if choice.spill:  # the disk is slower than either
+            self.streams_from = np.inf
         self.was_sparse = False
 
     def route(self) -> None:
