@@ -91,7 +91,8 @@ def show_report(report: dict[str, Any]) -> None:
 
     def speed(result: dict[str, Any], measure: str) -> tuple[str, str]:
         key, (least, most) = f"{measure}_tokens_per_second", result[f"{measure}_range"]
-        return f"{result[key]:.1f} ({least:.1f}-{most:.1f})", f"{ours[key] / result[key]:.2f}x"
+        digits, ratio = 1 + (result[key] < 10), f"{ours[key] / result[key]:.2f}x"
+        return f"{result[key]:.{digits}f} ({least:.{digits}f}-{most:.{digits}f})", ratio
 
     headings = ("Decode tok/s", "Ours is", "Prefill tok/s", "Ours is", "First token", "Peak memory")
     rows = (
@@ -105,7 +106,7 @@ def show_report(report: dict[str, Any]) -> None:
         for result in report["results"]
     )
     show.table(("Engine", *headings), rows)
-    for peer in report["results"][2:]:
+    for peer in (one for one in report["results"] if not one["engine"].startswith("hotcold")):
         facts = [peer.get("version"), " ".join(peer.get("features", []))]
         best = (
             f"decodes best with {peer['decode_setting']}, prefills with {peer['prefill_setting']}"
@@ -116,6 +117,8 @@ def show_report(report: dict[str, Any]) -> None:
     print()
     if ours["quality"]:
         _show_quality([result for result in report["results"] if result["quality"]])
+    if ours["disk"]:
+        _show_disk([result for result in report["results"] if result["disk"]])
     _show_parts(ours, report["read_bytes_per_second"])
     if gpu := ours.get("gpu"):
         print(
@@ -138,6 +141,23 @@ def _show_quality(results: list[dict[str, Any]]) -> None:
         for result in results
     )
     show.table(("KL from float (top-1)", *headings), rows)
+    print()
+
+
+def _show_disk(results: list[dict[str, Any]]) -> None:
+    def row(name: str, disk: dict[str, Any]) -> tuple[str, ...]:
+        return (
+            name,
+            show_size(disk["bytes"]),
+            f"{disk['reads_per_token']:,.0f}",
+            show_size(disk["bytes_per_token"]),
+            f"{disk['cache_hit_share']:.0%}",
+            f"{1000 * disk['wait_seconds']:.1f}",
+            f"{disk['estimated_tokens_per_second']:.2f}",
+        )
+
+    headings = ("On disk", "Reads a token", "Read", "Cache hits", "Wait, ms", "Estimated tok/s")
+    show.table(("Engine", *headings), (row(one["engine"], one["disk"]) for one in results))
     print()
 
 

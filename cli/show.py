@@ -117,8 +117,8 @@ def placement(plan: dict[str, Any]) -> None:
     ram = f"RAM {show_size(plan['ram_bytes'])}"
     if disk := plan["disk"]:
         ram += (
-            f" of {show_size(plan['ram_budget'])}, and {show_size(plan['disk_bytes'])} on a disk that "
-            f"reads {disk.bytes_per_second / 1e6:,.0f} MB/s"
+            f" of {show_size(plan['ram_budget'])}, and {show_size(plan['disk_bytes'])} on a "
+            f"disk that reads {disk.bytes_per_second / 1e6:,.0f} MB/s"
         )
     if plan["vram_bytes"]:
         print(f"VRAM {_sizes(plan['vram_bytes_by_gpu'])}, with {reserve}. {ram}.")

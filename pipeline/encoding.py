@@ -59,9 +59,7 @@ class Encoder:
                 arrays[name] = self._encode(part, name, arrays[name])
         if selector:
             order = hottest_first(self.model, selector)
-            for name in arrays:
-                if name.startswith(SEGMENT) and not name.startswith(_NOT_BY_NEURON):
-                    arrays[name] = arrays[name][order]
+            arrays = reordered(arrays, order)
             arrays[f"{SEGMENT}.original_index"] = order.astype(np.int32)
             if self.model.experts:
                 arrays[EXPERT] = order.astype(np.int32) // self.model.expert_width
@@ -74,6 +72,12 @@ class Encoder:
         tensor = torch.from_numpy(matrix)
         found = self.rounded.encoded(part, name, tensor, format) if self.rounded else None
         return encode(matrix, format) if found is None else found
+
+
+def reordered(arrays: Arrays, order: np.ndarray) -> Arrays:
+    """A layer's arrays, with its neurons in another order."""
+    by_neuron = (n for n in arrays if n.startswith(SEGMENT) and not n.startswith(_NOT_BY_NEURON))
+    return arrays | {name: arrays[name][order] for name in by_neuron}
 
 
 def list_files(

@@ -10,7 +10,8 @@ from ..data.sources import Sources, checked_sources, read_source
 from ..data.traces import Sample, read_samples
 from ..runtime.backend import FeedForward
 from ..runtime.bundle import Bundle
-from ..runtime.devices import Devices, load
+from ..runtime.choosing import Devices
+from ..runtime.devices import load
 from ..runtime.engine import load_model
 from ..runtime.errors import HotcoldError
 from ..runtime.model import Model, State, run_dense, run_sparse

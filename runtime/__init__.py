@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import HotcoldError
 
 if TYPE_CHECKING:
-    from .devices import Devices
+    from .choosing import Devices
     from .engine import Completion, Engine
     from .sampling import Sampling
 

@@ -1,51 +1,28 @@
 """Deciding where a bundle runs on this machine, and loading it there."""
 
-import hashlib
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import msgspec
-
-from ..solver.cost import all_in_ram, total_cost, vram_by_gpu
+from ..solver.cost import total_cost
 from ..solver.hardware import DEFAULT_PROFILE, MIB, PROFILES, Hardware
-from ..solver.strategies import Objective
 from .bundle import Bundle
+from .choosing import Chooser, Devices
 from .cpu.backend import CpuBackend
 from .cpu.target import choose_threads
 from .cuda import driver
 from .cuda.driver import Card, CudaUnavailable
 from .cuda.source import WIDEST_HEAD
 from .errors import HotcoldError
-from .files import cache_root, write_json
 from .formats import widened
-from .memory import ram_at_hand
 from .model import Model
-from .placement import Layout, Placement, read_placement
+from .placement import Placement
 from .planning import (
-    Budget,
-    check_objective,
-    find_hardware,
     parse_budgets,
-    parse_size,
-    place,
     show_size,
-    with_disk_if_needed,
 )
 
 _DISPLAY_HEADROOM = 512 * MIB
 _WIDEST_INPUT = 12_000  # as floats, it must fit 48 KiB of shared memory
-
-
-@dataclass(frozen=True, kw_only=True)
-class Devices:
-    """Where to run. With no budget: as it was solved if that fits, else in the free memory."""
-
-    device: str = "auto"
-    vram_budget: str | float | None = None
-    ram_budget: str | float | None = None
-    hardware: str | None = None
-    objective: Objective = "time"
-    reset_gpu_index: bool = False  # solve again, whatever was shipped or cached
 
 
 @dataclass(frozen=True)
@@ -66,19 +43,13 @@ def load(
     """With `dense`, it is placed for computing every neuron."""
     if devices.device not in ("auto", "cpu", "cuda"):
         raise HotcoldError(f"{devices.device!r} is not a device. Choose auto, cpu or cuda.")
-    check_objective(devices.objective)
     budgets = None if devices.vram_budget is None else parse_budgets(devices.vram_budget)
-    hardware = find_hardware(devices.hardware) if devices.hardware else None
-    layout, threads = bundle.layout, choose_threads(threads)
-    if dense and devices.device == "cpu":  # a GPU is given the predictors in any case
-        layout = replace(Layout.dense(layout.model), narrowed=layout.narrowed)
-    no_gpu = Budget((0,), None, hardware or PROFILES[DEFAULT_PROFILE], context, slots)
-    no_gpu = _with_ram(no_gpu, bundle, devices)
+    # A GPU is given the predictors in any case.
+    chooser = Chooser(bundle, context, slots, devices, dense and devices.device == "cpu")
+    threads = choose_threads(threads)
 
     def on_cpu(reason: str) -> Loaded:
-        problem = layout.problem(bundle.manifest.weights, context, slots, no_gpu.hardware)
-        fits = all_in_ram(problem).ram_bytes <= (no_gpu.ram_limit or 0)
-        placement = None if fits else _solved(bundle, layout, no_gpu, devices)
+        placement = chooser.without_gpu()
         cpu, disk_notice = _host(bundle, context, threads, placement)
         notice = " ".join(filter(None, ["Running wholly on the CPU.", disk_notice, reason]))
         return Loaded(Model(bundle.weights, cpu), placement, notice)
@@ -98,18 +69,15 @@ def load(
         )
 
     # A budget includes the reserve, which opening the card has already taken from what is free.
-    profile = hardware or _profile_of(max(cards, key=lambda card: card.total_bytes))
+    profile = chooser.hardware or _profile_of(max(cards, key=lambda card: card.total_bytes))
     spare = (card.free_bytes - _DISPLAY_HEADROOM for card in cards)
     free = tuple(size + profile.reserve_bytes if size > 0 else 0 for size in spare)
-    as_solved = not (budgets or hardware or devices.ram_budget is not None)
-    placement = _shipped(bundle, replace(no_gpu, vram=free), devices) if as_solved else None
+    placement = None if budgets or chooser.hardware else chooser.shipped(free)
     if placement is None:
         # Rounded down, so that the display's changing needs do not defeat the cache.
         budgets = budgets or tuple(size - size % (128 * MIB) for size in free)
-        placement = _solved(
-            bundle, layout, replace(no_gpu, vram=budgets, hardware=profile), devices
-        )
-    vram = _vram_needed(bundle, placement)
+        placement = chooser.solved(budgets, profile)
+    vram = chooser.vram_needed(placement)
     if not vram and devices.device == "cuda" and devices.vram_budget is None:
         raise HotcoldError("Too little VRAM is free. Close other programs, or give --device cpu.")
     if not vram:
@@ -118,25 +86,6 @@ def load(
     cpu, disk_notice = _host(bundle, context, threads, placement)
     model = _on_gpus(bundle, cpu, placement, vram, cards, free)
     return Loaded(model, placement, f"Using {used}. {disk_notice}".strip())
-
-
-def _with_ram(budget: Budget, bundle: Bundle, devices: Devices) -> Budget:
-    """A budget given now wins. The one that it was solved for holds only if that much is free."""
-    if devices.ram_budget is not None:
-        return replace(budget, ram=parse_size(devices.ram_budget, "RAM budget"))
-    shipped, at_hand = bundle.placement.ram_budget, ram_at_hand()
-    if shipped is not None and shipped <= at_hand:
-        return replace(budget, ram=shipped)
-    return replace(budget, ram_at_hand=at_hand)
-
-
-def spare_slots(bundle: Bundle, context: int, devices: Devices, slots: int) -> bool:
-    """Whether so many KV caches can be had without taking RAM from the weights."""
-    budget = _with_ram(
-        Budget((0,), None, bundle.placement.hardware, context, slots), bundle, devices
-    )
-    problem = bundle.layout.problem(bundle.manifest.weights, context, slots, budget.hardware)
-    return all_in_ram(problem).ram_bytes <= (budget.ram_limit or 0)
 
 
 def _host(
@@ -174,52 +123,6 @@ def _profile_of(card: Card) -> Hardware:
     words = card.name.lower().replace(" ", "")
     named = (profile for name, profile in PROFILES.items() if name.replace("-", "") in words)
     return next(named, PROFILES[DEFAULT_PROFILE])
-
-
-def _vram_needed(bundle: Bundle, placement: Placement) -> dict[int, int]:
-    return vram_by_gpu(bundle.layout.problem_of(placement), placement.choices)
-
-
-def _fits(bundle: Bundle, layout: Layout, placement: Placement, budget: Budget) -> bool:
-    ram = total_cost(layout.problem_of(placement), placement.choices).ram_bytes
-    limits, needed = budget.vram, _vram_needed(bundle, placement).items()
-    return ram <= (budget.ram_limit or 0) and all(
-        gpu < len(limits) and size <= limits[gpu] for gpu, size in needed
-    )
-
-
-def _shipped(bundle: Bundle, free: Budget, devices: Devices) -> Placement | None:
-    """A bundle that was solved with no budget states no wish, so it does not count. Nor does one
-    that was solved for a disk, which need not be this one."""
-    placement = msgspec.structs.replace(bundle.placement, context=free.context, slots=free.slots)
-    if not any(placement.vram_budgets) or placement.spills:
-        return None
-    limits = free, replace(free, vram=placement.vram_budgets)
-    fits = all(_fits(bundle, bundle.layout, placement, limit) for limit in limits)
-    return (
-        placement if fits and devices.objective == "time" and not devices.reset_gpu_index else None
-    )
-
-
-def _solved(bundle: Bundle, layout: Layout, budget: Budget, devices: Devices) -> Placement:
-    weights = bundle.manifest.weights
-    problem = layout.problem(weights, budget.context or 1, budget.slots, budget.hardware)
-    hardware = with_disk_if_needed(problem, budget, afresh=devices.reset_gpu_index)
-    budget = replace(budget, hardware=hardware)
-    # RAM that is plenty changes nothing, so it must not defeat the cache.
-    inputs = budget if hardware.disk else replace(budget, ram_at_hand=None)
-    key = (bundle.manifest.fingerprint, layout is bundle.layout, inputs, devices.objective)
-    name = hashlib.sha256(msgspec.json.encode(key)).hexdigest()[:32]
-    path = cache_root() / "placements" / f"{name}.json"
-    if not devices.reset_gpu_index:
-        with suppress(HotcoldError, OSError):
-            cached = read_placement(path, bundle.architecture)
-            if cached.context == budget.context and _fits(bundle, layout, cached, budget):
-                return cached
-    placement = place(layout, weights, budget, devices.objective)
-    with suppress(OSError):
-        write_json(path, placement)
-    return placement
 
 
 def _on_gpus(

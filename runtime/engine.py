@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from .bundle import Bundle
+from .choosing import Devices
 from .cpu.backend import CpuBackend
 from .cpu.target import choose_threads
-from .devices import Devices
 from .errors import HotcoldError
 from .generation import Completion, Job, Token
 from .model import Model

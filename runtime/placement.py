@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 from typing import Literal
@@ -38,6 +38,10 @@ class Placement(Record, frozen=True, kw_only=True):
     objective: Objective
     optimal: bool
     choices: list[Choice]  # the encoder if there is one, each decoder layer, then the head
+
+    @property
+    def uses_gpu(self) -> bool:
+        return any(choice.uses_gpu for choice in self.choices)
 
     @property
     def spills(self) -> bool:
@@ -114,6 +118,9 @@ class Layout:
         share = model.routed_neurons / model.neurons
         routed = [np.full(model.neurons, share, np.float32)] * model.layers
         return Layout(model, [Selector(kind="dense")] * model.layers, routed, routed)
+
+    def as_dense(self) -> "Layout":
+        return replace(Layout.dense(self.model), narrowed=self.narrowed)
 
     def problem_of(self, placement: Placement) -> Problem:
         return self.problem(

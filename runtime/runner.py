@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .bundle import REMEDY, Bundle
-from .devices import Devices, load, spare_slots
+from .choosing import Chooser, Devices
+from .devices import load
 from .errors import HotcoldError
 from .generation import Completion, Event, Generation, Job, Token, prompt_tokens
 from .placement import choose_context, kv_bytes
@@ -53,8 +54,9 @@ class Runner:
         )
         devices = devices or Devices()
         if slots is None:
-            spare = plan.slots == 1 and spare_slots(
-                self.bundle, self.context, devices, _USUAL_SLOTS
+            spare = (
+                plan.slots == 1
+                and Chooser(self.bundle, self.context, _USUAL_SLOTS, devices).fits_in_ram
             )
             slots = _USUAL_SLOTS if spare else plan.slots
         self.slots = slots

@@ -189,7 +189,9 @@ def _with_disk(segment: Segment, spill: Spill, seconds: float, hardware: Hardwar
     needed = segment.disk_frequencies(spill)
     if spill.cached:  # as if one token said nothing about the next, which understates the hits
         needed = needed * (1 - needed * (1 - needed))
-    reading = disk_cost(needed, segment.record_bytes(spill.gates), disk).sum()
+    routed = np.broadcast_to(segment.routed, segment.neurons)[first + 1 :]
+    within = np.minimum(1, needed / routed)  # a neuron's neighbours are its expert's
+    reading = routed @ disk_cost(within, segment.record_bytes(spill.gates), disk)
     waiting = max(seconds - gates - others, reading / disk.bytes_per_second)
     choosing = 0 if spill.gates else gates
     return SPILL_SECONDS + choosing + waiting + gates + others

@@ -9,8 +9,10 @@ import pytest
 from emulator.fake_cupy import Machine
 from hotcold import pipeline
 from hotcold.cli.main import main
-from hotcold.runtime import devices
+from hotcold.runtime import choosing
 from hotcold.runtime.cuda import driver
+from hotcold.runtime.files import write_json
+from hotcold.solver.hardware import Disk
 
 
 @pytest.fixture(scope="session")
@@ -97,12 +99,22 @@ def no_gpu_unless_asked():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_disk_tier(tmp_path_factory):
+    """Its files stay out of the user's cache, and it is told the disk's speed."""
+    folder = tmp_path_factory.mktemp("neurons")
+    write_json(folder / "hotcold-speed.json", {"version": 1, "disk": Disk(1e9, 1e-6)})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOTCOLD_DISK", str(folder))
+        yield
+
+
 @pytest.fixture
 def emulate(monkeypatch, tmp_path):
     """Installs emulated GPUs with so many free bytes each."""
     if not shutil.which("g++"):
         pytest.skip("the emulator needs g++")
-    monkeypatch.setattr(devices, "cache_root", lambda: tmp_path / "cache")
+    monkeypatch.setattr(choosing, "cache_root", lambda: tmp_path / "cache")
 
     def install(*free_bytes):
         machine = Machine(*free_bytes)

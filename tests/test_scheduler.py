@@ -205,6 +205,7 @@ def test_prompt_files_and_their_mistakes(hotcold, prepared, tmp_path):
 def test_slots_count_against_the_ram_budget_that_was_solved_for(bundle):
     needed = pipeline.solve(bundle, slots=3)["ram_bytes"]
     pipeline.solve(bundle, ram_budget=f"{needed}B")
-    assert Runner(bundle, slots=3).slots == 3
-    with pytest.raises(HotcoldError, match="past the RAM budget"):
-        Runner(bundle, slots=4)
+    assert "disk" not in Runner(bundle, slots=3).notice
+    assert "disk" in Runner(bundle, slots=4).notice
+    with pytest.raises(HotcoldError, match="fewer --slots"):
+        Runner(bundle, slots=40)

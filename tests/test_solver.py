@@ -1,24 +1,29 @@
+import dataclasses
 from itertools import product
 
 import numpy as np
 import pulp
 import pytest
 from hotcold.runtime import HotcoldError
+from hotcold.runtime.disk.files import merged
 from hotcold.runtime.planning import find_hardware, parse_budgets, parse_size
 from hotcold.solver.cost import (
     Choice,
     Cut,
     Problem,
     Segment,
+    Spill,
     Step,
+    disk_cost,
     step_cost,
     total_cost,
     vram_by_gpu,
     whole_on,
 )
-from hotcold.solver.hardware import GIB, MIB, PROFILES, Hardware
+from hotcold.solver.hardware import GIB, MIB, PROFILES, Disk, Hardware
 from hotcold.solver.ilp import DoesNotFit
-from hotcold.solver.strategies import BASELINES, solve
+from hotcold.solver.strategies import BASELINES, least_ram, solve
+from msgspec.structs import replace
 
 
 def random_problem(seed, layers, neurons, row_bytes):
@@ -67,6 +72,44 @@ def test_matches_brute_force(seed):
     solution = solve(problem, [vram], ram, gap=0)
     assert solution.optimal
     assert total_cost(problem, solution.choices).seconds == pytest.approx(min(times), rel=1e-7)
+
+
+def every_spill(step, choice):
+    """The solver caches one token's worth of neurons, or none if all the CPU's are on the disk."""
+    yield choice
+    if not step.segment or choice.gpu_gate_rows != choice.gpu_neurons:
+        return
+    most = step.segment.neurons - choice.gpu_neurons
+    for count, gates in product(range(1, most + 1), (True, False)):
+        needed = (step.segment.selected if gates else step.segment.kept)[-count:]
+        for cached in {round(needed @ (1 - needed)), *[0] * (count == most)}:
+            yield replace(choice, spill=Spill(count, gates, cached))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_three_tiers_match_brute_force(seed):
+    problem, whole, rng = random_problem(seed, layers=2, neurons=3, row_bytes=MIB)
+    problem = dataclasses.replace(problem, hardware=replace(problem.hardware, disk=Disk(1e9, 1e-3)))
+    vram = int(rng.uniform(0, 0.5) * whole.vram_bytes) * (seed % 2)
+    menus = [[c for one in every_choice(s) for c in every_spill(s, one)] for s in problem.steps]
+    menus = [[c for c in menu if vram or not c.uses_gpu] for menu in menus]
+    costs = [c for plan in product(*menus) if (c := total_cost(problem, plan)).vram_bytes <= vram]
+    least = min(cost.ram_bytes for cost in costs)
+    assert least_ram(problem, [vram]) == least
+    with pytest.raises(DoesNotFit):
+        solve(problem, [vram], least - 1)
+    for ram in (least, least + int(rng.uniform(1, 5) * MIB)):
+        found = total_cost(problem, solve(problem, [vram], ram, gap=0).choices)
+        assert found.ram_bytes <= ram
+        assert found.seconds == pytest.approx(min(c.seconds for c in costs if c.ram_bytes <= ram))
+
+
+@pytest.mark.parametrize("frequency", [0.02, 0.2, 0.7, 1.0])
+def test_the_disk_cost_is_that_of_the_merged_reads(frequency):
+    disk, wanted = Disk(1e9, 20e-6), np.random.default_rng(0).random(10**5) < frequency
+    reads = merged(7168 * np.flatnonzero(wanted), 7168, disk.gap_bytes, 512)
+    expected = disk_cost(np.full(10**5, frequency), 7168, disk).sum()
+    assert reads[:, 1].sum() + len(reads) * disk.gap_bytes == pytest.approx(expected, rel=0.05)
 
 
 @pytest.mark.parametrize("seed", range(8))

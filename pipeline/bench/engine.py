@@ -10,10 +10,12 @@ import numpy as np
 
 from ...data.traces import Sample
 from ...runtime.bundle import Bundle
+from ...runtime.choosing import Devices
 from ...runtime.cpu.target import KERNELS
-from ...runtime.devices import Devices, load
+from ...runtime.devices import Loaded, load
+from ...runtime.disk.backend import DiskBackend
 from ...runtime.engine import load_model
-from ...runtime.model import run_dense, run_sparse
+from ...runtime.model import Model, run_dense, run_sparse
 from ...runtime.sampling import Sampler
 from ..evaluation import scoring_context
 from ..scoring import scored_together
@@ -63,12 +65,16 @@ class Hotcold:
 
     def __init__(self, job: Job) -> None:
         self.bundle, self.workload, self.threads = Bundle(job.bundle), job.workload, job.threads
-        self.loaded = load(self.bundle, job.workload.context, job.threads, job.devices)
+        self.loaded = self.load(job)
         self.model, placement = self.loaded.model, self.loaded.placement
-        self.vram_bytes = placement.vram_budgets if placement else None
+        self.vram_bytes = placement.vram_budgets if placement and placement.uses_gpu else None
         self.state, self.sampler = self.model.new_state(), Sampler(SAMPLING)
         if job.workload.earlier:
             self.model.begin(self.state, job.workload.earlier)
+
+    def load(self, job: Job) -> Loaded:
+        dense = self.run_ffn is run_dense
+        return load(self.bundle, job.workload.context, job.threads, job.devices, dense=dense)
 
     def prefill(self) -> None:
         work = self.workload
@@ -96,7 +102,8 @@ class Hotcold:
 
 
 class HotcoldDense(Hotcold):
-    """On a GPU it is split by whole layers, as a dense engine would be."""
+    """On a GPU it is split by whole layers, as a dense engine would be. With too little RAM it
+    keeps what fits, and streams the rest."""
 
     run_ffn = staticmethod(run_dense)
 
@@ -109,3 +116,12 @@ class HotcoldDense(Hotcold):
             objective="layers",
         )
         super().__init__(replace(job, devices=devices))
+
+
+class HotcoldRandom(Hotcold):
+    """Its bundle is `shuffled_bundle`'s, whose placement must not be solved again."""
+
+    def load(self, job: Job) -> Loaded:
+        placement = self.bundle.placement
+        backend = DiskBackend(self.bundle, placement, job.threads)
+        return Loaded(Model(self.bundle.weights, backend), placement, "")

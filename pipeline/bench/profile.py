@@ -11,10 +11,13 @@ from ...runtime.backend import FeedForward
 from ...runtime.bundle import Bundle
 from ...runtime.cuda.hybrid import HybridBackend, Waits
 from ...runtime.devices import Loaded
+from ...runtime.disk.backend import DiskBackend
+from ...runtime.disk.store import Traffic
 from ...runtime.model import Model, RunFeedForward, State, run_sparse
-from ...runtime.placement import kv_bytes
+from ...runtime.placement import Placement, kv_bytes
 from ...runtime.plan_report import planned_activation_share
 from ...runtime.sampling import Sampler
+from ...solver.cost import total_cost
 from .workload import SAMPLING
 
 PARTS = ("attention", "predictor", "ffn", "head", "overhead")
@@ -57,7 +60,13 @@ def profile(
     start, model = state.length, loaded.model
     gpu = _gpu_facts(bundle, loaded, state, tokens, run_ffn)
     state.length = start
+    host = model.backend.cpu if isinstance(model.backend, HybridBackend) else model.backend
+    if isinstance(host, DiskBackend):
+        host.store.traffic = Traffic()
     seconds = _time_parts(model, state, tokens, run_ffn)
+    disk = None
+    if isinstance(host, DiskBackend) and loaded.placement:
+        disk = _disk_facts(bundle, loaded.placement, host, len(tokens), run_ffn)
     state.length = start
     shares, ffn_bytes = _count_neurons(bundle, model, state, tokens, run_ffn)
     architecture, weights = bundle.architecture, bundle.weights
@@ -73,9 +82,29 @@ def profile(
     }
     return shares | {
         "gpu": gpu,
+        "disk": disk,
         "bytes_per_token": sum(read.values()),
         "parts": {part: {"seconds": seconds[part], "bytes": read[part]} for part in PARTS},
         "bottleneck": max(PARTS, key=seconds.__getitem__),
+    }
+
+
+def _disk_facts(
+    bundle: Bundle, placement: Placement, host: DiskBackend, tokens: int, run_ffn: RunFeedForward
+) -> dict[str, Any]:
+    layout = bundle.layout if run_ffn is run_sparse else bundle.layout.as_dense()
+    cost, traffic = total_cost(layout.problem_of(placement), placement.choices), host.store.traffic
+    return {
+        "ram_budget": placement.ram_limit,
+        "bytes": cost.disk_bytes,
+        "direct": host.is_direct,
+        "speed": placement.hardware.disk,
+        "estimated_tokens_per_second": 1 / cost.seconds,
+        "neurons_per_token": traffic.neurons / tokens,
+        "cache_hit_share": traffic.hits / max(1, traffic.neurons),
+        "reads_per_token": traffic.reads / tokens,
+        "bytes_per_token": traffic.bytes / tokens,
+        "wait_seconds": traffic.wait_seconds / tokens,
     }
 
 

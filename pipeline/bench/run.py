@@ -17,13 +17,15 @@ import psutil
 from ...data.sources import checked_sources
 from ...runtime.architecture import Architecture
 from ...runtime.bundle import Bundle
+from ...runtime.choosing import Chooser, Devices
 from ...runtime.cpu.target import KERNELS, choose_threads
-from ...runtime.devices import Devices
+from ...runtime.disk.speed import disk_speed
 from ...runtime.errors import HotcoldError
 from ...runtime.files import cache_root
 from ...runtime.manifest import Weights
+from ...runtime.memory import PROCESS_BYTES, ram_at_hand
 from ...runtime.placement import kv_bytes, stored_bytes
-from ...runtime.planning import show_size
+from ...runtime.planning import parse_size, show_size
 from ...runtime.progress import notify, progress
 from ..estimates import SCORED_TOKENS
 from ..solving import check_weights
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
     from ..checkpoint import Checkpoint
 
 OWN_ENGINES = ("hotcold", "hotcold-dense")
+_RANDOM = "hotcold-random"  # joins them when some neurons are on the disk
 _OWN_FORMAT = "llama.cpp:"  # as in llama.cpp:Q4_K_M
 _SETTLE_SECONDS = 0.2  # for the last engine's threads to stop spinning
 
@@ -66,10 +69,13 @@ def bench(
     data = checked_sources(data)
     peers = list(dict.fromkeys([*peers, *["powerinfer"] * bool(powerinfer)]))
     _check_peers(peers, powerinfer, synthetic, weights, reference)
+    ram = None if devices.ram_budget is None else parse_size(devices.ram_budget, "RAM budget")
+    if ram is not None and peers:
+        raise HotcoldError("The peers cannot be held to a RAM budget. Leave out one or the other.")
     folder, threads = cache_root() / "bench", choose_threads(threads)
     if bundle:
         opened = Bundle(bundle)
-        _check_size(opened.architecture, opened.manifest.weights, lengths, peers)
+        _check_size(opened.architecture, opened.manifest.weights, lengths, peers, ram)
         workload = text_workload(opened, data[0] if data else None, lengths)
     else:
         from .synthetic import shape_architecture, synthetic_bundle  # imports torch
@@ -82,7 +88,7 @@ def bench(
             raise HotcoldError(
                 "PowerInfer's `main` runs no experts. Compare with --peer llama.cpp."
             )
-        _check_size(planned, format, lengths, peers)
+        _check_size(planned, format, lengths, peers, ram)
         opened = synthetic_bundle(folder, shape, format, layers)
         workload = random_workload(opened.architecture.vocabulary, lengths)
 
@@ -94,6 +100,8 @@ def bench(
 
         checkpoint = open_reference(reference, opened.manifest)
         exams = set_exams(folder, opened, checkpoint, data, scored)
+    if ram is None:  # not the budget that it was solved for, since the peers have none
+        devices = replace(devices, ram_budget=f"{psutil.virtual_memory().total}B")
     binary = powerinfer and powerinfer.resolve()
     jobs = {
         name: Job(
@@ -106,7 +114,11 @@ def bench(
         )
         for name in [*OWN_ENGINES, *peers]
     }
-    results, bandwidth = _take_turns(jobs, workload, exams, rounds, threads)
+    if ram is not None:
+        jobs |= _random_job(folder, opened, jobs["hotcold"])
+    # Engines that do not fit side by side finish one after another.
+    apart = ram is not None and len(jobs) * (ram + PROCESS_BYTES) > ram_at_hand()
+    results, bandwidth = _take_turns(jobs, workload, exams, rounds, threads, apart)
     model = opened.architecture
     caches = model.layers * (1 + model.has_encoder)
     return {
@@ -127,6 +139,23 @@ def bench(
     }
 
 
+def _random_job(folder: Path, bundle: Bundle, job: Job) -> dict[str, Job]:
+    """None if it all fits in RAM, or needs a GPU to fit at all."""
+    chooser = Chooser(bundle, job.workload.context, 1, job.devices)
+    if chooser.fits_in_ram:
+        return {}
+    if not chooser.budget.hardware.disk:
+        disk_speed(afresh=True)
+    try:
+        placement = chooser.without_gpu()
+    except HotcoldError:
+        return {}
+    from .shuffled import shuffled_bundle  # imports torch
+
+    assert placement
+    return {_RANDOM: replace(job, bundle=shuffled_bundle(folder, bundle, placement))}
+
+
 def _check_peers(
     peers: list[str],
     powerinfer: Path | None,
@@ -140,7 +169,7 @@ def _check_peers(
         raise HotcoldError(
             "llama.cpp makes its own formats from the float model. Give --reference."
         )
-    known = [name for name in ENGINES if name not in OWN_ENGINES]
+    known = [name for name in ENGINES if name not in (*OWN_ENGINES, _RANDOM)]
     if unknown := [name for name in peers if name not in known]:
         raise HotcoldError(f"{unknown[0]!r} is not a peer. Choose from {', '.join(known)}.")
     needs = {"llama.cpp": ["gguf", "llama_cpp"], "powerinfer": ["gguf"]}
@@ -167,7 +196,9 @@ def _check_peers(
             )
 
 
-def _check_size(model: Architecture, weights: Weights, lengths: Lengths, peers: list[str]) -> None:
+def _check_size(
+    model: Architecture, weights: Weights, lengths: Lengths, peers: list[str], ram: int | None
+) -> None:
     """An engine whose weights are paged out would be measuring the disk."""
     if lengths.total > model.max_context:
         raise HotcoldError(
@@ -182,10 +213,11 @@ def _check_size(model: Architecture, weights: Weights, lengths: Lengths, peers: 
         else:  # transformers holds float32 and bfloat16
             needed += 6 * model.parameters if peer == "transformers" else stored
     needed += BUFFER_BYTES + 2 * (1 + len(peers)) * model.layers * kv_bytes(model, lengths.total)
+    needed = needed if ram is None else min(needed, ram + BUFFER_BYTES)
     if needed > (available := psutil.virtual_memory().available):
         raise HotcoldError(
             f"These engines need {show_size(needed)} at once, and {show_size(available)} is free. "
-            "Use fewer peers, or --synthetic with fewer --layers."
+            "Use fewer peers, a --ram-budget, or --synthetic with fewer --layers."
         )
 
 
@@ -210,7 +242,12 @@ def _peer_file(
 
 
 def _take_turns(
-    jobs: dict[str, Job], workload: Workload, exams: list[Exam], rounds: int, threads: int
+    jobs: dict[str, Job],
+    workload: Workload,
+    exams: list[Exam],
+    rounds: int,
+    threads: int,
+    apart: bool,
 ) -> tuple[list[dict[str, Any]], float]:
     bandwidth, rates, results = Bandwidth(threads), list[float](), []
     vram: tuple[int, ...] | None = None
@@ -220,11 +257,14 @@ def _take_turns(
             with ExitStack() as stack:
                 timings: dict[Worker, list[dict[str, Timing]]] = {}
                 # On a GPU each engine needs the whole budget, so they cannot be loaded together.
-                while waiting and not (vram and timings):
+                while waiting and not ((vram or apart) and timings):
                     worker = Worker(waiting.pop(0))
                     stack.enter_context(worker.process)
                     taken = worker.start(replace(jobs[worker.name], vram_bytes=vram))
                     vram, timings[worker] = vram or taken, []
+                    if taken and _RANDOM in waiting:  # it has no GPU, so it would show nothing
+                        waiting.remove(_RANDOM)
+                        advance(rounds + 1)
                     worker.run()  # to warm up
                     advance(1)
                 for _ in range(rounds):

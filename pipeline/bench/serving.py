@@ -17,8 +17,8 @@ from statistics import median
 from typing import Any
 
 from ...runtime.bundle import Bundle
+from ...runtime.choosing import Devices
 from ...runtime.cpu.target import choose_threads
-from ...runtime.devices import Devices
 from ...runtime.engine import Engine
 from ...runtime.errors import HotcoldError
 from ...runtime.progress import track

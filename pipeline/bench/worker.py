@@ -22,6 +22,7 @@ from .quality import Exam
 ENGINES = {
     "hotcold": "engine.Hotcold",
     "hotcold-dense": "engine.HotcoldDense",
+    "hotcold-random": "engine.HotcoldRandom",
     "llama.cpp": "llama_cpp_peer.LlamaCpp",
     "transformers": "transformers_peer.Transformers",
     "powerinfer": "powerinfer_peer.PowerInfer",

@@ -31,7 +31,7 @@ class DiskBackend(CpuBackend):
             for step, spill in spills.items()
         }
         self.store = Store(disk, max(sizes[step] * spills[step].neurons for step in spills))
-        self._layers = {
+        self.layers = {
             step: ColdLayer(
                 paths[parts[step]], model.neurons, sizes[step], spill, self.store.buffer
             )
@@ -41,18 +41,18 @@ class DiskBackend(CpuBackend):
 
     @property
     def is_direct(self) -> bool:
-        return all(layer.file.direct for layer in self._layers.values())
+        return all(layer.file.direct for layer in self.layers.values())
 
     def site(self, step: int) -> Any:
-        return _Site(self, step) if step in self._layers else self
+        return _Site(self, step) if step in self.layers else self
 
     def read_ahead(self, after: int, sparse: bool) -> None:
         """Start on the next layer, if it will need all its neurons whatever the token is."""
-        later = [step for step in self._layers if step > after]
+        later = [step for step in self.layers if step > after]
         if not later and not self.stepping:
             return
-        step = min(later or self._layers)
-        layer, ffn = self._layers[step], self._ffns[step]
+        step = min(later or self.layers)
+        layer, ffn = self.layers[step], self._ffns[step]
         if not ffn.router and not (sparse and _chooses_late(ffn, layer)):
             self.store.start(layer, np.ones(len(layer.rows), bool), cached=False)
 
@@ -76,7 +76,7 @@ class _Site:
         return getattr(self.backend, name)
 
     def feed_forward(self, weights: FeedForwardWeights, cut: Cut | None = None) -> _FeedForward:
-        layer = self.backend._layers[self.step]
+        layer = self.backend.layers[self.step]
         return _FeedForward(self.backend, self.step, layer, weights, cut.neurons if cut else 0)
 
 
@@ -143,7 +143,9 @@ class _FeedForward:
         return np.ones((self.backend.tokens, len(self.layer.rows)), bool)
 
     def _start(self, wanted: np.ndarray) -> None:
-        self.backend.store.start(self.layer, wanted.any(0), cached=self.backend.stepping)
+        self.backend.store.start(
+            self.layer, np.asarray(wanted.any(0)), cached=self.backend.stepping
+        )
 
     def _run(self, wanted: np.ndarray, sparse: bool) -> None:
         backend = self.backend

@@ -60,7 +60,7 @@ class Reader:
         except OSError as error:
             raise HotcoldError(
                 f"Cannot read {file.path} ({error.strerror}). Check the disk, or set "
-                "HOTCOLD_CACHE to a folder on another."
+                "HOTCOLD_DISK to a folder on another."
             ) from None
 
 

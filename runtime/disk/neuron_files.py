@@ -1,5 +1,6 @@
 """Copies of a bundle's FFNs with each neuron's rows side by side, so that it costs one read."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -21,7 +22,7 @@ _NEURONS_AT_ONCE = 1024
 
 
 def folder() -> Path:
-    return cache_root() / "neurons"
+    return Path(os.environ.get("HOTCOLD_DISK") or cache_root() / "neurons").expanduser()
 
 
 def stored_matrices(gated: bool, with_gate: bool) -> list[str]:
@@ -45,7 +46,7 @@ def provide(bundle: Bundle, wanted: dict[str, bool]) -> dict[str, Path]:
     try:
         if missing():
             folder().mkdir(parents=True, exist_ok=True)
-            with FileLock(folder() / ".lock"):
+            with FileLock(folder() / ".hotcold-lock"):
                 _check_room(sum(sizes[part] for part in missing()))
                 for part in track(missing(), "Copying neurons for the disk tier"):
                     bundle.verify([part_file(part)])  # or damage would outlive a fresh copy
@@ -57,7 +58,7 @@ def provide(bundle: Bundle, wanted: dict[str, bool]) -> dict[str, Path]:
 
 def cannot_write(reason: str | None) -> HotcoldError:
     return HotcoldError(
-        f"The disk tier cannot write to {folder()} ({reason}). Set HOTCOLD_CACHE to a folder on "
+        f"The disk tier cannot write to {folder()} ({reason}). Set HOTCOLD_DISK to a folder on "
         "a fast disk with room, or raise --ram-budget."
     )
 

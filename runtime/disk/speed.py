@@ -28,7 +28,7 @@ class _Measured(Record, frozen=True, kw_only=True):
 
 def disk_speed(afresh: bool = False) -> Disk:
     """Measured once, and then kept."""
-    path = neuron_files.folder() / "speed.json"
+    path = neuron_files.folder() / "hotcold-speed.json"
     if not afresh:
         with suppress(HotcoldError, OSError):
             return read_json(path, _Measured, 1, "").disk

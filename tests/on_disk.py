@@ -1,0 +1,23 @@
+"""Bundles loaded with placements chosen by hand."""
+
+from hotcold.runtime.cuda.hybrid import HybridBackend
+from hotcold.runtime.disk.backend import DiskBackend
+from hotcold.runtime.model import Model
+from hotcold.solver.cost import Choice, Cut
+from hotcold.solver.hardware import Disk
+from msgspec.structs import replace
+from test_hybrid import CONTEXT
+
+
+def with_choices(bundle, layers):
+    choices = [Choice(False)] * bundle.architecture.has_encoder + [*layers, Choice(False)]
+    hardware = replace(bundle.placement.hardware, disk=Disk(1e9, 1e-6))
+    placement = replace(bundle.placement, context=CONTEXT, choices=choices, hardware=hardware)
+    backend = DiskBackend(bundle, placement, threads=2)
+    if any(choice.uses_gpu for choice in choices):
+        backend = HybridBackend(backend, choices, {0: 2**23}, hardware)
+    return Model(bundle.weights, backend)
+
+
+def spilled(bundle, spills):
+    return with_choices(bundle, [Choice(False, Cut(0, 0), spill=spill) for spill in spills])

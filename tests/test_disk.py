@@ -1,0 +1,236 @@
+"""The disk tier gives what RAM gives, reads no more than it needs, and fails clearly."""
+
+import errno
+import os
+import re
+
+import numpy as np
+import pytest
+from hotcold import pipeline
+from hotcold.runtime import Devices, Engine, HotcoldError, devices
+from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.cpu.backend import CpuBackend
+from hotcold.runtime.cuda.hybrid import HybridBackend
+from hotcold.runtime.disk import linux_aio, neuron_files
+from hotcold.runtime.disk.cache import NeuronCache
+from hotcold.runtime.disk.files import merged
+from hotcold.runtime.engine import load_model
+from hotcold.runtime.model import Model, run_sparse
+from hotcold.runtime.planning import parse_size
+from hotcold.runtime.runner import Runner
+from hotcold.solver.cost import Choice, Cut, Spill, all_in_ram, total_cost
+from msgspec.structs import replace
+from on_disk import spilled, with_choices
+from test_hybrid import assert_same_logits, logits_of
+
+
+@pytest.mark.parametrize("name", ["llama-relu", "llama-silu", "opt", "t5"])
+@pytest.mark.parametrize(
+    "spills",
+    [
+        (Spill(310, True, 30), Spill(330, False, 9)),
+        (Spill(330, True), Spill(1, False, 1)),
+        (None, Spill(97, True, 97)),
+    ],
+)
+def test_logits_equal_those_from_ram(prepared, name, spills):
+    bundle = Bundle(prepared(name).bundle)
+    assert_same_logits(bundle, spilled(bundle, spills))
+
+
+@pytest.mark.parametrize("dense_on_gpu", [False, True])
+def test_three_tiers_in_one_layer(prepared, gpus, dense_on_gpu):
+    gpus()
+    bundle = Bundle(prepared("llama-relu").bundle)
+    choices = [Choice(dense_on_gpu, Cut(41, 41), 0, Spill(280, g, 20)) for g in (True, False)]
+    model = with_choices(bundle, choices)
+    in_ram = [replace(choice, spill=None) for choice in model.backend.choices]
+    hybrid = HybridBackend(
+        CpuBackend(bundle.architecture, 256, 1), in_ram, {0: 2**23}, model.backend.hardware
+    )
+    wanted = logits_of(Model(bundle.weights, hybrid), 60)
+    np.testing.assert_allclose(logits_of(model, 60), wanted, atol=0.002)
+
+
+def test_neither_the_cache_nor_the_batch_changes_a_bit(prepared):
+    bundle, tokens = Bundle(prepared("llama-relu").bundle), [[5, 9, 5], [70, 8, 9], [5, 9, 200]]
+    alone = spilled(bundle, (Spill(320, True), Spill(320, False)))
+    together = spilled(bundle, (Spill(320, True, 60), Spill(320, False, 40)))
+    states, batch = ([model.new_state() for _ in tokens] for model in (alone, together))
+    for step in zip(*tokens, strict=True):
+        wanted = [alone.step(state, token) for state, token in zip(states, step, strict=True)]
+        np.testing.assert_array_equal(together.step_batch(batch, step), wanted)
+    assert together.backend.store.traffic.hits > 0 == alone.backend.store.traffic.hits
+
+
+@pytest.mark.parametrize("gates", [True, False])
+def test_only_needed_neurons_are_fetched_and_a_prompt_reads_each_once(prepared, gates):
+    bundle, needed = Bundle(prepared("llama-relu").bundle), []
+    model = spilled(bundle, (Spill(320, gates), Spill(320, gates)))
+    state, traffic = model.new_state(), model.backend.store.traffic
+    model.begin(state, list(range(3, 203)))
+    assert (traffic.neurons, traffic.reads) == (2 * 2 * 320, 2 * 2)  # two chunks of two layers
+
+    def watch(index, ffn):
+        run_sparse(index, ffn)
+        needed.append(int((ffn.activity().selected if gates else ffn.activity().kept)[10:].sum()))
+
+    traffic.neurons = 0
+    model.step(state, 7, watch)
+    assert 0 < traffic.neurons == sum(needed) < 640
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_merged_reads_cover_what_is_wanted_and_skip_long_gaps(seed):
+    random = np.random.default_rng(seed)
+    size, gap = int(random.integers(100, 9000)), int(random.integers(0, 20_000))
+    starts = size * np.flatnonzero(random.random(600) < random.random())
+    reads, covered, wanted = merged(starts, size, gap, 512), *np.zeros((2, 601 * size + 512), bool)
+    for offset, length in reads:
+        covered[offset : offset + length] = True
+    for start in starts:
+        wanted[start : start + size] = True
+    assert covered[wanted].all() and not (reads % 512).any()
+    apart = np.diff(starts) - size
+    assert covered.sum() <= wanted.sum() + apart[apart <= gap + 1024].sum() + 1024 * len(reads)
+    assert len(reads) <= 1 + (apart > gap).sum() + starts[-1] // 2**20
+
+
+def test_the_cache_keeps_what_was_used_last():
+    truth = np.random.default_rng(0).integers(0, 255, (10, 7), np.uint8)
+    cache = NeuronCache(np.zeros_like(truth), slots=3)
+    for used in ([0, 1], [2], [0], [3], [0, 4], [5, 6, 7, 8]):
+        used = np.array(used)
+        cache.rows[:], held = 0, cache.holds(used)
+        cache.restore(used[held])
+        cache.rows[used[~held]] = truth[used[~held]]
+        np.testing.assert_array_equal(cache.rows[used], truth[used])
+        cache.admit(used[~held])
+        if used[-1] == 4:
+            assert np.flatnonzero(cache.holds(np.arange(10))).tolist() == [0, 3, 4]
+    assert np.flatnonzero(cache.holds(np.arange(10))).tolist() == [5, 6, 7]
+
+
+@pytest.mark.parametrize("missing", ["aio", "direct", "preadv"])
+def test_systems_with_less(prepared, monkeypatch, missing):
+    real_open = os.open
+
+    def open_plainly(path, flags, *arguments, **options):
+        if flags & getattr(os, "O_DIRECT", 0):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real_open(path, flags, *arguments, **options)
+
+    monkeypatch.setattr(linux_aio, "open_queue", lambda: None)
+    if missing == "direct":
+        monkeypatch.setattr(os, "open", open_plainly)
+    if missing == "preadv":
+        monkeypatch.delattr(os, "O_DIRECT", raising=False)
+        monkeypatch.delattr(os, "preadv", raising=False)
+    bundle = Bundle(prepared("llama-relu").bundle)
+    assert_same_logits(bundle, spilled(bundle, (Spill(310, True, 30), Spill(330, False))))
+
+
+@pytest.fixture
+def tight(bundle):
+    """Options under which about half of the FFNs are on the disk."""
+    opened = Bundle(bundle)
+    ffns = sum(layer.ffn.dense_bytes for layer in opened.weights.decoder)
+    size = all_in_ram(opened.layout.problem_of(opened.placement)).ram_bytes - ffns // 4
+    return Devices(ram_budget=f"{size}B")
+
+
+@pytest.mark.parametrize("keep", [0, 5000, 0.9])
+def test_a_file_cut_short_is_an_error_and_is_rebuilt(bundle, tight, keep):
+    engine = Engine(bundle, devices=tight)
+    wanted = engine.generate("a b c", max_tokens=5).token_ids
+    assert wanted == Engine(bundle).generate("a b c", max_tokens=5).token_ids
+    for path in neuron_files.folder().glob("*.v1"):
+        os.truncate(path, int(keep * path.stat().st_size) if keep < 1 else keep)
+    with pytest.raises(HotcoldError, match="cut short"):
+        engine.generate("d e f", max_tokens=5)
+    assert Engine(bundle, devices=tight).generate("a b c", max_tokens=5).token_ids == wanted
+
+
+def test_a_read_error_is_reported_and_leaves_nothing_wrong_behind(bundle, tight, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    engine, wanted = Engine(bundle, devices=tight), Engine(bundle).generate("a b", max_tokens=9)
+
+    def break_the_disk(_):
+        patch.setattr(linux_aio.Queue, "read", lambda _, __, reads, ___: np.full(len(reads), -5))
+        patch.setattr(os, "preadv", fail)
+
+    with monkeypatch.context() as patch, pytest.raises(HotcoldError, match="Input/output error"):
+        engine.generate("a b", max_tokens=9, on_text=break_the_disk)
+    assert engine.generate("a b", max_tokens=9).token_ids == wanted.token_ids
+
+
+def test_a_damaged_layer_is_not_copied(bundle, tight):
+    for path in neuron_files.folder().glob("*.v1"):
+        path.unlink()
+    for path in bundle.glob("decoder.*"):
+        content = bytearray(path.read_bytes())
+        content[len(content) // 2] ^= 1
+        path.write_bytes(content)
+    with pytest.raises(HotcoldError, match="hash differs"):
+        Engine(bundle, devices=tight)
+
+
+def test_too_small_a_budget_names_the_smallest_that_works(hotcold, bundle):
+    command = ("generate", bundle, "-p", "a", "-n", 3, "--json", "--ram-budget")
+    refused = hotcold(*command, "1KiB")
+    refused.assert_refused("smallest --ram-budget")
+    least = parse_size(re.search(r"works is (\w+)", refused.err)[1], "size")
+    assert (
+        hotcold(*command, f"{least}B").json["token_ids"] == hotcold(*command, 1).json["token_ids"]
+    )
+    hotcold(*command, f"{least - 1024}B").assert_refused("smallest --ram-budget")
+
+
+def test_a_solved_budget_holds_until_another_is_given(hotcold, bundle, tight):
+    plan = hotcold("solve", bundle, "--ram-budget", tight.ram_budget, "--json").json
+    assert plan["disk_bytes"] > 0 and plan["ram_bytes"] <= plan["ram_budget"]
+    assert "On disk" in hotcold("inspect", bundle).out
+    runner = Runner(bundle, slots=None)
+    assert runner.slots == 1 and "read from the disk" in runner.notice
+    opened = Bundle(bundle)
+    placement = devices.load(opened, 256, 1, Devices(), slots=1).placement
+    cost = total_cost(opened.layout.problem_of(placement), placement.choices)
+    assert cost.ram_bytes <= plan["ram_budget"]
+    assert devices.load(opened, 128, 1, Devices(ram_budget=1)).placement is None
+
+
+def test_the_default_budget_is_the_ram_at_hand(bundle, tight, monkeypatch):
+    for module in ("choosing", "planning"):
+        size = parse_size(tight.ram_budget, "size")
+        monkeypatch.setattr(f"hotcold.runtime.{module}.ram_at_hand", lambda size=size: size)
+    assert pipeline.solve(bundle)["disk_bytes"] > 0
+    assert "read from the disk" in Engine(bundle).notice
+    monkeypatch.undo()
+    assert "disk" not in Engine(bundle).notice
+
+
+def test_what_is_held_in_ram_is_what_was_planned(bundle, tight):
+    opened = Bundle(bundle)
+    loaded = devices.load(opened, 256, 1, tight)
+    backend, problem = loaded.model.backend, opened.layout.problem_of(loaded.placement)
+    layers = backend.layers.values()
+    held = backend.store.buffer.nbytes + sum(layer.cache.kept.nbytes for layer in layers)
+    saved = sum(layer.rows.nbytes for layer in layers) - held
+    planned = (
+        all_in_ram(problem).ram_bytes - total_cost(problem, loaded.placement.choices).ram_bytes
+    )
+    assert 0 <= planned - saved <= 3 * 4096
+
+
+def test_bench_compares_with_a_dense_plan_and_random_residents(hotcold, bundle, tight, monkeypatch):
+    monkeypatch.setattr("hotcold.pipeline.bench.run.cache_root", lambda: bundle.parent)
+    options = ("--ram-budget", tight.ram_budget, "--rounds", 1, "-n", 16, "--prompt-tokens", 240)
+    ours, dense, random = hotcold("bench", bundle, *options, "--json").json["results"]
+    assert (dense["engine"], random["engine"]) == ("hotcold-dense", "hotcold-random")
+    assert ours["selected_share"] == pytest.approx(random["selected_share"], rel=0.02)
+    assert 0 < ours["disk"]["neurons_per_token"] <= random["disk"]["neurons_per_token"]
+    assert ours["disk"]["bytes"] == random["disk"]["bytes"] >= dense["disk"]["bytes"]
+    shuffled = load_model(Bundle(bundle.parent / "bench" / "shuffled"), 256)
+    assert_same_logits(Bundle(bundle), shuffled)
