@@ -17,7 +17,7 @@ Data = Annotated[
     Option(help="A file, folder or hub dataset; repeat to mix several. Default: built-in text."),
 ]
 Tokens = Annotated[
-    int | None, Option(help="Calibration tokens. Default: 12,288, and more for a ReLU model.")
+    int | None, Option(help="Calibration tokens. Default: 4,096 to 64,000; `plan` says.")
 ]
 Activation = Annotated[
     str | None,

@@ -32,9 +32,11 @@ def selection_frequencies(neurons: int, mean: float) -> np.ndarray:
     return np.minimum(law, 0.98).astype(np.float32)
 
 
-def default_tokens(model: Architecture, roomy: bool = False) -> int:
-    """Only predictors gain from more. `roomy` is with a GPU, and text of the user's own."""
-    return 12_288 if not model.exact_zeros else 64_000 if roomy else 16_000
+def default_tokens(model: Architecture, on_gpu: bool = False, own_text: bool = False) -> int:
+    """Predictors need many. Without them few will do, which counts where passes are slow."""
+    if model.exact_zeros:
+        return 64_000 if on_gpu and own_text else 16_000
+    return 4096 if model.parameters >= 1e9 and not (on_gpu or model.experts) else 12_288
 
 
 def default_max_kl(model: Architecture) -> float:

@@ -77,8 +77,8 @@ def prepare(
     architecture = describe(read_config(str(model)), activation).architecture
     choose_context(architecture, context)
     chosen = chosen or choose_weights(architecture, budget, dense)
-    roomy = choose_device(device).type != "cpu" and bool(sources)
-    tokens = check_tokens(tokens) or default_tokens(architecture, roomy)
+    on_gpu = choose_device(device).type != "cpu"
+    tokens = check_tokens(tokens) or default_tokens(architecture, on_gpu, bool(sources))
     needs = download_needs(str(model), activation)
     needs[unfinished(output)] = bundle_bytes(architecture, chosen, dense)  # beside any old one
     check_disk(needs if dense else needs | {work: work_bytes(architecture, tokens, chosen)})

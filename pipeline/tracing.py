@@ -46,8 +46,8 @@ def trace(
     folder, processes = Path(work).expanduser(), Processes(choose_device(device))
     check_ours(folder, KIND, WORK)
     checkpoint = Checkpoint(str(model), activation)
-    roomy = processes.device.type != "cpu" and bool(sources)
-    tokens = tokens or default_tokens(checkpoint.architecture, roomy)
+    on_gpu = processes.device.type != "cpu"
+    tokens = tokens or default_tokens(checkpoint.architecture, on_gpu, bool(sources))
     float_model = FloatModel(checkpoint, processes.device)
     if not processes.is_main:
         return _help(float_model, folder, processes)
