@@ -10,7 +10,7 @@ from hotcold import pipeline
 from hotcold.pipeline.bench import machine as measuring
 from hotcold.pipeline.bench.engine import Hotcold, HotcoldDense, Job
 from hotcold.pipeline.bench.workload import Lengths, random_workload
-from hotcold.runtime import Devices, Engine, HotcoldError, devices
+from hotcold.runtime import Devices, Engine, HotcoldError, choosing, devices
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.cpu.backend import CpuBackend
 from hotcold.runtime.cuda import driver
@@ -195,7 +195,10 @@ def test_eval_on_a_gpu_agrees_with_the_cpu(gpus, prepared, texts, hardware):
         pipeline.evaluate(folder, texts[1], tokens=12, devices=where)
         for where in (split, Devices(device="cpu"))
     )
-    assert vars(on_gpu) == pytest.approx(vars(on_cpu), rel=0.02, abs=1e-4)
+    for measure, wanted in vars(on_cpu).items():
+        assert getattr(on_gpu, measure) == (
+            None if wanted is None else pytest.approx(wanted, rel=0.02, abs=1e-4)
+        )
 
 
 def test_bench_reports_the_gpus_share_and_the_waits(gpus, bundle, hardware):
@@ -216,8 +219,8 @@ def test_bench_reports_the_gpus_share_and_the_waits(gpus, bundle, hardware):
 @pytest.fixture
 def solves(monkeypatch):
     """The VRAM budgets of each solve at run time."""
-    calls, real = [], devices.place
-    monkeypatch.setattr(devices, "place", lambda *a: calls.append(a[2].vram) or real(*a))
+    calls, real = [], choosing.place
+    monkeypatch.setattr(choosing, "place", lambda *a: calls.append(a[2].vram) or real(*a))
     return calls
 
 

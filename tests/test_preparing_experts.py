@@ -23,6 +23,8 @@ from hotcold.predictors.routing import Routing
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model
 from hotcold.runtime.formats import decode
+from hotcold.solver.cost import Spill
+from on_disk import spilled
 from safetensors.numpy import load_file
 from test_hybrid import assert_same_logits, budget, hardware, load  # noqa: F401 - a fixture
 from test_variants import CONTEXT, assert_float_logits_match, assert_logits_match
@@ -133,6 +135,35 @@ def test_a_gpu_takes_the_hottest_runs(gpus, made, hardware):  # noqa: F811
     gpus()
     bundle = Bundle(made("turbosparse-mixtral").bundle)
     assert_same_logits(bundle, load(bundle, hardware, budget(bundle, hardware, 0.5)).model)
+
+
+@pytest.mark.parametrize(
+    "name", ["mixtral", "qwen3-moe", "turbosparse-mixtral", "smallthinker-21b"]
+)
+def test_logits_from_the_disk_match_the_reference(saved, tmp_path, name):
+    bundle = Bundle(pipeline.prepare(saved(name), tmp_path / "b", dense=True, weights="f16").bundle)
+    model = bundle.architecture
+    spills = [Spill(model.neurons - 17 * layer, True, 30) for layer in range(model.layers)]
+    assert_logits_match(spilled(bundle, spills), variants.make_model(name), 30)
+
+
+@pytest.mark.parametrize("name", ["turbosparse-mixtral", "smallthinker-21b"])
+def test_neurons_are_skipped_on_the_disk_as_in_ram(made, name):
+    bundle = Bundle(made(name).bundle)
+    model = bundle.architecture
+    spills = [Spill(model.neurons - 41, layer % 2 == 0, 30) for layer in range(model.layers)]
+    assert_same_logits(bundle, spilled(bundle, spills))
+
+
+def test_an_early_router_starts_reading_its_experts_before_attention(made):
+    bundle = Bundle(made("smallthinker-21b").bundle)
+    shape = bundle.architecture
+    model = spilled(bundle, [Spill(shape.neurons, True)] + [None] * (shape.layers - 1))
+    traffic, attention, seen = model.backend.store.traffic, model.decoder[0].attention, []
+    extend = attention.extend
+    attention.extend = lambda cache: seen.append(traffic.neurons) or extend(cache)
+    model.step(model.new_state(), 5)
+    assert seen == [shape.routed_neurons] == [traffic.neurons]
 
 
 @torch.no_grad()

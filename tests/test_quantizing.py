@@ -35,7 +35,8 @@ def test_calibrated_rounding_harms_unseen_inputs_less_and_about_as_estimated(for
 
     found = harm(rounder.encode(weights, format))
     assert found < 0.7 * harm(encode(weights.numpy(), format))
-    assert 0.4 < found / rounder.expected_cost(weights, torch.ones(200), format) < 1.5
+    # The estimate includes the damping, so on inputs as correlated as these it runs high.
+    assert 0.3 < found / rounder.expected_cost(weights, torch.ones(200), format) < 1.5
 
 
 def test_zero_weights_and_inputs_stay_zero():

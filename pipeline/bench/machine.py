@@ -58,8 +58,11 @@ def measure_machine(threads: int | None) -> Hardware:
         * 48
         / _seconds(_runner(cpu, ffns[:1], width, 48)),
         layer_seconds=_empty_layer_seconds(small),
-        disk=disk_speed(afresh=True),
     )
+    try:
+        profile = replace(profile, disk=disk_speed(afresh=True))
+    except HotcoldError as reason:
+        notify(f"The disk was not measured. {reason}")
     try:
         in_use = _vram_in_use()
         card = driver.find_cards([0])[0]
