@@ -38,7 +38,8 @@ def test_the_weightings(weighting, wanted):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
-    ("hidden", "width", "count", "routed"), [(7, 1, 3, 3), (96, 37, 19, 4), (290, 202, 5, 2)]
+    ("hidden", "width", "count", "routed"),
+    [(7, 1, 3, 3), (96, 37, 19, 4), (290, 202, 5, 2), (33, 701, 2, 1)],
 )
 @pytest.mark.parametrize(("tokens", "sparse", "predicted"), PASSES)
 def test_any_shape(format, hidden, width, count, routed, tokens, sparse, predicted):

@@ -30,8 +30,9 @@ def _buffer_shapes(model: Architecture, context: int, threads: int) -> dict[str,
         return groups(width) * INPUT_BYTES_PER_GROUP // 4
 
     parts = feed_forward.count_parts(model.routed_neurons, model.hidden)
-    routed = model.experts.routed if model.experts else 1
-    per_part = routed * (model.expert_width // parts + feed_forward.STRIPE)
+    per_part = model.neurons // parts + feed_forward.STRIPE
+    if model.experts:
+        per_part = model.experts.routed * (model.expert_width // parts + experts.STRIPE)
     input_size = as_input(max(model.hidden, model.heads * model.head_size))
     slots, tiles = BATCH * parts, threads * attention.QUERY_TILE
     scratch = max(COMBINE_ROWS * GROUP, CHUNK * linear.PROMPT_ROWS, BATCH * (per_part + 32))

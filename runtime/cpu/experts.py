@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .elementwise import clear, dot, scale, sigmoid, softmax
+from .elementwise import clear, copy, dot, scale, sigmoid, softmax
 from .linear import at, divide_up, normalize_chunk
 from .native import floats, helper, integers, native
 from .pool import run_tasks
@@ -10,6 +10,7 @@ from .records import FEED_FORWARD, WORKSPACE, Record
 
 WEIGHTINGS = ("softmax", "normalized-softmax", "normalized-sigmoid")
 _SOFTMAX, _NORMALIZED_SOFTMAX, _NORMALIZED_SIGMOID = range(len(WEIGHTINGS))
+STRIPE = 128  # longer than a plain FFN's, since stripes lie far apart and each is a jump
 _EXPERTS_PER_TASK = 8
 
 
@@ -68,10 +69,8 @@ def run_router(work: Record, block: Record) -> None:
 
 
 @helper
-def deal_routed(
-    work: Record, members: Record, token: int, part: int, stripe: int, target: int
-) -> int:
-    """List at `target` a part's stripes of the experts that a token is routed to, and count them.
+def deal_routed(work: Record, members: Record, token: int, part: int, target: int) -> int:
+    """List at `target` a part's stripes of each expert that a token is routed to, and count them.
 
     A neuron's part does not depend on the routing, so a batch shares the rows that it can.
     """
@@ -79,13 +78,11 @@ def deal_routed(
     for expert, weight in enumerate(routing_of(work, token)):
         if weight > 0:
             neurons, total = members_of(members, expert)
-            # Each expert starts at another part, or the same ones would get all the remainders.
-            for first in range((part + expert) % work.parts * stripe, total, work.parts * stripe):
-                own = integers(neurons + 4 * first, min(stripe, total - first))
-                listed = integers(target + 4 * count, len(own))
-                for i in range(len(own)):
-                    listed[i] = own[i]
-                count += len(own)
+            turn = (part + expert) % work.parts  # or one part would get all the hottest stripes
+            for first in range(turn * STRIPE, total, work.parts * STRIPE):
+                size = min(STRIPE, total - first)
+                copy(integers(neurons + 4 * first, size), integers(target + 4 * count, size))
+                count += size
     return count
 
 

@@ -50,7 +50,7 @@ def score_part(part: int, thread: int, work: Record, block: Record) -> None:
     for token in range(work.tokens):
         slot = _slot(work, token, part)
         neurons, values = at(work.selected, slot), at(work.factors, slot)
-        count = deal_routed(work, block.scored_members, token, part, STRIPE, neurons)
+        count = deal_routed(work, block.scored_members, token, part, neurons)
         features = at(work.features, token)
         _multiply_neurons(work, block.scores, neurons, count, features, np.int64(1), values, count)
         scores, found = floats(at(work.scores, token), block.scores.rows), floats(values, count)
@@ -105,7 +105,7 @@ def _select(work: Record, slot: int, part: int, neurons: int, mask: int) -> int:
 @helper
 def _select_routed(work: Record, block: Record, token: int, part: int, mask: int) -> int:
     listed = at(work.selected, _slot(work, token, part))
-    count = deal_routed(work, block.members, token, part, STRIPE, listed)
+    count = deal_routed(work, block.members, token, part, listed)
     if not mask:
         return count
     selected, scores, remaining = integers(listed, count), floats(mask, block.gate.rows), 0
