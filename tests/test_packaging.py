@@ -57,7 +57,8 @@ def test_a_wheel_prepares_and_generates_outside_the_checkout(checkpoint, tmp_pat
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", source)
     shutil.unpack_archive(next(source.glob("dist/*.whl")), tmp_path / "site", "zip")
     shutil.rmtree(source)
-    assert len(list(tmp_path.glob("site/hotcold/runtime/cuda/kernels/*.cu"))) == 4
+    for kernel in ROOT.glob("runtime/cuda/kernels/*.cu"):
+        assert (tmp_path / "site/hotcold" / kernel.relative_to(ROOT)).is_file()
     assert (tmp_path / "site/hotcold/runtime/server/page/index.html").is_file()
 
     # -S leaves out the editable install, so only the wheel can supply hotcold.
