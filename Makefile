@@ -43,7 +43,7 @@ help: ## List these targets
 
 setup: $(READY) ## Create .venv with the tested versions
 
-$(READY): pyproject.toml constraints.txt
+$(READY): pyproject.toml constraints.txt $(wildcard requirements/*.txt)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	sed '$(PINS_$(EXTRA))' constraints.txt > .venv/constraints.txt
 	$(INSTALL) '.[dev,$(EXTRA)]'
