@@ -27,7 +27,7 @@ SYNTHETIC := --synthetic 7b $(if $(WEIGHTS),--weights "$$WEIGHTS")
 BENCHED := $(if $(filter-out file,$(origin MODEL) $(origin BUNDLE)),"$$BUNDLE" $(WITH_DATA),$(SYNTHETIC))
 
 .PHONY: help setup demo plan prepare trace train solve bundle run eval inspect bench hardware test test-gpu lint
-.PHONY: finetune chat serve test-page test-load
+.PHONY: report finetune chat serve test-page test-load
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-9s %s\n", $$1, $$2}' Makefile
@@ -90,6 +90,9 @@ eval: $(READY) ## Score sparse against dense on DATA
 inspect: $(READY) ## Describe the bundle
 	$(HOTCOLD) inspect "$$BUNDLE" $(ARGS)
 
+report: $(READY) ## Draw the bundle's sparsity, placement and VRAM needs, as BUNDLE.html
+	$(HOTCOLD) report "$$BUNDLE" $(if $(VRAM),--vram-budget "$$VRAM") $(ARGS)
+
 bench: $(READY) ## Measure speed: of BUNDLE if MODEL or BUNDLE is given, else of a synthetic 7B
 	$(if $(filter llama.cpp,$(PEER)),$(INSTALL) '.[bench]')
 	$(HOTCOLD) bench $(BENCHED) $(addprefix --peer ,$(PEER)) $(ARGS)
@@ -108,7 +111,7 @@ test-load: $(READY) ## Send 1,000 mixed requests from 16 clients to a server of 
 	$(BIN)/python tests/under_load.py "$$BUNDLE" $(ARGS)
 
 test: $(READY) ## Run the tests
-	$(BIN)/python -m pytest -q $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 # mypy cannot follow the mapping of folders to `hotcold.*`, so it gets a tree of links.
 lint: $(READY) ## Run ruff and mypy

@@ -172,5 +172,5 @@ def test_weights_that_no_rescaling_saves_are_refused(tmp_path):
     reference = tiny.make_model("llama-relu")
     reference.model.embed_tokens.weight *= 2.0**40
     reference.save_pretrained(tmp_path)
-    with pytest.raises(HotcoldError, match="too large"):
+    with pytest.raises(HotcoldError, match="cannot hold"):
         dense_model(Checkpoint(str(tmp_path)), "f16", tmp_path / "dense", CONTEXT)
