@@ -9,28 +9,44 @@ from typing import Annotated, NoReturn
 import typer
 
 from ..runtime.errors import HotcoldError
-from . import bench, bench_server, chat, demo, finetuning, generate, running, serve, stages
+from . import (
+    bench,
+    bench_server,
+    chat,
+    demo,
+    exchange,
+    finetuning,
+    generate,
+    running,
+    serve,
+    stages,
+)
+
+_COMMANDS = {
+    "demo": demo.demo,
+    "plan": stages.plan,
+    "prepare": stages.prepare,
+    "trace": stages.trace,
+    "train": stages.train,
+    "solve": stages.solve,
+    "bundle": stages.bundle,
+    "finetune": finetuning.finetune,
+    "generate": generate.generate,
+    "chat": chat.chat,
+    "serve": serve.serve,
+    "eval": running.evaluate,
+    "inspect": running.inspect,
+    "report": running.report,
+    "export": exchange.export,
+    "import": exchange.import_model,
+    "bench": bench.bench,
+    "bench-server": bench_server.bench_server,
+    "hardware": bench.hardware,
+}
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(demo.demo)
-for command in (
-    stages.plan,
-    stages.prepare,
-    stages.trace,
-    stages.train,
-    stages.solve,
-    stages.bundle,
-):
-    app.command()(command)
-app.command()(finetuning.finetune)
-app.command()(generate.generate)
-app.command()(chat.chat)
-app.command()(serve.serve)
-app.command("eval")(running.evaluate)
-app.command()(running.inspect)
-app.command()(bench.bench)
-app.command("bench-server")(bench_server.bench_server)
-app.command()(bench.hardware)
+for name, command in _COMMANDS.items():
+    app.command(name)(command)
 
 
 @app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
@@ -61,6 +77,11 @@ def main() -> None:
     except OSError as error:
         where = f": {error.filename}" if error.filename else ""
         _fail(f"{error.strerror or error}{where}. Check the path, its permissions and free space.")
+    except ModuleNotFoundError as error:
+        _fail(
+            f"This command needs {error.name}, which an install for running bundles leaves out. "
+            "Install all of hotcold: pip install . in its folder."
+        )
     except MemoryError:
         _fail("Out of memory. Close other programs, or shorten the context with -c.")
     except typer.TyperException as error:

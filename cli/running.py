@@ -1,5 +1,6 @@
 """The commands that use a bundle."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -61,3 +62,26 @@ def inspect(
     show.layers(model, layers)
     print()
     show.placement(plan)
+
+
+def report(
+    bundle: options.BundleFolder,
+    output: Annotated[
+        Path | None, Option("-o", "--output", help="The page to write. Default: BUNDLE.html")
+    ] = None,
+    vram_budget: Annotated[
+        str | None, Option(help="Show the placement for this budget. Default: as solved.")
+    ] = None,
+    ram_budget: Annotated[str | None, Option(help="Likewise.")] = None,
+    hardware: Annotated[
+        str | None, Option(help="A profile or file to estimate by. Default: as solved.")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Write one HTML page: is this model worth it, and how much VRAM does it need?"""
+    result = pipeline.report(
+        bundle, output, vram_budget=vram_budget, ram_budget=ram_budget, hardware=hardware
+    )
+    if json:
+        return show.as_json(result)
+    print(*result["verdict"], f"Wrote {result['page']}", sep="\n")

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..runtime.errors import HotcoldError, first_line
+from ..runtime.errors import HotcoldError, NewerFormat, first_line
 from ..runtime.files import atomic
 
 TRACE_VERSION = 1
@@ -54,7 +54,7 @@ def _reading(path: Path) -> Iterator[pq.ParquetFile]:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
             version = int((file.schema_arrow.metadata or {})[_VERSION_KEY])
             if version > TRACE_VERSION:
-                raise HotcoldError(f"{path} has trace version {version}. Upgrade hotcold.")
+                raise NewerFormat(f"{path} has trace version {version}. Upgrade hotcold.")
             yield file
     except (OSError, KeyError, ValueError, pa.ArrowException) as error:
         raise HotcoldError(
@@ -115,26 +115,34 @@ def _as_lists(rows: np.ndarray) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])
 
 
-def _later_rows(folder: Path, layer: int, shard: int, *columns: str) -> list[np.ndarray]:
-    """Each as [tokens, values], without position 0, which always runs densely."""
+def _rows(
+    folder: Path, layer: int, shard: int, *columns: str, first: bool = False
+) -> list[np.ndarray]:
+    """Each as [tokens, values]. Position 0 always runs densely, so it comes only as `first`."""
     with _reading(shard_path(folder, layer, shard)) as file:
         table = file.read(["position", *columns])
-        later, found = table["position"].to_numpy() > 0, []
+        wanted, found = (table["position"].to_numpy() == 0) == first, []
         for name in columns:
             column = table[name].combine_chunks()
             values = column.flatten() if isinstance(column, pa.FixedSizeListArray) else column
-            found.append(values.to_numpy().reshape(len(table), -1)[later])
+            found.append(values.to_numpy().reshape(len(table), -1)[wanted])
         return found
 
 
-def read_residuals(folder: Path, layer: int, shard: int) -> np.ndarray:
-    halves, scales = _later_rows(folder, layer, shard, "input", "scale")
+def read_residuals(folder: Path, layer: int, shard: int, first: bool = False) -> np.ndarray:
+    halves, scales = _rows(folder, layer, shard, "input", "scale", first=first)
     return halves * scales
 
 
 def read_routes(folder: Path, layer: int, shard: int) -> Routes:
-    experts, weights = _later_rows(folder, layer, shard, "experts", "expert_weights")
+    experts, weights = _rows(folder, layer, shard, "experts", "expert_weights")
     return experts.astype(np.int64), weights
+
+
+def read_frequencies(folder: Path, layers: int) -> np.ndarray:
+    """[layer, neuron]: how often each fired."""
+    with _reading(folder / STATISTICS) as file:
+        return file.read(["frequency"])["frequency"].to_numpy().reshape(layers, -1)
 
 
 def write_statistics(folder: Path, means: np.ndarray) -> None:

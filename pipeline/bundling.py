@@ -57,7 +57,8 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
             write_json(folder / MANIFEST, manifest)
             samples = traces.read_samples(opened.trace_folder, "test")
             measured = compare_with_float(Bundle(folder), opened.checkpoint, samples, chosen_device)
-            return msgspec.structs.replace(manifest, against_float=measured)
+            recalls = [layer.recall for layer in trained.layers]
+            return msgspec.structs.replace(manifest, recalls=recalls, against_float=measured)
 
         size = bundle_bytes(opened.architecture, weights)
         return _write(output, opened.origin.identity, wanted, size, placement, fill)
@@ -65,21 +66,33 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
 
 def bundle_dense(checkpoint: Checkpoint, output: Path, placement: Placement) -> Manifest:
     """With no calibration: every neuron is computed, and weights are rounded to nearest."""
-    model, weights = checkpoint.architecture, placement.weights
+    layout, encoder = Layout.dense(checkpoint.architecture), Encoder(checkpoint, placement.weights)
+    frequencies = {f"{SEGMENT}.{name}": layout.selected[0] for name in ("selected", "kept")}
+    return bundle_untraced(encoder, layout, lambda _: frequencies, "dense", output, placement)
+
+
+def bundle_untraced(
+    encoder: Encoder,
+    layout: Layout,
+    selector: Callable[[str], Arrays],
+    selectors_identity: str,
+    output: Path,
+    placement: Placement,
+) -> Manifest:
+    """With no work folder. `selector` gives a decoder part's arrays."""
+    source, weights = encoder.source, encoder.weights
     with tempfile.TemporaryDirectory() as scratch:
-        wanted = fingerprint(
-            checkpoint.identity, checkpoint.export_tokenizer(Path(scratch)), weights
-        )
+        text = source.export_tokenizer(Path(scratch))
+    wanted = fingerprint(source.identity, text, weights, selectors_identity)
 
     def fill(folder: Path) -> Manifest:
-        text, encoder = checkpoint.export_tokenizer(folder), Encoder(checkpoint, weights)
-        layout = Layout.dense(model)
-        frequencies = {f"{SEGMENT}.{name}": layout.selected[0] for name in ("selected", "kept")}
-        _write_weights(folder, encoder, lambda _: frequencies)
+        source.export_tokenizer(folder)
+        _write_weights(folder, encoder, selector)
         return _manifest(folder, encoder, text, layout, wanted)
 
-    size = bundle_bytes(model, weights, dense=True)
-    return _write(output, checkpoint.identity, wanted, size, placement, fill)
+    dense = not any(each.width for each in layout.selectors)
+    size = bundle_bytes(encoder.model, weights, dense)
+    return _write(output, source.identity, wanted, size, placement, fill)
 
 
 def _write(
@@ -159,13 +172,13 @@ def _write_weights(folder: Path, encoder: Encoder, selector: Callable[[str], Arr
 def _manifest(
     folder: Path, encoder: Encoder, text: TextSettings, layout: Layout, fingerprint: str
 ) -> Manifest:
-    checkpoint = encoder.checkpoint
+    source = encoder.source
     return Manifest(
-        model=checkpoint.name,
-        identity=checkpoint.identity,
+        model=source.name,
+        identity=source.identity,
         fingerprint=fingerprint,
-        source_config=checkpoint.config,
-        activation=checkpoint.activation,
+        source_config=source.config,
+        activation=source.activation,
         weights=encoder.weights,
         architecture=encoder.model,
         text=text,

@@ -48,6 +48,16 @@ class WeightFile:
         return list(state), state.__getitem__
 
 
+def samples_of(path: Path) -> bytes:
+    """From all through a file that is too large to hash whole."""
+    size, samples = path.stat().st_size, []
+    with path.open("rb", buffering=0) as file:
+        for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES_PER_FILE)):
+            file.seek(offset)
+            samples.append(file.read(_SAMPLE_BYTES))
+    return b"".join(samples)
+
+
 def _join(*tensors: torch.Tensor) -> torch.Tensor:
     return torch.cat(tensors) if tensors[1:] else tensors[0]
 
@@ -120,11 +130,7 @@ class Checkpoint:
             if (self.folder / name).is_file():
                 digest.update((self.folder / name).read_bytes())
         for weights in self._files:
-            size = weights.path.stat().st_size
-            with weights.path.open("rb", buffering=0) as file:
-                for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES_PER_FILE)):
-                    file.seek(offset)
-                    digest.update(file.read(_SAMPLE_BYTES))
+            digest.update(samples_of(weights.path))
         return digest.hexdigest()
 
     def export_tokenizer(self, folder: Path) -> TextSettings:

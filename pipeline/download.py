@@ -86,6 +86,11 @@ def _local_folder(model: str) -> Path | None:
         if not (folder / "config.json").is_file():
             raise HotcoldError(f"{folder} has no config.json. Give a Hugging Face model's folder.")
         return folder.resolve()
+    if folder.suffix.lower() == ".gguf":
+        raise HotcoldError(
+            f"{model} is a GGUF file. Give the model's Hugging Face checkpoint, or if the file "
+            "is PowerInfer's, use `hotcold import`."
+        )
     if folder.is_file() or not _HUB_NAME.fullmatch(model):
         raise HotcoldError(
             f"{model} is not a folder. Give a Hugging Face model's folder, or its name on the hub."

@@ -3,6 +3,7 @@
 from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from ..runtime.manifest import (
     HEAD,
     TOKENIZER,
     File,
+    TextSettings,
     Weights,
     as_stored,
     matrix_format,
@@ -25,9 +27,7 @@ from ..runtime.manifest import (
 from ..runtime.model import Model
 from ..runtime.progress import track
 from ..runtime.tensor_files import map_tensors, write_tensors
-from ..runtime.weights import Matrix, ModelWeights, Tensors, arrange
-from .checkpoint import Checkpoint
-from .quantizing.rounded import Rounded
+from ..runtime.weights import Matrix, Tensors, arrange
 from .work import hottest_first
 
 Arrays = dict[str, np.ndarray]
@@ -35,22 +35,46 @@ Arrays = dict[str, np.ndarray]
 _NOT_BY_NEURON = (f"{SEGMENT}.down.bias", f"{SEGMENT}.predictor.features.")
 
 
+class Source(Protocol):
+    """Where a model's weights come from: a checkpoint, or a PowerInfer file."""
+
+    name: str
+    config: dict[str, Any]
+    activation: str | None
+    architecture: Architecture
+
+    @property
+    def identity(self) -> str: ...
+
+    def load(self, part: str) -> dict[str, torch.Tensor]: ...
+
+    def export_tokenizer(self, folder: Path) -> TextSettings: ...
+
+
+class Rounding(Protocol):
+    """Has some matrices rounded better than to nearest."""
+
+    def encoded(
+        self, part: str, name: str, matrix: torch.Tensor, format: Format
+    ) -> np.ndarray | None: ...
+
+
 @dataclass(frozen=True)
 class Encoder:
     """Weights that `rounded` does not supply are rounded to nearest."""
 
-    checkpoint: Checkpoint
+    source: Source
     weights: Weights
     narrowed: frozenset[str] = frozenset()
-    rounded: Rounded | None = None
+    rounded: Rounding | None = None
 
     @property
     def model(self) -> Architecture:
-        return as_stored(self.checkpoint.architecture, self.narrowed)
+        return as_stored(self.source.architecture, self.narrowed)
 
     def encode_part(self, part: str, selector: Arrays) -> Arrays:
         """With a layer's `selector` arrays, its neurons are put hottest first."""
-        arrays = {name: tensor.numpy() for name, tensor in self.checkpoint.load(part).items()}
+        arrays = {name: tensor.numpy() for name, tensor in self.source.load(part).items()}
         if HEAD in self.model.shapes(part):
             arrays.setdefault(HEAD, arrays["embedding.weight"])
         arrays |= selector
@@ -100,21 +124,22 @@ def list_files(
     }
 
 
-def dense_model(checkpoint: Checkpoint, weights: Weights, folder: Path, context: int) -> Model:
-    backend = CpuBackend(checkpoint.architecture, context, choose_threads(None))
-    return Model(dense_weights(checkpoint, weights, folder), backend)
+def dense_model(source: Source, weights: Weights, folder: Path, context: int) -> Model:
+    backend = CpuBackend(source.architecture, context, choose_threads(None))
+    parts = dense_parts(Encoder(source, weights), folder)
+    return Model(arrange(source.architecture, parts), backend)
 
 
-def dense_weights(checkpoint: Checkpoint, weights: Weights, folder: Path) -> ModelWeights:
-    """The checkpoint as the runtime takes it, without selectors, mapped from files in `folder`."""
-    model, parts = checkpoint.architecture, dict[str, Tensors]()
-    for part in track(model.parts, "Loading the dense model"):
-        write_tensors(folder / part_file(part), Encoder(checkpoint, weights).encode_part(part, {}))
+def dense_parts(encoder: Encoder, folder: Path) -> dict[str, Tensors]:
+    """The model as the runtime takes it, without selectors, mapped from files in `folder`."""
+    model, parts = encoder.model, dict[str, Tensors]()
+    for part in track(model.parts, f"Encoding {encoder.weights} weights"):
+        write_tensors(folder / part_file(part), encoder.encode_part(part, {}))
         shapes = model.shapes(part)
         parts[part] = {
-            name: Matrix(array, matrix_format(part, name, weights), shapes[name][1])
+            name: Matrix(array, matrix_format(part, name, encoder.weights), shapes[name][1])
             if name.endswith(".weight")
             else array
             for name, array in map_tensors(folder / part_file(part)).items()
         }
-    return arrange(model, parts)
+    return parts

@@ -13,6 +13,7 @@ from ..runtime.placement import stored_bytes
 FEWEST_TOKENS = 64
 SCORED_TOKENS = 4096  # positions behind a quality figure
 SENSITIVITY_TOKENS = 8192
+FITTING_SHARDS = 64  # the most that a predictor is fitted on
 _RANKED_TOKENS, _TUNING_PASSES = 10_000, 5  # typically
 
 

@@ -16,6 +16,7 @@ from ..runtime.errors import HotcoldError, first_line
 from .checkpoint import Checkpoint, Tensors
 
 _LARGE = 1e9  # parameters
+_LOGIT_ROWS = 128
 
 # Takes a decoder layer's index, its FFN and what that is given; returns its output.
 RunFeedForward = Callable[[int, FeedForward, Inputs], Tensor]
@@ -135,6 +136,14 @@ class FloatModel:
 
     def logits(self, states: Tensor) -> Tensor:
         return product(states * self.architecture.logit_scale, self.head)
+
+    def divergence(self, states: Tensor, other: "FloatModel", others: Tensor) -> float:
+        """The KL of another model's final states from these, summed over the tokens."""
+        total = 0.0
+        for one, rows in zip(states.split(_LOGIT_ROWS), others.split(_LOGIT_ROWS), strict=True):
+            p, q = self.logits(one).log_softmax(-1), other.logits(rows).log_softmax(-1)
+            total += float((p.exp() * (p - q)).sum())
+        return total
 
     def embed(self, sequences: list[list[int]]) -> Tensor:
         tokens = torch.tensor([token for sequence in sequences for token in sequence])

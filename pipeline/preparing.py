@@ -17,7 +17,7 @@ from .estimates import bundle_bytes, check_tokens, default_tokens, work_bytes
 from .families import describe
 from .forward import choose_device
 from .processes import is_launched
-from .solving import check_weights, choose_weights, report, solve
+from .solving import check_weights, choose_weights, solve, with_baselines
 from .staging import check_ours, unfinished
 from .tracing import trace
 from .training import check_max_kl, train
@@ -89,7 +89,7 @@ def prepare(
         layout = Layout.dense(checkpoint.architecture)
         placed = place(layout, chosen, budget, aim)
         manifest = bundle_dense(checkpoint, output, placed)
-        return Prepared(output, None, None, None, report(layout, placed), manifest)
+        return Prepared(output, None, None, None, with_baselines(layout, placed), manifest)
     traced = trace(model, work, data=data, tokens=tokens, activation=activation, device=device)
     trained = train(work, max_kl=max_kl, mixed=chosen == "mixed", device=device)
     placement = solve(

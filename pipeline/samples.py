@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..data.sources import Document
+from ..data.sources import Document, Message
 from ..data.traces import Sample
 from ..runtime.chat_template import ChatTemplateError
 from ..runtime.model import Model, State, run_dense
@@ -19,7 +19,7 @@ WINDOW = 512
 SHARD_TOKENS = 4096  # go through all the layers together; the unit of memory and of resuming
 SHORTEST_WINDOW = 16
 LONGEST_OUTPUT = 96  # tokens of the model's own
-_PASSAGE = 4000  # characters
+_PASSAGE, _LONGEST_CHAT = 4000, 100_000  # characters
 _LONGEST_SOURCE = 192  # tokens
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?=[\"A-Z])|\n")
 
@@ -55,7 +55,16 @@ def passages(documents: Iterable[Document]) -> Iterator[Document]:
         if isinstance(document, str):
             yield from (document[i : i + _PASSAGE] for i in range(0, len(document), _PASSAGE))
         else:
-            yield document
+            yield _opening_of(document)
+
+
+def _opening_of(chat: list[Message]) -> list[Message]:
+    kept, room = [], _LONGEST_CHAT
+    for message in chat:
+        kept.append(message | {"content": message["content"][:room]})
+        if (room := room - len(message["content"])) <= 0:
+            break
+    return kept
 
 
 def text_of(document: Document) -> str:

@@ -56,7 +56,7 @@ def solve(
         placement = place(layout, _weights_for(work, format), budget, aim)
         write_json(folder / PLACEMENT, placement)
         write_json(folder / SOLVED, Stage(fingerprint=work.trained().fingerprint))
-    return report(layout, placement)
+    return with_baselines(layout, placement)
 
 
 def compare(
@@ -71,7 +71,7 @@ def compare(
         for format in [check_weights(name) for name in formats] or [None]
     ]
     pairs = track(product(chosen, budgets), "Solving")
-    return [report(layout, place(layout, format, budget, aim)) for format, budget in pairs]
+    return [with_baselines(layout, place(layout, format, budget, aim)) for format, budget in pairs]
 
 
 def _weights_for(work: Work, wanted: Weights | None) -> Weights:
@@ -85,7 +85,7 @@ def _weights_for(work: Work, wanted: Weights | None) -> Weights:
     return wanted or default_weights(work.architecture, may_mix=False)
 
 
-def report(layout: Layout, placement: Placement) -> dict[str, Any]:
+def with_baselines(layout: Layout, placement: Placement) -> dict[str, Any]:
     baselines = baseline_speeds(layout, placement)
     return describe(layout, placement) | {"estimated_baselines": baselines}
 
@@ -104,4 +104,4 @@ def _solve_bundle(
             write_json(bundle.folder / PLACEMENT, placement)
     except OSError as error:
         notify(f"The placement was not saved in {bundle.folder}: {error.strerror}.")
-    return report(bundle.layout, placement)
+    return with_baselines(bundle.layout, placement)

@@ -10,9 +10,10 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from ..runtime.errors import HotcoldError
+from ..runtime.files import partial_name, write_bytes
 
 MARKER, _LOCK, _PARTIAL = ".hotcold", ".hotcold.lock", ".partial-"
-_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", _LOCK}
+_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", _LOCK, partial_name(MARKER)}
 
 
 def fingerprint(*inputs: object) -> str:
@@ -46,7 +47,7 @@ def claim(folder: Path, kind: str, record: str) -> Iterator[None]:
         raise HotcoldError(f"Another hotcold is using {folder}. Wait for it to finish.") from None
     try:
         if not (folder / MARKER).exists():
-            (folder / MARKER).write_text(f"hotcold {kind}\n")
+            write_bytes(folder / MARKER, f"hotcold {kind}\n".encode())
         yield
     finally:
         lock.release()
@@ -64,6 +65,7 @@ def staged(folder: Path, fingerprint: str, record: str) -> Iterator[Path]:
     yield partial
     finished = sorted(partial.glob("[!.]*"), key=lambda path: path.name == record)
     _check_not_in_use([folder / path.name for path in finished])
+    drop_unfinished(folder, keep=partial)
     (folder / record).unlink(missing_ok=True)
     for path in finished:
         if (folder / path.name).is_dir() and path.is_dir():
@@ -77,8 +79,8 @@ def unfinished(folder: Path) -> Path:
     return next(folder.glob(f"{_PARTIAL}*"), folder / _PARTIAL)
 
 
-def drop_unfinished(folder: Path) -> None:
-    for leftover in folder.glob(f"{_PARTIAL}*"):
+def drop_unfinished(folder: Path, keep: Path | None = None) -> None:
+    for leftover in set(folder.glob(f"{_PARTIAL}*")) - {keep}:
         shutil.rmtree(leftover)
 
 

@@ -22,13 +22,13 @@ from ..runtime.planning import cpu_seconds
 from ..runtime.progress import notify, track
 from ..runtime.tensor_files import write_tensors
 from .disk import check_disk
-from .estimates import default_max_kl, predictor_bytes
+from .estimates import FITTING_SHARDS, default_max_kl, predictor_bytes
 from .forward import FloatModel, choose_device, rough_products
 from .staging import fingerprint, staged
 from .tuning import tune
 from .work import STAGE, Stage, Traced, Trained, TrainedLayer, Work, read_arrays, read_stage
 
-_FITTING_SHARDS, _COUNTING_SHARDS = 64, 2
+_COUNTING_SHARDS = 2
 
 
 class _Options(msgspec.Struct):
@@ -111,7 +111,7 @@ class _Trainer:
         with staged(folder, wanted, STAGE) as staging:
             for layer, part in track(enumerate(self.parts), "Fitting selectors"):
                 if not (staging / f"{part}.json").is_file():
-                    inputs = self._inputs(layer, _FITTING_SHARDS)
+                    inputs = self._inputs(layer, FITTING_SHARDS)
                     found = find_options(self._ffn(layer), inputs, staging)
                     _write_torch(staging / part_file(part), found.tensors)
                     write_json(staging / f"{part}.json", _Options(found.options))

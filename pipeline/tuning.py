@@ -23,8 +23,6 @@ from .quantizing.rounded import MixedModel, Rounded
 from .samples import in_shards
 from .work import Work
 
-_LOGIT_ROWS = 128
-
 
 def tune(
     work: Work,
@@ -98,14 +96,7 @@ class _Passes:
             ):
                 run = partial(self._sparse_output, plan, scored)
                 found = model.final_states(shard, run, partial(advance, 1), memory)[scored]
-                for one, other in zip(
-                    wanted.split(_LOGIT_ROWS), found.split(_LOGIT_ROWS), strict=True
-                ):
-                    p, q = (
-                        self.model.logits(one).log_softmax(-1),
-                        model.logits(other).log_softmax(-1),
-                    )
-                    total += float((p.exp() * (p - q)).sum())
+                total += self.model.divergence(wanted, model, found)
         tokens = sum(len(states) for _, states in references)
         return max(0.0, total / tokens) if math.isfinite(total) else math.inf
 

@@ -1,6 +1,6 @@
 """The work folder: which model it belongs to, and what each stage has left in it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -161,14 +161,25 @@ class Work:
     def layout(self, trained: Trained | None = None, folder: Path | None = None) -> Layout:
         """Of the finished train stage, or of one that is being written in `folder`."""
         trained = trained or self.trained()
-        selectors, selected, kept = [layer.selector for layer in trained.layers], [], []
-        for part in self.architecture.decoder_parts:
-            arrays = read_arrays((folder or self.train_folder) / part_file(part))
-            order = hottest_first(self.architecture, arrays)
-            selected.append(arrays[f"{SEGMENT}.selected"][order])
-            kept.append(arrays[f"{SEGMENT}.kept"][order])
-        narrowed = frozenset(trained.narrowed or ())
-        return Layout(self.architecture, selectors, selected, kept, narrowed)
+        parts, folder = self.architecture.decoder_parts, folder or self.train_folder
+        arrays = (read_arrays(folder / part_file(part)) for part in parts)
+        selectors = [layer.selector for layer in trained.layers]
+        return layout_of(self.architecture, selectors, arrays, frozenset(trained.narrowed or ()))
+
+
+def layout_of(
+    model: Architecture,
+    selectors: list[Selector],
+    layers: Iterable[dict[str, np.ndarray]],
+    narrowed: frozenset[str] = frozenset(),
+) -> Layout:
+    """From each layer's selector arrays, in the checkpoint's neuron order."""
+    selected, kept = [], []
+    for arrays in layers:
+        order = hottest_first(model, arrays)
+        selected.append(arrays[f"{SEGMENT}.selected"][order])
+        kept.append(arrays[f"{SEGMENT}.kept"][order])
+    return Layout(model, selectors, selected, kept, narrowed)
 
 
 def hottest_first(model: Architecture, arrays: dict[str, np.ndarray]) -> np.ndarray:

@@ -74,7 +74,7 @@ def find_options(ffn: FeedForward, inputs: Iterator[Inputs], scratch: Path) -> L
     """Options are ranked on part of the first chunk, and predictors are fitted on the rest."""
     first = next(inputs)
     split = len(first) - max(1, min(RANKING_ROWS, len(first) // 2))
-    ranking = _Ranking(ffn, first[split:])
+    ranking = Ranking(ffn, first[split:])
     options = [Option(Selector(kind="dense"), 0, time=1, error=0, recall=1), *ranking.gate_first()]
     tensors = {"leverage": ranking.leverage}
     widths = predictor_widths(ffn.model.hidden, ffn.model.routed_neurons)
@@ -98,14 +98,14 @@ def _harm(ffn: FeedForward, inputs: Inputs, activations: Tensor) -> Tensor:
     return (activations * inputs.routing.pick(ffn.down_norms) / sizes).square()
 
 
-def _quantiles(values: Tensor, shares: np.ndarray) -> list[float]:
+def quantiles(values: Tensor, shares: np.ndarray | list[float]) -> list[float]:
     flat = values.flatten().cpu().numpy()
     if len(flat) > 10**6:
         flat = np.random.default_rng(0).choice(flat, 10**6)
     return np.quantile(flat, shares).tolist() if len(flat) else []
 
 
-class _Ranking:
+class Ranking:
     """Its tables are [tokens, routed neurons]."""
 
     def __init__(self, ffn: FeedForward, inputs: Inputs) -> None:
@@ -132,14 +132,14 @@ class _Ranking:
     def gate_first(self) -> list[Option]:
         scores = (self.gates.abs() * self.routing.pick(self.leverage)).where(self.open, 0)
         shares = np.linspace(0, 1, LEVELS, endpoint=False)[1:]
-        thresholds = [0.0, *_quantiles(scores[self.firing & ~self.rare], shares)]
+        thresholds = [0.0, *quantiles(scores[self.firing & ~self.rare], shares)]
         return self._options(Selector(kind="gate-first"), scores, thresholds)
 
     def predicted(self, predictor: Tensors) -> list[Option]:
         scores = predict(predictor, self.x, self.routing).masked_fill_(self.rare, torch.inf)
         selector = Selector(kind="predicted", width=len(predictor["features.bias"]))
         shares = np.geomspace(0.8, float(self.firing.float().mean()) / 2, LEVELS)
-        thresholds = _quantiles(scores[scores.isfinite()], 1 - shares)
+        thresholds = quantiles(scores[scores.isfinite()], 1 - shares)
         return self._options(selector, scores, thresholds)
 
     def _options(self, selector: Selector, scores: Tensor, thresholds: list[float]) -> list[Option]:

@@ -55,7 +55,7 @@ class Bundle:
 
     @cached_property
     def weights(self) -> ModelWeights:
-        return arrange(self.architecture, self.parts)
+        return arrange(self.architecture, self.parts, self.manifest.selectors)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -15,11 +15,15 @@ from .errors import HotcoldError, NewerFormat, first_line
 T = TypeVar("T")
 
 
+def partial_name(name: str) -> str:
+    return f".{name}.partial"
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yields a hidden name to write to, which becomes `path` only if all goes well."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(partial_name(path.name))
     try:
         yield partial
         with partial.open("rb+") as file:

@@ -122,6 +122,12 @@ def plain_blocks(encoded: np.ndarray, format: Format) -> np.ndarray:
     return np.concatenate([scales, words.view(np.uint8)], -1)
 
 
+def from_plain_blocks(blocks: np.ndarray) -> np.ndarray:
+    """GGUF's Q8_0 or Q4_0 blocks [rows, blocks, bytes] as rows of the same values."""
+    scales = np.ascontiguousarray(blocks[..., :2]).view(np.float16)[..., 0]
+    return _interleave(scales, np.ascontiguousarray(blocks[..., 2:]).view(np.uint32))
+
+
 def _nearest_levels(weights: np.ndarray, format: Format) -> tuple[np.ndarray, np.ndarray]:
     blocks, (lowest, highest) = weights.reshape(len(weights), -1, BLOCK), LEVELS[format]
     extremes = np.take_along_axis(blocks, np.abs(blocks).argmax(-1)[..., None], -1)

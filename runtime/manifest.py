@@ -31,7 +31,8 @@ class Selector(Record, frozen=True, kw_only=True):
 
     kind: Literal["dense", "gate-first", "predicted"]
     width: Size | None = None  # of the predictor
-    input: Literal["normalized"] = "normalized"  # the FFN's input after its norm
+    # What a predictor reads: the FFN's input after its norm, or before it as PowerInfer's do.
+    input: Literal["normalized", "residual"] = "normalized"
 
     def __post_init__(self) -> None:
         if (self.kind == "predicted") != (self.width is not None):
@@ -81,6 +82,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     architecture: Architecture
     text: TextSettings
     selectors: list[Selector]  # for each decoder layer
+    recalls: list[float] | None = None  # theirs, if they were fitted here
     files: dict[str, File]
     against_float: FloatComparison | None = None
 
@@ -88,6 +90,8 @@ class Manifest(Record, frozen=True, kw_only=True):
         model = self.architecture
         if len(self.selectors) != model.layers:
             raise ValueError(f"{len(self.selectors)} selectors for {model.layers} layers")
+        if self.recalls is not None and len(self.recalls) != model.layers:
+            raise ValueError(f"{len(self.recalls)} recalls for {model.layers} layers")
         if any((selector.width or 0) > model.neurons for selector in self.selectors):
             raise ValueError("a predictor is wider than its FFN")
         if self.text.start_token >= model.vocabulary:

@@ -17,7 +17,7 @@ from ..solver.cost import (
     whole_on,
 )
 from ..solver.ilp import DoesNotFit
-from ..solver.strategies import BASELINES, solve
+from ..solver.strategies import BASELINES, Objective, solve
 from .placement import Layout, Placement
 
 
@@ -52,9 +52,9 @@ def describe(layout: Layout, placement: Placement) -> dict[str, Any]:
     }
 
 
-def baseline_speeds(layout: Layout, placement: Placement) -> dict[str, float | None]:
+def baseline_speeds(layout: Layout, placement: Placement) -> dict[Objective, float | None]:
     """Estimated tokens per second under the same budgets; None if that plan cannot meet them."""
-    problem, speeds = layout.problem_of(placement), dict[str, float | None]()
+    problem, speeds = layout.problem_of(placement), dict[Objective, float | None]()
     for baseline in BASELINES:
         if not any(placement.vram_budgets):  # they differ only in what the GPU gets
             speeds[baseline] = 1 / total_cost(problem, placement.choices).seconds

@@ -179,7 +179,8 @@ class _FeedForward:
     def predict(self) -> None:
         self.selected = np.ones(self.weights.gate.matrix.rows, bool)
         if predictor := self.weights.predictor:
-            features = project(predictor.features, self.backend.normalized(self.weights.norm))
+            x = self.backend.normalized(self.weights.predictor_norm)
+            features = project(predictor.features, x)
             self.selected = project(predictor.scores, np.maximum(features, 0))[0] > 0
 
     def sparse(self) -> None:

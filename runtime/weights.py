@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from .architecture import EXPERT, ROUTER, SEGMENT, SHARED, Architecture, Experts
 from .formats import Format, decode
+from .manifest import Selector
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Predictor:
 
     features: Linear
     scores: Linear
+    residual: bool = False  # x is the FFN's input before its norm
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,10 @@ class FeedForwardWeights:
     # A neuron whose activation is no larger in magnitude skips its up and down rows.
     gate_thresholds: np.ndarray | None = None
     router: Router | None = None
+
+    @property
+    def predictor_norm(self) -> Norm | None:
+        return None if self.predictor and self.predictor.residual else self.norm
 
     def between(self, first: int, stop: int | None) -> FeedForwardWeights:
         """Some of the neurons. The predictor and the router still cover them all."""
@@ -149,15 +156,20 @@ class ModelWeights:
     head: Matrix
 
 
-def arrange(architecture: Architecture, parts: dict[str, Tensors]) -> ModelWeights:
+def arrange(
+    architecture: Architecture, parts: dict[str, Tensors], selectors: Sequence[Selector] = ()
+) -> ModelWeights:
     shared = _Part(parts[SHARED])
+    by_part = dict(zip(architecture.decoder_parts, selectors, strict=False))
 
     def stack(name: str, layers: list[str]) -> list[LayerWeights]:
         position_bias = shared.array(f"{name}.position_bias")
         windows = architecture.windows if name == "decoder" else ()
         return [
-            _Part(parts[layers[index]]).layer(architecture, index, position_bias, window)
-            for index, window in enumerate(windows or [0] * len(layers))
+            _Part(parts[part], by_part.get(part)).layer(
+                architecture, index, position_bias, windows[index] if windows else 0
+            )
+            for index, part in enumerate(layers)
         ]
 
     return ModelWeights(
@@ -172,8 +184,8 @@ def arrange(architecture: Architecture, parts: dict[str, Tensors]) -> ModelWeigh
 
 
 class _Part:
-    def __init__(self, tensors: Tensors) -> None:
-        self.tensors = tensors
+    def __init__(self, tensors: Tensors, selector: Selector | None = None) -> None:
+        self.tensors, self.selector = tensors, selector
 
     def has(self, linear: str) -> bool:
         return f"{linear}.weight" in self.tensors
@@ -204,7 +216,8 @@ class _Part:
     def predictor(self, name: str) -> Predictor | None:
         if not self.has(f"{name}.scores"):
             return None
-        return Predictor(self.linear(f"{name}.features"), self.linear(f"{name}.scores"))
+        residual = self.selector is not None and self.selector.input == "residual"
+        return Predictor(self.linear(f"{name}.features"), self.linear(f"{name}.scores"), residual)
 
     def router(self, model: Architecture) -> Router | None:
         matrix, expert_of = self.array(ROUTER), self.array(EXPERT)

@@ -125,7 +125,7 @@ def test_each_measure_takes_the_median_of_its_best_setting():
 @pytest.mark.parametrize("weights", ["f16", "q8_0", "q4_0"])
 def test_a_peer_gets_the_same_weights(tmp_path, weights):
     bundle = synthetic_bundle(tmp_path, "tiny", weights, 1)
-    write_gguf(bundle.architecture, bundle.weights, tmp_path / "file", powerinfer=True)
+    write_gguf(bundle.architecture, bundle.parts, tmp_path / "file", powerinfer=True)
     content = (tmp_path / "file").read_bytes()
     assert content.startswith(b"PWRI")
     (tmp_path / "plain").write_bytes(b"GGUF" + content[4:])
@@ -153,7 +153,7 @@ def test_llama_cpp_computes_the_same_model(tmp_path, shape):
     bundle = Bundle(synthetic_bundle(tmp_path, shape, "f16", None).folder)
     # llama.cpp always applies SiLU, which costs the same as ReLU.
     bundle.architecture = msgspec.structs.replace(bundle.architecture, activation="silu")
-    write_gguf(bundle.architecture, bundle.weights, tmp_path / "file")
+    write_gguf(bundle.architecture, bundle.parts, tmp_path / "file")
     work = random_workload(1024, Lengths(depth=5, prompt=20, decoded=3))
     peer, model = LlamaCpp(Job(bundle.folder, work, 2, tmp_path / "file")), load_model(bundle, 64)
     peer.run(), peer.run()

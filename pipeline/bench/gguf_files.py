@@ -1,52 +1,18 @@
-"""A Llama-shaped model's weights as a GGUF file, for llama.cpp or for PowerInfer."""
+"""A Llama-shaped model's weights as a peer's GGUF file."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import gguf
 import numpy as np
 
-from ...runtime.architecture import Architecture
+from ...runtime.architecture import SEGMENT, SHARED, Architecture
 from ...runtime.errors import HotcoldError
-from ...runtime.files import atomic
-from ...runtime.formats import Format, encode, plain_blocks, row_bytes, widened
-from ...runtime.progress import track
-from ...runtime.weights import FeedForwardWeights, LayerWeights, Matrix, ModelWeights
-
-_TYPES = {
-    "f16": gguf.GGMLQuantizationType.F16,
-    "q8_0": gguf.GGMLQuantizationType.Q8_0,
-    "q4_0": gguf.GGMLQuantizationType.Q4_0,
-}
-
-
-@dataclass(frozen=True)
-class _Derived:
-    """A matrix that is made only when its turn comes to be written."""
-
-    rows: int
-    width: int
-    format: Format
-    make: Callable[[], np.ndarray]
-    experts: int = 0  # if its rows are those of so many matrices, one after another
-
-    @property
-    def data(self) -> np.ndarray:
-        return self.make()
-
-
-def _some_rows(matrix: Matrix, rows: np.ndarray) -> _Derived:
-    return _Derived(len(rows), matrix.width, matrix.format, lambda: matrix.data[rows])
-
-
-def _transposed(matrix: Matrix) -> _Derived:
-    """Its blocks then run the other way, so it is rounded a second time."""
-    format = widened(matrix.format)
-    return _Derived(matrix.width, matrix.rows, format, lambda: encode(matrix.floats().T, format))
-
-
-Named = Iterator[tuple[str, Matrix | _Derived | np.ndarray]]
+from ...runtime.formats import encode, widened
+from ...runtime.manifest import HEAD
+from ...runtime.weights import FeedForwardWeights, Matrix, Tensors, arrange
+from ..exchange.gguf_writing import Deferred, Named, renamed, write_file
 
 
 def _is_plain_llama(model: Architecture) -> bool:
@@ -76,51 +42,26 @@ def check_shape(model: Architecture, peer: str) -> None:
 
 
 def write_gguf(
-    model: Architecture, weights: ModelWeights, path: Path, powerinfer: bool = False
+    model: Architecture, parts: dict[str, Tensors], path: Path, powerinfer: bool = False
 ) -> None:
-    with atomic(path) as partial:
-        writer = gguf.GGUFWriter(partial, "llama")
-        _describe(writer, model)
-        # Two passes, since the header comes first and only one layer is held at a time.
-        for name, tensor in _tensors(model, weights, powerinfer):
-            if isinstance(tensor, np.ndarray):
-                writer.add_tensor_info(name, tensor.shape, tensor.dtype, tensor.nbytes)
-            else:
-                rows, size = tensor.rows, row_bytes(tensor.width, widened(tensor.format))
-                kind = _TYPES[widened(tensor.format)]
-                experts = tensor.experts if isinstance(tensor, _Derived) else 0
-                shape = (experts, rows // experts, size) if experts else (rows, size)
-                writer.add_tensor_info(name, shape, np.dtype("uint8"), rows * size, kind)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        for _, tensor in track(_tensors(model, weights, powerinfer), "Writing the peer's file"):
-            if isinstance(tensor, np.ndarray):
-                writer.write_tensor_data(tensor)
-            elif tensor.format == "f16":
-                writer.write_tensor_data(tensor.data)
-            else:
-                writer.write_tensor_data(plain_blocks(tensor.data, tensor.format))
-        writer.close()
-        if powerinfer:
-            with partial.open("rb+") as file:
-                file.write(b"PWRI")
+    head = {HEAD: parts[SHARED]["embedding.weight"]} if powerinfer else {}
+    tensors = renamed("llama", model, SHARED, head | parts[SHARED])
+    for index, layer in enumerate(arrange(model, parts).decoder):
+        part = model.decoder_parts[index]
+        own = {n: t for n, t in parts[part].items() if powerinfer or not n.startswith(SEGMENT)}
+        tensors |= renamed("llama", model, part, own)
+        if not powerinfer:
+            ffn = _llama_cpp_ffn(model, layer.ffn)
+            tensors |= {f"blk.{index}.{name}.weight": tensor for name, tensor in ffn.items()}
+    write_file(path, "llama", model, tensors, partial(_add_settings, model), powerinfer)
 
 
-def _describe(writer: gguf.GGUFWriter, model: Architecture) -> None:
-    writer.add_context_length(model.max_context)
-    writer.add_embedding_length(model.hidden)
-    writer.add_feed_forward_length(model.expert_width)
+def _add_settings(model: Architecture, writer: gguf.GGUFWriter) -> None:
     if model.experts:
         writer.add_expert_count(model.experts.count)
         writer.add_expert_used_count(model.experts.routed)
-    writer.add_block_count(model.layers)
-    writer.add_head_count(model.heads)
-    writer.add_head_count_kv(model.kv_heads)
     writer.add_key_length(model.head_size)
     writer.add_value_length(model.head_size)
-    writer.add_layer_norm_rms_eps(model.norm_epsilon)
-    writer.add_rope_freq_base(model.rope_theta)
     # Peers are fed token numbers, so the vocabulary need only load: controls, bytes, fillers.
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     kinds = [2, 3, 3] + [6] * 256 + [1] * (model.vocabulary - len(tokens))
@@ -130,52 +71,25 @@ def _describe(writer: gguf.GGUFWriter, model: Architecture) -> None:
     writer.add_token_types(kinds)
 
 
-def _tensors(model: Architecture, weights: ModelWeights, powerinfer: bool) -> Named:
-    yield "token_embd.weight", weights.embedding
-    assert weights.decoder_norm
-    yield "output_norm.weight", weights.decoder_norm.gain
-    if powerinfer or not model.tied_head:
-        yield "output.weight", weights.head
-    for index, layer in enumerate(weights.decoder):
-        for name, tensor in _layer_tensors(model, layer, powerinfer):
-            yield f"blk.{index}.{name}.weight", tensor
+def _llama_cpp_ffn(model: Architecture, ffn: FeedForwardWeights) -> Named:
+    """With experts, each matrix is a stack of theirs."""
+    assert ffn.up
+    order = ffn.router.members()[0] if ffn.router else np.arange(model.neurons)
+    stack, suffix = ((model.expert_count,), "_exps") if ffn.router else ((), "")
+    down, format = ffn.down.matrix, widened(ffn.down.matrix.format)
 
+    def by_neuron(matrix: Matrix) -> Deferred:
+        shape = (*stack, model.expert_width, model.hidden)
+        return replace(Deferred.rows_of(matrix, order), shape=shape)
 
-def _layer_tensors(model: Architecture, layer: LayerWeights, powerinfer: bool) -> Named:
-    qkv, ffn = layer.attention.qkv.matrix, layer.ffn
-    ends = np.cumsum([model.heads, model.kv_heads]) * model.head_size
-    for name, rows in zip("qkv", np.split(np.arange(qkv.rows), ends), strict=True):
-        if name != "v":  # GGUF rotates neighbouring rows, not rows half a head apart
-            rows = rows.reshape(-1, 2, model.head_size // 2).swapaxes(1, 2).ravel()
-        yield f"attn_{name}", _some_rows(qkv, rows)
-    assert layer.attention.norm and ffn.norm and ffn.up
-    yield "attn_norm", layer.attention.norm.gain
-    yield "attn_output", layer.attention.output.matrix
-    yield "ffn_norm", ffn.norm.gain
-    if ffn.router:
-        yield from _expert_tensors(model, ffn)
-        return
-    yield "ffn_gate", ffn.gate.matrix
-    yield "ffn_up", ffn.up.matrix
-    if powerinfer:
-        assert ffn.predictor
-        yield "ffn_down_t", ffn.down.matrix
-        yield "fc1", ffn.predictor.features.matrix
-        yield "fc2", ffn.predictor.scores.matrix
-    else:
-        yield "ffn_down", _transposed(ffn.down.matrix)
+    def turned() -> np.ndarray:
+        """Its blocks then run the other way, so it is rounded a second time."""
+        experts = order.reshape(-1, model.expert_width)
+        return np.concatenate([encode(down.floats(rows).T, format) for rows in experts])
 
-
-def _expert_tensors(model: Architecture, ffn: FeedForwardWeights) -> Named:
-    assert ffn.router and ffn.up
-    order, count, down = ffn.router.members()[0], model.expert_count, ffn.down.matrix
-
-    def downs() -> np.ndarray:
-        each = (replace(down, data=down.data[rows]) for rows in np.split(order, count))
-        return np.concatenate([_transposed(matrix).data for matrix in each])
-
-    yield "ffn_gate_inp", ffn.router.matrix
-    yield "ffn_gate_exps", replace(_some_rows(ffn.gate.matrix, order), experts=count)
-    yield "ffn_up_exps", replace(_some_rows(ffn.up.matrix, order), experts=count)
-    shape = count * model.hidden, model.expert_width
-    yield "ffn_down_exps", _Derived(*shape, widened(down.format), downs, count)
+    named: Named = {
+        f"ffn_gate{suffix}": by_neuron(ffn.gate.matrix),
+        f"ffn_up{suffix}": by_neuron(ffn.up.matrix),
+        f"ffn_down{suffix}": Deferred((*stack, model.hidden, model.expert_width), format, turned),
+    }
+    return named | ({"ffn_gate_inp": ffn.router.matrix} if ffn.router else {})

@@ -172,10 +172,9 @@ def _check_peers(
     known = [name for name in ENGINES if name not in (*OWN_ENGINES, _RANDOM)]
     if unknown := [name for name in peers if name not in known]:
         raise HotcoldError(f"{unknown[0]!r} is not a peer. Choose from {', '.join(known)}.")
-    needs = {"llama.cpp": ["gguf", "llama_cpp"], "powerinfer": ["gguf"]}
-    if missing := [m for name in peers for m in needs.get(name, []) if not find_spec(m)]:
+    if "llama.cpp" in peers and not find_spec("llama_cpp"):
         raise HotcoldError(
-            f"That peer needs the {missing[0]} package. Install the bench extra: "
+            "That peer needs the llama_cpp package. Install the bench extra: "
             "pip install '.[bench]' in hotcold's folder."
         )
     if "llama.cpp" in peers:
@@ -237,7 +236,7 @@ def _peer_file(
     check_shape(bundle.architecture, name)
     path = folder / f"{bundle.manifest.fingerprint}.{name}.gguf"
     if not path.is_file():
-        write_gguf(bundle.architecture, bundle.weights, path, powerinfer=name == "powerinfer")
+        write_gguf(bundle.architecture, bundle.parts, path, powerinfer=name == "powerinfer")
     return path
 
 

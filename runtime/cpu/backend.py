@@ -276,6 +276,7 @@ class CpuFeedForward:
             records.FEED_FORWARD,
             owner=(weights, lists),
             norm=norm_fields(weights.norm),
+            predictor_norm=norm_fields(weights.predictor_norm),
             gate=matrix_fields(weights.gate, "dot"),
             up=matrix_fields(weights.up, "dot"),
             down=matrix_fields(weights.down, "add", "combine"),
@@ -292,7 +293,7 @@ class CpuFeedForward:
         self.run_predictor = predictor and backend.bind(feed_forward.run_predictor, block)
         if weights.router:
             self.run_router = backend.bind(experts.run_router, block)
-        self.normalized = False
+        self.normalized, self.shares_input = False, weights.predictor_norm is weights.norm
 
     def route(self) -> None:
         """Into `CpuBackend.routing`, where it serves every part of this layer."""
@@ -308,7 +309,7 @@ class CpuFeedForward:
     def predict(self) -> None:
         if self.run_predictor:
             self.run_predictor()
-            self.normalized = True
+            self.normalized = self.shares_input
 
     def scores(self) -> np.ndarray:
         return self.backend.buffers["scores"][0, : self.backend.architecture.neurons]

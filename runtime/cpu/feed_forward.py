@@ -33,7 +33,7 @@ def count_parts(neurons: int, width: int) -> int:
 
 @native(WORKSPACE, FEED_FORWARD)
 def run_predictor(work: Record, block: Record) -> None:
-    normalize_chunk(work, block.norm)
+    normalize_chunk(work, block.predictor_norm)
     project_whole(work, block.features, work.inputs, work.tokens, work.features)
     for token in range(work.tokens):
         rectify(floats(at(work.features, token), block.features.rows), np.float32(0))

@@ -33,6 +33,7 @@ FEED_FORWARD = _structure(
     members=MEMBERS,  # among the rows of gate, up and down
     scored_members=MEMBERS,  # among those of the predictor, which has the whole layer's
     norm=NORM,
+    predictor_norm=NORM,
     gate=MATRIX,
     up=MATRIX,
     down=MATRIX,

@@ -155,9 +155,8 @@ class HotNeurons(_Block):
 
         def bind() -> list[Launch]:
             width, neurons = scores.matrix.width, range(work.model.neurons)
-            first = work.project(
-                self.source, 1, features, range(width), work.buffers["activations"]
-            )
+            source = self.source if self.weights.predictor_norm else work.normalized(None)
+            first = work.project(source, 1, features, range(width), work.buffers["activations"])
             rectified = work.buffer_as_input("activations", width, "rectified")
             if self.experts:
                 return [*first, self._bind_routed_scores(rectified, scores)]

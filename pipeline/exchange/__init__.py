@@ -1,0 +1,1 @@
+"""Writing and reading PowerInfer's files. See docs/powerinfer.md."""

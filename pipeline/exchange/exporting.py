@@ -1,0 +1,237 @@
+"""A traced model as PowerInfer's files, with predictors fitted in its form."""
+
+import re
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import gguf
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...data import traces
+from ...predictors.bias_free import BiasFree, fit_bias_free
+from ...predictors.ffn import FeedForward, Inputs
+from ...runtime.architecture import SHARED, Architecture
+from ...runtime.bundle import is_bundle
+from ...runtime.errors import HotcoldError
+from ...runtime.files import read_json, sha256, write_json
+from ...runtime.formats import Format, encode
+from ...runtime.manifest import HEAD, Weights, default_weights
+from ...runtime.progress import notify, progress, track
+from ...runtime.weights import Matrix, Tensors
+from ..disk import check_disk
+from ..encoding import Encoder, dense_parts
+from ..estimates import FITTING_SHARDS, bundle_bytes, is_calibrated, predictor_bytes
+from ..forward import FloatModel, choose_device, rough_products, scored_rows
+from ..quantizing import sensitivity
+from ..quantizing.rounded import Rounded
+from ..samples import in_shards
+from ..solving import check_weights
+from ..staging import claim, drop_unfinished, fingerprint, staged
+from ..work import WORK, Stage, Work
+from .compatibility import cautions, powerinfer_family, usable_context
+from .gguf_model import SUFFIX
+from .gguf_writing import Named, renamed, write_file
+from .tensor_names import FEATURES, OPT_CONTEXT, OPT_SHIFT, POSITIONS, SCORES
+from .torch_files import COUNTS, PREDICTORS, PredictorFolder, write_counts
+from .vocabulary import Vocabulary
+
+EXPORT = "export.json"
+
+
+class Exported(Stage, frozen=True, kw_only=True):
+    kind: Literal["hotcold export"] = "hotcold export"
+    model: str
+    identity: str
+    weights: Weights
+    file: str
+    hashes: dict[str, str]
+    # In float, on held-out text, with the predictors used for prompts too, as PowerInfer does:
+    recall: float
+    selected: float
+    kl: float  # from the dense model
+
+
+def export(
+    work: str | Path,
+    output: str | Path,
+    *,
+    format: str = "powerinfer",
+    weights: str | None = None,
+    recall: float = 0.97,
+    device: str = "auto",
+) -> Exported:
+    """`work` is a traced work folder, or a bundle that has its own beside it."""
+    if format.lower() != "powerinfer":
+        raise HotcoldError(f"{format!r} is not a format that can be exported. Choose powerinfer.")
+    if not 0 < recall <= 1:
+        raise HotcoldError(f"{recall} is not a recall. Give a share such as 0.97.")
+    opened, output = _find_work(Path(work).expanduser()), Path(output).expanduser()
+    model, chosen_device = opened.architecture, choose_device(device)
+    family, vocabulary = powerinfer_family(model), Vocabulary(opened.tokenizer)
+    chosen = check_weights(weights) or ("f16" if default_weights(model) == "q8_0" else "q4_0")
+    if chosen not in ("f16", "q4_0"):
+        raise HotcoldError(f"PowerInfer would misread {chosen} weights. Choose f16 or q4_0.")
+    for caution in (*cautions(model, chosen), *vocabulary.cautions()):
+        notify(caution)
+
+    with opened.locked(), torch.no_grad():
+        wanted = fingerprint(opened.traced().fingerprint, chosen, float(recall))
+        with claim(output, "export", EXPORT):
+            if done := _existing(output, opened.origin.identity, wanted):
+                drop_unfinished(output)
+                notify("The export is up to date.")
+                return done
+            with staged(output, wanted, EXPORT) as folder:
+                size = 2 * bundle_bytes(model, chosen) + predictor_bytes(model, 0)
+                check_disk({folder: size})
+                exporter = _Exporter(opened, FloatModel(opened.checkpoint, chosen_device), folder)
+                exporter.fit_predictors(recall)
+                done = exporter.finish(family, vocabulary, chosen, wanted)
+                write_json(folder / EXPORT, done)
+    return done
+
+
+def _find_work(folder: Path) -> Work:
+    beside = Path(f"{folder.resolve()}.work")
+    if is_bundle(folder) and not (beside / WORK).is_file():
+        raise HotcoldError(
+            f"PowerInfer's predictors are fitted from traces, and {beside} has none. Give the "
+            "bundle's work folder, or make one with `hotcold trace MODEL -w WORK`."
+        )
+    return Work(beside if is_bundle(folder) else folder)
+
+
+def _existing(folder: Path, identity: str, wanted: str) -> Exported | None:
+    """If it is whole and current."""
+    if not (folder / EXPORT).is_file():
+        return None
+    found = read_json(folder / EXPORT, Exported, 1, "Export into a new folder.")
+    if found.identity != identity:
+        raise HotcoldError(
+            f"{folder} holds an export of another model ({found.model}). "
+            "Name another folder, or delete that one."
+        )
+    return found if found.fingerprint == wanted and found.hashes == _hashes(folder) else None
+
+
+def _hashes(folder: Path) -> dict[str, str]:
+    patterns = f"*{SUFFIX}", f"{PREDICTORS}/*.pt", f"{COUNTS}/*.pt"
+    paths = sorted(path for pattern in patterns for path in folder.glob(pattern))
+    return {path.relative_to(folder).as_posix(): sha256(path) for path in paths}
+
+
+class _Exporter:
+    def __init__(self, work: Work, model: FloatModel, folder: Path) -> None:
+        self.work, self.model, self.folder = work, model, folder
+        self.architecture, self.traced = work.architecture, work.traced()
+        self.predictors = PredictorFolder(folder / PREDICTORS, work.architecture)
+
+    def fit_predictors(self, recall: float) -> None:
+        model = self.architecture
+        for layer, part in track(enumerate(model.decoder_parts), "Fitting predictors"):
+            if not self.predictors.path(layer).is_file():
+                ffn = FeedForward(model, self.model.load(part))
+                openings = torch.cat(list(self._residuals(layer, first=True)))
+                with rough_products(model):
+                    shards = partial(self._residuals, layer)
+                    found = fit_bias_free(ffn, shards, openings, recall, self.folder)
+                self.predictors.write(layer, found.first, found.second)
+
+    def finish(
+        self, family: str, vocabulary: Vocabulary, weights: Weights, fingerprint: str
+    ) -> Exported:
+        model, origin = self.architecture, self.work.origin
+        frequencies = traces.read_frequencies(self.work.trace_folder, model.layers)
+        write_counts(self.folder / COUNTS, np.rint(frequencies * self.traced.tokens))
+        name = re.sub(r"[^\w.-]", "_", origin.model.rpartition("/")[2]).lstrip(".") or "model"
+        self._write_gguf(self.folder / f"{name}{SUFFIX}", family, vocabulary, weights)
+        recall, selected, kl = self._measure()
+        return Exported(
+            fingerprint=fingerprint,
+            model=origin.model,
+            identity=origin.identity,
+            weights=weights,
+            file=f"{name}{SUFFIX}",
+            hashes=_hashes(self.folder),
+            recall=recall,
+            selected=selected,
+            kl=kl,
+        )
+
+    def _residuals(self, layer: int, first: bool = False) -> Iterator[Tensor]:
+        for shard in range(min(FITTING_SHARDS, self.traced.shards)):
+            rows = traces.read_residuals(self.work.trace_folder, layer, shard, first)
+            yield torch.from_numpy(rows).to(self.model.device)
+
+    def _write_gguf(
+        self, path: Path, family: str, vocabulary: Vocabulary, weights: Weights
+    ) -> None:
+        if is_calibrated(weights):
+            sensitivity.measure(self.work, self.model)
+        rounded = Rounded(self.work, self.model.device)
+        encoder = Encoder(self.work.checkpoint, weights, rounded=rounded)
+        model = self.architecture
+        model = msgspec.structs.replace(model, max_context=usable_context(model))
+
+        def add_settings(writer: gguf.GGUFWriter) -> None:
+            writer.add_name(self.work.origin.model)
+            writer.add_file_type(int(weights == "q4_0") + 1)
+            writer.add_float32("powerinfer.sparse_threshold", 0.0)
+            vocabulary.add_to(writer)
+
+        options = {"prefix": ".", "dir": self.folder, "ignore_cleanup_errors": True}
+        with tempfile.TemporaryDirectory(**options) as scratch:  # type: ignore[call-overload]
+            parts = dense_parts(encoder, Path(scratch))
+            tensors = _shared_tensors(family, model, parts[SHARED])
+            for layer, part in enumerate(model.decoder_parts):
+                own = parts[part] | self._predictor(layer, "f16" if weights == "f16" else "q8_0")
+                tensors |= renamed(family, model, part, own)
+            write_file(path, family, model, tensors, add_settings, powerinfer=True)
+
+    def _predictor(self, layer: int, format: Format) -> Tensors:
+        pairs = zip((FEATURES, SCORES), self.predictors.predictor(layer), strict=True)
+        return {
+            f"{name}.weight": Matrix(encode(tensor.numpy(), format), format, tensor.shape[1])
+            for name, tensor in pairs
+        }
+
+    def _measure(self) -> tuple[float, float, float]:
+        """Recall, the share selected, and the KL."""
+        model, sums = self.model, np.zeros(4)
+
+        def run_sparse(layer: int, ffn: FeedForward, inputs: Inputs) -> Tensor:
+            stored = (tensor.to(model.device) for tensor in self.predictors.predictor(layer))
+            predictor, outputs = BiasFree(*stored), []
+            for chunk in inputs.chunks():
+                activations = ffn.activations(ffn.normalize(chunk.residuals), chunk.routing)
+                firing, selected = activations != 0, predictor.scores(chunk.residuals) >= 0
+                counts = firing.sum(), (firing & selected).sum(), selected.sum(), selected.numel()
+                sums[:] += list(map(int, counts))
+                outputs.append(ffn.down(activations * selected, chunk.routing))
+            return torch.cat(outputs)
+
+        samples, total = traces.read_samples(self.work.trace_folder, "test"), 0.0
+        shards = list(in_shards(samples))
+        with progress("Scoring", 2 * len(shards) * self.architecture.layers) as advance:
+            for shard in shards:
+                scored, step = scored_rows(shard), partial(advance, 1)
+                dense = model.final_states(shard, after_layer=step)[scored]
+                sparse = model.final_states(shard, run_sparse, step)[scored]
+                total += model.divergence(dense, model, sparse)
+        firing, computed, selected, neurons = sums.tolist()
+        kl = max(0.0, total / sum(sample.scored for sample in samples))
+        return computed / firing if firing else 1.0, selected / neurons, kl
+
+
+def _shared_tensors(family: str, model: Architecture, shared: Tensors) -> Named:
+    if family != "opt":  # it wants a head even if that is the embedding again
+        return renamed(family, model, SHARED, {HEAD: shared["embedding.weight"]} | shared)
+    table = np.zeros((OPT_CONTEXT + OPT_SHIFT, model.hidden), np.float32)
+    table[OPT_SHIFT:][: model.max_context] = np.asarray(shared["positions"])[: model.max_context]
+    return renamed(family, model, SHARED, shared) | {POSITIONS: table}

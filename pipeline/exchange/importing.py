@@ -1,0 +1,143 @@
+"""A bundle from PowerInfer's published files, with no tracing."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...runtime.architecture import SEGMENT, Architecture
+from ...runtime.errors import HotcoldError
+from ...runtime.manifest import MANIFEST, Manifest, Selector, Weights, default_weights
+from ...runtime.planning import Budget, place
+from ...runtime.progress import notify, track
+from ..bundling import bundle_untraced
+from ..checkpoint import Checkpoint
+from ..encoding import Arrays, Encoder
+from ..solving import check_weights, with_baselines
+from ..staging import check_ours
+from ..work import layout_of
+from .gguf_model import SUFFIX, GgufModel
+from .tensor_names import FEATURES, SCORES
+from .torch_files import COUNTS, PredictorFolder, read_counts
+
+_TYPICAL_FIRING = 0.2
+_TIE = 1e-20  # PowerInfer also selects a score that equals the threshold
+
+
+@dataclass(frozen=True)
+class Imported:
+    manifest: Manifest
+    placement: dict[str, Any]
+
+
+def import_model(
+    model: str | Path,
+    output: str | Path,
+    *,
+    predictors: str | Path | None = None,
+    counts: str | Path | None = None,
+    activation: str | None = None,
+    threshold: float | None = None,
+    vram_budget: str | float | None = None,
+    ram_budget: str | float | None = None,
+    hardware: str | None = None,
+    weights: str | None = None,
+    context: int | None = None,
+    slots: int = 1,
+) -> Imported:
+    """`model` is a PowerInfer GGUF file or its folder, or with `predictors` a checkpoint."""
+    output, wanted = Path(output).expanduser(), check_weights(weights)
+    if wanted == "mixed":
+        raise HotcoldError("Mixed weights need calibration. Choose f16, q8_0 or q4_0.")
+    budget = Budget.parse(vram_budget, ram_budget, hardware, context, slots)
+    check_ours(output, "bundle", MANIFEST)
+    selecting: GgufModel | PredictorFolder
+    if predictors is None:
+        selecting = GgufModel(_find_file(Path(model).expanduser()), activation)
+        same: Weights = "q4_0" if selecting.is_quantized else "f16"
+        encoder = Encoder(selecting, wanted or same, rounded=selecting)
+        beside = selecting.file.path.parent / COUNTS
+    else:
+        checkpoint = _open_checkpoint(str(model), activation)
+        selecting = PredictorFolder(Path(predictors).expanduser(), checkpoint.architecture)
+        selecting.check()
+        encoder = Encoder(checkpoint, wanted or default_weights(checkpoint.architecture))
+        beside = selecting.folder.parent / COUNTS
+    found = encoder.model
+    threshold = selecting.threshold if threshold is None else threshold
+    if not math.isfinite(threshold) or abs(threshold) > 1e35:
+        raise HotcoldError(f"{threshold} is not a threshold. Give --threshold a number such as 0.")
+    frequencies = _frequencies(found, Path(counts).expanduser() if counts else None, beside)
+
+    def arrays(part: str) -> Arrays:
+        layer = found.decoder_parts.index(part)
+        first, second = (tensor.numpy() for tensor in selecting.predictor(layer))
+        return frequencies[layer] | {
+            f"{FEATURES}.weight": first,
+            f"{FEATURES}.bias": np.zeros(len(first), np.float32),
+            f"{SCORES}.weight": second,
+            f"{SCORES}.bias": np.full(len(second), _TIE - threshold, np.float32),
+            f"{SEGMENT}.gate_thresholds": np.zeros(len(second), np.float32),
+        }
+
+    digest, selectors = hashlib.sha256(), []
+    for part in track(found.decoder_parts, "Checking the predictors"):
+        own = arrays(part)
+        for array in own.values():
+            digest.update(array.tobytes())
+        if not 0 < (width := len(own[f"{FEATURES}.bias"])) <= found.neurons:
+            raise HotcoldError(
+                f"The predictor of {part} has a width of {width}, for {found.neurons} neurons. "
+                "Give the predictors that were made for this model."
+            )
+        selectors.append(Selector(kind="predicted", width=width, input="residual"))
+    layout = layout_of(found, selectors, frequencies)
+    placement = place(layout, encoder.weights, budget)
+    manifest = bundle_untraced(encoder, layout, arrays, digest.hexdigest(), output, placement)
+    return Imported(manifest, with_baselines(layout, placement))
+
+
+def _find_file(path: Path) -> Path:
+    if path.is_file():
+        return path
+    files = sorted(path.glob(f"*{SUFFIX}")) or sorted(path.glob("*.gguf"))
+    if len(files) > 1:
+        raise HotcoldError(f"{path} has {', '.join(f.name for f in files)}. Name one of them.")
+    if not files:
+        raise HotcoldError(
+            f"{path} is not a {SUFFIX} file or a folder that has one. Download that first; or if "
+            "this is a checkpoint, give --predictors too."
+        )
+    return files[0]
+
+
+def _open_checkpoint(model: str, activation: str | None) -> Checkpoint:
+    if model.lower().endswith(".gguf"):
+        raise HotcoldError(f"{model} has its own predictors. Leave out --predictors.")
+    checkpoint = Checkpoint(model, activation)
+    found = checkpoint.architecture
+    if found.experts or found.has_encoder:
+        raise HotcoldError(
+            "PowerInfer has no predictors for experts or encoders. Use `hotcold prepare`."
+        )
+    if not found.exact_zeros:
+        raise HotcoldError(
+            f"The config of {model} makes it a {found.activation} model, and PowerInfer's "
+            "predictors are for ReLU. If it is one, give --activation relu."
+        )
+    return checkpoint
+
+
+def _frequencies(model: Architecture, given: Path | None, beside: Path) -> list[Arrays]:
+    """Estimates. The hottest neuron is taken always to fire, and a cold one to be selected twice
+    as often as it fires."""
+    if given or beside.is_dir():
+        counts = read_counts(given or beside, model)
+        kept = counts / counts.max()
+    else:
+        notify(f"There is no {beside}, so hot neurons cannot be told from cold. Give --counts.")
+        kept = np.full((model.layers, model.neurons), _TYPICAL_FIRING, np.float32)
+    return [{f"{SEGMENT}.selected": row * (2 - row), f"{SEGMENT}.kept": row} for row in kept]

@@ -1,0 +1,141 @@
+"""The page's charts, as SVG. No text from a bundle goes into them."""
+
+import io
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from ...runtime.planning import show_size
+from ...solver.hardware import GIB, MIB
+from .findings import DENSE, HOT_SHARE, OURS, Findings
+
+_HOT, _WARM, _COLD, _GREY = "#d9480f", "#ffc078", "#4c8fc7", "#495057"
+_OTHERS = (_COLD, "#2f9e44", "#9c36b5")
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "hotcold",
+    "font.size": 10.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
+_POINTS = 300
+
+
+def draw_all(findings: Findings) -> dict[str, str]:
+    charts = {
+        "speed": _speed,
+        "vram": _vram,
+        "firing": _firing,
+        "skew": _skew,
+        "sparsity": _sparsity,
+        "placement": _placement,
+    }
+    drawn = {}
+    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        for name, draw in charts.items():
+            figure, svg = Figure((5.6, 3.5), layout="constrained"), io.StringIO()
+            draw(figure.subplots(), findings)
+            figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+            drawn[name] = svg.getvalue()[svg.getvalue().index("<svg") :]
+    return drawn
+
+
+def _unit(size: int) -> tuple[int, str]:
+    return (GIB, "GiB") if size >= GIB else (MIB, "MiB")
+
+
+def _legend_below(axes: Axes, columns: int) -> None:
+    axes.figure.legend(loc="outside lower center", ncols=columns)
+
+
+def _speed(axes: Axes, findings: Findings) -> None:
+    (unit, unit_name), others = _unit(findings.full_vram), iter(_OTHERS)
+    budgets = np.array(findings.sweep.budgets) / unit
+    for name, speeds in findings.sweep.speeds.items():
+        if name == OURS:
+            axes.plot(budgets, speeds, "o-", color=_HOT, linewidth=2.5, label=name, zorder=3)
+        else:
+            style, colour = ("--", _GREY) if name == DENSE else ("-", next(others))
+            axes.plot(budgets, speeds, style, color=colour, linewidth=1.2, label=name)
+    axes.set(xlabel=f"VRAM budget, {unit_name}", ylabel="Estimated tokens/s")
+    axes.set_ylim(bottom=0)
+    axes.legend(fontsize="small", loc="upper left")
+
+
+def _vram(axes: Axes, findings: Findings) -> None:
+    unit, unit_name = _unit(findings.full_vram)
+    for offset, label, choices, colour in (
+        (-0.2, "This placement", findings.placement.choices, _HOT),
+        (0.2, "All on the GPU", findings.all_on_gpu, _WARM),
+    ):
+        uses = findings.vram_uses(choices)
+        rows, sizes = np.arange(len(uses)), np.array(list(uses.values()))
+        total = f"{label}: {show_size(sizes.sum())}"
+        bars = axes.barh(rows + offset, sizes / unit, 0.4, color=colour, label=total)
+        axes.bar_label(bars, [show_size(s) if s else "" for s in sizes], padding=3, size="small")
+    axes.set_yticks(rows, [name.replace(" and ", "\nand ") for name in uses])
+    axes.invert_yaxis()
+    axes.margins(x=0.2)
+    axes.set_xlabel(unit_name)
+    _legend_below(axes, 2)
+
+
+def _firing(axes: Axes, findings: Findings) -> None:
+    used = max(1, np.count_nonzero(findings.frequencies))
+    ranks = np.unique(np.geomspace(1, used, _POINTS).round().astype(int))
+    axes.loglog(ranks, findings.frequencies[ranks - 1].clip(1e-6), color=_HOT)
+    axes.set(xlabel="Neuron, by rank over all layers", ylabel="Share of tokens that use it")
+    axes.set_ylim(min(0.05, axes.get_ylim()[0]), 1.2)
+
+
+def _skew(axes: Axes, findings: Findings) -> None:
+    totals = np.append(0, findings.frequencies.cumsum())
+    places = np.linspace(0, len(totals) - 1, _POINTS).astype(int)
+    axes.plot(places / places[-1], totals[places] / (totals[-1] or 1), color=_HOT)
+    axes.plot([0, 1], [0, 1], ":", color=_GREY)
+    point, text = (
+        (findings.hot_neurons, HOT_SHARE),
+        f"{findings.hot_neurons:.0%} do {HOT_SHARE:.0%}",
+    )
+    axes.plot(*point, "o", color=_HOT)
+    axes.annotate(text, point, (8, -14), textcoords="offset points")
+    axes.set(xlabel="Neurons, hottest first", ylabel="Share of the work")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _by_layer(axes: Axes, label: str) -> None:
+    axes.set(xlabel="Layer", ylabel=label)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def _sparsity(axes: Axes, findings: Findings) -> None:
+    layers = findings.layers()
+    numbers = range(len(layers))
+    axes.bar(numbers, [each.selected for each in layers], color=_WARM, label="Selected")
+    axes.bar(numbers, [each.kept for each in layers], color=_HOT, label="Kept")
+    axes.set_ylim(0, 1)
+    _by_layer(axes, "Neurons, for a token")
+    _legend_below(axes, 2)
+
+
+def _placement(axes: Axes, findings: Findings) -> None:
+    choices, total = [c for c in findings.placement.choices if c.cut], findings.layout.model.neurons
+    numbers = np.arange(len(choices))
+    ends = [(0, c.gpu_neurons, c.gpu_gate_rows, total - c.disk_neurons, total) for c in choices]
+    edges = np.array(ends).T / total
+    tiers = {"GPU": _HOT, "Gate rows on GPU": _WARM, "RAM": _COLD, "Disk": _GREY}
+    for (name, colour), low, high in zip(tiers.items(), edges, edges[1:], strict=False):
+        if (high > low).any():
+            axes.bar(numbers, high - low, 0.92, low, color=colour, label=name)
+    colours = [_HOT if choice.dense_on_gpu else _COLD for choice in choices]
+    axes.bar(numbers, 0.08, 0.92, -0.12, color=colours)
+    _by_layer(axes, "Neurons, hottest first")
+    axes.set_yticks([-0.08, 0, 0.5, 1], ["Attention", "", "50%", "100%"])
+    axes.set_ylim(-0.14, 1)
+    _legend_below(axes, 4)

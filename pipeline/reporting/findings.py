@@ -1,0 +1,134 @@
+"""The page's figures. Frequencies are the bundle's own; sizes and times are the solver's."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...runtime.manifest import Manifest, Selector
+from ...runtime.placement import Layout, Placement, kv_bytes, stored_bytes
+from ...runtime.plan_report import baseline_speeds
+from ...runtime.planning import Budget, place, show_size
+from ...runtime.progress import track
+from ...solver.cost import Choice, all_in_ram, step_cost, total_cost, vram_by_gpu, whole_on
+from ...solver.strategies import BASELINES
+
+OURS, DENSE = "hotcold", "dense, whole layers"
+USES = ("CUDA reserve and scratch", "KV cache", "Attention", "Predictors", "Neurons", "Head")
+HOT_SHARE = 0.8  # of the firings
+_BUDGETS, _NEARLY, _WORTHWHILE = 8, 0.9, 1.1
+
+
+@dataclass(frozen=True)
+class LayerFacts:
+    selector: Selector
+    selected: float
+    kept: float
+    recall: float | None
+    predictor_bytes: int
+    time: float  # of the whole layer on the CPU, as a share of the dense one's
+
+
+@dataclass(frozen=True)
+class Sweep:
+    budgets: list[int]  # the last holds the whole model
+    speeds: dict[str, list[float]]  # estimated tokens per second, by way of placing
+
+
+class Findings:
+    def __init__(self, manifest: Manifest, layout: Layout, placement: Placement) -> None:
+        self.manifest, self.layout, self.placement = manifest, layout, placement
+        self.problem = layout.problem_of(placement)
+        self.dense_problem = layout.as_dense().problem_of(placement)
+        self.frequencies = np.sort(np.concatenate(layout.kept).astype(float))[::-1].clip(0)
+        self.all_on_gpu = [whole_on(step, gpu=True) for step in self.problem.steps]
+        self.full_vram = total_cost(self.problem, self.all_on_gpu).vram_bytes
+        self.speedup = all_in_ram(self.dense_problem).seconds / all_in_ram(self.problem).seconds
+        self.speed = 1 / total_cost(self.problem, placement.choices).seconds
+        self.sweep = self._sweep()
+
+    @property
+    def hot_neurons(self) -> float:
+        """The least share of the neurons that does `HOT_SHARE` of the firing."""
+        totals = self.frequencies.cumsum()
+        return float(np.searchsorted(totals, HOT_SHARE * totals[-1]) + 1) / len(totals)
+
+    @property
+    def enough_vram(self) -> int:
+        """The first budget tried that comes near the best speed."""
+        speeds = self.sweep.speeds[OURS]
+        pairs = zip(self.sweep.budgets, speeds, strict=True)
+        return next(budget for budget, speed in pairs if speed >= _NEARLY * max(speeds))
+
+    def verdict(self) -> list[str]:
+        worth = "Sparsity pays" if self.speedup >= _WORTHWHILE else "Sparsity gains little"
+        speeds, enough = self.sweep.speeds[OURS], self.enough_vram
+        lines = [
+            f"{worth}: a token uses {self.frequencies.mean():.0%} of the neurons, for an "
+            f"estimated {self.speedup:.2f} times the dense speed on a CPU.",
+            f"All of it fits in {show_size(self.full_vram)} of VRAM, for an estimated "
+            f"{speeds[-1]:,.0f} tokens/s against {speeds[0]:,.0f} with none.",
+        ]
+        if enough < self.full_vram:
+            lines.append(f"{show_size(enough)} gives at least {_NEARLY:.0%} of the best speed.")
+        if measured := self.manifest.against_float:
+            lines.append(
+                f"Its measured KL from the float model is {measured.kl:.4f}, and it picks the "
+                f"same token {measured.top1_agreement:.1%} of the time."
+            )
+        return lines
+
+    def layers(self) -> list[LayerFacts]:
+        layout, hardware, found = self.layout, self.problem.hardware, []
+        for index, selector in enumerate(layout.selectors):
+            sparse, dense = (
+                step_cost(step, whole_on(step, gpu=False), hardware).seconds
+                for problem in (self.problem, self.dense_problem)
+                for step in [problem.steps[index + layout.model.has_encoder]]
+            )
+            shares = float(layout.selected[index].mean()), float(layout.kept[index].mean())
+            recall = self.manifest.recalls[index] if self.manifest.recalls else None
+            size = self._predictor_bytes(index)
+            found.append(LayerFacts(selector, *shares, recall, size, sparse / dense))
+        return found
+
+    def vram_uses(self, choices: list[Choice]) -> dict[str, int]:
+        """They add up to what the solver charges."""
+        problem, model = self.problem, self.layout.model
+        reserve, cache, attention, predictors, neurons, head = USES
+        uses = Counter({reserve: len(vram_by_gpu(problem, choices)) * problem.gpu_overhead})
+        one_cache = self.placement.slots * kv_bytes(model, self.placement.context)
+        pairs = zip(problem.steps, choices, strict=True)
+        for index, (step, choice) in enumerate(pairs, -model.has_encoder):
+            dense = step.vram_bytes * choice.dense_on_gpu
+            uses[neurons] += step_cost(step, choice, problem.hardware).vram_bytes - dense
+            if step.segment and choice.dense_on_gpu:
+                own = {cache: one_cache * (1 + model.has_encoder)}
+                own[predictors] = self._predictor_bytes(index)
+                uses.update(own | {attention: dense - sum(own.values())})
+            else:
+                uses[head if index == model.layers else "Encoder"] += dense
+        return {name: uses[name] for name in (*USES, *["Encoder"] * model.has_encoder)}
+
+    def _predictor_bytes(self, layer: int) -> int:
+        model = self.layout.model
+        shapes = self.layout.selectors[layer].shapes(model)
+        own = {name: shape for name, shape in shapes.items() if ".predictor." in name}
+        return stored_bytes(model.decoder_parts[layer], own, self.placement.weights)
+
+    def _sweep(self) -> Sweep:
+        """With no limit on RAM."""
+        placement, dense = self.placement, self.layout.as_dense()
+        steps = np.linspace(self.problem.gpu_overhead, self.full_vram, _BUDGETS + 1)
+        budgets = [0, *(round(step) for step in steps)]
+        base = Budget((0,), None, placement.hardware, placement.context, placement.slots)
+        speeds: dict[str, list[float]] = {name: [] for name in (OURS, *BASELINES.values(), DENSE)}
+        for vram in track(budgets, "Solving for each budget"):
+            budget = replace(base, vram=(vram,))
+            ours = place(self.layout, placement.weights, budget)
+            speeds[OURS].append(1 / total_cost(self.problem, ours.choices).seconds)
+            for name, speed in baseline_speeds(self.layout, ours).items():
+                speeds[BASELINES[name]].append(speed or 0)
+            plain = place(dense, placement.weights, budget, "layers")
+            speeds[DENSE].append(1 / total_cost(self.dense_problem, plain.choices).seconds)
+        return Sweep(budgets, speeds)

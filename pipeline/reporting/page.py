@@ -1,0 +1,77 @@
+"""Writing the page."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ...runtime.bundle import Bundle
+from ...runtime.errors import HotcoldError
+from ...runtime.files import write_bytes
+from ...runtime.placement import Placement
+from ...runtime.planning import Budget, place, show_size
+from .charts import draw_all
+from .findings import Findings
+
+_MARK = '<meta name="generator" content="hotcold">'
+
+
+def report(
+    bundle: str | Path,
+    output: str | Path | None = None,
+    *,
+    vram_budget: str | float | None = None,
+    ram_budget: str | float | None = None,
+    hardware: str | None = None,
+) -> dict[str, Any]:
+    """Write the page `output`, by default `bundle`.html, and return its main figures.
+
+    Given budgets or hardware, it shows the placement for those. The bundle is not changed.
+    """
+    opened = Bundle(bundle)
+    path = Path(output).expanduser() if output else Path(f"{opened.folder.resolve()}.html")
+    _check_ours(path)
+    placement = _placement(opened, vram_budget, ram_budget, hardware)
+    findings = Findings(opened.manifest, opened.layout, placement)
+    pages = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    pages.filters |= {"size": show_size, "share": "{:.1%}".format, "number": "{:,.0f}".format}
+    page = pages.get_template("page.html").render(
+        mark=_MARK, bundle=opened, findings=findings, charts=draw_all(findings)
+    )
+    write_bytes(path, page.encode())
+    return {
+        "page": str(path),
+        "verdict": findings.verdict(),
+        "estimated_speedup": findings.speedup,
+        "full_vram_bytes": findings.full_vram,
+        "vram_bytes_by_use": findings.vram_uses(placement.choices),
+        "vram_budgets": findings.sweep.budgets,
+        "estimated_tokens_per_second": findings.sweep.speeds,
+    }
+
+
+def _check_ours(path: Path) -> None:
+    if path.is_dir():
+        raise HotcoldError(f"{path} is a folder. Name a file for the page, such as report.html.")
+    if path.exists():
+        with path.open("rb") as file:
+            if (start := file.read(1000)) and _MARK.encode() not in start:
+                raise HotcoldError(f"{path} exists and is not a hotcold report. Name another file.")
+
+
+def _placement(
+    bundle: Bundle, vram: str | float | None, ram: str | float | None, hardware: str | None
+) -> Placement:
+    stored = bundle.placement
+    if vram is None and ram is None and hardware is None:
+        return stored
+    budget = Budget.parse(vram, ram, hardware, stored.context, stored.slots)
+    if hardware is None:
+        vram_budgets = stored.vram_budgets if vram is None else budget.vram
+        budget = replace(budget, hardware=stored.hardware, vram=vram_budgets)
+    return place(bundle.layout, bundle.manifest.weights, budget)

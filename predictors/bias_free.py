@@ -1,0 +1,104 @@
+"""Predictors in PowerInfer's form: second relu(first p) >= 0, where p is the raw residual.
+
+With no biases, such a predictor sees only p's direction. But a model's residuals lie in a narrow
+cone, so some row `gauge` has gauge . p close to p's size. An ordinary predictor is fitted on
+p / (gauge . p), where that product is 1, and each bias then becomes a multiple of that row.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..runtime.architecture import SEGMENT, Architecture
+from .ffn import ROWS_AT_ONCE, FeedForward, Inputs, product
+from .mlp import PredictorFitter
+from .options import RANKING_ROWS, Ranking, quantiles
+from .routing import Routing
+
+_RIDGE = 1e-3
+_LEAST_GAUGE = 0.25  # of a residual's size, for the rare one outside the cone
+_OPENING_REPEATS = 4  # a sequence has one first token, and a miss there harms all the others
+_SHRINK = 8  # PowerInfer holds the hidden layer in float16, and a first token's is huge
+
+
+@dataclass(frozen=True)
+class BiasFree:
+    first: Tensor  # [width, hidden]
+    second: Tensor  # [neurons, width]
+
+    def scores(self, residuals: Tensor) -> Tensor:
+        return product(product(residuals, self.first).relu(), self.second)
+
+
+def bias_free_width(model: Architecture) -> int:
+    """A quarter of the hidden size, in the steps of PowerInfer's GPU kernels."""
+    return 64 * max(1, round(min(model.hidden, model.neurons) / 256))
+
+
+def fit_bias_free(
+    ffn: FeedForward,
+    shards: Callable[[], Iterator[Tensor]],
+    openings: Tensor,
+    recall: float,
+    scratch: Path,
+) -> BiasFree:
+    """From residuals: PowerInfer also predicts for the `openings`, at position 0.
+
+    Part of the first shard is held out, to set the threshold that gives `recall`.
+    """
+    openings, remaining = openings.repeat(_OPENING_REPEATS, 1), shards()
+    gauge, first = _fit_gauge(chain([openings], shards())), next(remaining)
+    split = len(first) - max(1, min(RANKING_ROWS, len(first) // 2))
+    held_out, ranking = first[split:], Ranking(ffn, _inputs(first[split:]))
+
+    def gauged(residuals: Tensor) -> Tensor:
+        return (residuals @ gauge).maximum(_LEAST_GAUGE * _sizes(residuals))[:, None]
+
+    examples = (
+        (chunk / gauged(chunk), Routing.trivial(chunk), ranking.stakes(_inputs(chunk)))
+        for shard in chain([openings, first[:split]], remaining)
+        for chunk in shard.split(ROWS_AT_ONCE)
+    )
+    fitter = PredictorFitter(_with_norm_folded(ffn), examples, scratch)
+    fitted = fitter.fit(bias_free_width(ffn.model) - 1)
+    features = fitted["features.weight"].addr(fitted["features.bias"], gauge)
+    # The last hidden unit is the gauge itself, which carries the scores' biases and the threshold.
+    found = BiasFree(
+        torch.cat([features, gauge[None]]),
+        torch.cat([fitted["scores.weight"], fitted["scores.bias"][:, None]], 1),
+    )
+    needed = (found.scores(held_out) / gauged(held_out))[ranking.firing]
+    found.second[:, -1] -= next(iter(quantiles(needed, [1 - recall])), 0)
+    return BiasFree(found.first / _SHRINK, found.second)
+
+
+def _inputs(residuals: Tensor) -> Inputs:
+    return Inputs(residuals, Routing.trivial(residuals))
+
+
+def _sizes(residuals: Tensor) -> Tensor:
+    return residuals.square().mean(1).sqrt().clamp(min=1e-20)
+
+
+def _fit_gauge(shards: Iterator[Tensor]) -> Tensor:
+    moment = total = torch.zeros(())
+    for residuals in shards:
+        directions = residuals / _sizes(residuals)[:, None]
+        moment, total = moment + directions.T @ directions, total + directions.sum(0)
+    moment.diagonal().add_(_RIDGE * moment.diagonal().median() + 1e-6)
+    return torch.linalg.solve(moment.double(), total.double()).float()
+
+
+def _with_norm_folded(ffn: FeedForward) -> FeedForward:
+    """Its gate, for inputs that already have a size of about 1."""
+    weight, bias = (f"{SEGMENT}.gate.{kind}" for kind in ("weight", "bias"))
+    tensors, gate = ffn.tensors, ffn.tensors[weight]
+    folded = {weight: gate * tensors["ffn.norm.gain"]}
+    if ffn.model.norm == "layer":
+        folded[weight] -= folded[weight].mean(1, keepdim=True)
+        folded[bias] = gate @ tensors["ffn.norm.bias"] + tensors.get(bias, 0)
+    return FeedForward(ffn.model, folded)
