@@ -43,22 +43,24 @@ def write_json(path: Path, value: object) -> None:
 
 
 class _Versioned(msgspec.Struct):
-    version: int
+    version: int = 1
+
+
+def check_version(path: Path, text: bytes | str, version: int) -> None:
+    if (found := msgspec.json.decode(text, type=_Versioned, strict=False).version) > version:
+        raise NewerFormat(
+            f"{path} has format version {found}, and this hotcold reads up to {version}. "
+            "Upgrade hotcold."
+        )
 
 
 def read_json(path: Path, kind: type[T], version: int, remedy: str) -> T:
     try:
-        text = path.read_bytes()
-        found = msgspec.json.decode(text, type=_Versioned).version
-        if found > version:
-            raise NewerFormat(
-                f"{path} has format version {found}, and this hotcold reads up to {version}. "
-                "Upgrade hotcold."
-            )
+        check_version(path, text := path.read_bytes(), version)
         return msgspec.json.decode(text, type=kind)
     except FileNotFoundError:
         raise HotcoldError(f"{path} is missing. {remedy}") from None
-    except (msgspec.DecodeError, UnicodeError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise HotcoldError(f"{path} is damaged ({first_line(error)}). {remedy}") from None
 
 

@@ -12,6 +12,7 @@ from ..solver.hardware import DEFAULT_PROFILE, GIB, MIB, PROFILES, Hardware
 from ..solver.ilp import DoesNotFit
 from ..solver.strategies import Objective, least_ram, solve
 from .errors import HotcoldError, first_line
+from .files import check_version
 from .manifest import Weights
 from .memory import ram_at_hand
 from .placement import Layout, Placement, choose_context
@@ -65,6 +66,7 @@ def find_hardware(name: str) -> Hardware:
         text = content.decode(
             "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
         )
+        check_version(path, text, 1)
         return msgspec.json.decode(text, type=Hardware, strict=False)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise HotcoldError(

@@ -1,6 +1,6 @@
 """The machines that a placement can be planned for."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -24,6 +24,7 @@ class Disk(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Hardware(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    version: Literal[1] = 1
     name: str = "custom"
     vram_bytes: Bytes
     gpu_bytes_per_second: Rate  # what decoding reaches, not the peak

@@ -34,6 +34,27 @@ def texts(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def pieces(tmp_path_factory):
+    """A SentencePiece model, trained with Llama 2's settings."""
+    import sentencepiece
+    import tiny
+
+    prefix = tmp_path_factory.mktemp("pieces") / "tokenizer"
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(tiny.TEXT[:20_000].lower().encode("ascii", "ignore").splitlines()),
+        model_prefix=prefix,
+        vocab_size=tiny.VOCABULARY,
+        model_type="bpe",
+        byte_fallback=True,
+        character_coverage=0.99,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    return prefix.with_suffix(".model")
+
+
+@pytest.fixture(scope="session")
 def prepared(tmp_path_factory, checkpoint, texts):
     """Shared between tests: copy before changing."""
 
@@ -136,3 +157,19 @@ def gpus(request):
         return None
 
     return provide
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory, texts):
+    """A folder with `model`, its `work` and its `export`. Shared: copy before changing."""
+    import exportable
+
+    @cache
+    def export(family):
+        folder = tmp_path_factory.mktemp(family)
+        exportable.save_checkpoint(family, folder / "model")
+        pipeline.trace(folder / "model", folder / "work", data=texts[0], tokens=1500)
+        pipeline.export(folder / "work", folder / "export", recall=0.9)
+        return folder
+
+    return export

@@ -50,7 +50,7 @@ def test_running_a_bundle_imports_nothing_slow(bundle):
 
 def test_a_wheel_prepares_and_generates_outside_the_checkout(checkpoint, tmp_path):
     source = tmp_path / "source"
-    for folder in FOLDERS:
+    for folder in [*FOLDERS, "requirements"]:
         shutil.copytree(ROOT / folder, source / folder)
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
@@ -59,7 +59,10 @@ def test_a_wheel_prepares_and_generates_outside_the_checkout(checkpoint, tmp_pat
     shutil.rmtree(source)
     for kernel in ROOT.glob("runtime/cuda/kernels/*.cu"):
         assert (tmp_path / "site/hotcold" / kernel.relative_to(ROOT)).is_file()
-    assert (tmp_path / "site/hotcold/runtime/server/page/index.html").is_file()
+    for name in ("runtime/server/page/index.html", "pipeline/reporting/page.html"):
+        assert (tmp_path / "site/hotcold" / name).is_file()
+    for module in (path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")):
+        assert (tmp_path / "site/hotcold" / module.relative_to(ROOT)).is_file()
 
     # -S leaves out the editable install, so only the wheel can supply hotcold.
     path = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])

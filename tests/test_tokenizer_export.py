@@ -15,28 +15,10 @@ from variants import edit_config
 SENTENCE = "The naïve cat sat,  twice.\nÜber 12 °C 猫"
 
 
-def exported(folder):
+def runtime_tokenizer(folder):
     target = folder / "exported"
     target.mkdir()
     return Tokenizer(target, Checkpoint(str(folder)).export_tokenizer(target), tiny.VOCABULARY)
-
-
-@pytest.fixture(scope="module")
-def pieces(tmp_path_factory):
-    """Trained with Llama 2's settings."""
-    prefix = tmp_path_factory.mktemp("pieces") / "tokenizer"
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(tiny.TEXT[:20_000].lower().encode("ascii", "ignore").splitlines()),
-        model_prefix=prefix,
-        vocab_size=tiny.VOCABULARY,
-        model_type="bpe",
-        byte_fallback=True,
-        character_coverage=0.99,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
-        minloglevel=2,
-    )
-    return prefix.with_suffix(".model")
 
 
 @pytest.mark.parametrize(
@@ -67,7 +49,10 @@ def test_sentencepiece_alone(pieces, tmp_path, name, settings, bos):
     shutil.copy(pieces, tmp_path)
     if settings:
         (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    tokenizer, theirs = exported(tmp_path), sentencepiece.SentencePieceProcessor(str(pieces))
+    tokenizer, theirs = (
+        runtime_tokenizer(tmp_path),
+        sentencepiece.SentencePieceProcessor(str(pieces)),
+    )
     assert tokenizer.encode(SENTENCE) == theirs.encode(SENTENCE, add_bos=bos)
     assert tokenizer.decode(tokenizer.encode(SENTENCE)) == SENTENCE
     assert tokenizer.settings.end_tokens == (2,)
@@ -84,7 +69,7 @@ def test_a_bos_that_tokenizer_json_leaves_out(tmp_path, name, asked, opening):
     plain.save_pretrained(tmp_path)
     path = tmp_path / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"add_bos_token": asked}))
-    assert exported(tmp_path).encode(SENTENCE) == opening + plain.encode(SENTENCE)
+    assert runtime_tokenizer(tmp_path).encode(SENTENCE) == opening + plain.encode(SENTENCE)
 
 
 @pytest.mark.parametrize(
@@ -107,4 +92,4 @@ def test_end_tokens_that_disagree(tmp_path, config, generation, closing, ends):
     tokenizer.save_pretrained(tmp_path)
     edit_config(tmp_path, eos_token_id=config)
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": generation}))
-    assert exported(tmp_path).settings.end_tokens == ends
+    assert runtime_tokenizer(tmp_path).settings.end_tokens == ends

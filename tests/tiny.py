@@ -56,7 +56,8 @@ def random_model(config):
     model = auto.from_config(config).eval().requires_grad_(False)
     for key, tensor in model.named_parameters():
         if key.endswith(("fc1.weight", "gate_proj.weight")):  # low rank, so predictors can pay
-            tensor.copy_(torch.randn(len(tensor), 12) @ torch.randn(12, 72) / (12 * 72) ** 0.5)
+            rows, width = tensor.shape
+            tensor.copy_(torch.randn(rows, 12) @ torch.randn(12, width) / (12 * width) ** 0.5)
         elif tensor.ndim == 3:  # experts, whose gates likewise share a few directions
             tensor.normal_(0, tensor.shape[2] ** -0.5)
             if key.endswith("gate_up_proj"):

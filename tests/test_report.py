@@ -1,0 +1,70 @@
+"""The HTML report, against `solve` and `inspect`."""
+
+import re
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from hotcold import pipeline
+from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.placement import kv_bytes
+from test_cli import edit_json
+from test_hybrid import budget, hardware  # noqa: F401 - a fixture
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.links, self.text = [], [], ""
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name.endswith(("href", "src"))]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.parametrize("name", ["llama-relu", "t5"])
+def test_its_figures_are_the_solvers(hotcold, prepared, hardware, tmp_path, name):  # noqa: F811
+    made, path = prepared(name), tmp_path / "page.html"
+    bundle = Bundle(made.bundle)
+    (vram,) = budget(bundle, hardware, 0.6)
+    planned = ("--hardware", hardware, "--vram-budget", f"{vram}B", "--json")
+    report = hotcold("report", made.bundle, "-o", path, *planned).json
+    middle, last = report["vram_budgets"][5], report["vram_budgets"][-1]
+    others = [f"--vram-budget={size}B" for size in (middle, last)]
+    shown, swept, whole = hotcold("solve", made.bundle, *planned, *others).json["plans"]
+
+    uses = report["vram_bytes_by_use"]
+    assert sum(uses.values()) == shown["vram_bytes"] > 0
+    assert min(uses.values()) >= 0
+    assert uses["KV cache"] % kv_bytes(bundle.architecture, bundle.placement.context) == 0
+    speeds = report["estimated_tokens_per_second"]
+    assert speeds["hotcold"][5] == swept["estimated_tokens_per_second"]
+    assert speeds["PowerInfer's objective"][5] == swept["estimated_baselines"]["powerinfer"]
+    assert whole["vram_bytes"] <= report["full_vram_bytes"] == last
+
+    page, kept = Page(path), np.sort(np.concatenate(bundle.layout.kept))[::-1]
+    assert page.tags.count("svg") == 6
+    assert page.tags.count("tr") == 1 + bundle.architecture.layers
+    assert all(f"{layer.recall:.1%}" in page.text for layer in made.trained.layers)
+    hot = next(n for n in range(len(kept)) if kept[:n].sum() >= 0.8 * kept.sum()) / len(kept)
+    assert f"{hot:.0%} do 80%" in page.text
+
+
+def test_it_is_self_contained_keeps_text_as_text_and_replaces_only_its_own(hotcold, bundle):
+    name = '<script src="//example.com">{{ 7 * 7 }}</script>'
+    edit_json("manifest.json", lambda manifest: manifest.update(model=name, recalls=None))(bundle)
+    before = {path: path.read_bytes() for path in bundle.iterdir()}
+    assert "of VRAM" in hotcold("report", bundle, "--ram-budget", "8").out
+    page = Page(path := bundle.with_suffix(".html"))
+    assert name in page.text and "not measured" in page.text and "script" not in page.tags
+    assert all(link.startswith("#") for link in page.links)
+    assert not re.search(r"url\((?!#)|@import", path.read_text("utf-8"))
+    assert pipeline.report(bundle)["page"] == str(path)
+
+    hotcold("report", bundle, "-o", bundle / "manifest.json").assert_refused("not a hotcold report")
+    hotcold("report", bundle, "-o", bundle).assert_refused("is a folder")
+    assert {path: path.read_bytes() for path in bundle.iterdir()} == before
