@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.architecture import SEGMENT, Architecture
+from ..runtime.formats import BLOCK
 from .ffn import ROWS_AT_ONCE, FeedForward, Inputs, product
 from .mlp import PredictorFitter
 from .options import RANKING_ROWS, Ranking, quantiles
@@ -22,6 +23,7 @@ from .routing import Routing
 _RIDGE = 1e-3
 _LEAST_GAUGE = 0.25  # of a residual's size, for the rare one outside the cone
 _OPENING_REPEATS = 4  # a sequence has one first token, and a miss there harms all the others
+_GAUGE_GAIN = 8  # a little above the largest of the other hidden units
 _SHRINK = 8  # PowerInfer holds the hidden layer in float16, and a first token's is huge
 
 
@@ -64,16 +66,22 @@ def fit_bias_free(
         for chunk in shard.split(ROWS_AT_ONCE)
     )
     fitter = PredictorFitter(_with_norm_folded(ffn), examples, scratch)
-    fitted = fitter.fit(bias_free_width(ffn.model) - 1)
+    blocks = bias_free_width(ffn.model) // BLOCK
+    fitted = fitter.fit(blocks * (BLOCK - 1))
     features = fitted["features.weight"].addr(fitted["features.bias"], gauge)
-    # The last hidden unit is the gauge itself, which carries the scores' biases and the threshold.
-    found = BiasFree(
-        torch.cat([features, gauge[None]]),
-        torch.cat([fitted["scores.weight"], fitted["scores.bias"][:, None]], 1),
-    )
-    needed = (found.scores(held_out) / gauged(held_out))[ranking.firing]
-    found.second[:, -1] -= next(iter(quantiles(needed, [1 - recall])), 0)
-    return BiasFree(found.first / _SHRINK, found.second)
+    scores = BiasFree(features, fitted["scores.weight"]).scores(held_out) / gauged(held_out)
+    needed = (scores + fitted["scores.bias"])[ranking.firing]
+    bias = fitted["scores.bias"] - next(iter(quantiles(needed, [1 - recall])), 0)
+    # One hidden unit in each quantisation block is the gauge, and carries a share of that bias.
+    # A single unit would need weights so large that they would cost their block its precision.
+    first = _closing_each_block(features, _GAUGE_GAIN * gauge)
+    second = _closing_each_block(fitted["scores.weight"].T, bias / (_GAUGE_GAIN * blocks)).T
+    return BiasFree(first / _SHRINK, second)
+
+
+def _closing_each_block(rows: Tensor, last: Tensor) -> Tensor:
+    blocks = rows.unflatten(0, (-1, BLOCK - 1))
+    return torch.cat([blocks, last.expand(len(blocks), 1, -1)], 1).flatten(0, 1)
 
 
 def _inputs(residuals: Tensor) -> Inputs:

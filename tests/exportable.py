@@ -49,8 +49,11 @@ def read_predictors(folder):
     return [torch.load(folder / f"model_{layer}.pt") for layer in range(count)]
 
 
-def masked_logits(model, tokens, predictors, first_sparse=0, threshold=0):
-    """Also gives, for each layer, which neurons were selected and which would have fired."""
+def masked_logits(model, tokens, predictors, threshold=0, masks=None):
+    """Also gives, for each layer, which neurons were selected and which would have fired.
+
+    `masks` [layer, token, neuron] are applied in place of those selections.
+    """
     in_layers = [(n, m) for n, m in model.named_modules() if any(map(str.isdigit, n.split(".")))]
     norms, downs = ([m for n, m in in_layers if n.endswith(e)] for e in (_FFN_NORMS, _DOWNS))
     selected, firing, hooks = [], [], []
@@ -62,7 +65,7 @@ def masked_logits(model, tokens, predictors, first_sparse=0, threshold=0):
     def mask(_, inputs):
         activations = inputs[0].flatten(0, -2)
         firing.append(activations != 0)
-        activations[first_sparse:] *= selected[-1][first_sparse:]
+        activations *= selected[-1] if masks is None else masks[len(selected) - 1]
 
     for norm, down in zip(norms, downs, strict=True):
         hooks += [norm.register_forward_pre_hook(predict), down.register_forward_pre_hook(mask)]

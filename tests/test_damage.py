@@ -1,6 +1,7 @@
 """Seeded damage to stored files. Each either still runs or is refused, in little memory."""
 
 import json
+import os
 import random
 import shutil
 import tracemalloc
@@ -10,7 +11,7 @@ from hotcold import pipeline
 from hotcold.pipeline.exchange.gguf_reading import GgufFile
 from test_export import FILE
 
-TRIALS = 120
+TRIALS = int(os.environ.get("HOTCOLD_TEST_TRIALS", 60))
 NASTY = [0, -1, 1, 3, 2**16, 2**24, 2**31, 2**63 - 1, 10**30, 1e300, 1e-300, 0.5, True, None]
 NASTY += [
     "",

@@ -13,7 +13,7 @@ from hotcold import pipeline
 from hotcold.pipeline.exchange.vocabulary import Vocabulary
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model
-from hotcold.runtime.model import Model
+from hotcold.runtime.model import Model, run_sparse
 from hotcold.runtime.reference import ReferenceBackend
 from hotcold.solver.cost import Choice, Cut, Spill
 from on_disk import with_choices
@@ -26,14 +26,20 @@ TOKENS, PROMPT = np.random.default_rng(0).integers(3, tiny.VOCABULARY, 40).tolis
 
 
 def assert_follows_powerinfer(folder, family, predictors, threshold=0):
-    model = load_model(Bundle(folder), 64)
-    state, reference = model.new_state(), exportable.make_model(family)
+    """The runtime's own selections are applied, as a score near the threshold can go either way."""
+    model, reference = load_model(Bundle(folder), 64), exportable.make_model(family)
+    state, masks = model.new_state(), torch.ones(len(predictors), len(TOKENS), 1024, dtype=bool)
+    orders = [neuron_order(folder, layer) for layer in range(len(predictors))]
+
+    def run_and_note(layer, ffn):
+        run_sparse(layer, ffn)
+        masks[layer, state.length, orders[layer]] = torch.tensor(ffn.activity().selected)
+
     model.begin(state, TOKENS[:PROMPT])
-    found = np.array([model.step(state, token) for token in TOKENS[PROMPT:]])
-    sparse = exportable.masked_logits(reference, TOKENS, predictors, PROMPT, threshold)[0][PROMPT:]
-    dense = tiny.reference_logits(reference, TOKENS)[PROMPT:]
-    # Predictors are rounded to eight bits, so a score near the threshold can fall either way.
-    assert np.abs(found - sparse).mean() < 0.4 * np.abs(dense - sparse).mean()
+    found = [model.step(state, token, run_and_note) for token in TOKENS[PROMPT:]]
+    wanted, selected, _ = exportable.masked_logits(reference, TOKENS, predictors, threshold, masks)
+    np.testing.assert_allclose(found, wanted[PROMPT:], atol=0.01 * wanted.std())
+    assert (selected != masks)[:, PROMPT:].sum() < 0.06 * selected[:, PROMPT:].sum()
 
 
 def neuron_order(bundle, layer):
