@@ -26,7 +26,7 @@ def csv_rows(text: TextIO) -> Iterator[Record]:
     text.seek(0)
     # TSV writers seldom escape quotes, so a stray one is no error there.
     strict = separator != "\t"
-    padded = f'{separator} "' in sample  # as in: 1, "a, b"
+    padded = f'{separator} "' in sample or _has_padded_header(sample, separator)  # 1, "a, b"
     reader = csv.reader(_lines(text), delimiter=separator, strict=strict, skipinitialspace=padded)
     rows = islice(filter(None, map(_trim, reader)), header_index, None)
     try:
@@ -67,6 +67,11 @@ def _find_header(sample: str) -> tuple[str, int]:
     else:
         index, _, separator = min(by_shape, default=(0, 0, ","))
     return separator, index
+
+
+def _has_padded_header(sample: str, separator: str) -> bool:
+    rows = (line.split(f"{separator} ") for line in sample.splitlines()[:SAMPLE_ROWS])
+    return any(len(row) > 1 and _is_known(row) for row in rows)
 
 
 def _is_known(row: list[str]) -> bool:

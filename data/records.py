@@ -8,6 +8,7 @@ from itertools import chain, islice
 from typing import Any
 
 from ..runtime.errors import HotcoldError
+from ..runtime.progress import notify
 
 Message = dict[str, str]  # "role" (system, user or assistant) and "content"
 Document = str | list[Message]
@@ -44,6 +45,7 @@ def documents(values: Iterable[Any]) -> Iterator[Document]:
     else:
         if sample and not any(name in record for record in sample for name in columns):
             columns = (_longest_column(sample),)
+            notify(f"No column is named 'text', so the longest is read: {columns[0][:40]!r}.")
     for record in chain(sample, records):
         if document := _document(record, columns):
             yield document

@@ -1,5 +1,6 @@
 """From a user's budgets to a placement."""
 
+import json
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -61,14 +62,13 @@ def find_hardware(name: str) -> Hardware:
         raise HotcoldError(
             f"{name!r} is neither a hardware profile nor a file. Choose from {', '.join(PROFILES)}."
         )
-    content = path.read_bytes()
+    with path.open("rb") as file:
+        content = file.read(MIB)  # far more than any profile
     try:
-        text = content.decode(
-            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        )
+        text = content.decode(json.detect_encoding(content), "replace")
         check_version(path, text, 1)
         return msgspec.json.decode(text, type=Hardware, strict=False)
-    except (msgspec.DecodeError, UnicodeError) as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise HotcoldError(
             f"{path} is not a hardware profile ({first_line(error)}). "
             "It needs vram_bytes, gpu_bytes_per_second and cpu_bytes_per_second, as JSON."

@@ -157,6 +157,15 @@ def test_csv_separator_and_header_are_found(save, separator, column, title):
     assert read(save("a.csv", table.replace("~", separator))) == TEXTS
 
 
+def test_csv_with_spaces_after_its_separators(save):
+    assert read(save("a.csv", "id, text, source\n1, One two, web\n")) == ["One two"]
+
+
+def test_a_guessed_column_is_announced(save, capsys):
+    assert read(save("a.csv", "id,Story\n1,Once upon a time\n")) == ["Once upon a time"]
+    assert "'story'" in capsys.readouterr().err
+
+
 def test_csv_with_one_column_or_no_header(save):
     assert read(save("a.csv", "text\nOne, two\nNone\n")) == ["One, two", "None"]
     long = "A sentence much too long to be a column's name"

@@ -11,7 +11,7 @@ from hotcold import pipeline
 from hotcold.data import traces
 from hotcold.pipeline import bundling, tracing, training
 from hotcold.pipeline.encoding import Encoder
-from hotcold.pipeline.samples import encode_document, passages, windows
+from hotcold.pipeline.samples import encode_document, passages, text_of, windows
 from hotcold.pipeline.scoring import scored_logits
 from hotcold.pipeline.staging import claim
 from hotcold.runtime import HotcoldError
@@ -66,6 +66,11 @@ def test_sources_are_mixed_and_chats_use_the_template(checkpoint, tmp_path):
     texts = [decode(sample.tokens) for sample in traces.read_samples(tmp_path / "w/trace", "fit")]
     assert sum("<s>user\nzebra" in text for text in texts) == 4
     assert sum("quail" in text for text in texts) == 4
+
+
+def test_an_enormous_chat_or_line_is_never_tokenised_whole():
+    chat = [{"role": role, "content": "word " * 10**6} for role in ("user", "assistant")]
+    assert max(len(text_of(each)) for each in passages([chat, "word " * 10**6])) == 100_000
 
 
 @pytest.mark.parametrize(

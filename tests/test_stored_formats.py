@@ -1,0 +1,80 @@
+"""What users have stored must always open. Add a folder for each new version, and change none.
+
+A folder of `fixtures` has a tiny random `model`, with the `work` folder and `bundle` made from it.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+import tiny
+import transformers
+from hotcold import pipeline
+from hotcold.data.traces import TRACE_VERSION
+from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.engine import load_model
+from hotcold.runtime.manifest import BUNDLE_VERSION
+from hotcold.runtime.sampling import log_softmax
+from test_cli import edit_json
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture(params=sorted(path.name for path in FIXTURES.glob("v*")))
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / request.param, tmp_path / "stored"))
+    return Path.cwd()
+
+
+def test_the_current_versions_have_a_fixture():
+    manifest = json.loads((FIXTURES / f"v{BUNDLE_VERSION}/bundle/manifest.json").read_text())
+    samples = pq.read_schema(FIXTURES / f"v{TRACE_VERSION}/work/trace/samples.parquet")
+    assert manifest["version"] == BUNDLE_VERSION
+    assert int(samples.metadata[b"hotcold_trace_version"]) == TRACE_VERSION
+
+
+def test_a_stored_bundle_is_as_near_its_model_as_it_says(hotcold, stored):
+    assert hotcold("inspect", "bundle", "--verify").status == 0
+    assert hotcold("solve", "bundle", "--vram-budget", 0).status == 0
+    bundle = Bundle("bundle")
+    reference = transformers.AutoModelForCausalLM.from_pretrained("model").float()
+    tokens, model = bundle.tokenizer.encode(tiny.TEXT[:200])[:64], load_model(bundle, 64)
+    model.begin(state := model.new_state(), tokens[:1])
+    found = np.array([log_softmax(model.step(state, token)) for token in tokens[1:]])
+    wanted = np.array([log_softmax(row) for row in tiny.reference_logits(reference, tokens)[1:]])
+    assert (np.exp(wanted) * (wanted - found)).sum(1).mean() < 2 * bundle.manifest.against_float.kl
+
+
+def test_a_stored_work_folder_is_bundled_and_trained_again(stored):
+    rows = pd.read_parquet("work/trace/activations")
+    assert {"sample", "position", "input", "scale", "active", "layer"} == set(rows)
+    recorded = Bundle("bundle").manifest.against_float.kl
+    assert pipeline.bundle("work", "again").against_float.kl == pytest.approx(recorded, rel=0.2)
+    shutil.rmtree("work/predictors")
+    assert 0 < pipeline.train("work", max_kl=0.1).kl <= 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("bundle/placement.json", ("inspect", "bundle")),
+        ("work/work.json", ("train", "work")),
+        ("work/trace/stage.json", ("train", "work")),
+        ("work/train/stage.json", ("solve", "work")),
+        ("work/solved.json", ("bundle", "work", "-o", "again")),
+        ("model/config.json", ("solve", "bundle", "--hardware", "model/config.json")),
+    ],
+)
+def test_a_newer_file_is_refused_by_name(hotcold, stored, name, command):
+    edit_json(name, lambda content: content.update(version=99, novelty=1))(stored)
+    hotcold(*command).assert_refused(Path(name).name, "version 99", "Upgrade")
+
+
+def test_a_newer_trace_is_refused_by_name(hotcold, stored):
+    table = pq.read_table(path := "work/trace/samples.parquet")
+    pq.write_table(table.replace_schema_metadata({"hotcold_trace_version": "99"}), path)
+    hotcold("bundle", "work", "-o", "again").assert_refused("samples.parquet", "version 99")
