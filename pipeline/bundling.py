@@ -26,11 +26,11 @@ from ..runtime.placement import Layout, Placement, read_placement
 from ..runtime.progress import notify, track
 from ..runtime.tensor_files import write_tensors
 from .checkpoint import Checkpoint
-from .disk import check_disk
 from .encoding import Arrays, Encoder, list_files
 from .estimates import bundle_bytes, is_calibrated
 from .float_reference import compare_with_float
 from .forward import FloatModel, choose_device
+from .free_space import check_disk
 from .quantizing import sensitivity
 from .quantizing.rounded import Rounded
 from .staging import check_ours, claim, drop_unfinished, fingerprint, staged

@@ -13,9 +13,9 @@ from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError
 
 from ..runtime.errors import HotcoldError, first_line
-from .disk import check_disk
 from .estimates import checkpoint_bytes
 from .families import describe
+from .free_space import check_disk
 from .staging import MARKER
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

@@ -11,11 +11,11 @@ from ..runtime.placement import Layout, choose_context
 from ..runtime.planning import Budget, check_objective, place
 from .bundling import bundle, bundle_dense, check_replaceable
 from .checkpoint import Checkpoint
-from .disk import check_disk
 from .download import download_needs, read_config
 from .estimates import bundle_bytes, check_tokens, default_tokens, work_bytes
 from .families import describe
 from .forward import choose_device
+from .free_space import check_disk
 from .processes import is_launched
 from .solving import check_weights, choose_weights, solve, with_baselines
 from .staging import check_ours, unfinished

@@ -18,10 +18,10 @@ from ..runtime.progress import notify, progress
 from ..runtime.tensor_files import write_tensors
 from .calibration import draw_documents, make_splits
 from .checkpoint import Checkpoint
-from .disk import check_disk
 from .encoding import dense_model
 from .estimates import check_tokens, default_tokens, trace_bytes
 from .forward import FloatModel, choose_device, positions_of, rough_products
+from .free_space import check_disk
 from .processes import Processes
 from .samples import WINDOW, Author, in_shards
 from .staging import check_ours, claim, drop_unfinished, fingerprint, staged

@@ -21,9 +21,9 @@ from ..runtime.placement import Layout
 from ..runtime.planning import cpu_seconds
 from ..runtime.progress import notify, track
 from ..runtime.tensor_files import write_tensors
-from .disk import check_disk
 from .estimates import FITTING_SHARDS, default_max_kl, predictor_bytes
 from .forward import FloatModel, choose_device, rough_products
+from .free_space import check_disk
 from .staging import fingerprint, staged
 from .tuning import tune
 from .work import STAGE, Stage, Traced, Trained, TrainedLayer, Work, read_arrays, read_stage

@@ -11,6 +11,7 @@ from hotcold.pipeline.bench import run
 from hotcold.pipeline.bench.engine import Hotcold, HotcoldDense, Job, Timing
 from hotcold.pipeline.bench.gguf_files import write_gguf
 from hotcold.pipeline.bench.powerinfer_peer import PowerInfer
+from hotcold.pipeline.bench.rounds import _summarize
 from hotcold.pipeline.bench.synthetic import synthetic_bundle
 from hotcold.pipeline.bench.workload import Lengths, Workload, random_workload
 from hotcold.pipeline.estimates import selection_frequencies
@@ -117,7 +118,7 @@ def test_llama_cpp_quantises_and_is_scored_on_the_same_text(hotcold, texts, tmp_
 
 def test_each_measure_takes_the_median_of_its_best_setting():
     rounds = [{"a": Timing(1, s), "b": Timing(2, 0.2)} for s in (0.1, 0.5, 0.25)]
-    result = run._summarize("peer", rounds, Workload([], [0] * 8, [0]), {})
+    result = _summarize("peer", rounds, Workload([], [0] * 8, [0]), {})
     assert (result["decode_tokens_per_second"], result["decode_setting"]) == (5, "b")
     assert (result["prefill_tokens_per_second"], result["prefill_setting"]) == (8, "a")
 

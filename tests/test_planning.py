@@ -14,8 +14,8 @@ import tiny
 import torch
 from hotcold.pipeline import tracing
 from hotcold.pipeline.bench.synthetic import SHAPES
-from hotcold.pipeline.disk import check_disk
 from hotcold.pipeline.evaluation import scoring_samples
+from hotcold.pipeline.free_space import check_disk
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model

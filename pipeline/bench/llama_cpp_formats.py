@@ -11,8 +11,8 @@ from ...runtime.errors import HotcoldError
 from ...runtime.files import atomic
 from ...runtime.progress import notify
 from ..checkpoint import Checkpoint
-from ..disk import check_disk
 from ..encoding import Encoder, dense_parts
+from ..free_space import check_disk
 from .gguf_files import write_gguf
 from .llama_cpp_peer import silence_log
 

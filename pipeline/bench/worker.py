@@ -19,6 +19,8 @@ from ..scoring import Comparison
 from .engine import BenchEngine, Job
 from .quality import Exam
 
+OWN_ENGINES = ("hotcold", "hotcold-dense")
+RANDOM = "hotcold-random"  # joins them when some neurons are on the disk
 ENGINES = {
     "hotcold": "engine.Hotcold",
     "hotcold-dense": "engine.HotcoldDense",

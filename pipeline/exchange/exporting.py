@@ -1,7 +1,6 @@
 """A traced model as PowerInfer's files, with predictors fitted in its form."""
 
 import re
-import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -24,10 +23,10 @@ from ...runtime.formats import Format, encode
 from ...runtime.manifest import HEAD, Weights, default_weights
 from ...runtime.progress import notify, progress, track
 from ...runtime.weights import Matrix, Tensors
-from ..disk import check_disk
 from ..encoding import Encoder, dense_parts
 from ..estimates import FITTING_SHARDS, bundle_bytes, is_calibrated, predictor_bytes
 from ..forward import FloatModel, choose_device, rough_products, scored_rows
+from ..free_space import check_disk
 from ..quantizing import sensitivity
 from ..quantizing.rounded import Rounded
 from ..samples import in_shards
@@ -185,14 +184,12 @@ class _Exporter:
             writer.add_float32("powerinfer.sparse_threshold", 0.0)
             vocabulary.add_to(writer)
 
-        options = {"prefix": ".", "dir": self.folder, "ignore_cleanup_errors": True}
-        with tempfile.TemporaryDirectory(**options) as scratch:  # type: ignore[call-overload]
-            parts = dense_parts(encoder, Path(scratch))
-            tensors = _shared_tensors(family, model, parts[SHARED])
-            for layer, part in enumerate(model.decoder_parts):
-                own = parts[part] | self._predictor(layer, "f16" if weights == "f16" else "q8_0")
-                tensors |= renamed(family, model, part, own)
-            write_file(path, family, model, tensors, add_settings, powerinfer=True)
+        parts = dense_parts(encoder, self.folder / ".encoded")
+        tensors = _shared_tensors(family, model, parts[SHARED])
+        for layer, part in enumerate(model.decoder_parts):
+            own = parts[part] | self._predictor(layer, "f16" if weights == "f16" else "q8_0")
+            tensors |= renamed(family, model, part, own)
+        write_file(path, family, model, tensors, add_settings, powerinfer=True)
 
     def _predictor(self, layer: int, format: Format) -> Tensors:
         pairs = zip((FEATURES, SCORES), self.predictors.predictor(layer), strict=True)
@@ -211,8 +208,8 @@ class _Exporter:
             for chunk in inputs.chunks():
                 activations = ffn.activations(ffn.normalize(chunk.residuals), chunk.routing)
                 firing, selected = activations != 0, predictor.scores(chunk.residuals) >= 0
-                counts = firing.sum(), (firing & selected).sum(), selected.sum(), selected.numel()
-                sums[:] += list(map(int, counts))
+                masks = firing, firing & selected, selected, torch.ones_like(selected)
+                sums[:] += [int(mask.sum()) for mask in masks]
                 outputs.append(ffn.down(activations * selected, chunk.routing))
             return torch.cat(outputs)
 

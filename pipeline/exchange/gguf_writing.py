@@ -40,8 +40,9 @@ def renamed(family: str, model: Architecture, part: str, tensors: Tensors) -> Na
     for name, tensor in tensors.items():
         count = tensor.rows if isinstance(tensor, Matrix) else len(tensor)
         for theirs, rows in pieces(family, model, part, name, count).items():
-            is_matrix = isinstance(tensor, Matrix)
-            named[theirs] = Deferred.rows_of(tensor, rows) if is_matrix else tensor[rows]
+            named[theirs] = (
+                Deferred.rows_of(tensor, rows) if isinstance(tensor, Matrix) else tensor[rows]
+            )
     return named
 
 

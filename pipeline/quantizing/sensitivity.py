@@ -15,9 +15,9 @@ from ...runtime.manifest import HEAD, matrix_format, part_file
 from ...runtime.progress import track
 from ...runtime.tensor_files import write_tensors
 from ..checkpoint import Tensors
-from ..disk import check_disk
 from ..estimates import SENSITIVITY_TOKENS, sensitivity_bytes
 from ..forward import FloatModel, rough_products
+from ..free_space import check_disk
 from ..samples import take
 from ..staging import staged
 from ..work import HEAD_MOMENT, STAGE, Stage, Work, read_arrays, read_stage

@@ -85,7 +85,7 @@ def _vram(axes: Axes, findings: Findings) -> None:
 
 
 def _firing(axes: Axes, findings: Findings) -> None:
-    used = max(1, np.count_nonzero(findings.frequencies))
+    used = max(1, int(np.count_nonzero(findings.frequencies)))
     ranks = np.unique(np.geomspace(1, used, _POINTS).round().astype(int))
     axes.loglog(ranks, findings.frequencies[ranks - 1].clip(1e-6), color=_HOT)
     axes.set(xlabel="Neuron, by rank over all layers", ylabel="Share of tokens that use it")
