@@ -87,3 +87,7 @@ def main() -> None:
         _fail("Out of memory. Close other programs, or shorten the context with -c.")
     except typer.TyperException as error:
         _fail(f"{error.format_message()} See --help.", status=2)
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch's, which is too slow to import here
+            raise
+        _fail("The GPU is out of memory. Close other programs, or give --device cpu.")

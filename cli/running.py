@@ -70,17 +70,26 @@ def report(
         Path | None, Option("-o", "--output", help="The page to write. Default: BUNDLE.html")
     ] = None,
     vram_budget: Annotated[
-        str | None, Option(help="Show the placement for this budget. Default: as solved.")
+        str | None,
+        Option(help="Show the placement for this. Default: 90% of --hardware, or as solved."),
     ] = None,
-    ram_budget: Annotated[str | None, Option(help="Likewise.")] = None,
+    ram_budget: Annotated[str | None, Option(help="Default: as solved.")] = None,
     hardware: Annotated[
         str | None, Option(help="A profile or file to estimate by. Default: as solved.")
     ] = None,
+    context: Annotated[int | None, Option("-c", "--context", help="Default: as solved.")] = None,
+    slots: Annotated[int | None, Option(min=1, help="Default: as solved.")] = None,
     json: options.Json = False,
 ) -> None:
     """Write one HTML page: is this model worth it, and how much VRAM does it need?"""
     result = pipeline.report(
-        bundle, output, vram_budget=vram_budget, ram_budget=ram_budget, hardware=hardware
+        bundle,
+        output,
+        vram_budget=vram_budget,
+        ram_budget=ram_budget,
+        hardware=hardware,
+        context=context,
+        slots=slots,
     )
     if json:
         return show.as_json(result)

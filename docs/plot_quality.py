@@ -1,7 +1,7 @@
 """Draws speed against KL: python docs/plot_quality.py REPORT.json... docs/quality.png
 
 Each REPORT.json is the output of `hotcold bench --json --reference MODEL --peer llama.cpp:Q4_0`.
-Speeds are relative to that peer's in the same run. Needs the bench extra.
+Speeds are relative to that peer's in the same run.
 """
 
 import json

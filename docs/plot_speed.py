@@ -1,6 +1,6 @@
 """Draws the README's plot: python docs/plot_speed.py REPORT.json docs/speed.png
 
-REPORT.json is the output of `hotcold bench --json`. Needs the bench extra.
+REPORT.json is the output of `hotcold bench --json`.
 """
 
 import json

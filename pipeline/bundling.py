@@ -83,7 +83,7 @@ def bundle_untraced(
     source, weights = encoder.source, encoder.weights
     with tempfile.TemporaryDirectory() as scratch:
         text = source.export_tokenizer(Path(scratch))
-    wanted = fingerprint(source.identity, text, weights, selectors_identity)
+    wanted = fingerprint(source.identity, encoder.model, text, weights, selectors_identity)
 
     def fill(folder: Path) -> Manifest:
         source.export_tokenizer(folder)
@@ -123,8 +123,9 @@ def _write(
     return manifest
 
 
-def check_replaceable(output: Path, identity: str) -> None:
-    """A bundle may be the only copy of hours of work, so only the same model's is replaced."""
+def check_replaceable(output: Path, identity: str, traced: bool = True) -> None:
+    """A bundle may be the only copy of hours of work. So it gives way only to the same model's,
+    and if it was calibrated, only to one that is `traced` too."""
     check_ours(output, "bundle", MANIFEST)
     try:
         manifest = read_json(output / MANIFEST, Manifest, BUNDLE_VERSION, "")
@@ -135,6 +136,11 @@ def check_replaceable(output: Path, identity: str) -> None:
     if manifest.identity != identity:
         raise HotcoldError(
             f"{output} holds a bundle of another model ({manifest.model}). "
+            "Name another folder, or delete that one."
+        )
+    if manifest.recalls is not None and not traced:
+        raise HotcoldError(
+            f"{output} holds a calibrated bundle, which this one would not be. "
             "Name another folder, or delete that one."
         )
 

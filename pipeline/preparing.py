@@ -83,7 +83,7 @@ def prepare(
     needs[unfinished(output)] = bundle_bytes(architecture, chosen, dense)  # beside any old one
     check_disk(needs if dense else needs | {work: work_bytes(architecture, tokens, chosen)})
     checkpoint = Checkpoint(str(model), activation)
-    check_replaceable(output, checkpoint.identity)
+    check_replaceable(output, checkpoint.identity, traced=not dense)
 
     if dense:
         layout = Layout.dense(checkpoint.architecture)

@@ -107,7 +107,10 @@ def test_a_rerun_fits_nothing_and_a_damaged_export_is_made_again(
     export = ("export", folder / "work", "--format", "powerinfer", "-o", folder / "export")
     with monkeypatch.context() as patch:
         patch.setattr(exporting, "fit_bias_free", None)
+        (folder / "export/mine.powerinfer.gguf").touch()
         assert "up to date" in hotcold(*export, "--recall", 0.9).err
+        assert "model.q4." in hotcold(*export, "--recall", 0.9, "--weights", "q4_0").out
+        assert hotcold(*export, "--recall", 0.9).status == 0
     whole = (folder / "export" / FILE).read_bytes()
     (folder / "export" / FILE).write_bytes(whole[:-1])
     assert "with its activation folder" in hotcold(*export, "--recall", 0.9).out

@@ -76,7 +76,7 @@ def test_quantised_blocks_are_kept_exactly(exported, tmp_path):
     work = shutil.copytree(exported("bamboo") / "work", tmp_path / "work")
     pipeline.export(work, tmp_path / "e", weights="q4_0")
     assert pipeline.import_model(tmp_path / "e", tmp_path / "b").manifest.weights == "q4_0"
-    _, tensors = read_with_gguf(tmp_path / "e" / FILE, tmp_path)
+    _, tensors = read_with_gguf(tmp_path / "e/model.q4.powerinfer.gguf", tmp_path)
     ffn, order = Bundle(tmp_path / "b").weights.decoder[1].ffn, neuron_order(tmp_path / "b", 1)
     for name, linear in ("ffn_gate", ffn.gate), ("ffn_down_t", ffn.down):
         stored = tensors[f"blk.1.{name}.weight"]
@@ -106,7 +106,8 @@ def rewritten(source, tmp_path, settings=None, change=lambda tensors: None):
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     change(arrays := {name: np.array(tensor.data) for name, tensor in tensors.items()})
     for name, array in arrays.items():
-        writer.add_tensor(name, array)
+        kind = gguf.GGMLQuantizationType.Q8_0 if array.dtype == np.uint8 else None
+        writer.add_tensor(name, array, raw_dtype=kind)
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
     writer.close()
     path.write_bytes(b"PWRI" + path.read_bytes()[4:])
@@ -146,12 +147,40 @@ def test_a_sentencepiece_tokenizer_is_rebuilt_and_written_back(exported, pieces,
     assert np.array_equal(ours, theirs)
 
 
+def test_added_tokens_and_eight_bit_weights_are_kept(exported, tmp_path):
+    source = exported("bamboo") / "export" / FILE
+    fields = read_with_gguf(source, tmp_path)[0].fields
+    settings = {
+        k: fields[k].contents() for k in fields if k.endswith(("tokens", "_type", "merges"))
+    }
+    settings["tokenizer.ggml.tokens"][0], settings["tokenizer.ggml.token_type"][0] = "<|tool|>", 4
+
+    def to_eight_bits(tensors):
+        for name in (name for name in tensors if ".ffn_" in name and tensors[name].ndim == 2):
+            tensors[name] = gguf.quantize(tensors[name], gguf.GGMLQuantizationType.Q8_0)
+
+    path = rewritten(source, tmp_path, settings, to_eight_bits)
+    assert pipeline.import_model(path, tmp_path / "b").manifest.weights == "q8_0"
+    assert Bundle(tmp_path / "b").tokenizer.encode("<|tool|>") == [0]
+
+
+def test_an_import_never_replaces_a_calibrated_bundle(hotcold, exported, tmp_path):
+    folder = shutil.copytree(exported("opt"), tmp_path / "copy")
+    pipeline.train(folder / "work", max_kl=0), pipeline.solve(folder / "work")
+    pipeline.bundle(folder / "work", tmp_path / "b")
+    given = (folder / "model", "-o", tmp_path / "b")
+    predictors = folder / "export/predictors"
+    hotcold("import", *given, "--predictors", predictors).assert_refused("a calibrated bundle")
+    hotcold("prepare", *given, "--dense").assert_refused("a calibrated bundle")
+
+
 def test_a_falcon_with_one_norm_uses_it_for_both_blocks(exported, tmp_path):
     def drop_second_norms(tensors):
         for name in [name for name in tensors if "attn_norm_2" in name]:
             del tensors[name]
 
     path = rewritten(exported("falcon") / "export" / FILE, tmp_path, change=drop_second_norms)
+    pipeline.import_model(path, tmp_path / "b")
     pipeline.import_model(path, tmp_path / "b", activation="fatrelu:0.01")
     bundle, wanted = Bundle(tmp_path / "b"), exportable.make_model("falcon").transformer.h[1].ln_mlp
     assert bundle.architecture.activation_threshold == 0.01
@@ -183,6 +212,8 @@ def test_bad_requests(hotcold, exported, checkpoint, tmp_path):
     hotcold("import", folder / "model", *output).assert_refused("--predictors")
     hotcold("import", file, *output, "--predictors", predictors).assert_refused("its own")
     hotcold("import", file, *output, "--threshold", "nan").assert_refused("not a threshold")
+    hotcold("import", file, *output, "--activation", "silu").assert_refused("are for ReLU")
+    hotcold("import", "no/model", *output, "--predictors", "typo").assert_refused("typo is not")
     hotcold("prepare", file, *output).assert_refused("hotcold import")
     others = exported("llama") / "export/activation"
     hotcold("import", file, *output, "--counts", others).assert_refused("an extra activation_10.pt")

@@ -68,3 +68,9 @@ def test_it_is_self_contained_keeps_text_as_text_and_replaces_only_its_own(hotco
     hotcold("report", bundle, "-o", bundle / "manifest.json").assert_refused("not a hotcold report")
     hotcold("report", bundle, "-o", bundle).assert_refused("is a folder")
     assert {path: path.read_bytes() for path in bundle.iterdir()} == before
+
+
+def test_an_imported_bundle_gets_no_judgement(exported, tmp_path):
+    pipeline.import_model(exported("opt") / "export", tmp_path / "b", ram_budget=3)
+    first, *others = pipeline.report(tmp_path / "b", context=16)["verdict"]
+    assert "are assumed" in first and not any("Sparsity" in line for line in others)

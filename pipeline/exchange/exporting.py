@@ -16,15 +16,15 @@ from ...data import traces
 from ...predictors.bias_free import BiasFree, fit_bias_free
 from ...predictors.ffn import FeedForward, Inputs
 from ...runtime.architecture import SHARED, Architecture
-from ...runtime.bundle import is_bundle
+from ...runtime.bundle import Bundle, is_bundle
 from ...runtime.errors import HotcoldError
-from ...runtime.files import read_json, sha256, write_json
+from ...runtime.files import read_json, sha256, write_bytes, write_json
 from ...runtime.formats import Format, encode
 from ...runtime.manifest import HEAD, Weights, default_weights
 from ...runtime.progress import notify, progress, track
 from ...runtime.weights import Matrix, Tensors
 from ..encoding import Encoder, dense_parts
-from ..estimates import FITTING_SHARDS, bundle_bytes, is_calibrated, predictor_bytes
+from ..estimates import FITTING_SHARDS, bundle_bytes, is_calibrated, predictor_bytes, work_bytes
 from ..forward import FloatModel, choose_device, rough_products, scored_rows
 from ..free_space import check_disk
 from ..quantizing import sensitivity
@@ -47,6 +47,7 @@ class Exported(Stage, frozen=True, kw_only=True):
     kind: Literal["hotcold export"] = "hotcold export"
     model: str
     identity: str
+    fitted: str  # the fingerprint of the predictors alone
     weights: Weights
     file: str
     hashes: dict[str, str]
@@ -80,34 +81,50 @@ def export(
         notify(caution)
 
     with opened.locked(), torch.no_grad():
-        wanted = fingerprint(opened.traced().fingerprint, chosen, float(recall))
+        fitted = fingerprint(opened.traced().fingerprint, float(recall))
+        wanted = fingerprint(fitted, chosen)
         with claim(output, "export", EXPORT):
-            if done := _existing(output, opened.origin.identity, wanted):
+            before = _existing(output, opened.origin.identity)
+            if before and before.fingerprint == wanted:
                 drop_unfinished(output)
                 notify("The export is up to date.")
-                return done
+                return before
             with staged(output, wanted, EXPORT) as folder:
-                size = 2 * bundle_bytes(model, chosen) + predictor_bytes(model, 0)
-                check_disk({folder: size})
+                _check_room(opened, folder, chosen)
+                if before and before.fitted == fitted:
+                    for name in (
+                        name for name in before.hashes if name.startswith(f"{PREDICTORS}/")
+                    ):
+                        write_bytes(folder / name, (output / name).read_bytes())
                 exporter = _Exporter(opened, FloatModel(opened.checkpoint, chosen_device), folder)
                 exporter.fit_predictors(recall)
-                done = exporter.finish(family, vocabulary, chosen, wanted)
+                done = exporter.finish(family, vocabulary, chosen, wanted, fitted)
                 write_json(folder / EXPORT, done)
     return done
 
 
 def _find_work(folder: Path) -> Work:
-    beside = Path(f"{folder.resolve()}.work")
-    if is_bundle(folder) and not (beside / WORK).is_file():
+    if not is_bundle(folder):
+        return Work(folder)
+    beside, identity = Path(f"{folder.resolve()}.work"), Bundle(folder).manifest.identity
+    if not (beside / WORK).is_file() or Work(beside).origin.identity != identity:
         raise HotcoldError(
-            f"PowerInfer's predictors are fitted from traces, and {beside} has none. Give the "
-            "bundle's work folder, or make one with `hotcold trace MODEL -w WORK`."
+            f"PowerInfer's predictors are fitted from traces, and {beside} has none of this model. "
+            "Give the bundle's work folder, or make one with `hotcold trace MODEL -w WORK`."
         )
-    return Work(beside if is_bundle(folder) else folder)
+    return Work(beside)
 
 
-def _existing(folder: Path, identity: str, wanted: str) -> Exported | None:
-    """If it is whole and current."""
+def _check_room(work: Work, folder: Path, weights: Weights) -> None:
+    model, tokens = work.architecture, work.traced().tokens
+    needs = {folder: 2 * bundle_bytes(model, weights) + predictor_bytes(model, tokens)}
+    if is_calibrated(weights):
+        needs[work.folder] = work_bytes(model, tokens, weights)
+    check_disk(needs)
+
+
+def _existing(folder: Path, identity: str) -> Exported | None:
+    """If it is whole."""
     if not (folder / EXPORT).is_file():
         return None
     found = read_json(folder / EXPORT, Exported, 1, "Export into a new folder.")
@@ -116,12 +133,12 @@ def _existing(folder: Path, identity: str, wanted: str) -> Exported | None:
             f"{folder} holds an export of another model ({found.model}). "
             "Name another folder, or delete that one."
         )
-    return found if found.fingerprint == wanted and found.hashes == _hashes(folder) else None
+    return found if found.hashes == _hashes(folder, found.file) else None
 
 
-def _hashes(folder: Path) -> dict[str, str]:
-    patterns = f"*{SUFFIX}", f"{PREDICTORS}/*.pt", f"{COUNTS}/*.pt"
-    paths = sorted(path for pattern in patterns for path in folder.glob(pattern))
+def _hashes(folder: Path, file: str) -> dict[str, str]:
+    paths = [path for path in folder.iterdir() if path.name == file]
+    paths += sorted(path for name in (PREDICTORS, COUNTS) for path in (folder / name).glob("*.pt"))
     return {path.relative_to(folder).as_posix(): sha256(path) for path in paths}
 
 
@@ -143,21 +160,23 @@ class _Exporter:
                 self.predictors.write(layer, found.first, found.second)
 
     def finish(
-        self, family: str, vocabulary: Vocabulary, weights: Weights, fingerprint: str
+        self, family: str, vocabulary: Vocabulary, weights: Weights, fingerprint: str, fitted: str
     ) -> Exported:
         model, origin = self.architecture, self.work.origin
         frequencies = traces.read_frequencies(self.work.trace_folder, model.layers)
         write_counts(self.folder / COUNTS, np.rint(frequencies * self.traced.tokens))
         name = re.sub(r"[^\w.-]", "_", origin.model.rpartition("/")[2]).lstrip(".") or "model"
-        self._write_gguf(self.folder / f"{name}{SUFFIX}", family, vocabulary, weights)
+        file = f"{name}{'.q4' * (weights == 'q4_0')}{SUFFIX}"  # as PowerInfer's own are named
+        self._write_gguf(self.folder / file, family, vocabulary, weights)
         recall, selected, kl = self._measure()
         return Exported(
             fingerprint=fingerprint,
             model=origin.model,
             identity=origin.identity,
+            fitted=fitted,
             weights=weights,
-            file=f"{name}{SUFFIX}",
-            hashes=_hashes(self.folder),
+            file=file,
+            hashes=_hashes(self.folder, file),
             recall=recall,
             selected=selected,
             kl=kl,

@@ -1,6 +1,7 @@
 """A PowerInfer file as a source of weights, under our tensor names."""
 
 import hashlib
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from ...runtime.architecture import SHARED
 from ...runtime.errors import HotcoldError
 from ...runtime.files import write_bytes
 from ...runtime.formats import BLOCK_BYTES, Format, from_plain_blocks
-from ...runtime.manifest import CHAT_TEMPLATE, HEAD, TOKENIZER, TextSettings
+from ...runtime.manifest import CHAT_TEMPLATE, HEAD, TOKENIZER, TextSettings, Weights
 from ..checkpoint import samples_of
 from ..families import describe
 from .gguf_reading import GgufFile, Kind, StoredTensor
@@ -46,12 +47,27 @@ class GgufModel:
 
     @cached_property
     def identity(self) -> str:
-        settings = msgspec.json.encode((self.architecture, self.file.settings))
+        settings = msgspec.json.encode(self.file.settings)
         return hashlib.sha256(settings + samples_of(self.file.path)).hexdigest()
 
     @property
-    def is_quantized(self) -> bool:
-        return self.file.tensors["blk.0.ffn_down_t.weight"].kind not in (Kind.F16, Kind.F32)
+    def weights(self) -> Weights:
+        """The smallest of our formats that loses next to nothing of the file's."""
+        kind = self.file.tensors["blk.0.ffn_down_t.weight"].kind
+        return "f16" if kind in (Kind.F16, Kind.F32) else "q4_0" if kind == Kind.Q4_0 else "q8_0"
+
+    def cautions(self) -> Iterator[str]:
+        settings = self.file.settings
+        if self.family == "llama" and settings.get("general.name") == "Llama":
+            yield (
+                "This seems to be from convert-hf-to-powerinfer-gguf.py, which misorders a Llama's "
+                "queries and keys. If the text is garbled, import the checkpoint with --predictors."
+            )
+        if self.family == "falcon" and gguf.Keys.Tokenizer.HF_JSON not in settings:
+            yield (
+                "As in PowerInfer, text will be split by GPT-2's rule, which differs from Falcon's "
+                "at digits and punctuation. Importing the checkpoint keeps its own tokenizer."
+            )
 
     def load(self, part: str) -> dict[str, torch.Tensor]:
         shapes = self.architecture.shapes(part)
@@ -177,6 +193,7 @@ class GgufModel:
             shapes = model.shapes(part) | ({} if part == SHARED else self._predictor_shapes(layer))
             for name, shape in shapes.items():
                 used |= {id(tensor) for tensor, _ in self._pieces(part, name, shape)}
+        spare = ("rope_freqs.weight", "output.weight")  # derived, and a copy of OPT's embedding
         for name, tensor in self.file.tensors.items():
-            if id(tensor) not in used and name != "rope_freqs.weight":  # which PowerInfer ignores
+            if id(tensor) not in used and name not in spare:
                 raise self.file.damaged(f"{name[:64]!r} is not part of PowerInfer's {self.family}")

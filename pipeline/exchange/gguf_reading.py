@@ -86,6 +86,8 @@ class GgufFile:
             )
 
     def _check_version(self, version: int) -> None:
+        if version >= 2**24:
+            raise self.damaged("its version is garbled, or it is big-endian")
         if version > _VERSION:
             raise NewerFormat(
                 f"{self.path} has GGUF version {version}, and this hotcold reads up to "

@@ -1,7 +1,6 @@
 """A bundle from PowerInfer's published files, with no tracing."""
 
 import hashlib
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,14 @@ import numpy as np
 
 from ...runtime.architecture import SEGMENT, Architecture
 from ...runtime.errors import HotcoldError
-from ...runtime.manifest import MANIFEST, Manifest, Selector, Weights, default_weights
+from ...runtime.manifest import MANIFEST, Manifest, Selector, default_weights
 from ...runtime.planning import Budget, place
 from ...runtime.progress import notify, track
-from ..bundling import bundle_untraced
+from ..bundling import bundle_untraced, check_replaceable
 from ..checkpoint import Checkpoint
+from ..download import read_config
 from ..encoding import Arrays, Encoder
+from ..families import describe
 from ..solving import check_weights, with_baselines
 from ..staging import check_ours
 from ..work import layout_of
@@ -54,23 +55,29 @@ def import_model(
         raise HotcoldError("Mixed weights need calibration. Choose f16, q8_0 or q4_0.")
     budget = Budget.parse(vram_budget, ram_budget, hardware, context, slots)
     check_ours(output, "bundle", MANIFEST)
+    _check_threshold(threshold or 0)
+    predictors, counts = (_checked_folder(path) for path in (predictors, counts))
     selecting: GgufModel | PredictorFolder
     if predictors is None:
         selecting = GgufModel(_find_file(Path(model).expanduser()), activation)
-        same: Weights = "q4_0" if selecting.is_quantized else "f16"
-        encoder = Encoder(selecting, wanted or same, rounded=selecting)
+        encoder = Encoder(selecting, wanted or selecting.weights, rounded=selecting)
         beside = selecting.file.path.parent / COUNTS
+        for caution in selecting.cautions():
+            notify(caution)
     else:
-        checkpoint = _open_checkpoint(str(model), activation)
-        selecting = PredictorFolder(Path(predictors).expanduser(), checkpoint.architecture)
+        if str(model).lower().endswith(".gguf"):
+            raise HotcoldError(f"{model} has its own predictors. Leave out --predictors.")
+        described = describe(read_config(str(model)), activation).architecture
+        _check_architecture(described)
+        selecting = PredictorFolder(predictors, described)
         selecting.check()
-        encoder = Encoder(checkpoint, wanted or default_weights(checkpoint.architecture))
-        beside = selecting.folder.parent / COUNTS
+        encoder = Encoder(Checkpoint(str(model), activation), wanted or default_weights(described))
+        beside = predictors.parent / COUNTS
     found = encoder.model
-    threshold = selecting.threshold if threshold is None else threshold
-    if not math.isfinite(threshold) or abs(threshold) > 1e35:
-        raise HotcoldError(f"{threshold} is not a threshold. Give --threshold a number such as 0.")
-    frequencies = _frequencies(found, Path(counts).expanduser() if counts else None, beside)
+    _check_architecture(found)
+    check_replaceable(output, encoder.source.identity, traced=False)
+    _check_threshold(threshold := selecting.threshold if threshold is None else threshold)
+    frequencies = _frequencies(found, counts, beside)
 
     def arrays(part: str) -> Arrays:
         layer = found.decoder_parts.index(part)
@@ -114,21 +121,27 @@ def _find_file(path: Path) -> Path:
     return files[0]
 
 
-def _open_checkpoint(model: str, activation: str | None) -> Checkpoint:
-    if model.lower().endswith(".gguf"):
-        raise HotcoldError(f"{model} has its own predictors. Leave out --predictors.")
-    checkpoint = Checkpoint(model, activation)
-    found = checkpoint.architecture
-    if found.experts or found.has_encoder:
+def _checked_folder(given: str | Path | None) -> Path | None:
+    if given is not None and not Path(given).expanduser().is_dir():
+        raise HotcoldError(f"{given} is not a folder. Download it first, or check the path.")
+    return None if given is None else Path(given).expanduser()
+
+
+def _check_threshold(threshold: float) -> None:
+    if not abs(threshold) < 1e35:
+        raise HotcoldError(f"{threshold} is not a threshold. Give --threshold a number such as 0.")
+
+
+def _check_architecture(model: Architecture) -> None:
+    if model.experts or model.has_encoder:
         raise HotcoldError(
             "PowerInfer has no predictors for experts or encoders. Use `hotcold prepare`."
         )
-    if not found.exact_zeros:
+    if not model.exact_zeros:
         raise HotcoldError(
-            f"The config of {model} makes it a {found.activation} model, and PowerInfer's "
-            "predictors are for ReLU. If it is one, give --activation relu."
+            f"Its config or --activation says {model.activation}, and PowerInfer's predictors "
+            "are for ReLU. If it is a ReLU model, give --activation relu."
         )
-    return checkpoint
 
 
 def _frequencies(model: Architecture, given: Path | None, beside: Path) -> list[Arrays]:
@@ -136,6 +149,7 @@ def _frequencies(model: Architecture, given: Path | None, beside: Path) -> list[
     as often as it fires."""
     if given or beside.is_dir():
         counts = read_counts(given or beside, model)
+        notify(f"Neurons are ranked by the counts in {given or beside}.")
         kept = counts / counts.max()
     else:
         notify(f"There is no {beside}, so hot neurons cannot be told from cold. Give --counts.")

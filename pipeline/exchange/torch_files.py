@@ -65,8 +65,6 @@ def write_counts(folder: Path, counts: np.ndarray) -> None:
 
 
 def _check_layers(folder: Path, prefix: str, model: Architecture) -> None:
-    if not folder.is_dir():
-        raise HotcoldError(f"{folder} is not a folder. Give the one that holds {prefix}0.pt.")
     found = {path.name for path in folder.glob(f"{prefix}*.pt")}
     wanted = [f"{prefix}{layer}.pt" for layer in range(model.layers)]
     if odd := [name for name in wanted if name not in found] or sorted(found - set(wanted)):

@@ -96,7 +96,7 @@ def read_tokenizer(file: GgufFile, family: str) -> tuple[str, TextSettings]:
             tokenizer = tokenizers.Tokenizer.from_str(exact)
         else:
             tokenizer = _from_pieces(file, tokens) if is_pieces else _from_merges(file, tokens)
-            _add_specials(tokenizer, file, tokens, {start, end})
+            _add_whole_tokens(tokenizer, file, tokens, {start, end})
             if is_pieces or family == "opt":
                 tokenizer.post_processor = _starting_with(tokens[start], start)
     except HotcoldError:
@@ -139,10 +139,13 @@ def _from_merges(file: GgufFile, tokens: list[str]) -> Any:
     return tokenizer
 
 
-def _add_specials(tokenizer: Any, file: GgufFile, tokens: list[str], known: set[int]) -> None:
+def _add_whole_tokens(tokenizer: Any, file: GgufFile, tokens: list[str], known: set[int]) -> None:
     kinds, special = file.list_of(_KEY.TOKEN_TYPE, int, []), (TokenType.UNKNOWN, TokenType.CONTROL)
     numbers = known | {number for number, kind in enumerate(kinds) if kind in special}
     tokenizer.add_special_tokens([tokens[number] for number in sorted(numbers)])
+    added = {number for number, kind in enumerate(kinds) if kind == TokenType.USER_DEFINED}
+    whole = (tokenizers.AddedToken(tokens[n], normalized=False) for n in sorted(added - numbers))
+    tokenizer.add_tokens(list(whole))
 
 
 def _starting_with(token: str, number: int) -> Any:

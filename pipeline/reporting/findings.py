@@ -45,6 +45,7 @@ class Findings:
         self.full_vram = total_cost(self.problem, self.all_on_gpu).vram_bytes
         self.speedup = all_in_ram(self.dense_problem).seconds / all_in_ram(self.problem).seconds
         self.speed = 1 / total_cost(self.problem, placement.choices).seconds
+        self.is_imported = any(selector.input == "residual" for selector in layout.selectors)
         self.sweep = self._sweep()
 
     @property
@@ -61,22 +62,33 @@ class Findings:
         return next(budget for budget, speed in pairs if speed >= _NEARLY * max(speeds))
 
     def verdict(self) -> list[str]:
-        worth = "Sparsity pays" if self.speedup >= _WORTHWHILE else "Sparsity gains little"
         speeds, enough = self.sweep.speeds[OURS], self.enough_vram
         lines = [
-            f"{worth}: a token uses {self.frequencies.mean():.0%} of the neurons, for an "
-            f"estimated {self.speedup:.2f} times the dense speed on a CPU.",
+            self._worth(),
             f"All of it fits in {show_size(self.full_vram)} of VRAM, for an estimated "
-            f"{speeds[-1]:,.0f} tokens/s against {speeds[0]:,.0f} with none.",
+            f"{speeds[-1]:,.1f} tokens/s against {speeds[0]:,.1f} all in RAM.",
         ]
         if enough < self.full_vram:
-            lines.append(f"{show_size(enough)} gives at least {_NEARLY:.0%} of the best speed.")
+            amount = show_size(enough) if enough else "The CPU alone"
+            lines.append(f"{amount} gives at least {_NEARLY:.0%} of the best speed.")
         if measured := self.manifest.against_float:
             lines.append(
                 f"Its measured KL from the float model is {measured.kl:.4f}, and it picks the "
                 f"same token {measured.top1_agreement:.1%} of the time."
             )
         return lines
+
+    def _worth(self) -> str:
+        if self.is_imported:
+            return (
+                "This bundle was imported, so the shares of neurons that it uses are assumed, and "
+                "every speed here rests on them. `hotcold eval` and `hotcold bench` measure it."
+            )
+        return (
+            f"Sparsity {'pays' if self.speedup >= _WORTHWHILE else 'gains little'}: a token uses "
+            f"{self.frequencies.mean():.0%} of the neurons, for an estimated {self.speedup:.2f} "
+            "times the dense speed on a CPU."
+        )
 
     def layers(self) -> list[LayerFacts]:
         layout, hardware, found = self.layout, self.problem.hardware, []

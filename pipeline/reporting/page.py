@@ -24,15 +24,17 @@ def report(
     vram_budget: str | float | None = None,
     ram_budget: str | float | None = None,
     hardware: str | None = None,
+    context: int | None = None,
+    slots: int | None = None,
 ) -> dict[str, Any]:
     """Write the page `output`, by default `bundle`.html, and return its main figures.
 
-    Given budgets or hardware, it shows the placement for those. The bundle is not changed.
+    Given any of `solve`'s options, it shows the placement for those. The bundle is not changed.
     """
     opened = Bundle(bundle)
     path = Path(output).expanduser() if output else Path(f"{opened.folder.resolve()}.html")
     _check_ours(path)
-    placement = _placement(opened, vram_budget, ram_budget, hardware)
+    placement = _placement(opened, vram_budget, ram_budget, hardware, context, slots)
     findings = Findings(opened.manifest, opened.layout, placement)
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -65,13 +67,22 @@ def _check_ours(path: Path) -> None:
 
 
 def _placement(
-    bundle: Bundle, vram: str | float | None, ram: str | float | None, hardware: str | None
+    bundle: Bundle,
+    vram: str | float | None,
+    ram: str | float | None,
+    hardware: str | None,
+    context: int | None,
+    slots: int | None,
 ) -> Placement:
+    """What is not given is as it was solved, but that other hardware brings its own VRAM."""
     stored = bundle.placement
-    if vram is None and ram is None and hardware is None:
+    if (vram, ram, hardware, context, slots) == (None,) * 5:
         return stored
-    budget = Budget.parse(vram, ram, hardware, stored.context, stored.slots)
+    context, slots = stored.context if context is None else context, slots or stored.slots
+    budget = Budget.parse(vram, ram, hardware, context, slots)
+    if ram is None:
+        budget = replace(budget, ram=stored.ram_budget)
     if hardware is None:
         vram_budgets = stored.vram_budgets if vram is None else budget.vram
         budget = replace(budget, hardware=stored.hardware, vram=vram_budgets)
-    return place(bundle.layout, bundle.manifest.weights, budget)
+    return place(bundle.layout, bundle.manifest.weights, budget, stored.objective)
