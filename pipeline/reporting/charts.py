@@ -57,7 +57,7 @@ def _speed(axes: Axes, findings: Findings) -> None:
     budgets = np.array(findings.sweep.budgets) / unit
     for name, speeds in findings.sweep.speeds.items():
         if name == OURS:
-            axes.plot(budgets, speeds, "o-", color=_HOT, linewidth=2.5, label=name, zorder=3)
+            axes.plot(budgets, speeds, "o-", color=_HOT, linewidth=3.5, label=name)
         else:
             style, colour = ("--", _GREY) if name == DENSE else ("-", next(others))
             axes.plot(budgets, speeds, style, color=colour, linewidth=1.2, label=name)
@@ -102,7 +102,7 @@ def _skew(axes: Axes, findings: Findings) -> None:
         f"{findings.hot_neurons:.0%} do {HOT_SHARE:.0%}",
     )
     axes.plot(*point, "o", color=_HOT)
-    axes.annotate(text, point, (8, -14), textcoords="offset points")
+    axes.annotate(text, point, (0, 12), textcoords="offset points", ha="center")
     axes.set(xlabel="Neurons, hottest first", ylabel="Share of the work")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
