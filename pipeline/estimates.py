@@ -7,6 +7,7 @@ import numpy as np
 
 from ..runtime.architecture import Architecture
 from ..runtime.errors import HotcoldError
+from ..runtime.formats import row_bytes
 from ..runtime.manifest import HEAD, Weights, as_stored
 from ..runtime.placement import stored_bytes
 
@@ -74,6 +75,9 @@ def sensitivity_bytes(model: Architecture, tokens: int) -> int:
 
 def work_bytes(model: Architecture, tokens: int, weights: Weights) -> int:
     size = trace_bytes(model, tokens) + predictor_bytes(model, tokens)
+    size += 4 * model.hidden**2  # the head's moment
+    if weights == "q8_0":  # only its head is rounded with care, and kept
+        size += model.vocabulary * row_bytes(model.hidden, weights)
     if is_calibrated(weights):  # whose rounded matrices are kept, in two formats if mixed
         rounded = model.parameters * (31 if weights == "mixed" else 18) // 32
         size += sensitivity_bytes(model, tokens) + rounded
