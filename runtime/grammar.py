@@ -103,6 +103,9 @@ class Grammars:
             space = {"type": "Replace", "pattern": {"String": decoder["replacement"]}}
             steps = [space | {"content": " "}, {"type": "ByteFallback"}]
             described["decoder"] = {"type": "Sequence", "decoders": steps}
+            # It also tokenises text that a grammar forces, in which every space counts.
+            described["normalizer"] = None
+            described["pre_tokenizer"] = decoder | {"prepend_scheme": "never"}
         try:
             ends = list(tokenizer.settings.end_tokens) or None
             return llguidance.LLTokenizer(json.dumps(described), tokenizer.vocabulary, ends)

@@ -51,6 +51,12 @@ def test_t5_translates_from_a_fraction_of_its_ffn(t5, texts):
     assert result.ffn_bytes_share < 0.3
 
 
+def test_t5_keeps_the_spaces_that_a_grammar_forces(t5):
+    grammar = 'root ::= "Il dit:  " ("oui" | "non") " ."'
+    completion = Engine(t5.bundle).generate("translate English to French: yes", grammar=grammar)
+    assert completion.text == "Il dit:  oui ."
+
+
 def test_distilgpt2_logits_match_transformers(tmp_path):
     checkpoint = Checkpoint("distilbert/distilgpt2")
     settings = checkpoint.export_tokenizer(tmp_path)
