@@ -65,7 +65,7 @@ class GgufModel:
             )
         if self.family == "falcon" and gguf.Keys.Tokenizer.HF_JSON not in settings:
             yield (
-                "As in PowerInfer, text will be split by GPT-2's rule, which differs from Falcon's "
+                "Text will be split by GPT-2's rule, which differs from Falcon's "
                 "at digits and punctuation. Importing the checkpoint keeps its own tokenizer."
             )
 
