@@ -111,6 +111,15 @@ def test_the_cache_keeps_what_was_used_last():
     assert np.flatnonzero(cache.holds(np.arange(10))).tolist() == [5, 6, 7]
 
 
+def test_a_choosy_cache_takes_only_what_is_read_twice_running():
+    cache = NeuronCache(np.zeros((10, 7), np.uint8), slots=5, choosy=True)
+    for used in map(np.array, ([0, 1], [1, 2], [0, 1, 2, 3])):
+        held = cache.holds(used)
+        cache.restore(used[held])
+        cache.admit(used[~held])
+    assert np.flatnonzero(cache.holds(np.arange(10))).tolist() == [1, 2]
+
+
 @pytest.mark.parametrize("missing", ["aio", "direct", "preadv"])
 def test_systems_with_less(prepared, monkeypatch, missing):
     real_open = os.open

@@ -21,6 +21,8 @@ from .pool import Pool
 from .records import Structure, address_of, aligned_zeros, matrix_fields, norm_fields
 from .rows import COMBINE_ROWS
 
+Lists = tuple[np.ndarray, ...]  # each with a row for every part of every sequence
+
 
 def _buffer_shapes(model: Architecture, context: int, threads: int) -> dict[str, tuple[int, int]]:
     def groups(width: int) -> int:
@@ -327,17 +329,23 @@ class CpuFeedForward:
         """Only as much of `sparse` as shows in `activity` which neurons it would keep."""
         self.run_step(feed_forward.GATES_ONLY, False)
 
-    def activity(self, sequence: int = 0) -> Activity:
+    def lists(self) -> Lists:
+        """The last step's counts, selected neurons, kept neurons and factors, as views."""
+        buffers, slots = self.backend.buffers, self.backend.tokens * self.backend.parts
+        counts = buffers["counts"][:slots, :2].view(np.int32)
+        filled = np.s_[:slots, : counts.max()]
+        selected, kept = (buffers[name][filled].view(np.int32) for name in ("selected", "kept"))
+        return counts, selected, kept, buffers["factors"][filled]
+
+    def activity(self, sequence: int = 0, lists: Lists = ()) -> Activity:
         backend, activity = self.backend, Activity.none(self.backend.architecture.neurons)
         own = slice(sequence * backend.parts, (sequence + 1) * backend.parts)
-        counts, selected, kept = (
-            backend.buffers[name][own].view(np.int32) for name in ("counts", "selected", "kept")
-        )
+        counts, selected, kept, factors = (rows[own] for rows in lists or self.lists())
         places = np.arange(kept.shape[1])
         activity.selected[self.first + selected[places < counts[:, :1]]] = True
-        filled = places < counts[:, 1:2]
-        activity.kept[self.first + kept[filled]] = True
-        activity.activations[self.first + kept[filled]] = backend.buffers["factors"][own][filled]
+        filled = places < counts[:, 1:]
+        activity.kept[fired := self.first + kept[filled]] = True
+        activity.activations[fired] = factors[filled]
         return activity
 
 

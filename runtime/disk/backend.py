@@ -10,7 +10,7 @@ import numpy as np
 from ...solver.cost import Cut
 from ..backend import Activity
 from ..bundle import Bundle
-from ..cpu.backend import CpuBackend, CpuFeedForward
+from ..cpu.backend import CpuBackend, CpuFeedForward, Lists
 from ..placement import Placement
 from ..weights import FeedForwardWeights, Linear
 from . import neuron_files
@@ -32,9 +32,7 @@ class DiskBackend(CpuBackend):
         }
         self.store = Store(disk, max(sizes[step] * spills[step].neurons for step in spills))
         self.layers = {
-            step: ColdLayer(
-                paths[parts[step]], model.neurons, sizes[step], spill, self.store.buffer
-            )
+            step: ColdLayer(paths[parts[step]], model.neurons, sizes[step], spill, self.store)
             for step, spill in spills.items()
         }
         self._ffns = ffns
@@ -107,7 +105,7 @@ class _FeedForward:
         self.cold = CpuFeedForward(backend, _in_buffer(weights, layer), layer.first)
         self.predict, self.scores = self.resident.predict, self.resident.scores
         self.supply = self.resident.supply
-        self.resident_activity: list[Activity] = []
+        self.resident_lists: Lists = ()
 
     def route(self) -> None:
         self.resident.route()
@@ -129,7 +127,8 @@ class _FeedForward:
         self._run(wanted, sparse=True)
 
     def activity(self, sequence: int = 0) -> Activity:
-        one, other = self.resident_activity[sequence], self.cold.activity(sequence)
+        one = self.resident.activity(sequence, self.resident_lists)
+        other = self.cold.activity(sequence)
         return Activity(
             one.selected | other.selected,
             one.kept | other.kept,
@@ -152,7 +151,7 @@ class _FeedForward:
         self._start(wanted)
         (self.resident.sparse if sparse else self.resident.dense)()
         if backend.stepping:  # the cold neurons' lists are about to replace these
-            self.resident_activity = [self.resident.activity(row) for row in range(backend.tokens)]
+            self.resident_lists = tuple(rows.copy() for rows in self.resident.lists())
         backend.store.finish()
         (self.cold.sparse if sparse else self.cold.dense)(normalized=True)
         backend.read_ahead(self.step, sparse)

@@ -16,6 +16,9 @@ from ...solver.hardware import Disk
 from .cache import NeuronCache
 from .files import PAGE, DirectFile, Reader, merged, page_aligned
 
+# On a fast disk, copying every neuron into the cache takes longer than its hits save.
+_TYPICAL_HITS, _COPIED_BYTES_PER_SECOND = 0.1, 5e9
+
 
 @dataclass
 class Traffic:
@@ -36,13 +39,15 @@ class _Fetch:
 
 class ColdLayer:
     def __init__(
-        self, path: Path, neurons: int, record_bytes: int, spill: Spill, buffer: np.ndarray
+        self, path: Path, neurons: int, record_bytes: int, spill: Spill, store: "Store"
     ) -> None:
         self.file, self.spill, self.first = DirectFile(path), spill, neurons - spill.neurons
         self.base = self.first * record_bytes // PAGE * PAGE  # the offset of the buffer's start
-        rows = buffer[self.first * record_bytes - self.base :][: spill.neurons * record_bytes]
+        rows = store.buffer[self.first * record_bytes - self.base :][: spill.neurons * record_bytes]
         self.rows = rows.reshape(spill.neurons, record_bytes)
-        self.cache = NeuronCache(self.rows, spill.cached)
+        read_seconds = store.disk.read_seconds + record_bytes / store.disk.bytes_per_second
+        choosy = read_seconds * _TYPICAL_HITS < record_bytes / _COPIED_BYTES_PER_SECOND
+        self.cache = NeuronCache(self.rows, spill.cached, choosy)
 
 
 class Store:
