@@ -17,12 +17,12 @@ SPEED, ANCHOR = "decode_tokens_per_second", "llama.cpp:Q4_0"
 def points_of(report: dict) -> dict[tuple[str, str], tuple[float, float]]:
     """(KL, speed) by program and setting."""
     anchor = next(result for result in report["results"] if result["engine"] == ANCHOR)
-    settings = {"hotcold": f"{report['weights']}, sparse", "hotcold-dense": report["weights"]}
     points = {}
     for result in report["results"]:
         program, _, format = result["engine"].partition(":")
-        key = ("hotcold", settings[program]) if program in settings else (program, format)
-        points[key] = mean(one["kl"] for one in result["quality"]), result[SPEED] / anchor[SPEED]
+        if program != "hotcold-dense":  # which would all but hide the sparse point
+            kl, speed = mean(one["kl"] for one in result["quality"]), result[SPEED] / anchor[SPEED]
+            points[program, format or report["weights"]] = kl, speed
     return points
 
 
