@@ -43,11 +43,11 @@ def write_json(path: Path, value: object) -> None:
 
 
 class _Versioned(msgspec.Struct):
-    version: int = 1
+    version: int
 
 
-def check_version(path: Path, text: bytes | str, version: int) -> None:
-    if (found := msgspec.json.decode(text, type=_Versioned, strict=False).version) > version:
+def check_version(path: Path, found: int, version: int) -> None:
+    if found > version:
         raise NewerFormat(
             f"{path} has format version {found}, and this hotcold reads up to {version}. "
             "Upgrade hotcold."
@@ -56,7 +56,8 @@ def check_version(path: Path, text: bytes | str, version: int) -> None:
 
 def read_json(path: Path, kind: type[T], version: int, remedy: str) -> T:
     try:
-        check_version(path, text := path.read_bytes(), version)
+        text = path.read_bytes()
+        check_version(path, msgspec.json.decode(text, type=_Versioned).version, version)
         return msgspec.json.decode(text, type=kind)
     except FileNotFoundError:
         raise HotcoldError(f"{path} is missing. {remedy}") from None

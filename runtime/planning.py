@@ -54,6 +54,10 @@ def check_objective(name: str) -> Objective:
     return name
 
 
+class _Profile(msgspec.Struct):
+    version: int = 1  # people write these by hand, so it may be left out
+
+
 def find_hardware(name: str) -> Hardware:
     if profile := PROFILES.get(name.lower()):
         return profile
@@ -66,7 +70,7 @@ def find_hardware(name: str) -> Hardware:
         content = file.read(MIB)  # far more than any profile
     try:
         text = content.decode(json.detect_encoding(content), "replace")
-        check_version(path, text, 1)
+        check_version(path, msgspec.json.decode(text, type=_Profile, strict=False).version, 1)
         return msgspec.json.decode(text, type=Hardware, strict=False)
     except (msgspec.DecodeError, RecursionError) as error:
         raise HotcoldError(

@@ -74,6 +74,11 @@ def test_a_newer_file_is_refused_by_name(hotcold, stored, name, command):
     hotcold(*command).assert_refused(Path(name).name, "version 99", "Upgrade")
 
 
+def test_a_stored_file_without_its_version_is_damaged(hotcold, stored):
+    edit_json("bundle/manifest.json", lambda content: content.pop("version"))(stored)
+    hotcold("inspect", "bundle").assert_refused("damaged", "version")
+
+
 def test_a_newer_trace_is_refused_by_name(hotcold, stored):
     table = pq.read_table(path := "work/trace/samples.parquet")
     pq.write_table(table.replace_schema_metadata({"hotcold_trace_version": "99"}), path)
