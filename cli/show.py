@@ -11,7 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ..runtime.planning import show_size
+from ..runtime.planning import WORTHWHILE_SPEEDUP, show_size
 from ..solver.strategies import BASELINES
 
 if TYPE_CHECKING:
@@ -20,9 +20,6 @@ if TYPE_CHECKING:
     from ..pipeline.work import Traced, Trained
     from ..runtime.architecture import Architecture
     from ..runtime.manifest import Manifest, Selector
-
-
-_WORTHWHILE = 1.1
 
 
 def as_json(value: object) -> None:
@@ -62,7 +59,7 @@ def trained(result: Trained) -> None:
         f"Estimated speed-up on a CPU: {result.speedup:.2f}x, of which skipping neurons gives "
         f"{result.sparsity_speedup:.2f}x."
     )
-    if result.sparsity_speedup < _WORTHWHILE:
+    if result.sparsity_speedup < WORTHWHILE_SPEEDUP:
         print("Sparsity will not help this model much within that budget.")
 
 

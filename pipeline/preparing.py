@@ -21,7 +21,7 @@ from .solving import check_weights, choose_weights, solve, with_baselines
 from .staging import check_ours, unfinished
 from .tracing import trace
 from .training import check_max_kl, train
-from .work import Traced, Trained
+from .work import Traced, Trained, work_beside
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def prepare(
 ) -> Prepared:
     """Make the bundle `output` from `model`. Work is kept in `work`, by default `output`.work."""
     output = Path(output).expanduser()
-    work = Path(work).expanduser() if work else Path(f"{output.resolve()}.work")
+    work = Path(work).expanduser() if work else work_beside(output)
 
     # What the later stages would refuse is refused now, before the slow ones.
     if work.resolve().is_relative_to(output.resolve()):

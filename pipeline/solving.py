@@ -27,6 +27,12 @@ def check_weights(weights: str | None) -> Weights | None:
     return None
 
 
+def check_uncalibrated_weights(weights: str | None) -> Weights | None:
+    if (format := check_weights(weights)) == "mixed":
+        raise HotcoldError("Mixed weights need calibration. Choose f16, q8_0 or q4_0.")
+    return format
+
+
 def choose_weights(model: Architecture, budget: Budget, dense: bool = False) -> Weights:
     """A GPU widens q3, so a model that fits there would lose quality for nothing."""
     size = sum(stored_bytes(part, model.shapes(part), "q4_0") for part in model.parts)

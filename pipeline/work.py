@@ -85,11 +85,16 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         ) from None
 
 
+def work_beside(bundle: Path) -> Path:
+    """Where `prepare` keeps a bundle's work, unless it is told otherwise."""
+    return Path(f"{bundle.resolve()}.work")
+
+
 class Work:
     def __init__(self, folder: str | Path) -> None:
         self.folder = Path(folder).expanduser()
         if not (self.folder / WORK).is_file():
-            beside = Path(f"{self.folder.resolve()}.work")
+            beside = work_beside(self.folder)
             remedy = "Make one with `hotcold trace MODEL -w WORK` first."
             remedy = f"Did you mean {beside}?" if (beside / WORK).is_file() else remedy
             raise HotcoldError(f"{self.folder} is not a work folder. {remedy}")

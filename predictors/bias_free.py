@@ -17,7 +17,7 @@ from ..runtime.architecture import SEGMENT, Architecture
 from ..runtime.formats import BLOCK
 from .ffn import ROWS_AT_ONCE, FeedForward, Inputs, product
 from .mlp import PredictorFitter
-from .options import RANKING_ROWS, Ranking, quantiles
+from .options import Ranking, quantiles, rows_to_fit
 from .routing import Routing
 
 _RIDGE = 1e-3
@@ -54,7 +54,7 @@ def fit_bias_free(
     """
     openings, remaining = openings.repeat(_OPENING_REPEATS, 1), shards()
     gauge, first = _fit_gauge(chain([openings], shards())), next(remaining)
-    split = len(first) - max(1, min(RANKING_ROWS, len(first) // 2))
+    split = rows_to_fit(len(first))
     held_out, ranking = first[split:], Ranking(ffn, _inputs(first[split:]))
 
     def gauged(residuals: Tensor) -> Tensor:
@@ -74,9 +74,9 @@ def fit_bias_free(
     bias = fitted["scores.bias"] - next(iter(quantiles(needed, [1 - recall])), 0)
     # One hidden unit in each quantisation block is the gauge, and carries a share of that bias.
     # A single unit would need weights so large that they would cost their block its precision.
-    first = _closing_each_block(features, _GAUGE_GAIN * gauge)
+    hidden = _closing_each_block(features, _GAUGE_GAIN * gauge)
     second = _closing_each_block(fitted["scores.weight"].T, bias / (_GAUGE_GAIN * blocks)).T
-    return BiasFree(first / _SHRINK, second)
+    return BiasFree(hidden / _SHRINK, second)
 
 
 def _closing_each_block(rows: Tensor, last: Tensor) -> Tensor:

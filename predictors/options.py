@@ -70,10 +70,15 @@ def predictor_widths(hidden: int, neurons: int) -> list[int]:
     return sorted(width for width in widths if width * (hidden + neurons) < hidden * neurons)
 
 
+def rows_to_fit(rows: int) -> int:
+    """Of a trace's first shard. The rest are held out for ranking."""
+    return rows - max(1, min(RANKING_ROWS, rows // 2))
+
+
 def find_options(ffn: FeedForward, inputs: Iterator[Inputs], scratch: Path) -> LayerOptions:
     """Options are ranked on part of the first chunk, and predictors are fitted on the rest."""
     first = next(inputs)
-    split = len(first) - max(1, min(RANKING_ROWS, len(first) // 2))
+    split = rows_to_fit(len(first))
     ranking = Ranking(ffn, first[split:])
     options = [Option(Selector(kind="dense"), 0, time=1, error=0, recall=1), *ranking.gate_first()]
     tensors = {"leverage": ranking.leverage}

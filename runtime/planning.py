@@ -18,6 +18,7 @@ from .manifest import Weights
 from .memory import ram_at_hand
 from .placement import Layout, Placement, choose_context
 
+WORTHWHILE_SPEEDUP = 1.1  # under this, sparsity is said to gain little
 _SIZE = re.compile(r"(\d+(?:\.\d*|,\d\d?)?|\.\d+) *(?:([kmgt])(i?)b?|(b))?", re.IGNORECASE)
 _USABLE_VRAM = 0.9  # of a card, when no budget is given: the display needs some
 

@@ -36,12 +36,12 @@ def check_peers(
     known = [name for name in ENGINES if name not in (*OWN_ENGINES, RANDOM)]
     if unknown := [name for name in peers if name not in known]:
         raise HotcoldError(f"{unknown[0]!r} is not a peer. Choose from {', '.join(known)}.")
-    if "llama.cpp" in peers and not find_spec("llama_cpp"):
-        raise HotcoldError(
-            "That peer needs the llama_cpp package. Install the bench extra: "
-            "pip install '.[bench]' in hotcold's folder."
-        )
     if "llama.cpp" in peers:
+        if not find_spec("llama_cpp"):
+            raise HotcoldError(
+                "That peer needs the llama_cpp package. Install the bench extra: "
+                "pip install '.[bench]' in hotcold's folder."
+            )
         from .llama_cpp_peer import checked_features
 
         checked_features()

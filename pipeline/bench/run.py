@@ -21,7 +21,7 @@ from ...runtime.placement import kv_bytes
 from ...runtime.planning import parse_size
 from ...runtime.progress import notify
 from ..estimates import SCORED_TOKENS
-from ..solving import check_weights
+from ..solving import check_uncalibrated_weights
 from .checks import check_peers, check_size
 from .engine import Job
 from .quality import set_exams
@@ -69,9 +69,7 @@ def bench(
     else:
         from .synthetic import shape_architecture, synthetic_bundle  # imports torch
 
-        shape, format = str(synthetic).lower(), check_weights(weights) or "q4_0"
-        if format == "mixed":
-            raise HotcoldError("Mixed weights need calibration. Choose f16, q8_0 or q4_0.")
+        shape, format = str(synthetic).lower(), check_uncalibrated_weights(weights) or "q4_0"
         planned = shape_architecture(shape, layers)
         if planned.experts and "powerinfer" in peers:
             raise HotcoldError(

@@ -32,7 +32,7 @@ from ..quantizing.rounded import Rounded
 from ..samples import in_shards
 from ..solving import check_weights
 from ..staging import claim, drop_unfinished, fingerprint, staged
-from ..work import WORK, Stage, Work
+from ..work import WORK, Stage, Work, work_beside
 from .compatibility import cautions, powerinfer_family, usable_context
 from .gguf_model import SUFFIX
 from .gguf_writing import Named, renamed, write_file
@@ -92,10 +92,7 @@ def export(
             with staged(output, wanted, EXPORT) as folder:
                 _check_room(opened, folder, chosen)
                 if before and before.fitted == fitted:
-                    for name in (
-                        name for name in before.hashes if name.startswith(f"{PREDICTORS}/")
-                    ):
-                        write_bytes(folder / name, (output / name).read_bytes())
+                    _copy_predictors(before, output, folder)
                 exporter = _Exporter(opened, FloatModel(opened.checkpoint, chosen_device), folder)
                 exporter.fit_predictors(recall)
                 done = exporter.finish(family, vocabulary, chosen, wanted, fitted)
@@ -106,7 +103,7 @@ def export(
 def _find_work(folder: Path) -> Work:
     if not is_bundle(folder):
         return Work(folder)
-    beside, identity = Path(f"{folder.resolve()}.work"), Bundle(folder).manifest.identity
+    beside, identity = work_beside(folder), Bundle(folder).manifest.identity
     if not (beside / WORK).is_file() or Work(beside).origin.identity != identity:
         raise HotcoldError(
             f"PowerInfer's predictors are fitted from traces, and {beside} has none of this model. "
@@ -134,6 +131,12 @@ def _existing(folder: Path, identity: str) -> Exported | None:
             "Name another folder, or delete that one."
         )
     return found if found.hashes == _hashes(folder, found.file) else None
+
+
+def _copy_predictors(export: Exported, source: Path, target: Path) -> None:
+    for name in export.hashes:
+        if name.startswith(f"{PREDICTORS}/"):
+            write_bytes(target / name, (source / name).read_bytes())
 
 
 def _hashes(folder: Path, file: str) -> dict[str, str]:

@@ -17,7 +17,7 @@ from ..checkpoint import Checkpoint
 from ..download import read_config
 from ..encoding import Arrays, Encoder
 from ..families import describe
-from ..solving import check_weights, with_baselines
+from ..solving import check_uncalibrated_weights, with_baselines
 from ..staging import check_ours
 from ..work import layout_of
 from .gguf_model import SUFFIX, GgufModel
@@ -50,9 +50,7 @@ def import_model(
     slots: int = 1,
 ) -> Imported:
     """`model` is a PowerInfer GGUF file or its folder, or with `predictors` a checkpoint."""
-    output, wanted = Path(output).expanduser(), check_weights(weights)
-    if wanted == "mixed":
-        raise HotcoldError("Mixed weights need calibration. Choose f16, q8_0 or q4_0.")
+    output, wanted = Path(output).expanduser(), check_uncalibrated_weights(weights)
     budget = Budget.parse(vram_budget, ram_budget, hardware, context, slots)
     check_ours(output, "bundle", MANIFEST)
     _check_threshold(threshold or 0)

@@ -8,7 +8,7 @@ import numpy as np
 from ...runtime.manifest import Manifest, Selector
 from ...runtime.placement import Layout, Placement, kv_bytes, stored_bytes
 from ...runtime.plan_report import baseline_speeds
-from ...runtime.planning import Budget, place, show_size
+from ...runtime.planning import WORTHWHILE_SPEEDUP, Budget, place, show_size
 from ...runtime.progress import track
 from ...solver.cost import Choice, all_in_ram, step_cost, total_cost, vram_by_gpu, whole_on
 from ...solver.strategies import BASELINES
@@ -16,7 +16,7 @@ from ...solver.strategies import BASELINES
 OURS, DENSE = "hotcold", "dense, whole layers"
 USES = ("CUDA reserve and scratch", "KV cache", "Attention", "Predictors", "Neurons", "Head")
 HOT_SHARE = 0.8  # of the firings
-_BUDGETS, _NEARLY, _WORTHWHILE = 8, 0.9, 1.1
+_BUDGETS, _NEARLY = 8, 0.9
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,9 @@ class Findings:
                 "This bundle was imported, so the shares of neurons that it uses are assumed, and "
                 "every speed here rests on them. `hotcold eval` and `hotcold bench` measure it."
             )
+        worth = "pays" if self.speedup >= WORTHWHILE_SPEEDUP else "gains little"
         return (
-            f"Sparsity {'pays' if self.speedup >= _WORTHWHILE else 'gains little'}: a token uses "
+            f"Sparsity {worth}: a token uses "
             f"{self.frequencies.mean():.0%} of the neurons, for an estimated {self.speedup:.2f} "
             "times the dense speed on a CPU."
         )
