@@ -31,6 +31,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "train": stages.train,
     "solve": stages.solve,
     "bundle": stages.bundle,
+    "refresh": stages.refresh,
     "finetune": finetuning.finetune,
     "generate": generate.generate,
     "chat": chat.chat,

@@ -16,6 +16,16 @@ Data = Annotated[
     list[str] | None,
     Option(help="A file, folder or hub dataset; repeat to mix several. Default: built-in text."),
 ]
+Column = Annotated[
+    list[str] | None,
+    Option(help="The column or field with the text; repeat to join several. Default: found."),
+]
+Encoding = Annotated[
+    str | None, Option(help="Of text files, such as utf-8 or windows-1252. Default: detected.")
+]
+Revision = Annotated[
+    str | None, Option(help="The hub model's branch, tag or commit. Default: main.")
+]
 Tokens = Annotated[
     int | None, Option(help="Calibration tokens. Default: 4,096 to 64,000; `plan` says.")
 ]

@@ -169,3 +169,21 @@ def bundle(
         facts = {"bundle": str(output), "weights": manifest.weights}
         return show.as_json(facts | {"against_float": manifest.against_float})
     show.bundled(manifest, output)
+
+
+def refresh(
+    bundle: options.BundleFolder,
+    model: Annotated[
+        str | None,
+        Argument(help="Its checkpoint: a hub name or a folder. Default: the one it was made from."),
+    ] = None,
+    revision: options.Revision = None,
+    json: options.Json = False,
+) -> None:
+    """Take a bundle's tokenizer, chat template and sampling settings from its checkpoint again."""
+    from ..pipeline.refreshing import refresh
+
+    changed = refresh(bundle, model, revision=revision)
+    if json:
+        return show.as_json({"bundle": str(bundle), "changed": changed})
+    print(f"Replaced in {bundle}: {', '.join(changed)}." if changed else f"{bundle} is up to date.")

@@ -17,7 +17,7 @@ from ..runtime.manifest import (
     CHAT_TEMPLATE,
     MANIFEST,
     PLACEMENT,
-    TOKENIZER,
+    TEXT_FILES,
     Manifest,
     TextSettings,
     part_file,
@@ -49,8 +49,9 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
             if is_calibrated(weights):
                 sensitivity.measure(opened, FloatModel(opened.checkpoint, chosen_device))
             narrowed = layout.narrowed if weights == "mixed" else frozenset[str]()
-            for name in [TOKENIZER] + [CHAT_TEMPLATE] * bool(opened.tokenizer.chat_template):
-                write_bytes(folder / name, (opened.folder / name).read_bytes())
+            for name in TEXT_FILES:
+                if (opened.folder / name).is_file():
+                    write_bytes(folder / name, (opened.folder / name).read_bytes())
             encoder = Encoder(opened.checkpoint, weights, narrowed, Rounded(opened, chosen_device))
             _write_weights(folder, encoder, opened.selector_arrays)
             manifest = _manifest(folder, encoder, opened.origin.text, layout, wanted)

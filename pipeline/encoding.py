@@ -14,9 +14,8 @@ from ..runtime.cpu.target import choose_threads
 from ..runtime.files import sha256
 from ..runtime.formats import Format, encode
 from ..runtime.manifest import (
-    CHAT_TEMPLATE,
     HEAD,
-    TOKENIZER,
+    TEXT_FILES,
     File,
     TextSettings,
     Weights,
@@ -108,9 +107,7 @@ def list_files(
     folder: Path, model: Architecture, weights: Weights, narrowed: Container[str] = ()
 ) -> dict[str, File]:
     """The manifest's entries for the files that have been written in `folder`."""
-    formats: dict[str, dict[str, Format]] = {TOKENIZER: {}}
-    if (folder / CHAT_TEMPLATE).is_file():
-        formats[CHAT_TEMPLATE] = {}
+    formats: dict[str, dict[str, Format]] = {n: {} for n in TEXT_FILES if (folder / n).is_file()}
     for part in model.parts:
         matrices = [n for n in map_tensors(folder / part_file(part)) if n.endswith(".weight")]
         formats[part_file(part)] = {

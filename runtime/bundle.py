@@ -11,10 +11,9 @@ from .files import read_json, sha256
 from .formats import row_bytes
 from .manifest import (
     BUNDLE_VERSION,
-    CHAT_TEMPLATE,
     MANIFEST,
     PLACEMENT,
-    TOKENIZER,
+    TEXT_FILES,
     Manifest,
     part_file,
 )
@@ -50,7 +49,7 @@ class Bundle:
                 raise self._damaged(name, "the file is missing")
             if (size := (self.folder / name).stat().st_size) != file.bytes:
                 raise self._damaged(name, f"{size:,} bytes where {file.bytes:,} were written")
-        self.verify([name for name in (TOKENIZER, CHAT_TEMPLATE) if name in self.manifest.files])
+        self.verify([name for name in TEXT_FILES if name in self.manifest.files])
         self.parts = {part: self._map(part) for part in self.architecture.parts}
 
     @cached_property

@@ -11,6 +11,10 @@ class NewerFormat(HotcoldError):
     """A file from a later hotcold, which must not be taken for a damaged one."""
 
 
+class BundleChanged(HotcoldError):
+    """A running bundle's file was written over, so nothing more can be computed from it."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, cut down to fit inside one of our messages."""
     lines = str(error).strip().splitlines()

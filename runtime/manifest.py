@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from .architecture import EXPERT, SEGMENT, SHARED, Architecture, Record, Shapes, Size
 from .formats import Format
 
-BUNDLE_VERSION = 1
+BUNDLE_VERSION = 2
 MANIFEST, PLACEMENT = "manifest.json", "placement.json"
-TOKENIZER, CHAT_TEMPLATE = "tokenizer.json", "chat_template.jinja"
+TOKENIZER, CHAT_TEMPLATE, PIECES = "tokenizer.json", "chat_template.jinja", "tokenizer.model"
+TEXT_FILES = (TOKENIZER, CHAT_TEMPLATE, PIECES)  # only the first is always there
 
 HEAD = "head.weight"
 
@@ -72,8 +73,9 @@ class File(Record, frozen=True, kw_only=True):
 
 class Manifest(Record, frozen=True, kw_only=True):
     kind: Literal["hotcold bundle"] = "hotcold bundle"
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     model: str
+    commit: str | None = None  # on the hub
     identity: str  # of the checkpoint
     fingerprint: str  # of what it was made from
     source_config: dict[str, Any]  # the checkpoint's config.json; the runtime does not read it
@@ -81,6 +83,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     weights: Weights
     architecture: Architecture
     text: TextSettings
+    sampling: dict[str, int | float] = {}  # noqa: RUF012  # the model's own, as `Sampling` names them
     selectors: list[Selector]  # for each decoder layer
     recalls: list[float] | None = None  # theirs, if they were fitted here
     files: dict[str, File]
@@ -96,7 +99,7 @@ class Manifest(Record, frozen=True, kw_only=True):
             raise ValueError("a predictor is wider than its FFN")
         if self.text.start_token >= model.vocabulary:
             raise ValueError("the start token is outside the vocabulary")
-        if set(self.files) - {CHAT_TEMPLATE} != {TOKENIZER, *map(part_file, model.parts)}:
+        if set(self.files) - {CHAT_TEMPLATE, PIECES} != {TOKENIZER, *map(part_file, model.parts)}:
             raise ValueError("its list of files does not match its architecture")
 
     @property

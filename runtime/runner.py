@@ -77,8 +77,12 @@ class Runner:
         self.tokenizer.check(list(sampling.logit_bias))
         return sampling
 
-    def constraint(self, gbnf: str | None, schema: "Schema | None") -> "Constraint | None":
-        return None if gbnf is None and schema is None else self._grammars.compile(gbnf, schema)
+    def constraint(
+        self, gbnf: str | None, schema: "Schema | None", cancelled: threading.Event | None = None
+    ) -> "Constraint | None":
+        if gbnf is None and schema is None:
+            return None
+        return self._grammars.compile(gbnf, schema, cancelled)
 
     def chat_format(self, template: str | None, arguments: Mapping[str, Any]) -> "ChatFormat":
         from .chat_format import ChatFormat  # Jinja is slow to import
