@@ -1,11 +1,15 @@
 """Keeping output within a GBNF grammar or a JSON schema, with llguidance."""
 
 import json
+import signal
 import subprocess
 import sys
+import tempfile
+import threading
 import time
+from collections import deque
 from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +21,7 @@ from .gbnf import to_lark
 from .tokenizer import Tokenizer
 
 LONGEST_GRAMMAR = 100_000  # characters
-_TRIAL_SECONDS = 5
+_TRIAL_SECONDS, _POLL_SECONDS = 5, 0.005
 _SPARE_SECONDS, _TOKEN_SECONDS = 1, 0.02  # of processor time; the second is earned by each token
 _LIMITS = llguidance.LLParserLimits(step_max_items=500_000, verbose_errors=False)
 # Given free whitespace, a small model may never write anything else.
@@ -28,6 +32,8 @@ _ONE_LINE: Any = {
 }
 
 Schema = str | bool | Mapping[str, Any]
+
+_passed = deque[str](maxlen=64)  # their trial
 
 
 class GrammarError(HotcoldError):
@@ -73,7 +79,12 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
-    def compile(self, gbnf: str | None, schema: Schema | None) -> Constraint:
+    def compile(
+        self, gbnf: str | None, schema: Schema | None, cancelled: threading.Event | None = None
+    ) -> Constraint:
+        """Gives up with a HotcoldError once `cancelled` is set."""
+        cancelled = cancelled or threading.Event()
+        _check_wanted(cancelled)
         if gbnf is not None and schema is not None:
             raise HotcoldError("Both a grammar and a JSON schema were given. Keep one.")
         try:
@@ -90,7 +101,7 @@ class Grammars:
                 )
         except (ValueError, TypeError, RecursionError) as error:
             raise GrammarError(first_line(error)) from None
-        _try_elsewhere(grammar)
+        _try_elsewhere(grammar, cancelled)
         matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
         Constraint(matcher.deep_copy()).allowed()  # an unsupported schema shows only now
         return Constraint(matcher)
@@ -116,15 +127,39 @@ class Grammars:
             ) from None
 
 
-@lru_cache(maxsize=64)
-def _try_elsewhere(grammar: str) -> None:
+def _try_elsewhere(grammar: str, cancelled: threading.Event) -> None:
     """Some grammars overflow llguidance's stack or keep it busy for minutes."""
+    if grammar in _passed:
+        return
+    deadline = time.monotonic() + _TRIAL_SECONDS
+    while (status := _run_trial(grammar, deadline, cancelled)) in (-signal.SIGTERM, -signal.SIGINT):
+        pass  # a service manager signals every process, which says nothing about the grammar
+    if status:
+        raise GrammarError("it is nested too deeply")
+    _passed.append(grammar)
+
+
+def _run_trial(grammar: str, deadline: float, cancelled: threading.Event) -> int:
     command = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py"))]
-    try:
-        subprocess.run(
-            command, input=grammar.encode(), capture_output=True, timeout=_TRIAL_SECONDS, check=True
+    with tempfile.TemporaryFile() as source:
+        source.write(grammar.encode())
+        source.seek(0)
+        # Its own session keeps it from signals that are meant for us.
+        child = subprocess.Popen(
+            command, stdin=source, stderr=subprocess.DEVNULL, start_new_session=True
         )
-    except subprocess.TimeoutExpired:
-        raise GrammarError(f"compiling it took over {_TRIAL_SECONDS} s") from None
-    except subprocess.CalledProcessError:
-        raise GrammarError("it is nested too deeply") from None
+    try:
+        while child.poll() is None:
+            cancelled.wait(_POLL_SECONDS)
+            _check_wanted(cancelled)
+            if time.monotonic() > deadline:
+                raise GrammarError(f"compiling it took over {_TRIAL_SECONDS} s")
+        return child.returncode
+    finally:
+        child.kill()
+        child.wait()
+
+
+def _check_wanted(cancelled: threading.Event) -> None:
+    if cancelled.is_set():
+        raise HotcoldError("Compiling the grammar was cancelled.")

@@ -1,5 +1,6 @@
 """A program that tries the llguidance grammar on its standard input, for `grammar.py`."""
 
+import faulthandler
 import sys
 import threading
 
@@ -7,6 +8,7 @@ import llguidance
 
 _STACK_BYTES = 2**20  # less than the threads that will use the grammar have
 _STEPS = 64
+_ORPHAN_SECONDS = 10  # in case its parent is killed
 
 
 def walk(grammar: str) -> None:
@@ -18,5 +20,6 @@ def walk(grammar: str) -> None:
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(_ORPHAN_SECONDS, exit=True)
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=walk, args=[sys.stdin.buffer.read().decode()]).start()
