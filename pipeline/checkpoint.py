@@ -15,10 +15,11 @@ from ..predictors.ffn import Tensors
 from ..runtime.architecture import SEGMENT, SHARED
 from ..runtime.errors import HotcoldError, first_line
 from ..runtime.manifest import CHAT_TEMPLATE, HEAD, TextSettings
-from .download import TOKENIZER_FILES, find_model, read_settings, weight_files
+from .download import TOKENIZER_FILES, commit_of, find_model, read_settings, weight_files
 from .families import describe
 from .families.family import Description
 from .half_range import fit_half_range
+from .sampling_defaults import stated_sampling
 from .tokenizer_export import export_tokenizer
 
 _TEXT_FILES = (*TOKENIZER_FILES, "merges.txt", "tokenizer_config.json", CHAT_TEMPLATE)
@@ -74,11 +75,14 @@ def _sources(spelling: Description, part: str, tensor: str) -> list[str]:
 
 
 class Checkpoint:
-    def __init__(self, model: str, activation: str | None = None) -> None:
-        """`activation` replaces the one in its config."""
-        self.folder, self.activation = find_model(model, activation), activation
+    def __init__(
+        self, model: str, activation: str | None = None, revision: str | None = None
+    ) -> None:
+        """`activation` replaces the one in its config. `revision` is a branch, tag or commit."""
+        self.folder, self.activation = find_model(model, activation, revision), activation
         local = Path(model).expanduser().resolve() == self.folder
         self.name, self.location = (self.folder.name, str(self.folder)) if local else (model, model)
+        self.commit = commit_of(self.folder)
         self.config = read_settings(self.folder / "config.json")
         self._description = describe(self.config, activation)
         self._files = [WeightFile(path) for path in weight_files(self.folder)]
@@ -132,6 +136,11 @@ class Checkpoint:
         for weights in self._files:
             digest.update(samples_of(weights.path))
         return digest.hexdigest()
+
+    @cached_property
+    def sampling(self) -> dict[str, float]:
+        """The fields of `Sampling` that its authors state."""
+        return stated_sampling(self.folder)
 
     def export_tokenizer(self, folder: Path) -> TextSettings:
         """Write the files that the runtime's tokenizer reads."""

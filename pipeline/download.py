@@ -19,6 +19,7 @@ from .free_space import check_disk
 from .staging import MARKER
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
 _SMALL_FILES = ["*.json", "*.model", "*.txt", "*.jinja"]
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
@@ -44,12 +45,16 @@ def weight_files(folder: Path) -> list[Path]:
     return []
 
 
-def find_model(model: str, activation: str | None = None) -> Path:
-    if folder := _local_folder(model) or _cached_folder(model):
+def find_model(model: str, activation: str | None = None, revision: str | None = None) -> Path:
+    if folder := _local_folder(model, revision) or _cached_folder(model, revision):
         return folder
-    check_disk(download_needs(model, activation))  # which also refuses an unsupported model
+    check_disk(
+        download_needs(model, activation, revision)
+    )  # which also refuses an unsupported model
     with _using_hub(model):
-        fetch = partial(huggingface_hub.snapshot_download, model, ignore_patterns="*/*")
+        fetch = partial(
+            huggingface_hub.snapshot_download, model, revision=revision, ignore_patterns="*/*"
+        )
         folder = Path(fetch(allow_patterns=_SMALL_FILES))
         if not has_tokenizer(folder):
             raise HotcoldError(
@@ -61,30 +66,45 @@ def find_model(model: str, activation: str | None = None) -> Path:
     return folder
 
 
-def download_needs(model: str, activation: str | None) -> dict[Path, int]:
+def download_needs(
+    model: str, activation: str | None, revision: str | None = None
+) -> dict[Path, int]:
     """For `check_disk`."""
-    if _local_folder(model) or _cached_folder(model):
+    if _local_folder(model, revision) or _cached_folder(model, revision):
         return {}
-    config = read_config(model)
+    config = read_config(model, revision)
     cache = Path(constants.HF_HUB_CACHE) / f"models--{model.replace('/', '--')}" / "blobs"
     return {cache: checkpoint_bytes(describe(config, activation).architecture, config)}
 
 
-def read_config(model: str) -> dict[str, Any]:
+def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
     """Downloads nothing else."""
-    if folder := _local_folder(model) or _cached_folder(model):
+    if folder := _local_folder(model, revision) or _cached_folder(model, revision):
         return read_settings(folder / "config.json")
     with _using_hub(model):
-        return read_settings(Path(huggingface_hub.hf_hub_download(model, "config.json")))
+        return read_settings(
+            Path(huggingface_hub.hf_hub_download(model, "config.json", revision=revision))
+        )
 
 
-def _local_folder(model: str) -> Path | None:
+def commit_of(folder: Path) -> str | None:
+    """The hub's commit, if `folder` is a snapshot in its cache."""
+    is_snapshot = folder.parent.name == "snapshots" and _COMMIT.fullmatch(folder.name)
+    return folder.name if is_snapshot else None
+
+
+def _local_folder(model: str, revision: str | None) -> Path | None:
     folder = Path(model).expanduser()
     # Our own output, as in `prepare NAME -o NAME`, must not hide the hub's NAME.
     is_output = (folder / MARKER).exists() and not (folder / "config.json").exists()
     if folder.is_dir() and not (is_output and _HUB_NAME.fullmatch(model)):
         if not (folder / "config.json").is_file():
             raise HotcoldError(f"{folder} has no config.json. Give a Hugging Face model's folder.")
+        if revision is not None:
+            raise HotcoldError(
+                f"{model} is a folder, which has no revisions. "
+                "Leave out --revision, or give the model's name on the hub."
+            )
         return folder.resolve()
     if folder.suffix.lower() == ".gguf":
         raise HotcoldError(
@@ -98,10 +118,10 @@ def _local_folder(model: str) -> Path | None:
     return None
 
 
-def _cached_folder(name: str) -> Path | None:
+def _cached_folder(name: str, revision: str | None) -> Path | None:
     """A whole copy in the cache is used as it is: no network, and the same weights every time."""
     with _using_hub(name):
-        cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
+        cached = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision)
     return (
         Path(cached).parent if isinstance(cached, str) and _is_whole(Path(cached).parent) else None
     )

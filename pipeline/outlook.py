@@ -24,6 +24,7 @@ def plan(
     *,
     tokens: int | None = None,
     activation: str | None = None,
+    revision: str | None = None,
     vram_budget: str | float | None = None,
     ram_budget: str | float | None = None,
     hardware: str | None = None,
@@ -34,7 +35,7 @@ def plan(
     """Raises HotcoldError, naming what is missing, if `model` is not supported."""
     budget = Budget.parse(vram_budget, ram_budget, hardware, context, slots)
     wanted, tokens = check_weights(weights), estimates.check_tokens(tokens)
-    config = read_config(str(model))
+    config = read_config(str(model), revision)
     architecture = families.describe(config, activation).architecture
     tokens = tokens or estimates.default_tokens(architecture)
     chosen = wanted or choose_weights(architecture, budget)

@@ -150,7 +150,7 @@ REFUSED = [
 def test_refused_by_name_before_any_weights_download(monkeypatch, tmp_path, settings, message):
     path = tmp_path / "config.json"
     path.write_text(json.dumps(settings))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_: str(path))
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: str(path))
     monkeypatch.setattr(
         huggingface_hub, "snapshot_download", lambda *_, **__: pytest.fail("fetched")
     )
