@@ -21,6 +21,8 @@ def bench(
         list[str] | None,
         Option(help="The text; timed on the first, scored on each. Default: built-in prose."),
     ] = None,
+    column: options.Column = None,
+    encoding: options.Encoding = None,
     reference: options.Reference = None,
     scored: Annotated[int, Option(min=1, help="Positions of each --data to score.")] = 4096,
     peer: Annotated[
@@ -53,6 +55,8 @@ def bench(
         weights=weights,
         layers=layers,
         data=data or (),
+        column=column or (),
+        encoding=encoding,
         reference=reference,
         scored=scored,
         peers=peer or (),

@@ -21,6 +21,8 @@ def finetune(
         list[str] | None,
         Option(help="A file, folder or hub dataset; repeat for several. Built-in text is added."),
     ] = None,
+    column: options.Column = None,
+    encoding: options.Encoding = None,
     activation: Annotated[
         str | None,
         Option(help="relu, drelu, fatrelu or fatrelu:0.05. Default: relu, or a ReLU model's own."),
@@ -57,6 +59,8 @@ def finetune(
         model,
         output,
         data=data or (),
+        column=column or (),
+        encoding=encoding,
         activation=activation,
         sparsity=sparsity,
         tokens=tokens,

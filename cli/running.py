@@ -15,6 +15,8 @@ from . import options, show
 def evaluate(
     bundle: options.BundleFolder,
     data: Annotated[list[str], Option(help="A file, folder or hub dataset; repeat to mix.")],
+    column: options.Column = None,
+    encoding: options.Encoding = None,
     tokens: Annotated[int, Option(help="How many positions to score.")] = 4096,
     reference: options.Reference = None,
     device: options.RunDevice = "auto",
@@ -31,7 +33,14 @@ def evaluate(
         device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index
     )
     result = pipeline.evaluate(
-        bundle, data, tokens=tokens, reference=reference, threads=threads, devices=devices
+        bundle,
+        data,
+        column=column or (),
+        encoding=encoding,
+        tokens=tokens,
+        reference=reference,
+        threads=threads,
+        devices=devices,
     )
     (show.as_json if json else show.evaluation)(result)
 

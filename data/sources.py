@@ -5,13 +5,24 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import msgspec
+
 from ..runtime.errors import HotcoldError, first_line
 from .local_files import SUPPORTED, UNSUPPORTED, check_file, kind_of, read_file
 from .records import Document, Message, NoTextError, documents
 
-__all__ = ["Document", "Message", "Sources", "check_source", "checked_sources", "read_source"]
+__all__ = ["Document", "Message", "Source", "Sources", "checked_sources", "read_source"]
 
-Sources = str | Path | Sequence[str | Path]
+
+class Source(msgspec.Struct, frozen=True):
+    """A file, a folder or a hub dataset, and how to read it. What is not given is found."""
+
+    name: str
+    columns: tuple[str, ...] = ()
+    encoding: str | None = None
+
+
+Sources = str | Path | Sequence[str | Path | Source]
 
 HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<config>[^:]*)(:(?P<split>[^:]*))?)?")
 
@@ -32,15 +43,25 @@ def check_source(source: str) -> None:
             raise HotcoldError("nothing readable in the folder; add text, JSON, CSV or Parquet")
 
 
-def checked_sources(data: Sources) -> list[str]:
-    sources = [str(source) for source in ([data] if isinstance(data, str | Path) else data)]
+def checked_sources(
+    data: Sources, column: str | Sequence[str] = (), encoding: str | None = None
+) -> list[Source]:
+    """`column` and `encoding` go to each name. A `Source` keeps its own."""
+    columns = (column,) if isinstance(column, str) else tuple(column or ())
+    sources = [
+        source if isinstance(source, Source) else Source(str(source), columns, encoding)
+        for source in ([data] if isinstance(data, str | Path) else data)
+    ]
+    if not sources and (columns or encoding):
+        raise HotcoldError("--column and --encoding say how to read --data. Give --data too.")
     for source in sources:
-        check_source(source)
+        check_source(source.name)
     return sources
 
 
-def read_source(source: str) -> Iterator[Document]:
+def read_source(given: Source | str) -> Iterator[Document]:
     """Yield the source's passages and chats lazily, in file order."""
+    source = given if isinstance(given, str) else given.name
     check_source(source)
     with _naming(source):
         path = Path(source).expanduser()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
 from ..data.builtin import builtin_documents, builtin_prompts
-from ..data.sources import Document, read_source
+from ..data.sources import Document, Source, read_source
 from ..data.traces import Sample
 from ..runtime.architecture import Architecture
 from ..runtime.errors import HotcoldError
@@ -30,7 +30,7 @@ _CHARACTERS_PER_TOKEN = 100  # how much more text is read than used, to draw a v
 _CHEAP_PARAMETERS = 400e6  # smaller models answer the built-in prompts themselves
 
 
-def draw_documents(sources: Sequence[str], tokens: int) -> list[list[Document]]:
+def draw_documents(sources: Sequence[Source], tokens: int) -> list[list[Document]]:
     """From the start of each source, shuffled. With no source, the built-in text."""
     drawn = []
     for documents in map(read_source, sources) if sources else [builtin_documents()]:

@@ -1,12 +1,12 @@
 """What selecting neurons costs in quality and saves in reading, measured in the runtime."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from ..data.sources import Sources, checked_sources, read_source
+from ..data.sources import Source, Sources, checked_sources, read_source
 from ..data.traces import Sample, read_samples
 from ..runtime.backend import FeedForward
 from ..runtime.bundle import Bundle
@@ -53,6 +53,8 @@ def evaluate(
     bundle: str | Path,
     data: Sources,
     *,
+    column: str | Sequence[str] = (),
+    encoding: str | None = None,
     tokens: int = SCORED_TOKENS,
     reference: str | Path | None = None,
     threads: int | None = None,
@@ -62,7 +64,7 @@ def evaluate(
 
     With a `reference` checkpoint, both are scored against that too.
     """
-    sources = checked_sources(data)
+    sources = checked_sources(data, column, encoding)
     if not sources:
         raise HotcoldError("There is no text to score. Give --data a file, folder or hub dataset.")
     if tokens < 1:
@@ -95,7 +97,9 @@ def scoring_context(bundle: Bundle) -> int:
     return min(WINDOW, bundle.architecture.max_context)
 
 
-def scoring_samples(bundle: Bundle, model: Model, sources: list[str], tokens: int) -> list[Sample]:
+def scoring_samples(
+    bundle: Bundle, model: Model, sources: Sequence[Source], tokens: int
+) -> list[Sample]:
     """From the start of the sources, with `tokens` scored positions if they have that many."""
     tokenizer, context = bundle.tokenizer, scoring_context(bundle)
     streams = [passages(read_source(source)) for source in sources]

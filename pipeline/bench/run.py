@@ -40,6 +40,8 @@ def bench(
     weights: str | None = None,
     layers: int | None = None,
     data: Sequence[str] = (),
+    column: str | Sequence[str] = (),
+    encoding: str | None = None,
     reference: str | None = None,
     scored: int = SCORED_TOKENS,
     peers: Sequence[str] = (),
@@ -55,7 +57,7 @@ def bench(
         raise HotcoldError("--weights and --layers go with --synthetic, and --data with a bundle.")
     if reference and not data:
         raise HotcoldError("--reference scores a bundle on text. Give a bundle, and --data.")
-    data = checked_sources(data)
+    sources = checked_sources(data, column, encoding)
     peers = list(dict.fromkeys([*peers, *["powerinfer"] * bool(powerinfer)]))
     check_peers(peers, powerinfer, synthetic, weights, reference)
     ram = None if devices.ram_budget is None else parse_size(devices.ram_budget, "RAM budget")
@@ -65,7 +67,7 @@ def bench(
     if bundle:
         opened = Bundle(bundle)
         check_size(opened.architecture, opened.manifest.weights, lengths, peers, ram)
-        workload = text_workload(opened, data[0] if data else None, lengths)
+        workload = text_workload(opened, sources[0] if sources else None, lengths)
     else:
         from .synthetic import shape_architecture, synthetic_bundle  # imports torch
 
@@ -86,7 +88,7 @@ def bench(
         from ..float_reference import open_reference  # imports torch
 
         checkpoint = open_reference(reference, opened.manifest)
-        exams = set_exams(folder, opened, checkpoint, data, scored)
+        exams = set_exams(folder, opened, checkpoint, sources, scored)
     if ram is None:  # not the budget that it was solved for, since the peers have none
         devices = replace(devices, ram_budget=f"{psutil.virtual_memory().total}B")
     binary = powerinfer and powerinfer.resolve()

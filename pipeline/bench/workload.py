@@ -6,7 +6,7 @@ from itertools import cycle, islice
 import numpy as np
 
 from ...data.builtin import builtin_documents
-from ...data.sources import read_source
+from ...data.sources import Source, read_source
 from ...runtime.bundle import Bundle
 from ...runtime.engine import load_model
 from ...runtime.errors import HotcoldError
@@ -53,7 +53,7 @@ def random_workload(vocabulary: int, lengths: Lengths) -> Workload:
     return lengths.split(np.random.default_rng(0).integers(3, vocabulary, lengths.total).tolist())
 
 
-def text_workload(bundle: Bundle, data: str | None, lengths: Lengths) -> Workload:
+def text_workload(bundle: Bundle, data: Source | None, lengths: Lengths) -> Workload:
     tokenizer, tokens = bundle.tokenizer, list[int]()
     documents = passages(read_source(data) if data else reversed(builtin_documents()))
     for document in documents:

@@ -1,12 +1,13 @@
 """The finetune stage: check what is asked, and fill the output folder safely."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.state import is_initialized
 
-from ...data.sources import Sources, checked_sources
+from ...data.sources import Source, Sources, checked_sources
 from ...runtime.architecture import Architecture
 from ...runtime.errors import HotcoldError
 from ...runtime.files import read_json, write_json
@@ -32,6 +33,8 @@ def finetune(
     output: str | Path,
     *,
     data: Sources = (),
+    column: str | Sequence[str] = (),
+    encoding: str | None = None,
     activation: str | None = None,
     sparsity: float | None = None,
     tokens: int | None = None,
@@ -46,7 +49,7 @@ def finetune(
     device: str = "auto",
 ) -> Converted | None:
     """Convert `model` into the folder `output`. Only the main process gets the record."""
-    folder, sources = Path(output).expanduser(), checked_sources(data)
+    folder, sources = Path(output).expanduser(), checked_sources(data, column, encoding)
     training = Training(
         learning_rate=_LEARNING_RATE if learning_rate is None else learning_rate,
         l1=_L1 if l1 is None else l1,
@@ -86,7 +89,7 @@ def finetune(
         ) from None
 
 
-def _fill(folder: Path, conversion: Conversion, sources: list[str], name: str) -> Converted:
+def _fill(folder: Path, conversion: Conversion, sources: list[Source], name: str) -> Converted:
     check_ours(folder, KIND, RECORD)
     wanted = fingerprint(conversion.checkpoint.identity, conversion.recipe, draw(sources, 0))
     with claim(folder, KIND, RECORD):

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import DynamicCache
 
-from ...data.sources import Document
+from ...data.sources import Document, Source
 from ...runtime.chat_template import ChatTemplateError
 from ...runtime.errors import HotcoldError
 from ...runtime.progress import progress
@@ -58,12 +58,13 @@ class Text:
             yield rows, next(turns)
 
 
-def draw(sources: Sequence[str], tokens: int) -> dict[str, list[Document]]:
+def draw(sources: Sequence[Source], tokens: int) -> dict[str, list[Document]]:
     """The built-in text is always mixed in: a model forgets chat and code if it sees none."""
     read = tokens // 10  # it reads far more than it is asked for
     drawn = (draw_documents(sources, read) if sources else []) + draw_documents([], read)
     # The record may be published, so it has no local paths.
-    names = [Path(s).name or s if Path(s).expanduser().exists() else s for s in sources]
+    names = [source.name for source in sources]
+    names = [Path(n).name or n if Path(n).expanduser().exists() else n for n in names]
     names = [f"{name} ({i + 1})" if names.count(name) > 1 else name for i, name in enumerate(names)]
     return dict(zip([*names, BUILT_IN], drawn, strict=True))
 
