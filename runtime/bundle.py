@@ -1,7 +1,8 @@
 """Opening a bundle. The kernels check no bounds, so everything is checked here first."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -18,11 +19,18 @@ from .manifest import (
     part_file,
 )
 from .placement import Layout, Placement, read_placement
-from .tensor_files import map_tensors
+from .tensor_files import TensorFile
 from .tokenizer import Tokenizer
 from .weights import Matrix, ModelWeights, Tensors, arrange
 
+if TYPE_CHECKING:
+    from .watching import Watch
+
 REMEDY = "Copy the bundle again, or rebuild it with `hotcold bundle`."
+_START_AGAIN = (
+    "Start again once the bundle is whole. To replace a running bundle's file, rename a new one "
+    "over it."
+)
 
 
 def is_bundle(folder: Path) -> bool:
@@ -50,6 +58,7 @@ class Bundle:
             if (size := (self.folder / name).stat().st_size) != file.bytes:
                 raise self._damaged(name, f"{size:,} bytes where {file.bytes:,} were written")
         self.verify([name for name in TEXT_FILES if name in self.manifest.files])
+        self.mapped: dict[str, TensorFile] = {}  # for each part
         self.parts = {part: self._map(part) for part in self.architecture.parts}
 
     @cached_property
@@ -74,6 +83,23 @@ class Bundle:
     def placement(self) -> Placement:
         return read_placement(self.folder / PLACEMENT, self.architecture)
 
+    @cached_property
+    def watches(self) -> "list[Watch]":
+        """Over its weights, and any copies of them. Whoever starts these must `check_unchanged`."""
+        from .watching import Watch, Watched  # Numba is slow to import
+
+        files = self.manifest.files
+        watched = [
+            Watched(file, partial(file.has_hash, files[part_file(part)].sha256), file.memory)
+            for part, file in self.mapped.items()
+        ]
+        return [Watch(watched, _START_AGAIN)]
+
+    def check_unchanged(self) -> None:
+        """Raises BundleChanged unless all that has been computed came from the right weights."""
+        for watch in self.watches:
+            watch.check()
+
     @property
     def bytes(self) -> int:
         return sum(file.bytes for file in self.manifest.files.values())
@@ -87,7 +113,8 @@ class Bundle:
     def _map(self, part: str) -> Tensors:
         name = part_file(part)
         try:
-            stored = map_tensors(self.folder / name)
+            self.mapped[part] = TensorFile(self.folder / name)
+            stored = self.mapped[part].tensors
             shapes, formats = self.manifest.shapes(part), self.manifest.files[name].formats
             tensors: Tensors = {}
             for tensor, shape in shapes.items():
@@ -96,7 +123,8 @@ class Bundle:
                     data = _checked(stored, tensor, (rows, row_bytes(width, format)), "uint8")
                     tensors[tensor] = Matrix(data, format, width)
                 elif tensor == EXPERT:
-                    tensors[tensor] = expert_of = _checked(stored, tensor, shape, "int32")
+                    # The kernels index by it, so it must stay as it is if the file is written over.
+                    tensors[tensor] = expert_of = _checked(stored, tensor, shape, "int32").copy()
                     _check_experts(self.architecture, expert_of)
                 else:
                     tensors[tensor] = values = _checked(stored, tensor, shape, "float32")

@@ -41,6 +41,16 @@ def load(
     dense: bool = False,
 ) -> Loaded:
     """With `dense`, it is placed for computing every neuron."""
+    bundle.check_unchanged()
+    try:
+        return _load(bundle, context, threads, devices, slots, dense)
+    finally:
+        bundle.check_unchanged()  # which would be the true cause of any error
+
+
+def _load(
+    bundle: Bundle, context: int, threads: int | None, devices: Devices, slots: int, dense: bool
+) -> Loaded:
     if devices.device not in ("auto", "cpu", "cuda"):
         raise HotcoldError(f"{devices.device!r} is not a device. Choose auto, cpu or cuda.")
     budgets = None if devices.vram_budget is None else parse_budgets(devices.vram_budget)

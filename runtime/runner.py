@@ -31,6 +31,8 @@ Prompt = str | Sequence[int]
 
 
 def check_finite(logits: np.ndarray, bundle: Bundle) -> np.ndarray:
+    """Also that they came from the right weights."""
+    bundle.check_unchanged()
     if not np.isfinite(logits).all():
         raise HotcoldError(f"{bundle.folder} is damaged (its logits are not finite). {REMEDY}")
     return logits
@@ -47,6 +49,7 @@ class Runner:
     ) -> None:
         """With None for `slots`: as many as were solved for, or a few if there is RAM to spare."""
         self.bundle = Bundle(folder)
+        self.bundle.check_unchanged()
         self.tokenizer, plan = self.bundle.tokenizer, self.bundle.placement
         self.has_encoder = self.bundle.architecture.has_encoder
         self.context = choose_context(

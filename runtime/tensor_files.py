@@ -3,8 +3,12 @@
 The safetensors library checks a file for us, but its NumPy side copies and aligns to eight bytes.
 """
 
+import hashlib
 import json
 import mmap
+import os
+import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -33,22 +37,45 @@ def write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
             file.write(np.ascontiguousarray(array).data)
 
 
+class OpenFile:
+    """It stays the same file, whatever becomes of its name."""
+
+    def __init__(self, path: Path, descriptor: int) -> None:
+        weakref.finalize(self, os.close, descriptor)
+        self.path, self.descriptor, self.status = path, descriptor, os.fstat(descriptor)
+
+
+class TensorFile(OpenFile):
+    def __init__(self, path: Path) -> None:
+        """Raises ValueError if the file is damaged."""
+        super().__init__(path, os.open(path, os.O_RDONLY))
+        try:
+            with safe_open(path, "numpy"):
+                pass
+        except SafetensorError as error:
+            raise ValueError(str(error)) from None
+        self._mapping = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+        self.memory = np.frombuffer(self._mapping, np.uint8)
+        start = 8 + int.from_bytes(self._mapping[:8], "little")
+        header = json.loads(self._mapping[8:start])
+        header.pop("__metadata__", None)
+        self.tensors: dict[str, np.ndarray] = {}
+        for name, entry in header.items():
+            if entry["dtype"] not in _DTYPES:
+                raise ValueError(f"{name} has the type {entry['dtype']}")
+            data = self.memory[start:][slice(*entry["data_offsets"])]
+            values = np.require(data.view(_DTYPES[entry["dtype"]]), requirements="A")
+            self.tensors[name] = values.reshape(entry["shape"])
+
+    def has_hash(self, sha256: str) -> bool:
+        return hashlib.sha256(self.memory.data).hexdigest() == sha256
+
+    def release(self) -> None:
+        """Lets the pages that have been read leave this process's memory."""
+        if sys.platform != "win32":
+            self._mapping.madvise(mmap.MADV_DONTNEED)
+
+
 def map_tensors(path: Path) -> dict[str, np.ndarray]:
     """Read-only arrays. Raises ValueError if the file is damaged."""
-    try:
-        with safe_open(path, "numpy"):
-            pass
-    except SafetensorError as error:
-        raise ValueError(str(error)) from None
-    with path.open("rb") as file:
-        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    start = 8 + int.from_bytes(memory[:8], "little")
-    header = json.loads(memory[8:start])
-    header.pop("__metadata__", None)
-    data, tensors = np.frombuffer(memory, np.uint8, offset=start), {}
-    for name, entry in header.items():
-        if entry["dtype"] not in _DTYPES:
-            raise ValueError(f"{name} has the type {entry['dtype']}")
-        values = data[slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]])
-        tensors[name] = np.require(values, requirements="A").reshape(entry["shape"])
-    return tensors
+    return TensorFile(path).tensors

@@ -25,14 +25,14 @@ class DiskBackend(CpuBackend):
         spills = {step: c.spill for step, c in enumerate(placement.choices) if c.spill}
         parts = dict(enumerate(model.decoder_parts, model.has_encoder))
         ffns = dict(enumerate((layer.ffn for layer in bundle.weights.decoder), model.has_encoder))
-        paths = neuron_files.provide(bundle, {parts[s]: spills[s].gates for s in spills})
+        files = neuron_files.provide(bundle, {parts[s]: spills[s].gates for s in spills})
         sizes = {
             step: sum(m.matrix.row_bytes for m in _on_disk(ffns[step], spill.gates).values())
             for step, spill in spills.items()
         }
         self.store = Store(disk, max(sizes[step] * spills[step].neurons for step in spills))
         self.layers = {
-            step: ColdLayer(paths[parts[step]], model.neurons, sizes[step], spill, self.store)
+            step: ColdLayer(files[parts[step]], model.neurons, sizes[step], spill, self.store)
             for step, spill in spills.items()
         }
         self._ffns = ffns

@@ -4,17 +4,18 @@ import errno
 import os
 import sys
 import threading
-import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from ..errors import HotcoldError
+from ..errors import BundleChanged, HotcoldError
+from ..tensor_files import OpenFile
 from . import linux_aio
 
 PAGE = 4096  # the coarsest alignment that direct reads need
+REMEDY = "Load the bundle again to rebuild it."
 _SECTOR = 512
 _LONGEST_READ = 2**20
 _THREADS = 16
@@ -64,21 +65,19 @@ class Reader:
             ) from None
 
 
-class DirectFile:
+class DirectFile(OpenFile):
     """Its size must be a whole number of pages."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._seeking = path, threading.Lock()
-        self.descriptor, self.block, self.direct = _open(path)
-        weakref.finalize(self, os.close, self.descriptor)
+        descriptor, self.block, self.direct = _open(path)
+        super().__init__(path, descriptor)
+        self._seeking = threading.Lock()
 
     def read_into(self, target: np.ndarray, offset: int) -> None:
         start, length = offset, len(target)
         while len(target):
             if not (count := self._read_some(target.data, offset)) or count % self.block:
-                raise HotcoldError(
-                    f"{self.path} has been cut short. Load the bundle again to rebuild it."
-                )
+                raise BundleChanged(f"{self.path} was cut short while in use. {REMEDY}")
             target, offset = target[count:], offset + count
         if not self.direct and sys.platform == "linux":  # or the page cache would keep it
             os.posix_fadvise(self.descriptor, start, length, os.POSIX_FADV_DONTNEED)

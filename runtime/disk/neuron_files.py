@@ -2,6 +2,11 @@
 
 import os
 import shutil
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +19,8 @@ from ..files import atomic, cache_root
 from ..manifest import part_file
 from ..planning import show_size
 from ..progress import notify, track
-from ..tensor_files import map_tensors
-from .files import PAGE
+from ..watching import Watch, Watched
+from .files import PAGE, REMEDY, DirectFile, page_aligned
 
 VERSION = 1
 _NEURONS_AT_ONCE = 1024
@@ -29,31 +34,75 @@ def stored_matrices(gated: bool, with_gate: bool) -> list[str]:
     return ["gate"] * with_gate + ["up"] * gated + ["down"]
 
 
-def provide(bundle: Bundle, wanted: dict[str, bool]) -> dict[str, Path]:
-    """A file for each part, with its gate rows or without. Writes those that are not yet whole."""
-    paths, sizes, names = {}, {}, {}
-    for part, with_gate in wanted.items():
+class _Copy:
+    """A time of modification that comes from its name marks it as not written to since."""
+
+    def __init__(self, bundle: Bundle, part: str, with_gate: bool) -> None:
         matrices = stored_matrices(bundle.architecture.gated, with_gate)
-        names[part] = [f"{SEGMENT}.{matrix}.weight" for matrix in matrices]
-        digest = bundle.manifest.files[part_file(part)].sha256[:32]
-        paths[part] = folder() / f"{digest}.{'-'.join(matrices)}.v{VERSION}"
-        size = sum(bundle.parts[part][name].data.nbytes for name in names[part])
-        sizes[part] = -(-size // PAGE) * PAGE
+        self.name, self.source = part_file(part), bundle.mapped[part]
+        self.matrices = [self.source.tensors[f"{SEGMENT}.{each}.weight"] for each in matrices]
+        digest = bundle.manifest.files[self.name].sha256[:32]
+        self.path = folder() / f"{digest}.{'-'.join(matrices)}.v{VERSION}"
+        self.size = -(-sum(matrix.nbytes for matrix in self.matrices) // PAGE) * PAGE
+        self.mark = 10**9 + 2 * (zlib.crc32(self.path.name.encode()) % 10**8)  # even, for FAT
 
-    def missing() -> list[str]:
-        return [p for p in wanted if not paths[p].is_file() or paths[p].stat().st_size != sizes[p]]
+    def is_whole(self) -> bool:
+        if not self.path.is_file() or (status := self.path.stat()).st_size != self.size:
+            return False
+        if status.st_mtime == self.mark:
+            return True
+        if whole := self.matches(DirectFile(self.path)):
+            self._set_mark(self.path)
+        return whole
 
+    def matches(self, file: DirectFile) -> bool:
+        offset = 0
+        for piece in self._pieces():
+            skipped = offset % PAGE
+            pages = page_aligned(-(-(skipped + len(piece)) // PAGE) * PAGE)
+            file.read_into(pages, offset - skipped)
+            if not np.array_equal(pages[skipped:][: len(piece)], piece):
+                return False
+            offset += len(piece)
+        return True
+
+    def write(self, bundle: Bundle) -> None:
+        bundle.verify([self.name])  # or damage would outlive a fresh copy
+        with atomic(self.path) as unfinished:
+            with unfinished.open("wb") as file:
+                file.writelines(piece.data for piece in self._pieces())
+                file.write(bytes(self.size - file.tell()))
+            bundle.check_unchanged()
+            self._set_mark(unfinished)
+
+    def _pieces(self) -> Iterator[np.ndarray]:
+        for first in range(0, len(self.matrices[0]), _NEURONS_AT_ONCE):
+            rows = slice(first, first + _NEURONS_AT_ONCE)
+            yield np.concatenate([matrix[rows] for matrix in self.matrices], 1).ravel()
+        self.source.release()
+
+    def _set_mark(self, path: Path) -> None:
+        with suppress(OSError):  # without it, each load compares the file
+            os.utime(path, (time.time(), self.mark))
+
+
+def provide(bundle: Bundle, wanted: dict[str, bool]) -> dict[str, DirectFile]:
+    """A file for each part, with its gate rows or without. Writes those that are not yet whole."""
+    copies = {part: _Copy(bundle, part, with_gate) for part, with_gate in wanted.items()}
     try:
-        if missing():
+        if missing := [copy for copy in copies.values() if not copy.is_whole()]:
             folder().mkdir(parents=True, exist_ok=True)
             with FileLock(folder() / ".hotcold-lock"):
-                _check_room(sum(sizes[part] for part in missing()))
-                for part in track(missing(), "Copying neurons for the disk tier"):
-                    bundle.verify([part_file(part)])  # or damage would outlive a fresh copy
-                    _write(bundle.folder / part_file(part), names[part], paths[part])
+                missing = [copy for copy in missing if not copy.is_whole()]  # after another's turn
+                _check_room(sum(copy.size for copy in missing))
+                for copy in track(missing, "Copying neurons for the disk tier"):
+                    copy.write(bundle)
     except OSError as error:
         raise cannot_write(error.strerror) from None
-    return paths
+    files = {part: DirectFile(copy.path) for part, copy in copies.items()}
+    watched = [Watched(file, partial(copies[part].matches, file)) for part, file in files.items()]
+    bundle.watches.append(Watch(watched, REMEDY))
+    return files
 
 
 def cannot_write(reason: str | None) -> HotcoldError:
@@ -67,12 +116,3 @@ def _check_room(size: int) -> None:
     if size > (free := shutil.disk_usage(folder()).free):
         raise cannot_write(f"it needs {show_size(size)}, and {show_size(free)} is free")
     notify(f"Keeping {show_size(size)} of neurons in {folder()}, for next time too.")
-
-
-def _write(source: Path, names: list[str], path: Path) -> None:
-    tensors = map_tensors(source)  # a mapping of its own, so that its pages leave with it
-    with atomic(path) as partial, partial.open("wb") as file:
-        for first in range(0, len(tensors[names[0]]), _NEURONS_AT_ONCE):
-            rows = slice(first, first + _NEURONS_AT_ONCE)
-            file.write(np.concatenate([tensors[name][rows] for name in names], 1).data)
-        file.write(bytes(-file.tell() % PAGE))

@@ -7,7 +7,6 @@ file. The kernels then see an ordinary matrix with a wide stride, and neighbours
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -39,9 +38,9 @@ class _Fetch:
 
 class ColdLayer:
     def __init__(
-        self, path: Path, neurons: int, record_bytes: int, spill: Spill, store: "Store"
+        self, file: DirectFile, neurons: int, record_bytes: int, spill: Spill, store: "Store"
     ) -> None:
-        self.file, self.spill, self.first = DirectFile(path), spill, neurons - spill.neurons
+        self.file, self.spill, self.first = file, spill, neurons - spill.neurons
         self.base = self.first * record_bytes // PAGE * PAGE  # the offset of the buffer's start
         rows = store.buffer[self.first * record_bytes - self.base :][: spill.neurons * record_bytes]
         self.rows = rows.reshape(spill.neurons, record_bytes)
