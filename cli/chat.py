@@ -7,16 +7,16 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from .. import runtime
-from ..runtime.errors import HotcoldError
+from ..runtime.errors import BundleChanged, HotcoldError
 from ..runtime.progress import notify
-from . import options, text_options
+from . import options, stopping, text_options
 from .generate import write_now
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ _CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("
 
 
 def chat(
+    command: Context,
     bundle: options.BundleFolder,
     system: Annotated[str | None, Option(help="A system message to begin with.")] = None,
     chat_template: text_options.ChatTemplate = None,
@@ -62,7 +63,10 @@ def chat(
     disable_gpu_index: options.DisableIndex = False,
     threads: options.Threads = None,
 ) -> None:
-    """Talk to a model in the terminal."""
+    """Talk to a model in the terminal.
+
+    The sampling settings that the model states replace the defaults below.
+    """
     from ..runtime.generation import Job
     from ..runtime.runner import Runner
 
@@ -84,6 +88,10 @@ def chat(
         device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index
     )
     runner = Runner(bundle, threads, context, devices)
+    recommended: dict[str, Any] = runner.bundle.manifest.sampling
+    sampling = replace(
+        sampling, **{name: value for name, value in recommended.items() if _is_unset(command, name)}
+    )
     chat_format = runner.chat_format(template, arguments)
     chat_format.check()
     job = Job(
@@ -111,9 +119,15 @@ def chat(
                 asked = [*messages, {"role": "user", "content": text}]
                 messages = _reply(runner, chat_format, chat_format.as_reply(job), asked)
             except HotcoldError as error:
-                if not sys.stdin.isatty():  # nobody is there to try again
+                # Trying again cannot help, or nobody is there to try.
+                if isinstance(error, BundleChanged) or not sys.stdin.isatty():
                     raise
                 notify(str(error))
+
+
+def _is_unset(command: Context, option: str) -> bool:
+    source = command.get_parameter_source(option)
+    return source is not None and source.name == "DEFAULT"
 
 
 def _reply(
@@ -122,7 +136,8 @@ def _reply(
     """Prints the reply, and returns the conversation as it then stands."""
     from ..runtime.generation import Completion, Token
 
-    with _interruptible() as interrupted:
+    interrupted = threading.Event()
+    with stopping.ctrl_c_calls(lambda *_: interrupted.set()):
         kept = chat_format.fit(asked, runner.context)
         job = replace(job, prompt=chat_format.prompt(kept, runner.context))
         if dropped := len(asked) - len(kept):
@@ -144,14 +159,13 @@ def _reply(
     return [*kept, {"role": "assistant", "content": event.text}]
 
 
-@contextmanager
-def _interruptible() -> Iterator[threading.Event]:
-    interrupted = threading.Event()
-    usual = signal.signal(signal.SIGINT, lambda *_: interrupted.set())
+def _typed_line(prompt: str) -> str | None:
+    """At a terminal. None if it was abandoned with Ctrl-C."""
     try:
-        yield interrupted
-    finally:
-        signal.signal(signal.SIGINT, usual)
+        with stopping.ctrl_c_calls(signal.default_int_handler):
+            return input(prompt if sys.stdout.isatty() else "")
+    except KeyboardInterrupt:
+        return None
 
 
 def _typed_messages() -> Iterator[str]:
@@ -169,17 +183,15 @@ def _typed_messages() -> Iterator[str]:
     lines: list[str] = []
     while True:
         try:
-            line = input(("  " if lines else "\n> ") if terminal and sys.stdout.isatty() else "")
-        except KeyboardInterrupt:
-            if not terminal:
-                raise
-            lines = []
-            notify("\n/exit or Ctrl-D leaves.")
-            continue
+            line = _typed_line("  " if lines else "\n> ") if terminal else input()
         except EOFError:
             write_now("\n" if terminal else "")
             yield "\n".join(lines)
             return
+        if line is None:
+            lines = []
+            notify("\n/exit or Ctrl-D leaves.")
+            continue
         lines.append(line.removesuffix("\\"))
         if not line.endswith("\\"):
             yield "\n".join(lines)

@@ -1,94 +1,33 @@
-"""The `hotcold` command."""
+"""The `hotcold` command. It imports nothing slow until it is ready for Ctrl-C."""
 
-import io
 import os
+import signal
 import sys
-from collections.abc import Callable
-from importlib import metadata
-from typing import Annotated, NoReturn
-
-import typer
-
-from ..runtime.errors import HotcoldError
-from . import (
-    bench,
-    bench_server,
-    chat,
-    demo,
-    exchange,
-    finetuning,
-    generate,
-    running,
-    serve,
-    stages,
-)
-
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "demo": demo.demo,
-    "plan": stages.plan,
-    "prepare": stages.prepare,
-    "trace": stages.trace,
-    "train": stages.train,
-    "solve": stages.solve,
-    "bundle": stages.bundle,
-    "refresh": stages.refresh,
-    "finetune": finetuning.finetune,
-    "generate": generate.generate,
-    "chat": chat.chat,
-    "serve": serve.serve,
-    "eval": running.evaluate,
-    "inspect": running.inspect,
-    "report": running.report,
-    "export": exchange.export,
-    "import": exchange.import_model,
-    "bench": bench.bench,
-    "bench-server": bench_server.bench_server,
-    "hardware": bench.hardware,
-}
-
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for name, command in _COMMANDS.items():
-    app.command(name)(command)
-
-
-@app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
-def hotcold(
-    context: typer.Context,
-    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
-) -> None:
-    """Run language models fast by reading only the neurons that fire."""
-    if context.invoked_subcommand is None:
-        print(metadata.version("hotcold") if version else context.get_help())
-
-
-def _fail(message: str, status: int = 1) -> NoReturn:
-    print("hotcold:", *message.splitlines(), file=sys.stderr)
-    sys.exit(status)
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # Windows gives pipes a legacy code page
-            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if sys._getframe(1).f_globals.get("__name__") != "__main__":
+        return _run()  # inside another program, which keeps its own signal handling
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, lambda *_: os._exit(130))  # until `stopping` is imported
+    from . import stopping
+
+    with stopping.on_signals():
+        _run()
+
+
+def _run() -> None:
     try:
-        sys.exit(app(prog_name="hotcold", standalone_mode=False))
-    except HotcoldError as error:
-        _fail(str(error))
-    except OSError as error:
-        where = f": {error.filename}" if error.filename else ""
-        _fail(f"{error.strerror or error}{where}. Check the path, its permissions and free space.")
-    except ModuleNotFoundError as error:
-        _fail(
-            f"This command needs {error.name}, which an install for running bundles leaves out. "
-            "Install all of hotcold: pip install . in its folder."
-        )
-    except MemoryError:
-        _fail("Out of memory. Close other programs, or shorten the context with -c.")
-    except typer.TyperException as error:
-        _fail(f"{error.format_message()} See --help.", status=2)
-    except RuntimeError as error:
-        if type(error).__name__ != "OutOfMemoryError":  # torch's, which is too slow to import here
-            raise
-        _fail("The GPU is out of memory. Close other programs, or give --device cpu.")
+        from .commands import run
+
+        run()
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def __getattr__(name: str) -> object:
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .commands import app
+
+    return app

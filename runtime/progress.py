@@ -10,7 +10,14 @@ from rich.progress import Progress, TimeElapsedColumn
 
 T = TypeVar("T")
 
-_console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+class _Console(Console):
+    def show_cursor(self, show: bool = True) -> bool:
+        """It is never hidden, since a process that is ended at once could not bring it back."""
+        return False
+
+
+_console = _Console(stderr=True, markup=False, highlight=False, emoji=False)
 _LOG_SECONDS = 20
 
 

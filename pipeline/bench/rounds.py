@@ -33,8 +33,7 @@ def take_turns(
                 timings: dict[Worker, list[dict[str, Timing]]] = {}
                 # On a GPU each engine needs the whole budget, so they cannot be loaded together.
                 while waiting and not ((vram or apart) and timings):
-                    worker = Worker(waiting.pop(0))
-                    stack.enter_context(worker.process)
+                    worker = stack.enter_context(Worker(waiting.pop(0)))
                     taken = worker.start(replace(jobs[worker.name], vram_bytes=vram))
                     vram, timings[worker] = vram or taken, []
                     if taken and RANDOM in waiting:  # it has no GPU, so it would show nothing

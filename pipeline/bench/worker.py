@@ -6,9 +6,11 @@ import re
 import signal
 import sys
 import threading
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +35,38 @@ ENGINES = {
 _engine: BenchEngine  # in the worker's process
 
 
+def _answer_calls(parent: Any) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C is the parent's to deal with
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    with suppress(EOFError, ConnectionError):
+        while True:
+            function, arguments = parent.recv()
+            try:
+                answer = function(*arguments)
+            except Exception as error:
+                error.add_note(traceback.format_exc())  # which pickling would lose
+                answer = error
+            parent.send(answer)
+
+
+@contextmanager
+def _ctrl_c_held_back() -> Iterator[None]:
+    """A new process inherits this, and so prints no traceback while it is importing."""
+    if sys.platform == "win32":
+        yield
+    else:
+        resource_tracker.ensure_running()  # whose start would let it through again
+        usual = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, usual)
+
+
 def _start(name: str, job: Job) -> tuple[int, ...] | None:
     global _engine
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C is reported once, by the parent
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     module, kind = ENGINES[name.partition(":")[0]].split(".")
     _engine = getattr(import_module(f".{module}", __package__), kind)(job)
     return getattr(_engine, "vram_bytes", None)
@@ -50,12 +80,18 @@ def _end_with_parent() -> None:
 
 
 def _run() -> Any:
-    return _engine.run()
+    return _checked(_engine.run())
 
 
 def _score(exam: Exam) -> Comparison | None:
     score = getattr(_engine, "score", None)  # the others' weights are not the model's
-    return exam.mark(score(exam.samples)) if score else None
+    return _checked(exam.mark(score(exam.samples))) if score else None
+
+
+def _checked(result: Any) -> Any:
+    if bundle := getattr(_engine, "bundle", None):
+        bundle.check_unchanged()
+    return result
 
 
 def _facts() -> dict[str, Any]:
@@ -82,7 +118,20 @@ def _peak_bytes() -> int:
 class Worker:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+    def __enter__(self) -> "Worker":
+        spawning = multiprocessing.get_context("spawn")
+        self._pipe, far_end = spawning.Pipe()
+        self._process = spawning.Process(target=_answer_calls, args=[far_end])
+        with far_end, _ctrl_c_held_back():
+            self._process.start()
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error:  # it may be minutes from the end of a call
+            self._process.terminate()
+        self._pipe.close()
+        self._process.join()
 
     def start(self, job: Job) -> tuple[int, ...] | None:
         """Returns the VRAM budgets that it has taken, if any."""
@@ -99,8 +148,12 @@ class Worker:
 
     def _call(self, function: Any, *arguments: Any) -> Any:
         try:
-            return self.process.submit(function, *arguments).result()
-        except BrokenProcessPool:
+            self._pipe.send((function, arguments))
+            answer = self._pipe.recv()
+        except (EOFError, ConnectionError):
             raise HotcoldError(
                 f"The {self.name} engine died, probably out of memory. Use fewer peers or --layers."
             ) from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer

@@ -1,0 +1,113 @@
+"""The table of commands, and how their errors are reported."""
+
+import io
+import os
+import sys
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from ..runtime.errors import HotcoldError
+from . import (
+    bench,
+    bench_server,
+    chat,
+    demo,
+    exchange,
+    finetuning,
+    generate,
+    running,
+    serve,
+    stages,
+    stopping,
+)
+
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": demo.demo,
+    "plan": stages.plan,
+    "prepare": stages.prepare,
+    "trace": stages.trace,
+    "train": stages.train,
+    "solve": stages.solve,
+    "bundle": stages.bundle,
+    "refresh": stages.refresh,
+    "finetune": finetuning.finetune,
+    "generate": generate.generate,
+    "chat": chat.chat,
+    "serve": serve.serve,
+    "eval": running.evaluate,
+    "inspect": running.inspect,
+    "report": running.report,
+    "export": exchange.export,
+    "import": exchange.import_model,
+    "bench": bench.bench,
+    "bench-server": bench_server.bench_server,
+    "hardware": bench.hardware,
+}
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for name, command in _COMMANDS.items():
+    app.command(name)(command)
+
+
+@app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+def hotcold(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Run language models fast by reading only the neurons that fire."""
+    if context.invoked_subcommand is None:
+        print(metadata.version("hotcold") if version else context.get_help())
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    print("hotcold:", *message.splitlines(), file=sys.stderr)
+    sys.exit(status)
+
+
+def _flush_results() -> None:
+    """Now, since at exit Python would report a failure in its own words."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        stopping.discard(sys.stdout.fileno())
+        raise
+
+
+def run() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # it was closed, as by `<&-`
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # Windows gives pipes a legacy code page
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    try:
+        try:
+            sys.exit(app(prog_name="hotcold", standalone_mode=False))
+        finally:
+            _flush_results()
+    except BrokenPipeError:  # its reader, such as `head`, has had enough
+        sys.exit(1)
+    except HotcoldError as error:
+        _fail(str(error))
+    except OSError as error:
+        where = f": {error.filename}" if error.filename else ""
+        _fail(f"{error.strerror or error}{where}. Check the path, its permissions and free space.")
+    except ModuleNotFoundError as error:
+        _fail(
+            f"This command needs {error.name}, which an install for running bundles leaves out. "
+            "Install all of hotcold: pip install . in its folder."
+        )
+    except MemoryError:
+        _fail("Out of memory. Close other programs, or shorten the context with -c.")
+    except typer.TyperException as error:
+        _fail(f"{error.format_message()} See --help.", status=2)
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch's, which is too slow to import here
+            raise
+        _fail("The GPU is out of memory. Close other programs, or give --device cpu.")
