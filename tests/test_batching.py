@@ -12,14 +12,16 @@ from hotcold.runtime.engine import load_model
 from hotcold.runtime.model import run_dense, run_sparse
 
 CONTEXT = 128
+NAMES = ["llama-relu", "llama-silu", "t5", "falcon-40b", "opt-350m", "mistral"]
 
 
-@pytest.fixture(params=["llama-relu", "llama-silu", "t5", "falcon-40b", "opt-350m", "mistral"])
-def model(request, prepared, tmp_path):
+@pytest.fixture(scope="module", params=NAMES)
+def model(request, prepared, tmp_path_factory):
     if request.param in tiny.CONFIGS:
         return load_model(Bundle(prepared(request.param).bundle), CONTEXT)
-    checkpoint = Checkpoint(str(variants.save_checkpoint(request.param, tmp_path / "model")))
-    return dense_model(checkpoint, "q4_0", tmp_path, CONTEXT)
+    folder = tmp_path_factory.mktemp(request.param)
+    checkpoint = Checkpoint(str(variants.save_checkpoint(request.param, folder / "model")))
+    return dense_model(checkpoint, "q4_0", folder, CONTEXT)
 
 
 def tokens(seed, count):
@@ -51,7 +53,7 @@ def test_a_batch_gives_each_sequence_what_it_gets_alone(model, count, dense):
                 watch(sequence, layer, ffn.activity(), seen)
 
             assert np.array_equal(found[sequence], model.step(state, inputs[sequence], run))
-        assert watched == wanted
+        assert watched == wanted and len(wanted) == count * len(model.decoder)
 
 
 @pytest.mark.parametrize("cuts", [[1], [99], [48, 49, 50], [7, 56, 57]])

@@ -89,7 +89,7 @@ def test_predictors_work_in_powerinfers_formula_as_reported(exported, family):
     record = json.loads((folder / "export/export.json").read_text())
     assert record["recall"] == pytest.approx(selected[firing].mean(), abs=1e-3)
     assert record["selected"] == pytest.approx(selected.mean(), abs=1e-3)
-    assert record["kl"] == pytest.approx(float(torch.cat(kls).mean()), rel=0.05)
+    assert record["kl"] == pytest.approx(float(torch.cat(kls).mean()), rel=0.005)
     assert record["recall"] == pytest.approx(0.9, abs=0.03)
     assert record["selected"] < 0.5
 

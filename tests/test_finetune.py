@@ -18,6 +18,7 @@ from hotcold.pipeline.finetuning import budget, end_to_end, layerwise, phases, t
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.files import sha256
 from safetensors.torch import load_file, save_file
+from stock_scores import assert_reports, held_out_windows, stock_scores
 from test_families import float_logits
 
 QUICK = {"tokens": 6000, "end_to_end": 0.3, "device": "cpu"}
@@ -37,19 +38,10 @@ def weights_hash(folder):
     return sha256(folder / "model.safetensors")
 
 
-def stock_scores(folder, original, prose, activation=None):
-    """The share of zeros and the KL from `original`, by transformers alone."""
-    model, zeros = transformers.AutoModelForCausalLM.from_pretrained(folder), []
-    for layer in model.model.layers:
-        layer.mlp.act_fn.forward = activation or layer.mlp.act_fn.forward
-        layer.mlp.down_proj.register_forward_pre_hook(lambda _, x: zeros.append(x[0] == 0))
-    tokens = transformers.AutoTokenizer.from_pretrained(folder)(prose.read_text("utf-8")[:3000])
-    ours, theirs = (
-        torch.tensor(tiny.reference_logits(side, tokens.input_ids[:256])).log_softmax(-1)
-        for side in (model, tiny.make_model(original))
+def tokens_of(prose):
+    return torch.tensor(
+        [tiny.make_tokenizer("llama").encode(prose.read_text("utf-8")[:3000])[:256]]
     )
-    kl = (theirs.exp() * (theirs - ours)).sum(1).mean()
-    return torch.cat(zeros).float().mean().item(), kl.item()
 
 
 @pytest.fixture(scope="module")
@@ -65,18 +57,43 @@ def converted(source, texts, tmp_path_factory):
     return folder, record
 
 
-def test_stock_transformers_finds_it_sparse_and_better_than_a_threshold(source, texts, tmp_path):
-    record = pipeline.finetune(source, tmp_path, data=texts[0], tokens=30_000, end_to_end=0)
+@pytest.fixture(scope="module")
+def by_layers(source, texts, tmp_path_factory):
+    """In float32 on any CPU, so that its scores can be checked closely."""
+    folder = tmp_path_factory.mktemp("by_layers")
+    with held_out_windows() as windows, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(budget, "choose_dtype", lambda _: torch.float32)
+        record = pipeline.finetune(source, folder, data=texts[0], tokens=30_000, end_to_end=0)
+    return folder, record, windows["calibration.txt"]
+
+
+def test_stock_transformers_finds_it_sparse_and_better_than_a_threshold(by_layers, source, texts):
+    folder, record, windows = by_layers
     assert "the model's own text" in record.text_tokens
-    zeros, kl = stock_scores(tmp_path, "llama-silu", texts[1])
     assert record.held_out[0].sparsity == pytest.approx(0.8, abs=0.03)
-    assert zeros == pytest.approx(0.8, abs=0.06)  # on another kind of text
-    assert record.held_out[0].kl == pytest.approx(kl, rel=0.35)
+    assert_reports(record, stock_scores(folder, source, windows))
+    other_text = stock_scores(folder, source, tokens_of(texts[1]))
+    assert other_text["sparsity"] == pytest.approx(0.8, abs=0.06)
 
-    def largest(gates):
-        return torch.nn.functional.silu(gates) * (gates > gates.quantile(zeros))
+    def threshold(model):
+        def largest(gates):
+            return torch.nn.functional.silu(gates) * (
+                gates > gates.quantile(other_text["sparsity"])
+            )
 
-    assert kl < stock_scores(source, "llama-silu", texts[1], largest)[1]
+        for layer in model.model.layers:
+            layer.mlp.act_fn.forward = largest
+
+    assert other_text["kl"] < stock_scores(source, source, tokens_of(texts[1]), threshold)["kl"]
+
+
+def test_a_saved_model_that_is_not_the_one_scored_is_caught(by_layers, source):
+    def weaken(model):
+        model.model.layers[0].mlp.down_proj.weight *= 0.99
+
+    folder, record, windows = by_layers
+    with pytest.raises(AssertionError, match="^kl"):
+        assert_reports(record, stock_scores(folder, source, windows, weaken))
 
 
 def test_it_is_an_ordinary_checkpoint_with_a_record(converted, source):
@@ -97,14 +114,10 @@ def test_it_is_an_ordinary_checkpoint_with_a_record(converted, source):
 def test_the_saved_model_scores_as_the_trained_one_did(source, texts, tmp_path, monkeypatch):
     """In float32, which is also what a CPU without bfloat16 runs."""
     monkeypatch.setattr(budget, "choose_dtype", lambda _: torch.float32)
-    cut, seen = phases.cut_text, []
-    monkeypatch.setattr(phases, "cut_text", lambda *a: seen.append(cut(*a)) or seen[0])
     options = QUICK | {"batch": 2, "accumulate": 2, "gradient_checkpointing": True}
-    record = pipeline.finetune(source, tmp_path, data=texts[0], **options)
-    tokens = seen[0].held_out["calibration.txt"].long()
-    for folder, reported in ((tmp_path, "perplexity"), (source, "original_perplexity")):
-        loss = transformers.AutoModelForCausalLM.from_pretrained(folder)(tokens, labels=tokens).loss
-        assert loss.exp().item() == pytest.approx(getattr(record.held_out[0], reported), rel=1e-4)
+    with held_out_windows() as windows:
+        record = pipeline.finetune(source, tmp_path, data=texts[0], **options)
+    assert_reports(record, stock_scores(tmp_path, source, windows["calibration.txt"]))
     assert record.precision == "float32"
     assert record.held_out[0].perplexity < record.after_layers[0].perplexity
 
@@ -326,14 +339,17 @@ def test_two_processes_train_as_one_that_accumulates(source, texts, tmp_path):
         load_file(folder / "model.safetensors")[name]
         for folder in (source, tmp_path / "two", tmp_path / "one")
     )
-    assert (together - alone).norm() < 0.2 * (alone - start).norm()
+    share = 0.04 if one.precision == "float32" else 0.2
+    assert (together - alone).norm() < share * (alone - start).norm()
 
 
 @pytest.mark.skipif(not ON_REAL_GPU, reason="needs a GPU: make test-gpu")
 def test_bfloat16_on_a_gpu(source, texts, tmp_path):
     options = QUICK | {"device": "cuda", "batch": 2, "gradient_checkpointing": True}
-    record = pipeline.finetune(source, tmp_path, data=texts[0], **options)
+    with held_out_windows() as windows:
+        record = pipeline.finetune(source, tmp_path, data=texts[0], **options)
     native = torch.cuda.is_bf16_supported(including_emulation=False)
     assert (record.device, record.precision) == ("cuda", "bfloat16" if native else "float32")
-    zeros, kl = stock_scores(tmp_path, "llama-silu", texts[1])
-    assert zeros == pytest.approx(0.8, abs=0.04) and kl < 0.15
+    assert_reports(record, stock_scores(tmp_path, source, windows["calibration.txt"]))
+    other_text = stock_scores(tmp_path, source, tokens_of(texts[1]))
+    assert other_text["sparsity"] == pytest.approx(0.8, abs=0.04) and other_text["kl"] < 0.15

@@ -1,7 +1,5 @@
 """The parts of `finetune`: a model taken apart, the text, the budget and the rectifier."""
 
-import shutil
-
 import numpy as np
 import pytest
 import tiny
@@ -17,6 +15,7 @@ from hotcold.pipeline.finetuning.layouts import LAYOUTS
 from hotcold.pipeline.finetuning.network import Network
 from hotcold.pipeline.finetuning.sensitivity import share_out
 from hotcold.pipeline.finetuning.text import Text
+from stock_scores import assert_reports, held_out_windows, stock_scores
 
 CPU = torch.device("cpu")
 # Every family, and each arrangement of a block. Llama has the other file.
@@ -56,12 +55,12 @@ def test_a_model_taken_apart_computes_the_same_and_is_put_back(name, tmp_path, m
 
 @pytest.mark.parametrize("name", ["opt-350m", "falcon-7b", "gpt2", "qwen3", "nemotron"])
 def test_other_families_convert(name, tmp_path, texts):
-    source = shutil.copytree(
-        variants.save_checkpoint(name, tmp_path / "saved"), tmp_path / "source"
-    )
+    source = variants.save_checkpoint(name, tmp_path / "source")
     tiny.make_tokenizer(name).save_pretrained(source)
     options = {"sparsity": 0.96 if name == "opt-350m" else 0.75, "tokens": 6000, "end_to_end": 0.2}
-    record = pipeline.finetune(source, tmp_path / "out", data=texts[0], **options)
+    with held_out_windows() as windows:
+        record = pipeline.finetune(source, tmp_path / "out", data=texts[0], **options)
+    assert_reports(record, stock_scores(tmp_path / "out", source, windows["calibration.txt"]))
     assert record.held_out[0].sparsity == pytest.approx(options["sparsity"], abs=0.04)
     assert record.held_out[0].kl < 0.4
     assert record.recipe.activation.name == ("relu2" if name == "nemotron" else "relu")

@@ -6,6 +6,7 @@ from hotcold.runtime.tensor_files import map_tensors, write_tensors
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
+from same_weights import dequantised
 
 # Of a block's largest weight
 STEPS = {"f16": 2**-11, "q8_0": 0.57 / 127, "q4_0": 1.01 / 8, "q3": 1.2 / 4}
@@ -67,8 +68,10 @@ def test_any_levels_and_scales_are_stored_exactly(format, blocks):
     wanted = rng.choice([-1, 1], (50, blocks)) * 2 ** rng.uniform(-12, 3.9, (50, blocks))
     scales = nearest_scales(wanted, format)
     np.testing.assert_allclose(scales, wanted, rtol=1 / 16)
-    decoded = decode(from_levels(levels, scales, format), format, 32 * blocks)
-    assert (decoded == (levels * scales[..., None]).reshape(50, -1)).all()
+    stored = from_levels(levels, scales, format)
+    weights = (levels * scales[..., None]).reshape(50, -1)
+    assert np.array_equal(decode(stored, format, 32 * blocks), weights)
+    assert np.array_equal(dequantised(stored, 32 * blocks), weights)  # as the manual lays them out
 
 
 def test_tensor_files_are_aligned_safetensors(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from functools import cache
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from hotcold.runtime.planning import find_hardware
 from hotcold.solver.cost import Choice, Cut, total_cost, vram_by_gpu, whole_on
 from hotcold.solver.hardware import MIB, PROFILES
 from msgspec.structs import replace
+from same_weights import SameWeights, assert_computes_the_same, recorded
 
 CONTEXT = 256
 
@@ -36,10 +38,10 @@ def hardware(tmp_path):
     return str(tmp_path / "hardware.json")
 
 
-def budget(bundle, hardware, *shares, slots=1):
+def budget(bundle, hardware, *shares, slots=1, context=CONTEXT):
     """For each GPU, its overhead and a share of the model."""
     problem = bundle.layout.problem(
-        bundle.manifest.weights, CONTEXT, slots, find_hardware(hardware)
+        bundle.manifest.weights, context, slots, find_hardware(hardware)
     )
     whole = total_cost(problem, [whole_on(step, True) for step in problem.steps]).vram_bytes
     model = whole - problem.gpu_overhead
@@ -63,12 +65,9 @@ def logits_of(model, prompt_tokens=7):
 
 
 def assert_same_logits(bundle, model, prompt_tokens=7):
+    assert bundle.manifest.weights == "f16", "assert_computes_the_same is for quantised weights"
     wanted = logits_of(load_model(bundle, CONTEXT), prompt_tokens)
-    # In the quantised formats, one input that rounds the other way spreads through the layers.
-    tolerance = 0.005 if bundle.manifest.weights == "f16" else 0.1
-    np.testing.assert_allclose(
-        logits_of(model, prompt_tokens), wanted, atol=tolerance * wanted.std()
-    )
+    np.testing.assert_allclose(logits_of(model, prompt_tokens), wanted, atol=0.005 * wanted.std())
 
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
@@ -84,14 +83,38 @@ def test_every_budget_gives_the_cpus_logits(gpus, prepared, hardware, name, shar
     assert_same_logits(bundle, loaded.model)
 
 
+@pytest.fixture(scope="module")
+def quantised(prepared, tmp_path_factory):
+    @cache
+    def make(weights):
+        folder = tmp_path_factory.mktemp(weights)
+        work = shutil.copytree(prepared("llama-relu").work, folder / "work")
+        pipeline.solve(work, weights=weights)
+        pipeline.bundle(work, folder / "bundle")
+        return Bundle(folder / "bundle")
+
+    return make
+
+
 @pytest.mark.parametrize("weights", ["q8_0", "q4_0"])
-def test_quantised_bundles(gpus, work, tmp_path, hardware, weights):
+@pytest.mark.parametrize("share", [0, 0.2, 0.7, 1])
+def test_quantised_bundles_compute_as_transformers(gpus, quantised, hardware, weights, share):
     gpus()
-    pipeline.solve(work, weights=weights)
-    pipeline.bundle(work, tmp_path / "b")
-    bundle = Bundle(tmp_path / "b")
-    for share in (0.2, 0.7, 1):
-        assert_same_logits(bundle, load(bundle, hardware, budget(bundle, hardware, share)).model)
+    bundle = quantised(weights)
+    loaded = load(bundle, hardware, budget(bundle, hardware, share))
+    assert bool(loaded.placement) == bool(share)
+    assert_computes_the_same(loaded.model, SameWeights("llama-relu", bundle.folder))
+
+
+@pytest.mark.parametrize("weights", ["q8_0", "q4_0"])
+@pytest.mark.parametrize("module", ["layers.0.self_attn.k_proj", "layers.1.mlp.down_proj", "norm"])
+def test_weights_that_are_half_a_percent_off_are_caught(gpus, quantised, weights, module):
+    gpus()
+    bundle = quantised(weights)
+    faulty = SameWeights("llama-relu", bundle.folder)
+    faulty.llama.model.get_submodule(module).weight *= 1.005
+    with pytest.raises(AssertionError, match="in every text"):
+        assert_computes_the_same(placed(bundle, "led by the GPU"), faulty)
 
 
 @pytest.mark.parametrize("name", ["llama-relu", "t5"])
@@ -182,7 +205,7 @@ def test_a_dropped_wait_is_caught(emulate, bundle, choice, event, prompt_tokens)
     assert_same_logits(opened, placed(opened, choice), prompt_tokens)
     faulty = placed(opened, choice)
     getattr(faulty.backend.workspaces[0], event).synchronize = lambda: None
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
         assert_same_logits(opened, faulty, prompt_tokens)
 
 
@@ -197,20 +220,31 @@ def test_eval_on_a_gpu_agrees_with_the_cpu(gpus, prepared, texts, hardware):
     )
     for measure, wanted in vars(on_cpu).items():
         assert getattr(on_gpu, measure) == (
-            None if wanted is None else pytest.approx(wanted, rel=0.02, abs=1e-4)
+            None if wanted is None else pytest.approx(wanted, rel=0.005, abs=1e-4)
         )
 
 
 def test_bench_reports_the_gpus_share_and_the_waits(gpus, bundle, hardware):
     gpus()
-    (size,) = budget(Bundle(bundle), hardware, 0.5)
+    opened, work = Bundle(bundle), random_workload(tiny.VOCABULARY, Lengths(0, 8, 16))
+    (size,) = budget(opened, hardware, 0.5, context=work.context)
     where = Devices(device="cuda", vram_budget=f"{size}B", hardware=hardware)
-    job = Job(bundle, random_workload(tiny.VOCABULARY, Lengths(0, 240, 16)), 2, devices=where)
+    job = Job(bundle, work, 2, devices=where)
     sparse = Hotcold(job)
     sparse.run()
     facts = sparse.facts()["gpu"]
-    assert 0.1 < facts["planned_activation_share"] < 1
-    assert facts["activation_share"] == pytest.approx(facts["planned_activation_share"], abs=0.1)
+
+    def share_on_gpu(layers):
+        hot = zip(layers, sparse.loaded.placement.gpu_neurons, strict=True)
+        return sum(kept[:count].sum() for kept, count in hot) / np.sum(layers)
+
+    on_cpu = load_model(opened, CONTEXT)
+    run = recorded(on_cpu, on_cpu.new_state(), work.prompt + work.decoded, prompt=8)
+    counted = share_on_gpu([kept[8:].sum(0).numpy() for *_, kept in run.layers])
+    planned = share_on_gpu([opened.parts[f"decoder.{index}"]["ffn.0.kept"] for index in (0, 1)])
+    assert 0.1 < planned < 0.99
+    assert facts["planned_activation_share"] == pytest.approx(planned, rel=1e-4)
+    assert facts["activation_share"] == pytest.approx(counted, abs=0.003)
     assert facts["cpu_wait_seconds"] > 0 and facts["gpu_wait_seconds"] >= 0
     dense = HotcoldDense(Job(bundle, job.workload, 2, devices=where, vram_bytes=sparse.vram_bytes))
     assert set(dense.loaded.placement.gpu_neurons) == {0, 330}
@@ -252,7 +286,7 @@ def test_disabling_the_index_keeps_neurons_off_the_gpu(emulate, bundle, hardware
     emulate(2**32)
     options = Devices(vram_budget=1, hardware=hardware, objective="attention")
     choices = devices.load(Bundle(bundle), CONTEXT, 1, options).placement.choices
-    assert all(c.dense_on_gpu and not c.gpu_gate_rows for c in choices)
+    assert [(c.dense_on_gpu, c.gpu_gate_rows) for c in choices] == [(True, 0)] * 3
 
 
 def test_without_a_gpu_auto_says_why_and_cuda_fails(hotcold, bundle, monkeypatch):

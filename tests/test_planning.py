@@ -12,13 +12,16 @@ import pandas as pd
 import pytest
 import tiny
 import torch
-from hotcold.pipeline import tracing
+from hotcold import pipeline
+from hotcold.pipeline import evaluation, tracing
 from hotcold.pipeline.bench.synthetic import SHAPES
 from hotcold.pipeline.evaluation import scoring_samples
 from hotcold.pipeline.free_space import check_disk
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model
+from hotcold.runtime.model import run_dense
+from same_weights import SameWeights, recorded
 from test_stages import contents
 
 
@@ -69,24 +72,64 @@ def test_a_dense_bundle_needs_no_calibration(
     hotcold(*arguments, "--max-kl", 0.1).assert_refused("--dense", "--max-kl")
 
 
-def test_the_total_kl_is_from_what_transformers_computes(hotcold, checkpoint, prepared, texts):
+@pytest.fixture(scope="module")
+def check_scores(prepared, texts):
     """The reference may be another model with the same tokens, as before a fine-tune."""
     bundle = Bundle(prepared("llama-relu").bundle)
-    options = ("--data", texts[1], "--tokens", 128, "--reference")
-    result = hotcold("eval", bundle.folder, *options, checkpoint("llama-silu"), "--json").json
-    (sample,) = scoring_samples(bundle, load_model(bundle, 256), [str(texts[1])], 128)
-    p, q = (
-        torch.tensor(tiny.reference_logits(tiny.make_model(name), sample.inputs)[128:]).log_softmax(
-            -1
-        )
-        for name in ("llama-silu", "llama-relu")
+    model, same = load_model(bundle, 256), SameWeights("llama-relu", bundle.folder)
+    (sample,) = scoring_samples(bundle, model, [str(texts[1])], 128)
+    run = recorded(model, model.new_state(), sample.inputs, prompt=128)
+    original = torch.tensor(tiny.reference_logits(tiny.make_model("llama-silu"), sample.inputs))
+    original, dense, sparse = (
+        logits[128:].double().log_softmax(-1)
+        for logits in (original, same.logits(sample.inputs), same.logits(sample.inputs, run))
     )
-    assert result["quantization_kl"] == pytest.approx(
-        float((p.exp() * (p - q)).sum(1).mean()), 1e-3
-    )
-    assert result["total_kl"] == pytest.approx(result["quantization_kl"] + result["sparsity_kl"])
-    assert "from sparsity" in hotcold("eval", bundle.folder, *options, checkpoint("llama-relu")).out
-    hotcold("eval", bundle.folder, *options, checkpoint("t5")).assert_refused("same tokens")
+
+    def kl(p, q):
+        return float((p.exp() * (p - q)).sum(1).mean())
+
+    def perplexity(p):
+        return float(p[range(128), sample.targets].mean().neg().exp())
+
+    def check(found):
+        kls = {
+            "total_kl": kl(original, sparse),
+            "quantization_kl": kl(original, dense),
+            "sparsity_kl": kl(original, sparse) - kl(original, dense),
+            "kl": kl(dense, sparse),
+        }
+        perplexities = {
+            "perplexity": perplexity(sparse),
+            "dense_perplexity": perplexity(dense),
+            "reference_perplexity": perplexity(original),
+        }
+        for name, wanted in kls.items():
+            assert found[name] == pytest.approx(wanted, abs=2e-5), name
+        for name, wanted in perplexities.items():
+            assert found[name] == pytest.approx(wanted, rel=5e-5), name
+        agreeing = int((original.argmax(1) == sparse.argmax(1)).sum())
+        assert 128 * found["total_top1_agreement"] == pytest.approx(agreeing, abs=1)
+
+    return check
+
+
+def test_the_total_kl_is_what_transformers_computes(
+    hotcold, checkpoint, prepared, texts, check_scores
+):
+    command = ("eval", prepared("llama-relu").bundle, "--data", texts[1], "--tokens", 128)
+    check_scores(hotcold(*command, "--reference", checkpoint("llama-silu"), "--json").json)
+    assert "from sparsity" in hotcold(*command, "--reference", checkpoint("llama-relu")).out
+    hotcold(*command, "--reference", checkpoint("t5")).assert_refused("same tokens")
+
+
+def test_a_total_kl_without_the_sparse_path_is_caught(
+    checkpoint, prepared, texts, check_scores, monkeypatch
+):
+    monkeypatch.setattr(evaluation, "run_sparse", run_dense)
+    folder, reference = prepared("llama-relu").bundle, checkpoint("llama-silu")
+    found = pipeline.evaluate(folder, texts[1], tokens=128, reference=reference)
+    with pytest.raises(AssertionError, match="total_kl"):
+        check_scores(vars(found))
 
 
 def test_a_small_disk_is_refused_before_anything_is_written_or_fetched(

@@ -15,7 +15,8 @@ from hotcold.pipeline.work import Work
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.formats import decode, encode
-from test_hybrid import assert_same_logits, budget, hardware, load  # noqa: F401 - a fixture
+from same_weights import SameWeights, assert_computes_the_same
+from test_hybrid import budget, hardware, load  # noqa: F401 - a fixture
 from test_stages import Interrupted, contents
 
 MAX_KL = 0.02
@@ -96,11 +97,11 @@ def test_a_mixed_bundle_keeps_its_budget_and_its_plan_counts_its_bytes(mixed, ch
         assert planned - narrow.layout.cpu_scratch_bytes(1) == held + 2 * (2 * 2 * 64)  # and KV
 
 
-def test_a_gpu_runs_a_mixed_bundle(gpus, mixed, hardware):  # noqa: F811
+def test_the_cpu_and_a_gpu_run_a_mixed_bundle_as_transformers_does(gpus, mixed, hardware):  # noqa: F811
     gpus()
-    for share in (0.3, 1):
+    for share in (0, 0.3, 1):
         loaded = load(mixed[2], hardware, budget(mixed[2], hardware, share))
-        assert_same_logits(mixed[2], loaded.model)
+        assert_computes_the_same(loaded.model, SameWeights("llama-silu", mixed[2].folder))
 
 
 def test_calibration_beats_rounding_to_nearest(mixed, checkpoint, texts, tmp_path):

@@ -1,21 +1,28 @@
 """The server on tiny models, through the openai SDK and plain HTTP."""
 
+import itertools
 import json
 import re
 import signal
 import socket
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from statistics import mean
+from types import SimpleNamespace
 
 import openai
 import pytest
-import tiny
-import torch
 import under_load
 from clients import Client, held_back, receive, serve, wait_until
+from hotcold.pipeline.bench import serving as benchmark
 from hotcold.pipeline.bench.serving import serving
 from hotcold.runtime import Engine, Sampling
+from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.engine import load_model
 from hotcold.runtime.server.parameters import LARGEST_BODY
+from same_weights import SameWeights, recorded
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -90,7 +97,18 @@ def test_a_streamed_chat_is_the_whole_one_in_pieces(sdk):
         assert {len(entry.top_logprobs) for entry in scores} == {2}
 
 
-def test_scoring_as_lm_evaluation_harness_asks_for_it(sdk, client):
+def assert_scored_as_by_transformers(scores, folder, tokens):
+    """Every token after the first takes the sparse path."""
+    model, inputs = load_model(Bundle(folder), 256), tokens[:-1]
+    run = recorded(model, model.new_state(), inputs, prompt=1)
+    wanted = SameWeights("llama-relu", folder).logits(inputs, run).log_softmax(-1)
+    own, likeliest = wanted[range(len(inputs)), tokens[1:]], wanted.amax(1)
+    assert scores.token_logprobs[1:] == pytest.approx(own.tolist(), abs=0.002), "log-probabilities"
+    best = [max(top.values()) for top in scores.top_logprobs[1:]]
+    assert best == pytest.approx(likeliest.tolist(), abs=0.002), "likeliest"
+
+
+def test_scoring_as_lm_evaluation_harness_asks_for_it(sdk, client, folder):
     text = "The 日 river"
     prompt = client("/tokenize", {"prompt": text}).json["tokens"]
     options = {"model": "tiny", "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
@@ -98,9 +116,7 @@ def test_scoring_as_lm_evaluation_harness_asks_for_it(sdk, client):
     scores = choice.logprobs
     assert (choice.text, scores.tokens[-1]) == (text, "</s>")
     assert (scores.token_logprobs[0], scores.top_logprobs[0]) == (None, None)
-    wanted = torch.tensor(tiny.reference_logits(tiny.make_model("llama-relu"), prompt))
-    wanted = wanted.log_softmax(-1)[range(len(prompt)), [*prompt[1:], 1]].tolist()
-    assert scores.token_logprobs[1:] == pytest.approx(wanted, abs=0.3)
+    assert_scored_as_by_transformers(scores, folder, [*prompt, 1])
     for token, offset in zip(scores.tokens[1:-1], scores.text_offset[1:-1], strict=True):
         assert token.startswith("bytes:") or text.startswith(token, offset)
 
@@ -111,6 +127,14 @@ def test_scoring_as_lm_evaluation_harness_asks_for_it(sdk, client):
     assert chunks[0].logprobs.token_logprobs == greedy.token_logprobs
     only_prompt = sdk.completions.create(prompt=text, **options | {"max_tokens": 0}).choices[0]
     assert only_prompt.logprobs.token_logprobs == greedy.token_logprobs[:-1]
+
+
+def test_scores_of_logits_that_are_one_percent_off_are_caught(sdk, client, folder, monkeypatch):
+    head, prompt = client.service.runner.scheduler._model.head, [2, 70, 71, 200, 9]
+    monkeypatch.setattr(head, "logits", lambda logits=head.logits: logits() / 1.01)
+    reply = sdk.completions.create(model="tiny", prompt=prompt, echo=True, logprobs=1, max_tokens=0)
+    with pytest.raises(AssertionError, match="log-probabilities"):
+        assert_scored_as_by_transformers(reply.choices[0].logprobs, folder, prompt)
 
 
 def test_llama_cpps_routes(client, engine):
@@ -323,8 +347,52 @@ def test_the_command_refuses_bad_options(hotcold, folder):
     hotcold("serve", folder, "--port", 0, "--chat-template", "x").assert_refused("chatml")
 
 
-def test_the_benchmark(hotcold, folder):
-    report = hotcold("bench-server", folder, "--rounds", 1, "-n", 4, "--dense", "--json").json
-    one, many = (report[f"{case}_tokens_per_second"] for case in ("one_stream", "all_streams"))
-    assert report["batching_ratio"] == pytest.approx(many / one)
-    assert report["http_ratio"] == pytest.approx(one / report["generate_tokens_per_second"])
+@pytest.fixture
+def check_benchmark(hotcold, folder, monkeypatch):
+    """Real requests, timed by a clock that gives each round known speeds. The first warms up."""
+    generated = iter([1, 100, 250, 80])
+    # In each round, one stream alone and then two together.
+    streamed = iter([1, 1, 1, 90, 60, 60, 125, 125, 125, 40, 70, 70])
+    generate, stream, thread = Engine.generate, benchmark._stream, threading.local()
+
+    def generate_at_a_known_speed(*arguments, **options):
+        assert len(generate(*arguments, **options).token_ids) == 4
+        return SimpleNamespace(tokens_per_second=next(generated))
+
+    def stream_at_a_known_speed(*arguments):
+        thread.clock = itertools.count(7, 1 / next(streamed))
+        return stream(*arguments)
+
+    monkeypatch.setattr(Engine, "generate", generate_at_a_known_speed)
+    monkeypatch.setattr(benchmark, "_stream", stream_at_a_known_speed)
+    monkeypatch.setattr(benchmark, "time", SimpleNamespace(perf_counter=lambda: next(thread.clock)))
+
+    def check():
+        options = ("--streams", 2, "--rounds", 3, "-n", 4, "--prompt-tokens", 8, "--dense")
+        report = hotcold("bench-server", folder, *options, "--json").json
+        wanted = {
+            "generate_tokens_per_second": 100,
+            "one_stream_tokens_per_second": 90,
+            "all_streams_tokens_per_second": 140,
+            "http_ratio": 0.5,  # of 0.9, 0.5 and 0.5
+            "batching_ratio": 2,  # of 1.33, 2 and 3.5
+        }
+        assert {name: report[name] for name in wanted} == pytest.approx(wanted), "figures"
+
+    return check
+
+
+def test_the_benchmark_takes_each_ratio_within_a_round(check_benchmark):
+    check_benchmark()
+
+
+@pytest.mark.parametrize("fault", ["the first token is counted", "means"])
+def test_a_benchmark_that_reckons_wrongly_is_caught(check_benchmark, client, monkeypatch, fault):
+    monkeypatch.setattr(benchmark, "serving", lambda *_: nullcontext(client))
+    if fault == "means":
+        monkeypatch.setattr(benchmark, "median", mean)
+    else:
+        speed = benchmark._speed
+        monkeypatch.setattr(benchmark, "_speed", lambda *arguments: speed(*arguments) * 4 / 3)
+    with pytest.raises(AssertionError, match="figures"):
+        check_benchmark()

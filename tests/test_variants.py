@@ -13,7 +13,7 @@ from hotcold import pipeline
 from hotcold.data.traces import read_samples
 from hotcold.pipeline.checkpoint import Checkpoint
 from hotcold.pipeline.encoding import dense_model
-from hotcold.runtime import HotcoldError
+from hotcold.runtime import HotcoldError, formats
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.cpu.backend import CpuBackend
 from hotcold.runtime.cuda.hybrid import HybridBackend
@@ -21,6 +21,7 @@ from hotcold.runtime.model import Model, run_dense
 from hotcold.runtime.reference import ReferenceBackend
 from hotcold.solver.cost import Choice, Cut
 from hotcold.solver.hardware import PROFILES
+from same_weights import SameWeights, assert_computes_the_same
 from test_families import float_logits, random_sample
 from test_hybrid import assert_same_logits, budget, hardware, load  # noqa: F401 - a fixture
 from variants import VARIANTS, edit_config
@@ -33,12 +34,12 @@ def saved(tmp_path_factory):
     return cache(lambda name: variants.save_checkpoint(name, tmp_path_factory.mktemp(name)))
 
 
-def assert_logits_match(model, reference, length, tolerance=0.01):
+def assert_logits_match(model, reference, length):
     sample, state = random_sample("", length), model.new_state()
     logits = [model.begin(state, sample.inputs[: sample.prompt])]
     logits += [model.step(state, token, run_dense) for token in sample.inputs[sample.prompt :]]
     wanted = tiny.reference_logits(reference, sample.inputs)
-    np.testing.assert_allclose(logits, wanted[sample.prompt - 1 :], atol=tolerance * wanted.std())
+    np.testing.assert_allclose(logits, wanted[sample.prompt - 1 :], atol=0.01 * wanted.std())
 
 
 def assert_float_logits_match(folder, reference, activation=None):
@@ -142,20 +143,50 @@ OVERFLOWS = {
 }
 
 
-@pytest.mark.parametrize("where", OVERFLOWS)
-def test_bf16_values_beyond_float16(tmp_path, where):
+def save_overflowing(where, folder):
     reference = tiny.make_model("llama-relu")
     for key, tensor in reference.named_parameters():
         for names, factor in zip(OVERFLOWS[where], (2.0**22, 2.0**-22), strict=True):
             if any(name in key for name in ([names] if isinstance(names, str) else names)):
                 tensor *= factor
     assert max(tensor.max() for tensor in reference.parameters()) > 65504
-    copy.deepcopy(reference).bfloat16().save_pretrained(tmp_path)
+    copy.deepcopy(reference).bfloat16().save_pretrained(folder)
     for tensor in reference.parameters():
         tensor.copy_(tensor.bfloat16())
-    for format, tolerance in ("f16", 0.01), ("q8_0", 0.3):
-        model = dense_model(Checkpoint(str(tmp_path)), format, tmp_path / format, CONTEXT)
-        assert_logits_match(model, reference, 30, tolerance)
+    return reference
+
+
+@pytest.mark.parametrize("where", OVERFLOWS)
+def test_bf16_values_beyond_float16(tmp_path, where):
+    reference, checkpoint = save_overflowing(where, tmp_path), Checkpoint(str(tmp_path))
+    assert_logits_match(dense_model(checkpoint, "f16", tmp_path / "f16", CONTEXT), reference, 30)
+
+    model = dense_model(checkpoint, "q8_0", tmp_path / "q8_0", CONTEXT)
+    halves, eights = (SameWeights("llama-relu", tmp_path / name) for name in ("f16", "q8_0"))
+    assert_only_rounded(eights, halves)
+    assert_computes_the_same(model, eights)
+
+
+def assert_only_rounded(eights, halves):
+    """Eight bits move a matrix by 0.5%, unless its scales have left float16's range."""
+    for found, wanted in zip(eights.llama.parameters(), halves.llama.parameters(), strict=True):
+        assert (found - wanted).norm() <= 0.008 * wanted.norm(), "more than rounding"
+
+
+def test_eight_bit_scales_that_are_one_percent_off_are_caught(tmp_path, monkeypatch):
+    save_overflowing("down", tmp_path)
+    checkpoint, store = Checkpoint(str(tmp_path)), formats.from_levels
+    dense_model(checkpoint, "f16", tmp_path / "f16", CONTEXT)
+    dense_model(checkpoint, "q8_0", tmp_path / "q8_0", CONTEXT)
+    monkeypatch.setattr(formats, "from_levels", lambda q, scales, f: store(q, 1.01 * scales, f))
+    model = dense_model(checkpoint, "q8_0", tmp_path / "faulty", CONTEXT)
+    halves, eights, faulty = (
+        SameWeights("llama-relu", tmp_path / name) for name in ("f16", "q8_0", "faulty")
+    )
+    with pytest.raises(AssertionError, match="more than rounding"):
+        assert_only_rounded(faulty, halves)
+    with pytest.raises(AssertionError, match="in every text"):
+        assert_computes_the_same(model, eights)
 
 
 def test_a_residual_stream_beyond_float16(tmp_path):

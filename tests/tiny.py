@@ -1,5 +1,7 @@
 """Tiny random checkpoints, with norms and biases that matter."""
 
+from functools import cache
+
 import tokenizers
 import torch
 import transformers
@@ -74,7 +76,8 @@ def random_model(config):
     return model
 
 
-def make_tokenizer(name):
+@cache
+def _trained_tokenizer():
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
@@ -85,6 +88,11 @@ def make_tokenizer(name):
         show_progress=False,
     )
     tokenizer.train_from_iterator([TEXT], trainer)
+    return tokenizer.to_str()
+
+
+def make_tokenizer(name):
+    tokenizer = tokenizers.Tokenizer.from_str(_trained_tokenizer())
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         single="$A </s>" if name.startswith("t5") else "<s> $A",
         special_tokens=[("</s>", 1), ("<s>", 2)],

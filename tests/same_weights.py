@@ -1,0 +1,194 @@
+"""transformers' Llama on the very weights that a bundle holds, read as docs/formats.md describes.
+
+Nothing here decodes or computes with hotcold's code, so the two differ only by float noise.
+"""
+
+from dataclasses import dataclass
+from unittest.mock import patch
+
+import numpy as np
+import tiny
+import torch
+import transformers
+from hotcold.runtime.model import run_dense, run_sparse
+from safetensors.numpy import load_file
+
+_FORMATS = {64: "f16", 34: "q8_0", 18: "q4_0", 13: "q3"}  # by the bytes for 32 weights
+
+
+def _with_a_half_cache(module, queries, keys, values, mask, **options):
+    attend = transformers.AttentionInterface()["sdpa"]
+    return attend(module, queries, keys.half().float(), values.half().float(), mask, **options)
+
+
+transformers.AttentionInterface.register("half_cache", _with_a_half_cache)
+
+
+def format_of(rows, width):
+    return _FORMATS[rows.shape[1] // -(-width // 32)]
+
+
+def dequantised(rows, width):
+    """Bytes [rows, row bytes] as floats [rows, width]."""
+    format, blocks = format_of(rows, width), -(-width // 32)
+    if format == "f16":
+        return rows.view(np.float16)[:, :width].astype(np.float32)
+    size = rows.shape[1] // blocks
+    groups = np.split(rows, range(8 * size, rows.shape[1], 8 * size), 1)
+    return np.hstack([_group(group, group.shape[1] // size, format) for group in groups])[:, :width]
+
+
+def _group(group, blocks, format):
+    scales, payload = np.split(group, [blocks * (1 if format == "q3" else 2)], 1)
+    words = payload.reshape(len(group), -1, blocks, 4).swapaxes(1, 2)  # [rows, blocks, words, 4]
+    if format == "q3":
+        sign, bits = np.divmod(scales.astype(np.uint16), 128)
+        scales = (sign << 15) + (bits << 7) + 0x0800
+        fourth = sum((words[:, :, [word]] & 0x11) << (word + 1) for word in range(3))
+        words = np.concatenate([words & 0xEE, fourth], 2)
+    payload = words.reshape(len(group), blocks, -1)
+    if format == "q8_0":
+        levels = payload.astype(np.int8)
+    else:
+        levels = np.concatenate([payload % 16, payload // 16], 2).astype(np.int8) - 8
+    weights = scales.copy().view(np.float16).astype(np.float32)[..., None] * levels
+    return weights.reshape(len(group), -1)
+
+
+def in_eight_bits(x):
+    blocks = [(block, block.abs().amax(-1, keepdim=True) / 127) for block in x.split(32, -1)]
+    return torch.cat([(block / step).nan_to_num().round() * step for block, step in blocks], -1)
+
+
+def _fill(linear, tensors, name, rows=slice(None)):
+    stored, width = tensors[f"{name}.weight"][rows], linear.in_features
+    linear.weight.data = torch.tensor(dequantised(stored, width))
+    if linear.bias is not None:
+        linear.bias.data = torch.tensor(tensors[f"{name}.bias"][rows])
+    if format_of(stored, width) != "f16":
+        linear.register_forward_pre_hook(lambda _, inputs: in_eight_bits(inputs[0]))
+    return linear
+
+
+class SameWeights:
+    """`name` is one of the tiny Llamas, and `folder` holds its parts."""
+
+    def __init__(self, name, folder):
+        self.llama, shared = tiny.make_model(name), load_file(folder / "shared.safetensors")
+        body, hidden = self.llama.model, self.llama.config.hidden_size
+        self.llama.config._attn_implementation = "half_cache"
+        embedding = torch.tensor(dequantised(shared["embedding.weight"], hidden))
+        body.embed_tokens = torch.nn.Embedding.from_pretrained(embedding)
+        body.norm.weight.data = torch.tensor(shared["decoder.norm.gain"])
+        _fill(self.llama.lm_head, shared, "head" if "head.weight" in shared else "embedding")
+        self.layers = body.layers
+        self.stored = [load_file(path) for path in sorted(folder.glob("decoder.*.safetensors"))]
+        for layer, tensors in zip(self.layers, self.stored, strict=True):
+            attention, mlp, first = layer.self_attn, layer.mlp, 0
+            layer.input_layernorm.weight.data = torch.tensor(tensors["attention.norm.gain"])
+            layer.post_attention_layernorm.weight.data = torch.tensor(tensors["ffn.norm.gain"])
+            for linear in attention.q_proj, attention.k_proj, attention.v_proj:
+                _fill(linear, tensors, "attention.qkv", slice(first, first + linear.out_features))
+                first += linear.out_features
+            _fill(attention.o_proj, tensors, "attention.output")
+            _fill(mlp.gate_proj, tensors, "ffn.0.gate")
+            _fill(mlp.up_proj, tensors, "ffn.0.up")
+            down = dequantised(tensors["ffn.0.down.weight"], hidden)
+            mlp.down_proj.weight.data = torch.tensor(down.T)
+            if mlp.down_proj.bias is not None:
+                mlp.down_proj.bias.data = torch.tensor(tensors["ffn.0.down.bias"])
+
+    def attention(self, index, x):
+        layer, causal = self.layers[index], torch.ones(1, 1, len(x), len(x)).tril().log()
+        rotation = self.llama.model.rotary_emb(x, torch.arange(len(x))[None])
+        inputs = layer.input_layernorm(x)[None]
+        return layer.self_attn(inputs, position_embeddings=rotation, attention_mask=causal)[0][0]
+
+    def ffn(self, index, x, kept=1):
+        mlp, x = self.layers[index].mlp, self.layers[index].post_attention_layernorm(x)
+        return mlp.down_proj(mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x) * kept)
+
+    def head(self, x):
+        return self.llama.lm_head(self.llama.model.norm(x))
+
+    def kept(self, index, x):
+        """The neurons that the layer's stored selector keeps."""
+        mlp, x = self.layers[index].mlp, self.layers[index].post_attention_layernorm(x)
+        tensors, gates = self.stored[index], mlp.act_fn(mlp.gate_proj(x))
+        kept = gates.abs() > torch.tensor(tensors.get("ffn.0.gate_thresholds", -1))
+        if "ffn.0.predictor.scores.bias" in tensors:
+            for name in "ffn.0.predictor.features", "ffn.0.predictor.scores":
+                linear = torch.nn.Linear(x.shape[1], 1).requires_grad_(False)
+                x = _fill(linear, tensors, name)(x).relu()
+            kept &= x > 0
+        return kept
+
+    def logits(self, tokens, run=None):
+        """A whole pass at f16: dense, or with the neurons that were kept in `run`."""
+        x = self.llama.model.embed_tokens(torch.tensor(tokens))
+        for index in range(len(self.layers)):
+            x = x + self.attention(index, x)
+            x = x + self.ffn(index, x, self._checked_kept(index, x, run) if run else 1)
+        return self.head(x)
+
+    def block_errors(self, run):
+        """[blocks, positions]: how far each block's result is off, given the input that it had."""
+        x, pairs = self.llama.model.embed_tokens(torch.tensor(run.tokens)), []
+        for index, (before, after, _) in enumerate(run.layers):
+            pairs.append((before - x, self.attention(index, x)))
+            kept = self._checked_kept(index, before, run)
+            pairs.append((after - before, self.ffn(index, before, kept)))
+            x = after
+        errors = [(found - wanted).norm(dim=1) / wanted.norm(dim=1) for found, wanted in pairs]
+        wanted = self.head(x[-len(run.logits) :])
+        errors.append(torch.zeros(len(x)))
+        errors[-1][-len(wanted) :] = (run.logits - wanted).norm(dim=1) / wanted.norm(dim=1)
+        return torch.stack(errors)
+
+    def _checked_kept(self, index, x, run):
+        """The run's own choice: a score near zero can fall either way in another program."""
+        found, wanted = run.layers[index][2], self.kept(index, x)
+        differing = (found != wanted)[run.sparse].sum()
+        assert differing <= 8 + 0.01 * wanted[run.sparse].sum(), "other neurons are kept"
+        return found
+
+
+@dataclass
+class Run:
+    """What the runtime did with a dense prompt and then one token at a time."""
+
+    tokens: list
+    sparse: slice  # the positions that took the sparse path
+    logits: torch.Tensor  # from the prompt's last position on
+    layers: list  # the hidden states before and after each FFN, and what it kept
+
+
+def recorded(model, state, tokens, prompt, dense_steps=0):
+    seen = [[] for _ in model.decoder]
+    sparse = slice(prompt, len(tokens) - dense_steps)
+
+    def run_and_note(index, ffn):
+        before, is_sparse = model.backend.read(), sparse.start <= state.length < sparse.stop
+        (run_sparse if is_sparse else run_dense)(index, ffn)
+        every = np.ones((len(before), model.weights.decoder[index].ffn.gate.matrix.rows), bool)
+        kept = every & ffn.activity().kept if is_sparse else every
+        seen[index].append((before, model.backend.read(), kept))
+
+    with patch("hotcold.runtime.model.run_dense", run_and_note):
+        logits = [model.begin(state, tokens[:prompt])]
+    logits += [model.step(state, token, run_and_note) for token in tokens[prompt:]]
+    layers = [[torch.tensor(np.vstack(c)) for c in zip(*calls, strict=True)] for calls in seen]
+    return Run(tokens, sparse, torch.tensor(np.array(logits)), layers)
+
+
+def assert_computes_the_same(model, reference):
+    """Block by block, since an input that rounds the other way would spread through the layers.
+
+    That happens at one position in a hundred, and moves its block by up to 0.01. So each position
+    is tried with three texts, and only the best has to be exact.
+    """
+    texts, state = np.random.default_rng(0).integers(3, tiny.VOCABULARY, (3, 8)), model.new_state()
+    runs = (recorded(model, state, text.tolist(), prompt=5, dense_steps=1) for text in texts)
+    errors = torch.stack([reference.block_errors(run) for run in runs])
+    assert errors.amin(0).max() < 2e-4, "a block is off in every text"
+    assert errors.max() < 0.05, "a block is far off in one text"

@@ -1,0 +1,53 @@
+"""What `finetune` reports, worked out by transformers alone from the checkpoint that it saved."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import pytest
+import torch
+from hotcold.pipeline.finetuning import phases
+from transformers import AutoModelForCausalLM
+
+_DOWNS = ("down_proj", "fc2", "dense_4h_to_h", "mlp.c_proj")
+
+
+@contextmanager
+def held_out_windows():
+    """Fills with the tokens that a conversion inside it is scored on, by source."""
+    cut, windows = phases.cut_text, {}
+
+    def cut_and_note(*arguments):
+        text = cut(*arguments)
+        windows.update(text.held_out)
+        return text
+
+    with patch.object(phases, "cut_text", cut_and_note):
+        yield windows
+
+
+def stock_scores(folder, source, windows, change=lambda model: None):
+    model, original = (
+        AutoModelForCausalLM.from_pretrained(each).requires_grad_(False)
+        for each in (folder, source)
+    )
+    change(model)
+    tokens, zeros = windows.long(), []
+    for name, module in model.named_modules():
+        if name.endswith(_DOWNS):
+            module.register_forward_pre_hook(lambda _, inputs: zeros.append(inputs[0] == 0))
+    ours, theirs = (side(tokens, labels=tokens) for side in (model, original))
+    q, p = (side.logits[:, :-1].log_softmax(-1) for side in (ours, theirs))
+    return {
+        "kl": (p.exp() * (p - q)).sum(-1).mean().item(),
+        "sparsity": torch.stack(zeros).float().mean().item(),
+        "perplexity": ours.loss.exp().item(),
+        "original_perplexity": theirs.loss.exp().item(),
+    }
+
+
+def assert_reports(record, scores):
+    (reported,) = record.held_out
+    for name, wanted in scores.items():
+        # The KL is a small difference, which bfloat16's noise moves by up to 4%.
+        tolerance = 2e-4 if record.precision == "float32" else 0.1 if name == "kl" else 0.02
+        assert getattr(reported, name) == pytest.approx(wanted, rel=tolerance), name
