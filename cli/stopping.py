@@ -4,6 +4,7 @@ The command is unwound, which removes its temporary files. Where that cannot be 
 the process just ends. Every stage is written to survive that.
 """
 
+import gc
 import os
 import signal
 import socket
@@ -42,6 +43,7 @@ def on_signals() -> Iterator[None]:
         _unwinding = False
         if _status:  # whatever error a library has made of it
             _leave()
+        gc.freeze()  # or Python spends seconds collecting torch's objects, with no handlers left
 
 
 @contextmanager

@@ -66,7 +66,7 @@ def _install() -> None:
     binding.add_symbol(_SYMBOL, _table.ctypes.data)
     action[0], action[_FLAGS] = _handle.address, _SA_SIGINFO
     for offset, name in ((_MMAP, "mmap"), (_SIGACTION, "sigaction"), (_RAISE, "raise")):
-        _table[offset] = ctypes.cast(libc[name], ctypes.c_void_p).value
+        _table[offset] = ctypes.cast(libc[name], ctypes.c_void_p).value or 0
     libc.sigaction(signal.SIGBUS, action.ctypes, _table[_PREVIOUS:].ctypes)
 
 

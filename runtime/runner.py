@@ -1,5 +1,6 @@
 """A loaded bundle and its scheduler: what `Engine`, the terminal chat and the server share."""
 
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
@@ -33,7 +34,8 @@ Prompt = str | Sequence[int]
 def check_finite(logits: np.ndarray, bundle: Bundle) -> np.ndarray:
     """Also that they came from the right weights."""
     bundle.check_unchanged()
-    if not np.isfinite(logits).all():
+    # Either finds a NaN, and together they take half as long as `np.isfinite`.
+    if not math.isfinite(logits.item(logits.argmax()) - logits.item(logits.argmin())):
         raise HotcoldError(f"{bundle.folder} is damaged (its logits are not finite). {REMEDY}")
     return logits
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import pytest
+from hotcold.cli import commands
 from hotcold.runtime import Engine, watching
 from hotcold.runtime.disk import neuron_files
 from hotcold.runtime.errors import BundleChanged
@@ -160,7 +161,7 @@ def test_a_command_ends_with_the_message(hotcold, bundle, monkeypatch, command):
     terminal = io.StringIO("one\ntwo\n")
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stdin", terminal)
-    monkeypatch.setattr(f"hotcold.cli.{command}.write_now", lambda _: os.truncate(path, 0))
+    monkeypatch.setattr(getattr(commands, command), "write_now", lambda _: os.truncate(path, 0))
     path, prompt = bundle / "shared.safetensors", ("-p", "a") * (command == "generate")
     result = hotcold(command, bundle, *prompt, "--grammar", 'root ::= "x"{40}')
     result.assert_refused(str(path), "cut short", "rename")

@@ -1,0 +1,30 @@
+"""Whose sampling settings the terminal chat uses."""
+
+import io
+import sys
+
+import pytest
+from hotcold.runtime.runner import Runner
+from test_cli import edit_json
+
+STATED = {"temperature": 0.25, "top_k": 1, "repeat_penalty": 1.5}
+
+
+@pytest.mark.parametrize(
+    ("stated", "options", "wanted"),
+    [
+        ({}, (), (0.7, 40, 0.95, 1)),
+        (STATED, (), (0.25, 1, 0.95, 1.5)),
+        (STATED, ("--temp", 0.7, "--top-k", 0, "--top-p", 0.5), (0.7, 0, 0.5, 1.5)),
+    ],
+)
+def test_an_option_wins_then_the_model_then_the_default(
+    hotcold, bundle, monkeypatch, stated, options, wanted
+):
+    edit_json("manifest.json", lambda manifest: manifest.update(sampling=stated))(bundle)
+    submit, jobs = Runner.submit, []
+    monkeypatch.setattr(Runner, "submit", lambda *given: jobs.append(given[1]) or submit(*given))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello"))
+    assert hotcold("chat", bundle, "-n", 2, *options).status == 0
+    (used,) = [job.sampling for job in jobs]
+    assert (used.temperature, used.top_k, used.top_p, used.repeat_penalty) == wanted
