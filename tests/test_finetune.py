@@ -92,7 +92,7 @@ def test_a_saved_model_that_is_not_the_one_scored_is_caught(by_layers, source):
         model.model.layers[0].mlp.down_proj.weight *= 0.99
 
     folder, record, windows = by_layers
-    with pytest.raises(AssertionError, match="^kl"):
+    with pytest.raises(AssertionError, match=r"^kl"):
         assert_reports(record, stock_scores(folder, source, windows, weaken))
 
 

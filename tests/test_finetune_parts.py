@@ -53,7 +53,10 @@ def test_a_model_taken_apart_computes_the_same_and_is_put_back(name, tmp_path, m
     assert Checkpoint(str(tmp_path / "copy")).architecture.activation == "relu"
 
 
-@pytest.mark.parametrize("name", ["opt-350m", "falcon-7b", "gpt2", "qwen3", "nemotron"])
+MAX_KLS = {"opt-350m": 0.008, "falcon-7b": 0.02, "gpt2": 0.013, "qwen3": 0.14, "nemotron": 0.4}
+
+
+@pytest.mark.parametrize("name", MAX_KLS)
 def test_other_families_convert(name, tmp_path, texts):
     source = variants.save_checkpoint(name, tmp_path / "source")
     tiny.make_tokenizer(name).save_pretrained(source)
@@ -62,7 +65,7 @@ def test_other_families_convert(name, tmp_path, texts):
         record = pipeline.finetune(source, tmp_path / "out", data=texts[0], **options)
     assert_reports(record, stock_scores(tmp_path / "out", source, windows["calibration.txt"]))
     assert record.held_out[0].sparsity == pytest.approx(options["sparsity"], abs=0.04)
-    assert record.held_out[0].kl < 0.4
+    assert record.held_out[0].kl < MAX_KLS[name]
     assert record.recipe.activation.name == ("relu2" if name == "nemotron" else "relu")
 
 

@@ -48,13 +48,11 @@ def test_plan_needs_only_the_config(hotcold, tmp_path):
 
 def test_plans_sizes_are_near_what_preparing_writes(hotcold, checkpoint, prepared):
     options = ("--tokens", 5000, "--weights", "f16", "--json")
-    # The plan also counts what is there only while predictors are fitted.
     plan, result = hotcold("plan", checkpoint("llama-relu"), *options).json, prepared("llama-relu")
-    for folder, size in (
-        (result.work, plan["work_bytes"]),
-        (result.bundle, plan["bundle_bytes"]["f16"]),
-    ):
-        assert 0.25 < sum(map(len, contents(folder).values())) / size < 1.2
+    work, bundle = (sum(map(len, contents(f).values())) for f in (result.work, result.bundle))
+    assert bundle == pytest.approx(plan["bundle_bytes"]["f16"], rel=0.12)
+    # The plan also counts what is there only while predictors are fitted.
+    assert 0.2 < work / plan["work_bytes"] < 1
 
 
 @pytest.mark.parametrize("name", ["llama-silu", "t5"])
@@ -68,7 +66,7 @@ def test_a_dense_bundle_needs_no_calibration(
     options = ("--data", texts[1], "--tokens", 100, "--reference", checkpoint(name), "--json")
     result = hotcold("eval", tmp_path / "b", *options).json
     assert result["kl"] == result["sparsity_kl"] == 0
-    assert result["total_kl"] < 1e-4
+    assert result["total_kl"] < 1e-5
     hotcold(*arguments, "--max-kl", 0.1).assert_refused("--dense", "--max-kl")
 
 
@@ -136,7 +134,7 @@ def test_a_small_disk_is_refused_before_anything_is_written_or_fetched(
     hotcold, tmp_path, monkeypatch
 ):
     config = config_only(tmp_path / "hub", SHAPES["7b"]) / "config.json"
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_: config)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: config)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
     for free in (2, 30):
         usage = SimpleNamespace(free=free * 2**30)

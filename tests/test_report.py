@@ -40,6 +40,7 @@ def test_its_figures_are_the_solvers(hotcold, prepared, hardware, tmp_path, name
     uses = report["vram_bytes_by_use"]
     assert sum(uses.values()) == shown["vram_bytes"] > 0
     assert min(uses.values()) >= 0
+    assert uses["KV cache"] > 0
     assert uses["KV cache"] % kv_bytes(bundle.architecture, bundle.placement.context) == 0
     speeds = report["estimated_tokens_per_second"]
     assert speeds["hotcold"][5] == swept["estimated_tokens_per_second"]
@@ -61,7 +62,7 @@ def test_it_is_self_contained_keeps_text_as_text_and_replaces_only_its_own(hotco
     assert "of VRAM" in hotcold("report", bundle, "--ram-budget", "8").out
     page = Page(path := bundle.with_suffix(".html"))
     assert name in page.text and "not measured" in page.text and "script" not in page.tags
-    assert all(link.startswith("#") for link in page.links)
+    assert page.links and all(link.startswith("#") for link in page.links)
     assert not re.search(r"url\((?!#)|@import", path.read_text("utf-8"))
     assert pipeline.report(bundle)["page"] == str(path)
 

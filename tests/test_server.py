@@ -64,13 +64,19 @@ def test_completions_of_every_form_of_prompt(sdk, client, engine):
 
 
 def test_sampling_parameters_reach_the_sampler(client, engine):
-    settings = {"temperature": 1.5, "top_k": 30, "top_p": 0.9, "min_p": 0.01, "repeat_penalty": 1.2}
+    settings = {"temperature": 1.5, "top_k": 30, "top_p": 0.9, "min_p": 0.4, "repeat_penalty": 1.2}
     settings |= {"presence_penalty": 1, "frequency_penalty": -0.5, "logit_bias": {70: 2.0}}
-    reply = client(COMPLETIONS, settings | {"prompt": "A", "seed": 5, "n": 2, "user": "x"}).json
-    assert [choice["text"] for choice in reply["choices"]] == [
-        engine.generate("A", max_tokens=16, sampling=Sampling(**settings, seed=seed)).text
-        for seed in (5, 6)
-    ]
+    request = {"prompt": "A", "max_tokens": 60, "seed": 5, "n": 2, "user": "x"}
+    reply = client(COMPLETIONS, settings | request).json
+
+    def texts(**settings):
+        samplings = (Sampling(**settings, seed=seed) for seed in (5, 6))
+        return [engine.generate("A", max_tokens=60, sampling=each).text for each in samplings]
+
+    found = [choice["text"] for choice in reply["choices"]]
+    assert found == texts(**settings)
+    for ignored in settings:  # each one shows in the text
+        assert found != texts(**{name: settings[name] for name in settings.keys() - {ignored}})
 
 
 def test_a_streamed_chat_is_the_whole_one_in_pieces(sdk):

@@ -18,12 +18,13 @@ from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.cpu.backend import CpuBackend
 from hotcold.runtime.cuda.hybrid import HybridBackend
 from hotcold.runtime.model import Model, run_dense
-from hotcold.runtime.reference import ReferenceBackend
+from hotcold.runtime.reference import ACTIVATIONS, ReferenceBackend
 from hotcold.solver.cost import Choice, Cut
 from hotcold.solver.hardware import PROFILES
 from same_weights import SameWeights, assert_computes_the_same
 from test_families import float_logits, random_sample
 from test_hybrid import assert_same_logits, budget, hardware, load  # noqa: F401 - a fixture
+from transformers.activations import ACT2FN
 from variants import VARIANTS, edit_config
 
 CONTEXT = 240
@@ -77,7 +78,7 @@ def test_prepared_bundles(gpus, saved, tmp_path, texts, hardware, name):  # noqa
     tiny.make_tokenizer(name).save_pretrained(folder)
     options = {"data": texts[0], "tokens": 1500, "weights": "f16", "max_kl": 0}
     prepared = pipeline.prepare(folder, tmp_path / "bundle", **options)
-    assert prepared.manifest.against_float.kl < 1e-4
+    assert prepared.manifest.against_float.kl < 1e-5
     exact = pipeline.evaluate(prepared.bundle, texts[1], tokens=64)
     assert exact.kl < 1e-6 and exact.recall == 1 and exact.ffn_bytes_share < 0.9
 
@@ -114,6 +115,16 @@ def test_any_activation_by_option_or_by_config(saved, tmp_path, activation, form
     assert_float_logits_match(folder, reference, activation)
     edit_config(folder, hidden_act=activation.partition(":")[0], hidden_act_param=0.4)
     assert_float_logits_match(folder, reference)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [("silu", "silu"), ("gelu", "gelu"), ("gelu_tanh", "gelu_new"), ("relu2", "relu2")],
+)
+def test_the_numpy_twin_has_transformers_activations(ours, theirs):
+    """The two GELUs differ by 0.0005 at most, which no logit at f16 would show."""
+    x = torch.linspace(-8, 8, 1001)
+    np.testing.assert_allclose(ACTIVATIONS[ours](x.numpy()), ACT2FN[theirs](x), atol=1e-5)
 
 
 def test_the_activation_option_is_kept_through_the_stages(hotcold, saved, tmp_path, texts):
