@@ -22,7 +22,10 @@ def demo(
         Path | None, Option("-o", "--output", help="The bundle's folder. Default: out/NAME")
     ] = None,
     data: options.Data = None,
+    column: options.Column = None,
+    encoding: options.Encoding = None,
     tokens: options.Tokens = None,
+    revision: options.Revision = None,
     vram_budget: Annotated[
         str | None, Option(help="Default: the CUDA reserve and half of the model.")
     ] = None,
@@ -34,7 +37,15 @@ def demo(
 
     output = output or Path("out") / Path(model).resolve().name
     result = pipeline.prepare(
-        model, output, data=data or (), tokens=tokens, vram_budget=vram_budget, weights=weights
+        model,
+        output,
+        data=data or (),
+        column=column or (),
+        encoding=encoding,
+        tokens=tokens,
+        revision=revision,
+        vram_budget=vram_budget,
+        weights=weights,
     )
     assert result.work and result.traced and result.trained
     plan = result.placement

@@ -48,6 +48,7 @@ def import_model(
         Option(help="The folder of activation_N.pt files. Default: `activation` beside the rest."),
     ] = None,
     activation: options.Activation = None,
+    revision: options.Revision = None,
     threshold: Annotated[
         float | None, Option(help="On the predictors' scores. Default: the files' own, or 0.")
     ] = None,
@@ -68,6 +69,7 @@ def import_model(
         predictors=predictors,
         counts=counts,
         activation=activation,
+        revision=revision,
         threshold=threshold,
         vram_budget=vram_budget,
         ram_budget=ram_budget,

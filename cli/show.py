@@ -162,7 +162,10 @@ def comparison(plans: list[dict[str, Any]]) -> None:
 
 def bundled(manifest: Manifest, folder: object) -> None:
     size = show_size(sum(file.bytes for file in manifest.files.values()))
-    print(f"Bundle {folder}: {manifest.model}, {manifest.weights}, {size}.")
+    commit = f" at {manifest.commit}" if manifest.commit else ""
+    print(f"Bundle {folder}: {manifest.model}{commit}, {manifest.weights}, {size}.")
+    if manifest.version == 1:
+        print(f"Its tokenizer may differ from the checkpoint's. Run `hotcold refresh {folder}`.")
     if measured := manifest.against_float:
         print(
             f"Total KL from the float model, quantisation included: {measured.kl:.4f} "

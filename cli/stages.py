@@ -15,6 +15,7 @@ def plan(
     model: options.Model,
     tokens: options.Tokens = None,
     activation: options.Activation = None,
+    revision: options.Revision = None,
     vram_budget: options.VramBudget = None,
     ram_budget: options.RamBudget = None,
     hardware: options.Hardware = None,
@@ -28,6 +29,7 @@ def plan(
         model,
         tokens=tokens,
         activation=activation,
+        revision=revision,
         vram_budget=vram_budget,
         ram_budget=ram_budget,
         hardware=hardware,
@@ -45,8 +47,11 @@ def prepare(
         Path | None, Option("-w", "--work", help="Where to keep the stages. Default: BUNDLE.work")
     ] = None,
     data: options.Data = None,
+    column: options.Column = None,
+    encoding: options.Encoding = None,
     tokens: options.Tokens = None,
     activation: options.Activation = None,
+    revision: options.Revision = None,
     max_kl: options.MaxKl = None,
     dense: Annotated[
         bool, Option("--dense", help="Skip calibration, and compute every neuron.")
@@ -67,8 +72,11 @@ def prepare(
         output,
         work=work,
         data=data or (),
+        column=column or (),
+        encoding=encoding,
         tokens=tokens,
         activation=activation,
+        revision=revision,
         max_kl=max_kl,
         dense=dense,
         vram_budget=vram_budget,
@@ -91,14 +99,25 @@ def trace(
     model: options.Model,
     work: Annotated[Path, Option("-w", "--work", help="The folder to keep the stages in.")],
     data: options.Data = None,
+    column: options.Column = None,
+    encoding: options.Encoding = None,
     tokens: options.Tokens = None,
     activation: options.Activation = None,
+    revision: options.Revision = None,
     device: options.Device = "auto",
     json: options.Json = False,
 ) -> None:
     """Record which neurons fire on calibration text."""
     result = pipeline.trace(
-        model, work, data=data or (), tokens=tokens, activation=activation, device=device
+        model,
+        work,
+        data=data or (),
+        column=column or (),
+        encoding=encoding,
+        tokens=tokens,
+        activation=activation,
+        revision=revision,
+        device=device,
     )
     if os.environ.get("RANK", "0") == "0":  # under a launcher, only the first process reports
         (show.as_json if json else show.traced)(result)

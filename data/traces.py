@@ -58,7 +58,7 @@ def _reading(path: Path) -> Iterator[pq.ParquetFile]:
             yield file
     except (OSError, KeyError, ValueError, pa.ArrowException) as error:
         raise HotcoldError(
-            f"{path} is damaged ({first_line(error)}). Delete the trace folder and trace again."
+            f"{path} is damaged ({first_line(error)}). Delete it, and run this again."
         ) from None
 
 

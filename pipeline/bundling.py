@@ -11,30 +11,32 @@ from ..data import traces
 from ..runtime.architecture import SEGMENT
 from ..runtime.bundle import Bundle
 from ..runtime.errors import HotcoldError, NewerFormat
-from ..runtime.files import read_json, write_bytes, write_json
+from ..runtime.files import read_json, write_json
 from ..runtime.manifest import (
     BUNDLE_VERSION,
-    CHAT_TEMPLATE,
     MANIFEST,
     PLACEMENT,
     TEXT_FILES,
     Manifest,
-    TextSettings,
     part_file,
 )
 from ..runtime.placement import Layout, Placement, read_placement
 from ..runtime.progress import notify, track
 from ..runtime.tensor_files import write_tensors
 from .checkpoint import Checkpoint
-from .encoding import Arrays, Encoder, list_files
+from .checksums import discard, is_damaged, is_whole, seal
+from .encoding import Arrays, Encoder, Source, list_files
 from .estimates import bundle_bytes, is_calibrated
 from .float_reference import compare_with_float
 from .forward import FloatModel, choose_device
 from .free_space import check_disk
 from .quantizing import sensitivity
 from .quantizing.rounded import Rounded
+from .refreshing import take_settings
+from .solving import whole_layout
 from .staging import check_ours, claim, drop_unfinished, fingerprint, staged
-from .work import SOLVED, Stage, Work
+from .tracing import mend_trace
+from .work import SOLVED, Stage, Work, read_record
 
 
 def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Manifest:
@@ -45,24 +47,21 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
         weights, wanted = placement.weights, fingerprint(trained, placement.weights)
 
         def fill(folder: Path) -> Manifest:
-            layout = opened.layout()
+            mend_trace(opened, chosen_device, activations=False)
+            layout = whole_layout(opened, device)
             if is_calibrated(weights):
                 sensitivity.measure(opened, FloatModel(opened.checkpoint, chosen_device))
             narrowed = layout.narrowed if weights == "mixed" else frozenset[str]()
-            for name in TEXT_FILES:
-                if (opened.folder / name).is_file():
-                    write_bytes(folder / name, (opened.folder / name).read_bytes())
             encoder = Encoder(opened.checkpoint, weights, narrowed, Rounded(opened, chosen_device))
-            _write_weights(folder, encoder, opened.selector_arrays)
-            manifest = _manifest(folder, encoder, opened.origin.text, layout, wanted)
+            manifest = _fill(folder, encoder, opened.selector_arrays, layout, wanted)
             write_json(folder / MANIFEST, manifest)
             samples = traces.read_samples(opened.trace_folder, "test")
             measured = compare_with_float(Bundle(folder), opened.checkpoint, samples, chosen_device)
             recalls = [layer.recall for layer in trained.layers]
             return msgspec.structs.replace(manifest, recalls=recalls, against_float=measured)
 
-        size = bundle_bytes(opened.architecture, weights)
-        return _write(output, opened.origin.identity, wanted, size, placement, fill)
+        identity, size = opened.origin.identity, bundle_bytes(opened.architecture, weights)
+        return _write(output, identity, wanted, size, placement, fill, lambda: opened.checkpoint)
 
 
 def bundle_dense(checkpoint: Checkpoint, output: Path, placement: Placement) -> Manifest:
@@ -87,13 +86,11 @@ def bundle_untraced(
     wanted = fingerprint(source.identity, encoder.model, text, weights, selectors_identity)
 
     def fill(folder: Path) -> Manifest:
-        source.export_tokenizer(folder)
-        _write_weights(folder, encoder, selector)
-        return _manifest(folder, encoder, text, layout, wanted)
+        return _fill(folder, encoder, selector, layout, wanted)
 
     dense = not any(each.width for each in layout.selectors)
     size = bundle_bytes(encoder.model, weights, dense)
-    return _write(output, source.identity, wanted, size, placement, fill)
+    return _write(output, source.identity, wanted, size, placement, fill, lambda: source)
 
 
 def _write(
@@ -103,24 +100,39 @@ def _write(
     size: int,
     placement: Placement,
     fill: Callable[[Path], Manifest],
+    open_source: Callable[[], Source],
 ) -> Manifest:
     with claim(output, "bundle", MANIFEST):
         check_replaceable(output, identity)
-        before = _existing(output)
-        if before and before.manifest.fingerprint == wanted and _is_whole(before):
+        before, cause = _existing(output), "it is damaged"
+        if before and before.manifest.fingerprint != wanted:
+            cause = "its selectors, weight format or tokenizer have changed"
+        elif before and _is_whole(before):
             write_json(output / PLACEMENT, placement)
             drop_unfinished(output)
             notify("The bundle's weights are up to date.")
-            return before.manifest
-        old_files = set(before.manifest.files) if before else {CHAT_TEMPLATE}
+            return _refreshed(output, before.manifest, open_source)
+        old_files = set(before.manifest.files if before else TEXT_FILES)
         del before  # Windows cannot replace a mapped file
-        with staged(output, wanted, MANIFEST) as folder:
+        with staged(output, wanted, MANIFEST, cause=cause) as folder:
             check_disk({folder: size})
             write_json(folder / PLACEMENT, placement)
             manifest = fill(folder)
             write_json(folder / MANIFEST, manifest)
         for name in old_files - set(manifest.files):
             (output / name).unlink(missing_ok=True)
+    return manifest
+
+
+def _refreshed(output: Path, manifest: Manifest, open_source: Callable[[], Source]) -> Manifest:
+    try:
+        source = open_source()
+    except HotcoldError as error:  # a new placement alone does not need the checkpoint
+        notify(f"Its tokenizer could not be compared with the checkpoint's: {error}")
+        return manifest
+    manifest, changed = take_settings(output, manifest, source)
+    if changed:
+        notify(f"Taken from the checkpoint again: {', '.join(changed)}.")
     return manifest
 
 
@@ -149,8 +161,10 @@ def check_replaceable(output: Path, identity: str, traced: bool = True) -> None:
 def _current_placement(work: Work) -> Placement:
     trained, remedy = work.trained(), f"Run `hotcold solve {work.folder}` first."
     path = work.folder / SOLVED
-    if not path.is_file() or read_json(path, Stage, 1, remedy).fingerprint != trained.fingerprint:
+    if not path.is_file() or read_record(path, Stage, remedy).fingerprint != trained.fingerprint:
         raise HotcoldError(f"{work.folder} has no placement for its selectors. {remedy}")
+    if is_damaged(work.folder / PLACEMENT):
+        raise HotcoldError(f"{work.folder / PLACEMENT} is damaged (its checksum differs). {remedy}")
     return read_placement(work.folder / PLACEMENT, work.architecture)
 
 
@@ -169,19 +183,25 @@ def _is_whole(existing: Bundle) -> bool:
     return True
 
 
-def _write_weights(folder: Path, encoder: Encoder, selector: Callable[[str], Arrays]) -> None:
+def _fill(
+    folder: Path,
+    encoder: Encoder,
+    selector: Callable[[str], Arrays],
+    layout: Layout,
+    fingerprint: str,
+) -> Manifest:
+    """Write the tokenizer, and the weights that an interrupted run has not left whole."""
+    source = encoder.source
+    discard(*(folder / name for name in TEXT_FILES))
+    text = source.export_tokenizer(folder)
     for part in track(encoder.model.parts, f"Writing {encoder.weights} weights"):
-        if not (path := folder / part_file(part)).is_file():
+        if not is_whole(path := folder / part_file(part)):
             arrays = selector(part) if part in encoder.model.decoder_parts else {}
             write_tensors(path, encoder.encode_part(part, arrays))
-
-
-def _manifest(
-    folder: Path, encoder: Encoder, text: TextSettings, layout: Layout, fingerprint: str
-) -> Manifest:
-    source = encoder.source
+            seal(path)
     return Manifest(
         model=source.name,
+        commit=source.commit,
         identity=source.identity,
         fingerprint=fingerprint,
         source_config=source.config,
@@ -189,6 +209,7 @@ def _manifest(
         weights=encoder.weights,
         architecture=encoder.model,
         text=text,
+        sampling=source.sampling,
         selectors=layout.selectors,
         files=list_files(folder, encoder.model, encoder.weights, encoder.narrowed),
     )

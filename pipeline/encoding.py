@@ -40,10 +40,14 @@ class Source(Protocol):
     name: str
     config: dict[str, Any]
     activation: str | None
+    commit: str | None
     architecture: Architecture
 
     @property
     def identity(self) -> str: ...
+
+    @property
+    def sampling(self) -> dict[str, float]: ...
 
     def load(self, part: str) -> dict[str, torch.Tensor]: ...
 
@@ -107,18 +111,21 @@ def list_files(
     folder: Path, model: Architecture, weights: Weights, narrowed: Container[str] = ()
 ) -> dict[str, File]:
     """The manifest's entries for the files that have been written in `folder`."""
-    formats: dict[str, dict[str, Format]] = {n: {} for n in TEXT_FILES if (folder / n).is_file()}
+    files = text_files(folder)
     for part in model.parts:
-        matrices = [n for n in map_tensors(folder / part_file(part)) if n.endswith(".weight")]
-        formats[part_file(part)] = {
-            name: matrix_format(part, name, weights, narrowed) for name in matrices
-        }
-    return {
-        name: File(
-            bytes=(folder / name).stat().st_size, sha256=sha256(folder / name), formats=inside
-        )
-        for name, inside in formats.items()
-    }
+        path = folder / part_file(part)
+        matrices = (name for name in map_tensors(path) if name.endswith(".weight"))
+        formats = {name: matrix_format(part, name, weights, narrowed) for name in matrices}
+        files[path.name] = _entry(path, formats)
+    return files
+
+
+def text_files(folder: Path) -> dict[str, File]:
+    return {name: _entry(folder / name, {}) for name in TEXT_FILES if (folder / name).is_file()}
+
+
+def _entry(path: Path, formats: dict[str, Format]) -> File:
+    return File(bytes=path.stat().st_size, sha256=sha256(path), formats=formats)
 
 
 def dense_model(source: Source, weights: Weights, folder: Path, context: int) -> Model:

@@ -22,9 +22,10 @@ from .scoring import SAMPLES_AT_ONCE, Comparison, scored_together
 
 def open_reference(model: str, manifest: Manifest) -> Checkpoint:
     """Any checkpoint with the same tokens will do, such as the one before a fine-tune."""
-    checkpoint = Checkpoint(model)
+    commit = manifest.commit if model == manifest.model and "/" in model else None
+    checkpoint = Checkpoint(model, None, commit)
     if manifest.activation and checkpoint.config == manifest.source_config:
-        checkpoint = Checkpoint(model, manifest.activation)
+        checkpoint = Checkpoint(model, manifest.activation, commit)
     ours, theirs = manifest.architecture, checkpoint.architecture
     if (ours.vocabulary, ours.has_encoder) != (theirs.vocabulary, theirs.has_encoder):
         raise HotcoldError(

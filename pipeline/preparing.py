@@ -1,14 +1,18 @@
 """All four stages in one call."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ..data.sources import Sources, checked_sources
+from ..runtime.architecture import Architecture
+from ..runtime.bundle import is_bundle
 from ..runtime.errors import HotcoldError
-from ..runtime.manifest import MANIFEST, Manifest
-from ..runtime.placement import Layout, choose_context
+from ..runtime.manifest import MANIFEST, PLACEMENT, Manifest, Weights
+from ..runtime.placement import Layout, Placement, choose_context
 from ..runtime.planning import Budget, check_objective, place
+from ..runtime.progress import notify
 from .bundling import bundle, bundle_dense, check_replaceable
 from .checkpoint import Checkpoint
 from .download import download_needs, read_config
@@ -21,7 +25,7 @@ from .solving import check_weights, choose_weights, solve, with_baselines
 from .staging import check_ours, unfinished
 from .tracing import trace
 from .training import check_max_kl, train
-from .work import Traced, Trained, work_beside
+from .work import LEFT_OUT, WORK, Traced, Trained, kept_revision, whole_record, work_beside
 
 
 @dataclass(frozen=True)
@@ -40,8 +44,11 @@ def prepare(
     *,
     work: str | Path | None = None,
     data: Sources = (),
+    column: str | Sequence[str] = (),
+    encoding: str | None = None,
     tokens: int | None = None,
     activation: str | None = None,
+    revision: str | None = None,
     max_kl: float | None = None,
     dense: bool = False,
     vram_budget: str | float | None = None,
@@ -53,7 +60,10 @@ def prepare(
     objective: str = "time",
     device: str = "auto",
 ) -> Prepared:
-    """Make the bundle `output` from `model`. Work is kept in `work`, by default `output`.work."""
+    """Make the bundle `output` from `model`. Work is kept in `work`, by default `output`.work.
+
+    The text, tokens, revision, KL budget and weights, if left out, stay as that work was made.
+    """
     output = Path(output).expanduser()
     work = Path(work).expanduser() if work else work_beside(output)
 
@@ -68,29 +78,41 @@ def prepare(
     check_max_kl(max_kl)
     chosen, aim = check_weights(weights), check_objective(objective)
     budget = Budget.parse(vram_budget, ram_budget, hardware, context, slots)
-    sources = checked_sources(data)
+    sources = checked_sources(data, column, encoding)
     if dense and (sources or tokens is not None or max_kl is not None or chosen == "mixed"):
         raise HotcoldError(
             "--dense skips calibration, so it takes no --data, --tokens, --max-kl or mixed "
             "weights. Leave out one or the other."
         )
-    architecture = describe(read_config(str(model)), activation).architecture
+    revision = revision or (None if dense else kept_revision(work, str(model)))
+    architecture = describe(read_config(str(model), revision), activation).architecture
     choose_context(architecture, context)
+    chosen = chosen or (None if dense else _kept_weights(work, architecture, budget))
     chosen = chosen or choose_weights(architecture, budget, dense)
     on_gpu = choose_device(device).type != "cpu"
-    tokens = check_tokens(tokens) or default_tokens(architecture, on_gpu, bool(sources))
-    needs = download_needs(str(model), activation)
+    likely = check_tokens(tokens) or default_tokens(architecture, on_gpu, bool(sources))
+    needs = download_needs(str(model), activation, revision)
     needs[unfinished(output)] = bundle_bytes(architecture, chosen, dense)  # beside any old one
-    check_disk(needs if dense else needs | {work: work_bytes(architecture, tokens, chosen)})
-    checkpoint = Checkpoint(str(model), activation)
+    check_disk(needs if dense else needs | {work: work_bytes(architecture, likely, chosen)})
+    checkpoint = Checkpoint(str(model), activation, revision)
     check_replaceable(output, checkpoint.identity, traced=not dense)
+    if is_bundle(output) and not dense and not (work / WORK).is_file():
+        notify(f"{work} has no earlier work, so the bundle in {output} will be made anew.")
 
     if dense:
         layout = Layout.dense(checkpoint.architecture)
         placed = place(layout, chosen, budget, aim)
         manifest = bundle_dense(checkpoint, output, placed)
         return Prepared(output, None, None, None, with_baselines(layout, placed), manifest)
-    traced = trace(model, work, data=data, tokens=tokens, activation=activation, device=device)
+    traced = trace(
+        model,
+        work,
+        data=sources,
+        tokens=tokens,
+        activation=activation,
+        revision=revision,
+        device=device,
+    )
     trained = train(work, max_kl=max_kl, mixed=chosen == "mixed", device=device)
     placement = solve(
         work,
@@ -103,3 +125,14 @@ def prepare(
         objective=objective,
     )
     return Prepared(output, work, traced, trained, placement, bundle(work, output, device=device))
+
+
+def _kept_weights(work: Path, model: Architecture, budget: Budget) -> Weights | None:
+    """The format that was asked for last time. A default follows this run's budget instead."""
+    placed = whole_record(work / PLACEMENT, Placement)
+    if not placed or placed.weights == choose_weights(
+        model, replace(budget, vram=placed.vram_budgets)
+    ):
+        return None
+    notify(f"This work folder was solved with --weights {placed.weights}. {LEFT_OUT}")
+    return placed.weights

@@ -15,7 +15,7 @@ from ..runtime.planning import Budget, check_objective, place
 from ..runtime.progress import notify, track
 from ..solver.strategies import Objective
 from .staging import claim
-from .work import SOLVED, Stage, Work
+from .work import SOLVED, Stage, Work, write_record
 
 
 def check_weights(weights: str | None) -> Weights | None:
@@ -58,11 +58,20 @@ def solve(
         return _solve_bundle(Bundle(folder), format, budget, aim)
     work = Work(folder)
     with work.locked():
-        layout = work.layout()
+        layout = whole_layout(work)
         placement = place(layout, _weights_for(work, format), budget, aim)
-        write_json(folder / PLACEMENT, placement)
-        write_json(folder / SOLVED, Stage(fingerprint=work.trained().fingerprint))
+        write_record(folder / PLACEMENT, placement)
+        write_record(folder / SOLVED, Stage(fingerprint=work.trained().fingerprint))
     return with_baselines(layout, placement)
+
+
+def whole_layout(work: Work, device: str = "auto") -> Layout:
+    """Of a work folder that is locked, after mending its selectors."""
+    if damaged := work.damaged_selectors():
+        from .training import mend_selectors  # imports torch, which solving does not need
+
+        mend_selectors(work, damaged, device)
+    return work.layout()
 
 
 def compare(
@@ -71,9 +80,13 @@ def compare(
     """Every budget in every format. Stores nothing."""
     folder, aim = folder.expanduser(), check_objective(objective)
     bundle = Bundle(folder) if is_bundle(folder) else None
-    layout = bundle.layout if bundle else Work(folder).layout()
+    if bundle:
+        layout = bundle.layout
+    else:
+        with (work := Work(folder)).locked():
+            layout = whole_layout(work)
     chosen = [
-        format or bundle.manifest.weights if bundle else _weights_for(Work(folder), format)
+        format or bundle.manifest.weights if bundle else _weights_for(work, format)
         for format in [check_weights(name) for name in formats] or [None]
     ]
     pairs = track(product(chosen, budgets), "Solving")

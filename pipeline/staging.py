@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,6 +11,8 @@ from filelock import FileLock, Timeout
 
 from ..runtime.errors import HotcoldError
 from ..runtime.files import partial_name, write_bytes
+from ..runtime.progress import notify
+from .checksums import checksum_file
 
 MARKER, _LOCK, _PARTIAL = ".hotcold", ".hotcold.lock", ".partial-"
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", _LOCK, partial_name(MARKER)}
@@ -54,34 +56,56 @@ def claim(folder: Path, kind: str, record: str) -> Iterator[None]:
 
 
 @contextmanager
-def staged(folder: Path, fingerprint: str, record: str) -> Iterator[Path]:
+def staged(
+    folder: Path,
+    fingerprint: str,
+    record: str,
+    sealed: bool = False,
+    cause: str = "its inputs or settings have changed",
+) -> Iterator[Path]:
     """Yields a hidden folder to fill, which keeps what a run with this fingerprint left there.
 
     Its visible files then replace their namesakes in `folder`. The `record` file, which says
-    that the rest is whole, goes away first and arrives last.
+    that the rest is whole, goes away first and arrives last. If `sealed`, their checksums come too.
     """
     partial = folder / f"{_PARTIAL}{fingerprint}"
+    if (folder / record).is_file():
+        notify(f"{folder} will be replaced, once the new one is whole: {cause}.")
+    if set(folder.glob(f"{_PARTIAL}*")) - {partial}:
+        notify(
+            f"{folder} holds an interrupted run with other text or options, which this one will "
+            "discard when it ends. To resume that one, stop and repeat its command."
+        )
     partial.mkdir(parents=True, exist_ok=True)
     yield partial
     finished = sorted(partial.glob("[!.]*"), key=lambda path: path.name == record)
     _check_not_in_use([folder / path.name for path in finished])
-    drop_unfinished(folder, keep=partial)
+    _remove(set(folder.glob(f"{_PARTIAL}*")) - {partial})
     (folder / record).unlink(missing_ok=True)
     for path in finished:
         if (folder / path.name).is_dir() and path.is_dir():
             shutil.rmtree(folder / path.name)
+        if sealed and checksum_file(path).is_file():
+            checksum_file(path).replace(checksum_file(folder / path.name))
         path.replace(folder / path.name)
-    drop_unfinished(folder)
+    _remove(folder.glob(f"{_PARTIAL}*"))
 
 
 def unfinished(folder: Path) -> Path:
-    """Where an interrupted run left its files. It need not exist."""
-    return next(folder.glob(f"{_PARTIAL}*"), folder / _PARTIAL)
+    """Where the latest interrupted run left its files. It need not exist."""
+    found = folder.glob(f"{_PARTIAL}*")
+    return max(found, key=lambda path: path.stat().st_mtime_ns, default=folder / _PARTIAL)
 
 
-def drop_unfinished(folder: Path, keep: Path | None = None) -> None:
-    for leftover in set(folder.glob(f"{_PARTIAL}*")) - {keep}:
-        shutil.rmtree(leftover)
+def drop_unfinished(folder: Path) -> None:
+    if leftovers := list(folder.glob(f"{_PARTIAL}*")):
+        notify(f"Discarding what an interrupted run left in {folder}.")
+        _remove(leftovers)
+
+
+def _remove(folders: Iterable[Path]) -> None:
+    for folder in list(folders):
+        shutil.rmtree(folder)
 
 
 def _check_not_in_use(paths: list[Path]) -> None:

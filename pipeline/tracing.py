@@ -1,31 +1,49 @@
 """The trace stage: record what each FFN is given, and which of its neurons fire."""
 
-from collections.abc import Callable
-from functools import reduce
+import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from ..data import traces
-from ..data.sources import Sources, checked_sources
-from ..data.traces import Sample
-from ..predictors.ffn import ROWS_AT_ONCE, FeedForward, Inputs
-from ..runtime.errors import HotcoldError
-from ..runtime.files import write_json
-from ..runtime.manifest import CHAT_TEMPLATE, HEAD
-from ..runtime.progress import notify, progress
-from ..runtime.tensor_files import write_tensors
+from ..data.sources import Source, Sources, checked_sources
+from ..runtime.errors import HotcoldError, NewerFormat
+from ..runtime.files import sha256
+from ..runtime.progress import notify
 from .calibration import draw_documents, make_splits
 from .checkpoint import Checkpoint
+from .checksums import discard, is_whole, recorded_checksum, seal
 from .encoding import dense_model
 from .estimates import check_tokens, default_tokens, trace_bytes
-from .forward import FloatModel, choose_device, positions_of, rough_products
+from .forward import FloatModel, choose_device
 from .free_space import check_disk
 from .processes import Processes
-from .samples import WINDOW, Author, in_shards
-from .staging import check_ours, claim, drop_unfinished, fingerprint, staged
-from .work import HEAD_MOMENT, KIND, STAGE, WORK, Origin, Traced, Work, read_arrays, read_stage
+from .samples import WINDOW, Author
+from .staging import check_ours, claim, drop_unfinished, staged
+from .trace_shards import read_shards, shard_files, summarize, sums_file, trace_files, trace_missing
+from .trace_text import (
+    TRACE_TEXT,
+    Drawn,
+    TraceText,
+    fill_in,
+    recognized_text,
+    recorded_text,
+    trace_fingerprint,
+    with_full_paths,
+)
+from .work import (
+    HEAD_MOMENT,
+    KIND,
+    STAGE,
+    WORK,
+    Traced,
+    Work,
+    kept_revision,
+    read_stage,
+    write_origin,
+    write_record,
+)
 
 
 def trace(
@@ -33,52 +51,83 @@ def trace(
     work: str | Path,
     *,
     data: Sources = (),
+    column: str | Sequence[str] = (),
+    encoding: str | None = None,
     tokens: int | None = None,
     activation: str | None = None,
+    revision: str | None = None,
     device: str = "auto",
 ) -> Traced:
     """Trace `model` (a hub name or a folder) on `data` into the folder `work`.
 
-    `activation` replaces the one in its config.
+    `activation` replaces the one in its config. What is left out stays as `work` was made.
     """
-    sources = checked_sources(data)
+    sources = with_full_paths(checked_sources(data, column, encoding))
     check_tokens(tokens)
     folder, processes = Path(work).expanduser(), Processes(choose_device(device))
     check_ours(folder, KIND, WORK)
-    checkpoint = Checkpoint(str(model), activation)
-    on_gpu = processes.device.type != "cpu"
-    tokens = tokens or default_tokens(checkpoint.architecture, on_gpu, bool(sources))
-    float_model = FloatModel(checkpoint, processes.device)
+    checkpoint = Checkpoint(str(model), activation, revision or kept_revision(folder, str(model)))
     if not processes.is_main:
-        return _help(float_model, folder, processes)
-    drawn, found = draw_documents(sources, tokens), checkpoint.architecture
+        return _help(FloatModel(checkpoint, processes.device), folder, processes)
+    found = checkpoint.architecture
     if "relu" in Path(model).name.lower() and not (found.exact_zeros or activation):
         notify(f"Its config makes this a {found.activation} model. If not, give --activation relu.")
 
     with claim(folder, KIND, WORK), torch.no_grad():
-        opened = _open_work(folder, checkpoint)
-        wanted = fingerprint(checkpoint.identity, opened.origin.text, drawn, tokens)
-        if (done := read_stage(opened.trace_folder, Traced)) and done.fingerprint == wanted:
-            drop_unfinished(opened.trace_folder)
-            notify("The trace is up to date.")
-            processes.from_main(None)
-            return processes.from_main(done)
-        with staged(opened.trace_folder, wanted, STAGE) as partial:
-            check_disk({partial: trace_bytes(found, tokens)})
+        _check_same_model(folder, checkpoint)
+        write_origin(folder, checkpoint)
+        return processes.from_main(_trace(Work(folder, checkpoint), sources, tokens, processes))
 
-            def author() -> Author:
-                context = min(WINDOW, found.max_context)
-                dense = dense_model(checkpoint, "q8_0", partial / ".dense", context)
-                return Author(dense, opened.tokenizer, context)
 
-            if not (partial / traces.SAMPLES).is_file():
-                splits = make_splits(found, opened.tokenizer, drawn, not sources, tokens, author)
-                traces.write_samples(partial, splits)
-            processes.from_main(partial.relative_to(folder))
-            _trace_own_shards(float_model, partial, processes)
-            done = _summarize(partial, wanted)
-            write_json(partial / STAGE, done)
-        return processes.from_main(done)
+def _trace(work: Work, asked: list[Source], tokens: int | None, processes: Processes) -> Traced:
+    folder, origin = work.trace_folder, work.origin
+    done, before = read_stage(folder, Traced), recorded_text(folder)
+    usual = default_tokens(work.architecture, processes.device.type != "cpu", bool(asked))
+    if done and not before and (before := recognized_text(origin, done, asked, tokens or usual)):
+        write_record(folder / TRACE_TEXT, before)
+    if done and not before and not asked:
+        notify(
+            f"Keeping the trace in {work.folder}, which has no record of its text. "
+            "To trace again, give --data or another work folder."
+        )
+        return _keep(work, done, processes)
+
+    sources, tokens = fill_in(before, asked, tokens)
+    text = TraceText(identity=origin.identity, sources=sources, tokens=tokens or usual)
+    if done and not asked and text == before:  # the files themselves may be gone by now
+        return _keep(work, done, processes)
+    drawn = draw_documents(sources, text.tokens)
+    wanted = trace_fingerprint(origin, drawn, text.tokens)
+    if done and done.fingerprint == wanted:
+        write_record(folder / TRACE_TEXT, text)
+        return _keep(work, done, processes)
+
+    with staged(folder, wanted, STAGE, sealed=True, cause=_what_changed(before, text)) as partial:
+        check_disk({partial: trace_bytes(work.architecture, text.tokens)})
+        write_record(partial / TRACE_TEXT, text)
+        if not is_whole(partial / traces.SAMPLES):
+            _write_samples(work, partial, text, drawn)
+        processes.from_main(partial.relative_to(work.folder))
+        trace_missing(FloatModel(work.checkpoint, processes.device), partial, 0, processes.count)
+        processes.wait()
+        write_record(partial / STAGE, done := summarize(partial, wanted))
+    return done
+
+
+def _keep(work: Work, done: Traced, processes: Processes) -> Traced:
+    drop_unfinished(work.trace_folder)
+    mend_trace(work, processes.device)
+    notify("The trace is up to date.")
+    processes.from_main(None)
+    return done
+
+
+def _what_changed(before: TraceText | None, text: TraceText) -> str:
+    if before is None or before == text:
+        change = "its text, or the model's end tokens, have changed"
+    else:
+        change = f"it was made with {before}, and this run reads {text}"
+    return f"{change}. The stages after it are then redone too"
 
 
 def _help(model: FloatModel, work: Path, processes: Processes) -> Traced:
@@ -88,96 +137,76 @@ def _help(model: FloatModel, work: Path, processes: Processes) -> Traced:
                 f"Process {processes.index} does not see what the first one wrote in {work}. "
                 "Put the work folder on a disk that all the machines share."
             )
-        _trace_own_shards(model, work / partial, processes)
+        trace_missing(model, work / partial, processes.index, processes.count)
+        processes.wait()
     return processes.from_main()
 
 
-def _open_work(folder: Path, checkpoint: Checkpoint) -> Work:
-    if (folder / "trace" / STAGE).is_file():  # else there is no finished work to protect
-        Work(folder).check_model(checkpoint)
+def _check_same_model(folder: Path, checkpoint: Checkpoint) -> None:
+    if not (folder / "trace" / STAGE).is_file():  # there is no finished work to protect
+        return
+    try:
+        work = Work(folder)
+    except NewerFormat:
+        raise
+    except HotcoldError as error:
+        text = recorded_text(folder / "trace")
+        if text is None or text.identity != checkpoint.identity:
+            raise HotcoldError(
+                f"{folder / WORK} is damaged or missing, and nothing else shows that this is "
+                "the model that was traced. Trace into a new folder."
+            ) from error
+        notify(f"{folder / WORK} is damaged or missing, so it is made again.")
     else:
-        (folder / CHAT_TEMPLATE).unlink(missing_ok=True)
-    origin = Origin(
-        model=checkpoint.name,
-        location=checkpoint.location,  # it may have moved since last time
-        activation=checkpoint.activation,
-        identity=checkpoint.identity,
-        architecture=checkpoint.architecture,
-        text=checkpoint.export_tokenizer(folder),
+        work.check_model(checkpoint)
+
+
+def _write_samples(work: Work, folder: Path, text: TraceText, drawn: Drawn) -> None:
+    path, model = folder / traces.SAMPLES, work.architecture
+    before, context = recorded_checksum(path), min(WINDOW, model.max_context)
+
+    def author() -> Author:
+        dense = dense_model(work.checkpoint, "q8_0", folder / ".dense", context)
+        return Author(dense, work.tokenizer, context)
+
+    splits = make_splits(model, work.tokenizer, drawn, not text.sources, text.tokens, author)
+    shutil.rmtree(folder / ".dense", ignore_errors=True)
+    traces.write_samples(folder, splits)
+    if before != sha256(path).encode():  # a model's own text can differ between processors
+        shutil.rmtree(folder / traces.ACTIVATIONS, ignore_errors=True)
+        discard(folder / HEAD_MOMENT, folder / traces.STATISTICS, *folder.glob(".sums-*"))
+    seal(path)
+
+
+def mend_trace(work: Work, device: torch.device, activations: bool = True) -> None:
+    """Make again whatever is damaged or missing in the finished trace.
+
+    Without `activations`, only what rounding and scoring read: the samples and the head's moment.
+    """
+    folder, layers = work.trace_folder, work.architecture.layers
+    if not is_whole(folder / traces.SAMPLES):
+        _redraw_samples(work)
+    shards = range(len(read_shards(folder)))
+    files = {i: shard_files(folder, layers, i) for i in shards}
+    needed = files if activations else {0: [folder / HEAD_MOMENT]}
+    wanted = {i: [path for path in paths if not is_whole(path)] for i, paths in needed.items()}
+    if recount := activations and not is_whole(folder / traces.STATISTICS):
+        wanted = {i: [*paths, sums_file(folder, i)] for i, paths in wanted.items()}
+    if any(wanted.values()):
+        trace_files(FloatModel(work.checkpoint, device), folder, wanted)
+    if recount:
+        write_record(folder / STAGE, summarize(folder, work.traced().fingerprint))
+        discard(*(sums_file(folder, i) for i in shards))
+
+
+def _redraw_samples(work: Work) -> None:
+    folder = work.trace_folder
+    if text := recorded_text(folder):
+        notify(f"Reading {text} again.")
+        drawn = draw_documents(text.sources, text.tokens)
+        if trace_fingerprint(work.origin, drawn, text.tokens) == work.traced().fingerprint:
+            return _write_samples(work, folder, text, drawn)
+    raise HotcoldError(
+        f"{folder / traces.SAMPLES} is damaged or missing, and its text has changed or is not on "
+        f"record. Run `hotcold trace MODEL -w {work.folder} --data TEXT`."
     )
-    write_json(folder / WORK, origin)
-    return Work(folder)
-
-
-def _sums_path(folder: Path, shard: int) -> Path:
-    """Written last, so it marks a whole shard."""
-    return folder / f".sums-{shard}.safetensors"
-
-
-def _trace_own_shards(model: FloatModel, folder: Path, processes: Processes) -> None:
-    shards, layers = list(in_shards(traces.read_samples(folder, "fit"))), model.architecture.layers
-    own = range(processes.index, len(shards), processes.count)
-    with (
-        progress("Tracing", max(1, len(own)) * layers) as advance,
-        rough_products(model.architecture),
-    ):
-        for index in own:
-            if _sums_path(folder, index).is_file():
-                advance(layers)
-                continue
-            first = sum(map(len, shards[:index]))
-            sums = _trace_shard(model, folder, index, first, shards[index], lambda: advance(1))
-            write_tensors(_sums_path(folder, index), {"sums": sums})
-    processes.wait()
-
-
-def _summarize(folder: Path, fingerprint: str) -> Traced:
-    samples = traces.read_samples(folder, "fit")
-    shards, tokens = len(list(in_shards(samples))), sum(len(sample.inputs) for sample in samples)
-    sums = (read_arrays(_sums_path(folder, shard))["sums"] for shard in range(shards))
-    means = reduce(np.add, sums, np.zeros(1)) / (tokens - len(samples))
-    traces.write_statistics(folder, means)
-    firing = means[:, 0].mean(1).tolist()
-    return Traced(fingerprint=fingerprint, tokens=tokens, shards=shards, firing=firing)
-
-
-def _trace_shard(
-    model: FloatModel,
-    folder: Path,
-    shard: int,
-    first_sample: int,
-    samples: list[Sample],
-    after_layer: Callable[[], None],
-) -> np.ndarray:
-    """Returns the sums behind the statistics. They leave out position 0, which is always dense."""
-    positions = positions_of([sample.inputs for sample in samples])
-    numbers = first_sample + (positions == 0).cumsum(0) - 1
-    sums = torch.zeros(model.architecture.layers, 3, model.architecture.neurons)
-
-    def record(layer: int, ffn: FeedForward, inputs: Inputs) -> torch.Tensor:
-        outputs, firing = [], []
-        chunks = ffn.chunks(inputs), positions.split(ROWS_AT_ONCE)
-        for (x, routing), where in zip(*chunks, strict=True):
-            activations = ffn.activations(x, routing)
-            outputs.append(ffn.down(activations, routing))
-            firing.append((activations != 0).cpu())
-            sizes = activations.abs()
-            sizes[where == 0] = 0
-            powers = sizes.sign(), sizes, sizes.square()
-            sums[layer] += torch.stack([routing.total(power) for power in powers]).cpu()
-        active = torch.cat(firing).numpy() if ffn.model.exact_zeros else None
-        routes = inputs.routing.experts.cpu().numpy(), inputs.routing.weights.cpu().numpy()
-        traces.write_shard(
-            traces.shard_path(folder, layer, shard),
-            numbers.numpy(),
-            positions.numpy(),
-            inputs.residuals.cpu().numpy(),
-            active,
-            routes if ffn.model.experts else None,
-        )
-        return torch.cat(outputs)
-
-    states = model.final_states(samples, record, after_layer)
-    if shard == 0:  # the head's rounding is calibrated on this
-        write_tensors(folder / HEAD_MOMENT, {HEAD: (states.T @ states).cpu().numpy()})
-    return sums.numpy()

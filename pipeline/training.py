@@ -15,18 +15,30 @@ from ..predictors.options import LayerOptions, Option, find_options
 from ..predictors.routing import Routing
 from ..runtime.architecture import SEGMENT, Architecture
 from ..runtime.errors import HotcoldError
-from ..runtime.files import read_json, write_json
+from ..runtime.files import read_json
 from ..runtime.manifest import default_weights, part_file
 from ..runtime.placement import Layout
 from ..runtime.planning import cpu_seconds
 from ..runtime.progress import notify, track
 from ..runtime.tensor_files import write_tensors
+from .checksums import is_whole, seal
 from .estimates import FITTING_SHARDS, default_max_kl, predictor_bytes
 from .forward import FloatModel, choose_device, rough_products
 from .free_space import check_disk
 from .staging import fingerprint, staged
+from .tracing import mend_trace
 from .tuning import tune
-from .work import STAGE, Stage, Traced, Trained, TrainedLayer, Work, read_arrays, read_stage
+from .work import (
+    LEFT_OUT,
+    STAGE,
+    Trained,
+    TrainedLayer,
+    Work,
+    filling,
+    read_arrays,
+    read_stage,
+    write_record,
+)
 
 _COUNTING_SHARDS = 2
 
@@ -51,24 +63,24 @@ def train(
     """Choose how each layer of the model traced in `work` selects its neurons.
 
     If `mixed`, the budget may also go on fewer bits. By default it does where `solve` would mix.
+    What is left out stays as `work` was last trained.
     """
     check_max_kl(max_kl)
     opened, chosen_device = Work(work), choose_device(device)
     model = opened.architecture
-    max_kl = default_max_kl(model) if max_kl is None else max_kl
-    mixed = default_weights(model) == "mixed" if mixed is None else mixed
     with opened.locked(), torch.no_grad():
-        traced = opened.traced()
+        traced, done = opened.traced(), read_stage(opened.train_folder, Trained)
+        max_kl, mixed = _settings(model, done, max_kl, mixed)
         wanted = fingerprint(traced.fingerprint, float(max_kl), mixed)
-        if (done := read_stage(opened.train_folder, Trained)) and done.fingerprint == wanted:
-            notify("The selectors are up to date.")
-            return done
-        check_disk({opened.predictor_folder: predictor_bytes(model, 0)})
-        trainer = _Trainer(opened, traced, FloatModel(opened.checkpoint, chosen_device))
-        with rough_products(model):
-            trainer.fit_options()
+        if done and done.fingerprint == wanted:
+            if _redo_layers(opened, opened.damaged_selectors(), chosen_device):
+                notify("The selectors are up to date.")
+                return done
+        elif done and done.trace == traced.fingerprint:
+            notify(f"The selectors were tuned with {_options(done)}, and will be tuned again.")
+        trainer = _Trainer(opened, chosen_device)
         plan, kl = tune(opened, trainer.model, trainer.options, max_kl, mixed)
-        with staged(opened.train_folder, wanted, STAGE) as staging:
+        with staged(opened.train_folder, wanted, STAGE, sealed=True) as staging:
             layers = [
                 trainer.save(layer, option, staging)
                 for layer, option in track(enumerate(plan.options), "Counting selections")
@@ -82,8 +94,54 @@ def train(
                 narrowed=sorted(plan.narrowed) if mixed else None,
             )
             done = _with_speedups(done, opened.layout(done, staging))
-            write_json(staging / STAGE, done)
+            write_record(staging / STAGE, done)
         return done
+
+
+def mend_selectors(work: Work, layers: list[int], device: str = "auto") -> None:
+    """Write these layers of the finished train stage again."""
+    with torch.no_grad():
+        if not _redo_layers(work, layers, choose_device(device)):
+            raise HotcoldError(
+                f"The selectors in {work.train_folder} are damaged, and must be tuned again. "
+                f"Run `hotcold train {work.folder}` first."
+            )
+
+
+def _redo_layers(work: Work, layers: list[int], device: torch.device) -> bool:
+    """False if a layer's choice is not among its options, as after fitting them on another CPU."""
+    if not layers:
+        return True
+    trainer, trained = _Trainer(work, device), work.trained()
+    for layer in layers:
+        chosen = trained.layers[layer]
+        same = (
+            option
+            for option in trainer.options(layer).options
+            if (option.selector, option.recall, option.time)
+            == (chosen.selector, chosen.recall, chosen.time)
+        )
+        if (option := next(same, None)) is None:
+            return False
+        trainer.save(layer, option, work.train_folder)
+    return True
+
+
+def _settings(
+    model: Architecture, before: Trained | None, max_kl: float | None, mixed: bool | None
+) -> tuple[float, bool]:
+    def filled_in(other_kl: float, other_mixed: bool) -> tuple[float, bool]:
+        return other_kl if max_kl is None else max_kl, other_mixed if mixed is None else mixed
+
+    usual = filled_in(default_max_kl(model), default_weights(model) == "mixed")
+    if before is None or (kept := filled_in(before.max_kl, before.narrowed is not None)) == usual:
+        return usual
+    notify(f"This work folder was trained with {_options(before)}. {LEFT_OUT}")
+    return kept
+
+
+def _options(trained: Trained) -> str:
+    return f"--max-kl {trained.max_kl:g} --{'no-' * (trained.narrowed is None)}mixed"
 
 
 def _with_speedups(trained: Trained, layout: Layout) -> Trained:
@@ -99,23 +157,28 @@ def _with_speedups(trained: Trained, layout: Layout) -> Trained:
 
 
 class _Trainer:
-    def __init__(self, work: Work, traced: Traced, model: FloatModel) -> None:
-        self.work, self.traced, self.model = work, traced, model
-        self.parts = work.architecture.decoder_parts
+    """It begins by fitting each layer's options, unless they are there and whole."""
 
-    def fit_options(self) -> None:
+    def __init__(self, work: Work, device: torch.device) -> None:
+        check_disk({work.predictor_folder: predictor_bytes(work.architecture, 0)})
+        mend_trace(work, device)
+        self.work, self.traced = work, work.traced()
+        self.model, self.parts = (
+            FloatModel(work.checkpoint, device),
+            work.architecture.decoder_parts,
+        )
+        with rough_products(work.architecture):
+            self._fit_options()
+
+    def _fit_options(self) -> None:
         """They do not depend on the KL budget, so another budget fits nothing again."""
-        folder, wanted = self.work.predictor_folder, self.traced.fingerprint
-        if (done := read_stage(folder, Stage)) and done.fingerprint == wanted:
-            return
-        with staged(folder, wanted, STAGE) as staging:
-            for layer, part in track(enumerate(self.parts), "Fitting selectors"):
-                if not (staging / f"{part}.json").is_file():
-                    inputs = self._inputs(layer, FITTING_SHARDS)
-                    found = find_options(self._ffn(layer), inputs, staging)
-                    _write_torch(staging / part_file(part), found.tensors)
-                    write_json(staging / f"{part}.json", _Options(found.options))
-            write_json(staging / STAGE, Stage(fingerprint=wanted))
+        with filling(self.work.predictor_folder, self.traced.fingerprint) as folder:
+            files = [(folder / part_file(part), folder / f"{part}.json") for part in self.parts]
+            missing = [layer for layer, own in enumerate(files) if not is_whole(*own)]
+            for layer in track(missing, "Fitting selectors") if missing else ():
+                found = find_options(self._ffn(layer), self._inputs(layer, FITTING_SHARDS), folder)
+                _write_torch(files[layer][0], found.tensors)
+                write_record(files[layer][1], _Options(found.options))
 
     def save(self, layer: int, option: Option, folder: Path) -> TrainedLayer:
         selection = self.options(layer).selection(option)
@@ -153,7 +216,7 @@ class _Trainer:
 
     def options(self, layer: int) -> LayerOptions:
         folder, part = self.work.predictor_folder, self.parts[layer]
-        remedy = f"Delete {folder} and train again."
+        remedy = "Delete it, and run this again."
         options = read_json(folder / f"{part}.json", _Options, 1, remedy).options
         arrays, device = read_arrays(folder / part_file(part)), self.model.device
         return LayerOptions(options, {n: torch.from_numpy(a).to(device) for n, a in arrays.items()})
@@ -161,6 +224,7 @@ class _Trainer:
 
 def _write_torch(path: Path, tensors: dict[str, Tensor]) -> None:
     write_tensors(path, {name: tensor.cpu().numpy() for name, tensor in tensors.items()})
+    seal(path)
 
 
 def _routed_frequencies(model: Architecture, inputs: Iterator[Inputs]) -> Tensor:

@@ -9,27 +9,32 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 import numpy as np
 
 from ..runtime.architecture import SEGMENT, Architecture, Record
-from ..runtime.errors import HotcoldError, first_line
-from ..runtime.files import read_json
-from ..runtime.manifest import Selector, TextSettings, part_file
+from ..runtime.errors import HotcoldError, NewerFormat, first_line
+from ..runtime.files import read_json, write_json
+from ..runtime.manifest import TEXT_FILES, TOKENIZER, Selector, TextSettings, part_file
 from ..runtime.placement import Layout
+from ..runtime.progress import notify
 from ..runtime.tensor_files import map_tensors
 from ..runtime.tokenizer import Tokenizer
-from .staging import claim
+from .checksums import discard, is_damaged, is_whole, recorded_checksum, seal
+from .staging import claim, staged
 
 if TYPE_CHECKING:
     from .checkpoint import Checkpoint
 
+WORK_VERSION = 2
 WORK, STAGE, KIND = "work.json", "stage.json", "work folder"
+LEFT_OUT = "Options that are left out stay as they were."
 HEAD_MOMENT = "head_moment.safetensors"
 SOLVED = "solved.json"  # which selectors the placement was made for
 
 
 class Origin(Record, frozen=True, kw_only=True):
     kind: Literal["hotcold work folder"] = "hotcold work folder"
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     model: str  # a hub name, or a folder's own name
     location: str  # a hub name, or a full path
+    commit: str | None = None  # if it is a hub name
     activation: str | None = None  # given in place of the config's
     identity: str
     architecture: Architecture
@@ -65,13 +70,48 @@ class Trained(Stage, frozen=True, kw_only=True):
     sparsity_speedup: float = 1  # the part of that from skipping neurons
 
 
-S = TypeVar("S", bound=Stage)
+T = TypeVar("T")
 
 
-def read_stage(folder: Path, kind: type[S]) -> S | None:
-    if not (folder / STAGE).is_file():
+def write_record(path: Path, record: object) -> None:
+    write_json(path, record)
+    seal(path)
+
+
+def read_record(path: Path, kind: type[T], remedy: str, version: int = 1) -> T:
+    record = read_json(path, kind, version, remedy)
+    if is_damaged(path):
+        raise HotcoldError(f"{path} is damaged (its checksum differs). {remedy}")
+    return record
+
+
+def whole_record(path: Path, kind: type[T], version: int = 1) -> T | None:
+    """None if it is missing or damaged."""
+    try:
+        return read_record(path, kind, "", version)
+    except NewerFormat:
+        raise
+    except HotcoldError:
         return None
-    return read_json(folder / STAGE, kind, 1, f"Delete {folder} and run that stage again.")
+
+
+def read_stage(folder: Path, kind: type[T]) -> T | None:
+    """For the stage itself, which starts again if its record is damaged."""
+    if (found := whole_record(folder / STAGE, kind)) is None and (folder / STAGE).is_file():
+        notify(f"{folder / STAGE} is damaged, so that stage is run again.")
+        discard(folder / STAGE)
+    return found
+
+
+@contextmanager
+def filling(folder: Path, fingerprint: str) -> Iterator[Path]:
+    """Yields where a stage's files go: `folder` itself if they may only need mending."""
+    if (done := read_stage(folder, Stage)) and done.fingerprint == fingerprint:
+        yield folder
+        return
+    with staged(folder, fingerprint, STAGE, sealed=True) as partial:
+        yield partial
+        write_record(partial / STAGE, Stage(fingerprint=fingerprint))
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
@@ -80,8 +120,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         return {name: array.copy() for name, array in map_tensors(path).items()}
     except (OSError, ValueError) as error:
         raise HotcoldError(
-            f"{path} is damaged ({first_line(error)}). "
-            f"Delete {path.parent} and run that stage again."
+            f"{path} is damaged ({first_line(error)}). Delete it, and run this again."
         ) from None
 
 
@@ -90,15 +129,50 @@ def work_beside(bundle: Path) -> Path:
     return Path(f"{bundle.resolve()}.work")
 
 
+def write_origin(folder: Path, checkpoint: "Checkpoint") -> None:
+    """With the tokenizer's files. Each trace does this, since the checkpoint may have moved."""
+    is_local = Path(checkpoint.location).is_absolute()
+    origin = Origin(
+        model=checkpoint.name,
+        location=checkpoint.location,
+        commit=None if is_local else checkpoint.commit,
+        activation=checkpoint.activation,
+        identity=checkpoint.identity,
+        architecture=checkpoint.architecture,
+        text=_write_tokenizer(folder, checkpoint),
+    )
+    write_record(folder / WORK, origin)
+
+
+def _write_tokenizer(folder: Path, checkpoint: "Checkpoint") -> TextSettings:
+    optional = [folder / name for name in TEXT_FILES if name != TOKENIZER]
+    discard(*optional)
+    text = checkpoint.export_tokenizer(folder)
+    seal(folder / TOKENIZER, *filter(Path.is_file, optional))
+    return text
+
+
+def kept_revision(folder: Path, model: str) -> str | None:
+    """The hub's commit on which the work in `folder` was done, if it is this model's."""
+    origin = whole_record(folder / WORK, Origin, WORK_VERSION)
+    if origin is None or origin.location != model or not any(folder.glob("trace/*")):
+        return None
+    return origin.commit
+
+
 class Work:
-    def __init__(self, folder: str | Path) -> None:
+    def __init__(self, folder: str | Path, checkpoint: "Checkpoint | None" = None) -> None:
+        """`checkpoint` is its own, if that is open already."""
         self.folder = Path(folder).expanduser()
         if not (self.folder / WORK).is_file():
             beside = work_beside(self.folder)
             remedy = "Make one with `hotcold trace MODEL -w WORK` first."
             remedy = f"Did you mean {beside}?" if (beside / WORK).is_file() else remedy
             raise HotcoldError(f"{self.folder} is not a work folder. {remedy}")
-        self.origin = read_json(self.folder / WORK, Origin, 1, "Trace into a new folder.")
+        self._mend = f"Run `hotcold trace MODEL -w {self.folder}` to make it again."
+        self.origin = read_record(self.folder / WORK, Origin, self._mend, WORK_VERSION)
+        if checkpoint:
+            self.checkpoint = checkpoint
         self.architecture = self.origin.architecture
         self.trace_folder = self.folder / "trace"
         self.predictor_folder = self.folder / "predictors"
@@ -115,7 +189,7 @@ class Work:
     def checkpoint(self) -> "Checkpoint":
         from .checkpoint import Checkpoint  # imports torch, which solving does not need
 
-        checkpoint = Checkpoint(self.origin.location, self.origin.activation)
+        checkpoint = Checkpoint(self.origin.location, self.origin.activation, self.origin.commit)
         self.check_model(checkpoint)
         return checkpoint
 
@@ -135,29 +209,35 @@ class Work:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        paths = (self.folder / name for name in TEXT_FILES)
+        if not is_whole(*(p for p in paths if p.name == TOKENIZER or recorded_checksum(p))):
+            _write_tokenizer(self.folder, self.checkpoint)
         try:
             return Tokenizer(self.folder, self.origin.text, self.architecture.vocabulary)
         except (OSError, ValueError):
-            raise HotcoldError(
-                f"The tokenizer in {self.folder} is damaged. Trace into a new folder."
-            ) from None
+            raise HotcoldError(f"The tokenizer in {self.folder} is damaged. {self._mend}") from None
 
     def traced(self) -> Traced:
-        if traced := read_stage(self.trace_folder, Traced):
-            return traced
+        if (self.trace_folder / STAGE).is_file():
+            return read_record(self.trace_folder / STAGE, Traced, self._mend)
         raise HotcoldError(
             f"{self.folder} has no finished trace. "
             f"Run `hotcold trace MODEL -w {self.folder}` first."
         )
 
     def trained(self) -> Trained:
-        traced, trained = self.traced(), read_stage(self.train_folder, Trained)
+        traced, path = self.traced(), self.train_folder / STAGE
+        remedy = f"Run `hotcold train {self.folder}` first."
+        trained = read_record(path, Trained, remedy) if path.is_file() else None
         if trained is None or trained.trace != traced.fingerprint:
-            raise HotcoldError(
-                f"{self.folder} has no selectors trained on its trace. "
-                f"Run `hotcold train {self.folder}` first."
-            )
+            raise HotcoldError(f"{self.folder} has no selectors trained on its trace. {remedy}")
         return trained
+
+    def damaged_selectors(self) -> list[int]:
+        """The layers whose files in the finished train stage must be made again."""
+        self.trained()
+        paths = (self.train_folder / part_file(part) for part in self.architecture.decoder_parts)
+        return [layer for layer, path in enumerate(paths) if not is_whole(path)]
 
     def selector_arrays(self, part: str) -> dict[str, np.ndarray]:
         """A layer's predictor, thresholds and frequencies, in the checkpoint's neuron order."""

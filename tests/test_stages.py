@@ -9,7 +9,7 @@ import tiny
 import torch
 from hotcold import pipeline
 from hotcold.data import traces
-from hotcold.pipeline import bundling, tracing, training
+from hotcold.pipeline import bundling, trace_shards, training
 from hotcold.pipeline.encoding import Encoder
 from hotcold.pipeline.samples import encode_document, passages, text_of, windows
 from hotcold.pipeline.scoring import scored_logits
@@ -194,7 +194,7 @@ class Interrupted(BaseException):
 
 @pytest.mark.parametrize(
     ("module", "function", "calls"),
-    [(tracing, "_trace_shard", 2), (training, "find_options", 2), (Encoder, "encode_part", 3)],
+    [(trace_shards, "_trace_shard", 2), (training, "find_options", 2), (Encoder, "encode_part", 3)],
 )
 def test_an_interrupted_stage_resumes(
     prepared, checkpoint, texts, tmp_path, monkeypatch, module, function, calls

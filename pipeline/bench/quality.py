@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ...data.sources import Source
 from ...data.traces import Sample
 from ...runtime.bundle import Bundle
 from ...runtime.engine import load_model
@@ -39,7 +40,7 @@ class Exam:
 
 
 def set_exams(
-    folder: Path, bundle: Bundle, checkpoint: "Checkpoint", sources: Sequence[str], tokens: int
+    folder: Path, bundle: Bundle, checkpoint: "Checkpoint", sources: Sequence[Source], tokens: int
 ) -> list[Exam]:
     from ..float_reference import float_logits  # imports torch
 
@@ -57,5 +58,5 @@ def set_exams(
                     stored[filled : (filled := filled + len(logits))] = lowered.clip(-1000)
                     advance(len(logits))
                 del stored
-        exams.append(Exam(source, samples, path))
+        exams.append(Exam(source.name, samples, path))
     return exams

@@ -23,6 +23,7 @@ from ...runtime.formats import Format, encode
 from ...runtime.manifest import HEAD, Weights, default_weights
 from ...runtime.progress import notify, progress, track
 from ...runtime.weights import Matrix, Tensors
+from ..checksums import is_whole, seal
 from ..encoding import Encoder, dense_parts
 from ..estimates import FITTING_SHARDS, bundle_bytes, is_calibrated, predictor_bytes, work_bytes
 from ..forward import FloatModel, choose_device, rough_products, scored_rows
@@ -32,6 +33,7 @@ from ..quantizing.rounded import Rounded
 from ..samples import in_shards
 from ..solving import check_weights
 from ..staging import claim, drop_unfinished, fingerprint, staged
+from ..tracing import mend_trace
 from ..work import WORK, Stage, Work, work_beside
 from .compatibility import cautions, powerinfer_family, usable_context
 from .gguf_model import SUFFIX
@@ -91,12 +93,15 @@ def export(
                 return before
             with staged(output, wanted, EXPORT) as folder:
                 _check_room(opened, folder, chosen)
+                mend_trace(opened, chosen_device)
                 if before and before.fitted == fitted:
                     _copy_predictors(before, output, folder)
                 exporter = _Exporter(opened, FloatModel(opened.checkpoint, chosen_device), folder)
                 exporter.fit_predictors(recall)
                 done = exporter.finish(family, vocabulary, chosen, wanted, fitted)
                 write_json(folder / EXPORT, done)
+        for checksum in (output / PREDICTORS).glob(".*.sha256"):  # the record has them
+            checksum.unlink()
     return done
 
 
@@ -154,13 +159,14 @@ class _Exporter:
     def fit_predictors(self, recall: float) -> None:
         model = self.architecture
         for layer, part in track(enumerate(model.decoder_parts), "Fitting predictors"):
-            if not self.predictors.path(layer).is_file():
+            if not is_whole(self.predictors.path(layer)):
                 ffn = FeedForward(model, self.model.load(part))
                 openings = torch.cat(list(self._residuals(layer, first=True)))
                 with rough_products(model):
                     shards = partial(self._residuals, layer)
                     found = fit_bias_free(ffn, shards, openings, recall, self.folder)
                 self.predictors.write(layer, found.first, found.second)
+                seal(self.predictors.path(layer))
 
     def finish(
         self, family: str, vocabulary: Vocabulary, weights: Weights, fingerprint: str, fitted: str

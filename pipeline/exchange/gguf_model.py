@@ -31,6 +31,8 @@ class GgufModel:
         """No setting records the activation, so it is ReLU unless one is given."""
         self.file, self.activation = GgufFile(path), activation
         self.name = path.name.removesuffix(SUFFIX).removesuffix(".gguf")
+        self.commit: str | None = None
+        self.sampling: dict[str, float] = {}
         self.family = self.file.get("general.architecture", str)
         if self.family not in FAMILIES:
             raise HotcoldError(

@@ -41,6 +41,7 @@ def import_model(
     predictors: str | Path | None = None,
     counts: str | Path | None = None,
     activation: str | None = None,
+    revision: str | None = None,
     threshold: float | None = None,
     vram_budget: str | float | None = None,
     ram_budget: str | float | None = None,
@@ -57,6 +58,10 @@ def import_model(
     predictors, counts = (_checked_folder(path) for path in (predictors, counts))
     selecting: GgufModel | PredictorFolder
     if predictors is None:
+        if revision:
+            raise HotcoldError(
+                "--revision is for a hub checkpoint, with --predictors. Leave it out."
+            )
         selecting = GgufModel(_find_file(Path(model).expanduser()), activation)
         encoder = Encoder(selecting, wanted or selecting.weights, rounded=selecting)
         beside = selecting.file.path.parent / COUNTS
@@ -65,11 +70,12 @@ def import_model(
     else:
         if str(model).lower().endswith(".gguf"):
             raise HotcoldError(f"{model} has its own predictors. Leave out --predictors.")
-        described = describe(read_config(str(model)), activation).architecture
+        described = describe(read_config(str(model), revision), activation).architecture
         _check_architecture(described)
         selecting = PredictorFolder(predictors, described)
         selecting.check()
-        encoder = Encoder(Checkpoint(str(model), activation), wanted or default_weights(described))
+        checkpoint = Checkpoint(str(model), activation, revision)
+        encoder = Encoder(checkpoint, wanted or default_weights(described))
         beside = predictors.parent / COUNTS
     found = encoder.model
     _check_architecture(found)

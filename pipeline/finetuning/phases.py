@@ -9,6 +9,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 
+from ...data.sources import Source
 from ...runtime.errors import HotcoldError
 from ...runtime.progress import notify
 from ...runtime.tokenizer import Tokenizer
@@ -42,7 +43,7 @@ class Conversion:
     save_seconds: float
     clock: budget.Clock = field(default_factory=budget.Clock)
 
-    def lead(self, folder: Path, sources: list[str], name: str, fingerprint: str) -> Converted:
+    def lead(self, folder: Path, sources: list[Source], name: str, fingerprint: str) -> Converted:
         layers = self._layers(folder)
         network, indices = layers.network, range(self.checkpoint.architecture.layers)
         if (folder / _TEXT).is_file():
@@ -104,7 +105,7 @@ class Conversion:
         network = Network(self.checkpoint, window, self.device, budget.choose_dtype(self.device))
         return Layerwise(network, self.recipe, folder, self.clock)
 
-    def _gather_text(self, folder: Path, network: Network, sources: list[str]) -> None:
+    def _gather_text(self, folder: Path, network: Network, sources: list[Source]) -> None:
         model, files = self.checkpoint.architecture, folder / ".tokenizer"
         tokenizer = Tokenizer(files, self.checkpoint.export_tokenizer(files), model.vocabulary)
         at_once = self.accelerator.num_processes * self.training.batch

@@ -11,6 +11,7 @@ from ...runtime.formats import Format, decode
 from ...runtime.manifest import HEAD, matrix_format
 from ...runtime.tensor_files import write_tensors
 from ..checkpoint import Tensors
+from ..checksums import is_whole, seal
 from ..forward import FloatModel, rough_products
 from ..work import Work, read_arrays
 from .sensitivity import read_rounder
@@ -31,11 +32,12 @@ class Rounded:
         if format == "f16" or (name != HEAD if part == SHARED else format == "q8_0"):
             return None
         path = self.folder / f"{part}.{name}.{format}.safetensors"
-        if not path.is_file():
+        if not is_whole(path):
             if not (rounder := read_rounder(self.work, self.device, part, name)):
                 return None
             with rough_products(self.work.architecture):
                 write_tensors(path, {name: rounder.encode(matrix, format)})
+            seal(path)
         return read_arrays(path)[name]
 
 

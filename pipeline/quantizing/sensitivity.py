@@ -15,12 +15,12 @@ from ...runtime.manifest import HEAD, matrix_format, part_file
 from ...runtime.progress import track
 from ...runtime.tensor_files import write_tensors
 from ..checkpoint import Tensors
+from ..checksums import discard, is_whole, seal
 from ..estimates import SENSITIVITY_TOKENS, sensitivity_bytes
 from ..forward import FloatModel, rough_products
 from ..free_space import check_disk
 from ..samples import take
-from ..staging import staged
-from ..work import HEAD_MOMENT, STAGE, Stage, Work, read_arrays, read_stage
+from ..work import HEAD_MOMENT, Work, filling, read_arrays
 from .gradients import DOWN, MATRICES, Sums, moment_name, through_head, through_layer
 from .rounding import Rounder, largest
 
@@ -34,20 +34,26 @@ class Sensitivity(Record, frozen=True, kw_only=True):
 
 
 def measure(work: Work, model: FloatModel) -> None:
-    folder, wanted = work.sensitivity_folder, work.traced().fingerprint
-    if (done := read_stage(folder, Stage)) and done.fingerprint == wanted:
-        return
-    fit = iter(traces.read_samples(work.trace_folder, "fit"))
-    samples = take(fit, SENSITIVITY_TOKENS, lambda sample: len(sample.inputs))
-    check_disk({folder: sensitivity_bytes(work.architecture, work.traced().tokens)})
-    with staged(folder, wanted, STAGE) as partial, rough_products(work.architecture):
-        _Passes(model, samples, partial).run()
-        write_json(partial / STAGE, Stage(fingerprint=wanted))
+    """Only what is not there and whole."""
+    parts, traced = [*work.architecture.decoder_parts, SHARED], work.traced()
+    with filling(work.sensitivity_folder, traced.fingerprint) as folder:
+        missing = [step for step, part in enumerate(parts) if not is_whole(*_files(folder, part))]
+        if not missing:
+            return
+        fit = iter(traces.read_samples(work.trace_folder, "fit"))
+        samples = take(fit, SENSITIVITY_TOKENS, lambda sample: len(sample.inputs))
+        check_disk({work.sensitivity_folder: sensitivity_bytes(work.architecture, traced.tokens)})
+        with rough_products(work.architecture):
+            _Passes(model, samples, folder).run(missing)
+
+
+def _files(folder: Path, part: str) -> list[Path]:
+    return [folder / f"{part}.json"] + [folder / part_file(part)] * (part != SHARED)
 
 
 def read_sensitivity(work: Work, part: str) -> Sensitivity:
-    folder = work.sensitivity_folder
-    return read_json(folder / f"{part}.json", Sensitivity, 1, f"Delete {folder} and run it again.")
+    path = work.sensitivity_folder / f"{part}.json"
+    return read_json(path, Sensitivity, 1, "Delete it, and run this again.")
 
 
 def read_rounder(work: Work, device: torch.device, part: str, matrix: str) -> Rounder | None:
@@ -78,17 +84,17 @@ class _Passes:
         memory, sources = model.encode(samples), [len(sample.source) for sample in samples]
         self.memories = [None] * len(samples) if memory is None else memory.split(sources)
 
-    def run(self) -> None:
-        steps = [
-            i for i, part in enumerate(self.parts) if not (self.folder / f"{part}.json").exists()
-        ]
-        for step in track(steps, "Running the float model"):
-            if not self._path("input", step).exists():
+    def run(self, missing: list[int]) -> None:
+        """Gradients flow down from the head, unless an interrupted run left those that are next."""
+        resumes = is_whole(self._path("gradient", missing[-1] + 1))
+        top = missing[-1] if resumes else len(self.parts) - 1
+        for step in track(range(top + 1), "Running the float model"):
+            if not is_whole(self._path("input", step)):
                 self._write("input", step, self._input(step))
-        for step in track(reversed(steps), "Measuring sensitivity"):
-            self._backward(step)
-            self._path("input", step).unlink()
-            self._path("gradient", step + 1).unlink(missing_ok=True)
+        for step in track(range(top, missing[0] - 1, -1), "Measuring sensitivity"):
+            self._backward(step, keep=step in missing)
+            discard(self._path("input", step), self._path("gradient", step + 1))
+        discard(*self.folder.glob(".input-*"), *self.folder.glob(".gradient-*"))
 
     def _input(self, step: int) -> list[Tensor]:
         if step == 0:
@@ -97,7 +103,7 @@ class _Passes:
         each = zip(self.samples, self.memories, self._read("input", step - 1), strict=True)
         return [self.model.run_layer(step - 1, layer, x, [s], memory) for s, memory, x in each]
 
-    def _backward(self, step: int) -> None:
+    def _backward(self, step: int, keep: bool) -> None:
         model, part, inputs, sums = self.model, self.parts[step], self._read("input", step), Sums()
         if part == SHARED:
             tensors = {HEAD: model.head}
@@ -107,6 +113,8 @@ class _Passes:
             each = zip(self.samples, self.memories, inputs, later, strict=True)
             gradients = [through_layer(model, step, tensors, *one, sums) for one in each]
         self._write("gradient", step, gradients)
+        if not keep:
+            return
         moments = {name: moment.cpu() for name, moment in sums.moments.items()}
         packed = {
             name: moment[_lower_half(len(moment))].numpy() for name, moment in moments.items()
@@ -114,6 +122,7 @@ class _Passes:
         if part != SHARED:
             write_tensors(self.folder / part_file(part), packed)
         write_json(self.folder / f"{part}.json", _summarize(part, tensors, sums, sum(self.lengths)))
+        seal(*_files(self.folder, part))
 
     def _path(self, kind: str, step: int) -> Path:
         return self.folder / f".{kind}-{step}.safetensors"
@@ -121,6 +130,7 @@ class _Passes:
     def _write(self, kind: str, step: int, values: list[Tensor]) -> None:
         rows = np.concatenate([value.cpu().numpy() for value in values])
         write_tensors(self._path(kind, step), {"rows": rows})
+        seal(self._path(kind, step))
 
     def _read(self, kind: str, step: int) -> list[Tensor]:
         rows = torch.from_numpy(read_arrays(self._path(kind, step))["rows"])
