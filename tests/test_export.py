@@ -131,10 +131,11 @@ def test_bad_requests(hotcold, exported, prepared, bundle, tmp_path):
     hotcold(*export, exported("falcon") / "export").assert_refused("another model")
 
 
-def test_a_tokenizer_that_powerinfer_lacks_is_refused(exported, tmp_path):
-    work = shutil.copytree(exported("opt") / "work", tmp_path / "work")
-    stored = json.loads((work / "tokenizer.json").read_text("utf-8"))
-    (work / "tokenizer.json").write_text(json.dumps(stored | {"pre_tokenizer": None}))
+def test_a_tokenizer_that_powerinfer_lacks_is_refused(exported, texts, tmp_path):
+    model, work = shutil.copytree(exported("opt") / "model", tmp_path / "model"), tmp_path / "work"
+    stored = json.loads((model / "tokenizer.json").read_text("utf-8"))
+    (model / "tokenizer.json").write_text(json.dumps(stored | {"pre_tokenizer": None}))
+    pipeline.trace(model, work, data=texts[0], tokens=300)
     with pytest.raises(HotcoldError, match="this tokenizer is neither"):
         pipeline.export(work, tmp_path / "e")
 
