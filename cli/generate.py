@@ -23,8 +23,10 @@ def generate(
     ] = None,
     file: Annotated[Path | None, Option("-f", "--file", help="A file that is one prompt.")] = None,
     prompts: Annotated[
-        Path | None, Option(help="A file with a prompt on each line, or .jsonl; run as a batch.")
+        Path | None, Option(help="A prompt on each line, or in each record; run as a batch.")
     ] = None,
+    column: options.Column = None,
+    encoding: options.Encoding = None,
     max_tokens: Annotated[int, Option("-n", "--max-tokens", help="The most new tokens.")] = 128,
     temperature: text_options.Temperature = 0.0,
     top_k: text_options.TopK = 0,
@@ -53,9 +55,11 @@ def generate(
     """Continue a prompt, streaming the text, or a file of prompts as a batch."""
     if [prompt, file, prompts].count(None) != 2:
         raise HotcoldError("Give exactly one of -p TEXT, -f FILE and --prompts FILE.")
+    if (column and not prompts) or (encoding and not (file or prompts)):
+        raise HotcoldError("--column goes with --prompts, and --encoding with -f or --prompts.")
     if file:
-        prompt = text_options.read_text(file).removesuffix("\n")
-    batch = text_options.prompts(prompts) if prompts else []
+        prompt = text_options.read_text(file, encoding).removesuffix("\n")
+    batch = text_options.prompts(prompts, column or [], encoding) if prompts else []
     settings: dict[str, Any] = {
         "max_tokens": max_tokens,
         "sampling": runtime.Sampling(

@@ -9,8 +9,6 @@ from typer import Option
 
 from ..runtime.errors import HotcoldError, first_line
 
-_LONGEST_FILE = 64_000_000  # characters
-
 Temperature = Annotated[float, Option("--temp", "--temperature", help="0 is greedy.")]
 TopK = Annotated[int, Option(help="Sample from this many tokens; 0 is all.")]
 TopP = Annotated[float, Option(help="Sample from this much of the probability.")]
@@ -55,24 +53,10 @@ def piped_encoding(pipe: io.BufferedReader) -> str:
     return json.detect_encoding(pipe.peek(4)[:4])
 
 
-def read_text(path: Path) -> str:
-    from ..data.decoding import open_text
+def read_text(path: Path, encoding: str | None = None) -> str:
+    from ..data.prompts import read_whole
 
-    try:
-        if path.is_fifo() or path.is_char_device():  # /dev/stdin, which cannot be rewound
-            with (
-                path.open("rb") as raw,
-                io.TextIOWrapper(raw, piped_encoding(raw), "replace") as pipe,
-            ):
-                text = pipe.read(_LONGEST_FILE + 1)
-        else:
-            with open_text(path.expanduser()) as file:
-                text = file.read(_LONGEST_FILE + 1)
-    except HotcoldError:
-        raise HotcoldError(f"{path} is not a text file. Save it as plain text.") from None
-    if len(text) > _LONGEST_FILE:
-        raise HotcoldError(f"{path} has more than {_LONGEST_FILE:,} characters. Split it.")
-    return text
+    return read_whole(path, encoding)
 
 
 def grammar(value: str | None) -> str | None:
@@ -112,28 +96,10 @@ def template_arguments(pairs: list[str] | None) -> dict[str, Any]:
     return arguments
 
 
-def prompts(path: Path) -> list[str]:
-    """One for each line of text, or for each record of .jsonl or .json."""
-    text = read_text(path)
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if path.suffix.lower() == ".json":
-        whole = _json(text, path)
-        records = whole if isinstance(whole, list) else [whole]
-    elif path.suffix.lower() == ".jsonl":
-        records = [_json(line, f"Line {number} of {path}") for number, line in lines]
-    else:
-        records = [line for _, line in lines]
-    found: list[Any] = [
-        r.get("prompt", r.get("text")) if isinstance(r, dict) else r for r in records
-    ]
-    if not found:
-        raise HotcoldError(f"{path} has no prompts. Write one on each line.")
-    for number, prompt in enumerate(found, 1):
-        if not isinstance(prompt, str):
-            raise HotcoldError(
-                f'Record {number} of {path} has no prompt. Write "text" or {{"prompt": "text"}}.'
-            )
-    return found
+def prompts(path: Path, columns: list[str], encoding: str | None) -> list[str]:
+    from ..data.prompts import read_prompts
+
+    return read_prompts(path, columns, encoding)
 
 
 def _json(text: str, where: object) -> Any:

@@ -1,8 +1,9 @@
 """The default calibration text: model-written prose, chat, code, maths and other languages."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
-from .sources import Document, Message, read_source
+from .sources import Document, Message, Source, read_source
 
 _FOLDER = Path(__file__).parent / "text"
 _PROMPTS = _FOLDER / "prompts.jsonl"
@@ -10,9 +11,13 @@ _PROMPTS = _FOLDER / "prompts.jsonl"
 
 def builtin_documents() -> list[Document]:
     files = sorted(set(_FOLDER.glob("*.jsonl")) - {_PROMPTS})
-    return [document for file in files for document in read_source(str(file))]
+    return [document for file in files for document in _read(file)]
 
 
 def builtin_prompts() -> list[list[Message]]:
     """Chats that end with a question, for the model to answer itself."""
-    return [chat for chat in read_source(str(_PROMPTS)) if isinstance(chat, list)]
+    return [chat for chat in _read(_PROMPTS) if isinstance(chat, list)]
+
+
+def _read(file: Path) -> Iterator[Document]:
+    return read_source(Source(str(file), encoding="utf-8"), quiet=True)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-from ..runtime.errors import HotcoldError
+from ..runtime.errors import HotcoldError, first_line
 from .decoding import CHUNK, MAX_RECORD_CHARS, TOO_LONG
 
 SEPARATORS = re.compile(r"[\s,\ufeff]*")  # joining files leaves byte-order marks between records
@@ -47,5 +47,10 @@ def json_values(text: TextIO, open_arrays: bool) -> Iterator[object]:
                 ) from error
             else:
                 return
+        except (ValueError, RecursionError) as error:  # a number or a nesting without end
+            line += buffer.count("\n", 0, position)
+            raise HotcoldError(
+                f"broken JSON at line {line} ({first_line(error)}); mend or remove that record"
+            ) from error
         else:
             yield value

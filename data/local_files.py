@@ -1,17 +1,16 @@
 """Read one local file, by the kind that its extension names."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import TextIO
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from ..runtime.errors import HotcoldError, first_line
+from .columns import documents
 from .csv_records import csv_rows
 from .decoding import CHUNK, NOT_TEXT, open_text
 from .json_records import json_values
-from .records import Document, NoTextError, documents
+from .reading import NoTextError, Reading
+from .records import Document
 
 MIN_PASSAGE, MAX_PASSAGE = 2000, 4000
 PLAIN_TEXT = (
@@ -19,41 +18,65 @@ PLAIN_TEXT = (
     ".py .c .h .cc .cpp .hpp .cu .cs .go .rs .java .kt .scala .swift .js .jsx .ts .tsx .rb .php "
     ".pl .lua .r .jl .hs"
 )
-RECORD_READERS: dict[str, Callable[[TextIO], Iterator[object]]] = {
-    ".json": lambda text: json_values(text, open_arrays=True),
-    ".jsonl": lambda text: json_values(text, open_arrays=False),
-    ".ndjson": lambda text: json_values(text, open_arrays=False),
+RECORD_READERS: dict[str, Callable[[TextIO, Reading], Iterator[object]]] = {
+    ".json": lambda text, _: json_values(text, open_arrays=True),
+    ".jsonl": lambda text, _: json_values(text, open_arrays=False),
+    ".ndjson": lambda text, _: json_values(text, open_arrays=False),
     ".csv": csv_rows,
-    ".tsv": csv_rows,
+    ".tsv": lambda text, reading: csv_rows(text, reading, "\t"),
 }
 SUPPORTED = {"", ".parquet", *RECORD_READERS, *PLAIN_TEXT.split()}
 NOT_PLAIN_TEXT = ".pdf .doc .docx .odt .rtf .epub .xls .xlsx .ods .png .jpg .jpeg .gif .arrow"
 UNSUPPORTED = {*NOT_PLAIN_TEXT.split(), ".zip", ".tar", ".tgz", ".bz2", ".xz", ".zst", ".7z"}
 
 
+class EmptyFileError(NoTextError):
+    """Nothing is lost by skipping it."""
+
+
 def kind_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def check_file(path: Path) -> None:
-    if not path.is_file():
-        raise HotcoldError("not a regular file; save the data to a file first")
+def is_table(path: Path) -> bool:
+    return kind_of(path) in (".parquet", *RECORD_READERS)
+
+
+def check_kind(path: Path) -> None:
     if kind_of(path) in UNSUPPORTED:
         raise NoTextError(NOT_TEXT)
+
+
+def check_file(path: Path, encoding: str | None) -> None:
+    if not path.is_file():
+        raise HotcoldError("not a regular file; save the data to a file first")
+    check_kind(path)
     if kind_of(path) == ".parquet" and path.stat().st_size:
         return
-    with open_text(path) as text:
-        if all(chunk.isspace() for chunk in iter(lambda: text.read(CHUNK), "")):
-            raise NoTextError("the file is empty; give one that holds some text")
+    with open_text(path, Reading(path.name, encoding=encoding, quiet=True)) as text:
+        start = next(filter(str.strip, iter(lambda: text.read(CHUNK), "")), "")
+    if not start:
+        raise EmptyFileError("the file is empty; give one that holds some text")
+    if start.startswith("{\\rtf"):
+        raise NoTextError(NOT_TEXT)
 
 
-def read_file(path: Path) -> Iterator[Document]:
-    if kind_of(path) == ".parquet":
-        yield from documents(_parquet_rows(path))
+def read_file(path: Path, reading: Reading) -> Iterator[Document]:
+    if is_table(path):
+        yield from documents(table_values(path, reading), reading)
         return
-    with open_text(path) as text:
-        reader = RECORD_READERS.get(kind_of(path))
-        yield from documents(reader(text)) if reader else _passages(text)
+    if reading.columns:
+        reading.tell("no columns", "plain text has no columns, so all of it is read")
+    with open_text(path, reading) as text:
+        yield from _passages(text)
+
+
+def table_values(path: Path, reading: Reading) -> Generator[object, None, None]:
+    if kind_of(path) == ".parquet":
+        yield from _parquet_rows(path)
+        return
+    with open_text(path, reading) as text:
+        yield from RECORD_READERS[kind_of(path)](text, reading)
 
 
 def _passages(text: TextIO) -> Iterator[str]:
@@ -69,6 +92,9 @@ def _passages(text: TextIO) -> Iterator[str]:
 
 def _parquet_rows(path: Path) -> Iterator[object]:
     """Leaving the `datasets` loader early can abort Python at exit: its threads read on."""
+    import pyarrow as pa  # not part of the install that only runs bundles
+    import pyarrow.parquet as pq
+
     try:
         with pa.OSFile(str(path)) as file:
             table = pq.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False)

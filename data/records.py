@@ -1,18 +1,16 @@
-"""Find the passage or the chat in each record of a dataset."""
+"""The layouts of a dataset's records, and the passage or the chat that each holds."""
 
 import json
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain, islice
 from typing import Any
 
-from ..runtime.errors import HotcoldError
-from ..runtime.progress import notify
+from .reading import Reading, listed
 
 Message = dict[str, str]  # "role" (system, user or assistant) and "content"
 Document = str | list[Message]
 Record = dict[str, Any]
+Found = tuple[Document, tuple[str, ...]]  # and the columns that gave it
 
 TEXT_COLUMNS = ("text", "content", "contents", "body", "document", "article", "passage")
 CHAT_COLUMNS = ("messages", "conversations", "conversation", "chat")
@@ -25,81 +23,92 @@ ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
 }
-SAMPLE_RECORDS = 64
-CLEARLY_LONGER = 3
+NOTHING: Found = "", ()
 
 
-class NoTextError(HotcoldError):
-    """An empty or binary file, or a table without text: skipped when met in a folder."""
-
-
-def documents(values: Iterable[Any]) -> Iterator[Document]:
-    """Yield a document for each value that holds one."""
-    records = chain.from_iterable(map(_records, values))
-    sample: list[Record] = []
-    columns: tuple[str, ...] = TEXT_COLUMNS
-    for record in islice(records, SAMPLE_RECORDS):
-        sample.append(record)
-        if _document(record, columns) or any(record.get(c, 0) is None for c in CHAT_COLUMNS):
-            break
-    else:
-        if sample and not any(name in record for record in sample for name in columns):
-            columns = (_longest_column(sample),)
-            notify(f"No column is named 'text', so the longest is read: {columns[0][:40]!r}.")
-    for record in chain(sample, records):
-        if document := _document(record, columns):
-            yield document
-
-
-def _records(value: Any) -> Iterator[Record]:
+def records(value: Any, reading: Reading) -> Iterator[Record]:
     """Also accepts a bare string, a bare chat, a list of records and {"data": [records]}."""
     if isinstance(value, str):
         yield {"text": value}
     elif isinstance(value, list):
         for item in [{"messages": value}] if _turns(value) else value:
-            yield from _records(item)
-    elif isinstance(value, dict) and value:
-        record = _fold_keys(value)
-        wrapped = [record[name] for name in WRAPPERS if isinstance(record.get(name), list)]
-        yield from _records(wrapped[0]) if wrapped and not _document(record) else [record]
+            yield from records(item, reading)
+    elif not isinstance(value, dict):
+        yield {}
+    elif wrapper := _wrapper(record := _fold_keys(value), reading):
+        if others := [name for name, text in fields(record) if _is_beside(name, text, wrapper)]:
+            reading.tell("wrapped", f"reading inside {wrapper!r}, and not {listed(others)}")
+        yield from records(record[wrapper], reading)
+    else:
+        yield record
 
 
-def _document(record: Record, text_columns: tuple[str, ...] = TEXT_COLUMNS) -> Document:
-    """The record's chat, else its prompt and reply, else its text; empty if it has none."""
-    if chat := _turns(_first(record, CHAT_COLUMNS)) or _exchange(record):
-        has_system = chat[0]["role"] == "system"
-        return chat if has_system else _turn("system", record.get("system")) + chat
-    return _text(_first(record, text_columns))
+def _wrapper(record: Record, reading: Reading) -> str | None:
+    name = next((name for name in WRAPPERS if isinstance(record.get(name), list)), None)
+    if name is None or any(cell(record, fold(column)) for column in reading.columns):
+        return None
+    return None if by_layout(record)[0] else name
 
 
-def _exchange(record: Record) -> list[Message]:
-    prompt, reply = _first(record, PROMPT_COLUMNS), _first(record, REPLY_COLUMNS)
-    context = _first(record, ("input", "context"))
-    parts = [prompt] if context is prompt else [prompt, context]
-    asked = _turns(prompt) or _turn("user", "\n\n".join(filter(None, map(_text, parts))))
-    answered = _turns(reply) or _turn("assistant", reply)
-    if not asked or not answered:
-        return []
-    return answered if answered[0]["role"] != "assistant" else asked + answered
+def _is_beside(name: str, text: str, wrapper: str) -> bool:
+    return name.partition(".")[0] != wrapper and is_prose(text)
 
 
-def _turns(value: Any) -> list[Message]:
-    if isinstance(value, str) and value.startswith("[{"):  # a chat kept as JSON in a cell
-        with suppress(ValueError):
-            value = json.loads(value)
-    chat: list[Message] = []
-    for turn in value if isinstance(value, list) else []:
-        fields = _fold_keys(turn) if isinstance(turn, dict) else {}
-        if role := ROLES.get(str(_first(fields, ("role", "from"))).strip().lower()):
-            chat += _turn(role, _first(fields, ("content", "value", "text")))
-    return chat
+def by_layout(record: Record, text_columns: tuple[str, ...] = TEXT_COLUMNS) -> Found:
+    """The record's chat, else its prompt and reply, else its text."""
+    name = _first(record, CHAT_COLUMNS)
+    chat, used = (turns, (name,)) if (turns := _turns(record.get(name))) else _exchange(record)
+    if chat:
+        system = [] if chat[0]["role"] == "system" else _turn("system", record.get("system"))
+        return system + chat, ("system",) * len(system) + used
+    name = next((name for name in text_columns if cell(record, name)), "")
+    return (text, (name,)) if name and (text := as_text(cell(record, name))) else NOTHING
 
 
-def _turn(role: str, content: Any) -> list[Message]:
-    return [{"role": role, "content": text}] if (text := _text(content)) else []
+def by_names(record: Record, names: tuple[str, ...]) -> Found:
+    """A chat if these columns make one, and else their texts as paragraphs."""
+    cells = {name: value for name in names if (value := cell(record, name))}
+    document, used = by_layout(cells, ())
+    if set(used) == set(cells):
+        return document, used
+    chats = {name: _turns(value) for name, value in cells.items()}
+    if all(chats.values()):
+        return [turn for chat in chats.values() for turn in chat], tuple(cells)
+    texts = {
+        name: text
+        for name, value in cells.items()
+        if (text := as_text([part for _, part in fields(chats[name] or value, name)]))
+    }
+    return "\n\n".join(texts.values()), tuple(texts)
 
 
-def _text(value: Any) -> str:
+def cell(record: Record, name: str) -> Any:
+    """A dotted name reaches into nested fields, and through lists of them."""
+    if name in record or "." not in name:
+        return record.get(name)
+    return [text for path, text in fields(record) if f"{path}.".startswith(f"{name}.")] or None
+
+
+def fields(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """Every string within `value`, with its dotted name."""
+    if isinstance(value, str):
+        yield path, value
+    elif isinstance(value, dict):
+        for name, inner in value.items():
+            yield from fields(inner, f"{path}.{fold(name)}" if path else fold(name))
+    elif isinstance(value, list) and value and not isinstance(value[0], int | float):
+        for item in value:
+            yield from fields(item, path)
+
+
+def is_prose(text: str) -> bool:
+    """Not a number, a label, a file's name or an address."""
+    start = text.strip()[:100]
+    has_words = " " in start or (len(start) > 9 and not start.isascii())
+    return has_words and 3 * sum(map(str.isalpha, start)) > len(start)
+
+
+def as_text(value: Any) -> str:
     """A string, or a list of strings or text parts, as text; empty if blank."""
     parts = value if isinstance(value, list) else [value]
     parts = [part.get("text") if isinstance(part, dict) else part for part in parts]
@@ -108,24 +117,55 @@ def _text(value: Any) -> str:
     return text.encode(errors="replace").decode() if text.strip() else ""
 
 
-def _first(record: Record, names: tuple[str, ...]) -> Any:
-    return next((record[name] for name in names if record.get(name)), None)
+def fold(name: str) -> str:
+    return name.strip().lower()
+
+
+def _exchange(record: Record) -> tuple[list[Message], tuple[str, ...]]:
+    prompt, reply = _first(record, PROMPT_COLUMNS), _first(record, REPLY_COLUMNS)
+    if not reply:
+        return [], ()
+    given: tuple[str, ...] = (prompt,)
+    if not (asked := _turns(record.get(prompt))):
+        context = _first(record, ("input", "context"))
+        names = [prompt] if record.get(context) is record.get(prompt) else [prompt, context]
+        given = tuple(name for name in names if as_text(record.get(name)))
+        asked = _turn("user", "\n\n".join(as_text(record[name]) for name in given))
+    answered = _turns(record[reply]) or _turn("assistant", record[reply])
+    if not asked or not answered:
+        return [], ()
+    if answered[0]["role"] != "assistant":
+        return answered, (reply,)
+    return asked + answered, (*given, reply)
+
+
+def _turns(value: Any) -> list[Message]:
+    if isinstance(value, str) and value.startswith("[{"):  # a chat kept as JSON in a cell
+        with suppress(ValueError):
+            value = json.loads(value)
+    chat: list[Message] = []
+    for turn in value if isinstance(value, list) else []:
+        keys = _fold_keys(turn) if isinstance(turn, dict) else {}
+        if role := ROLES.get(fold(str(keys.get(_first(keys, ("role", "from")))))):
+            chat += _turn(role, keys.get(_first(keys, ("content", "value", "text"))))
+    return chat
+
+
+def _turn(role: str, content: Any) -> list[Message]:
+    return [{"role": role, "content": text}] if (text := as_text(content)) else []
+
+
+def _first(record: Record, names: tuple[str, ...]) -> str:
+    """The first of these columns that is filled, or "", which no folded key is."""
+    return next((name for name in names if record.get(name)), "")
 
 
 def _fold_keys(record: Record) -> Record:
-    return {name.strip().lower(): value for name, value in record.items()}
-
-
-def _longest_column(sample: list[Record]) -> str:
-    letters: Counter[str] = Counter()  # not characters, since a CSV's numbers are strings too
-    for record in sample:
-        letters += Counter(
-            {name: sum(map(str.isalpha, _text(value))) for name, value in record.items()}
-        )
-    (name, longest), (_, runner_up), *_ = [*letters.most_common(2), ("", 0), ("", 0)]
-    if longest and longest >= CLEARLY_LONGER * runner_up:
-        return name
-    names = ", ".join(islice(dict.fromkeys(chain.from_iterable(sample)), 20))
-    # A lone record is likely a settings file, which should not spoil a folder of source code.
-    error = HotcoldError if longest and len(sample) > 1 else NoTextError
-    raise error(f"cannot tell which column holds the text ({names}); name it 'text'")
+    """Of two keys that differ only in case, the last keeps the name. None is left blank."""
+    folded: Record = {}
+    for number, (key, value) in enumerate(record.items(), 1):
+        name = fold(key) or f"column {number}"
+        if name in folded:
+            folded[f"{name} (before column {number})"] = folded[name]
+        folded[name] = value
+    return folded

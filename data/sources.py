@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
 from ..runtime.errors import HotcoldError, first_line
-from .local_files import SUPPORTED, UNSUPPORTED, check_file, kind_of, read_file
-from .records import Document, Message, NoTextError, documents
+from .columns import documents
+from .decoding import check_encoding
+from .local_files import SUPPORTED, UNSUPPORTED, EmptyFileError, check_file, kind_of, read_file
+from .reading import NoTextError, Reading, naming
+from .records import Document, Message
 
 __all__ = ["Document", "Message", "Source", "Sources", "checked_sources", "read_source"]
 
@@ -24,12 +28,14 @@ class Source(msgspec.Struct, frozen=True):
 
 Sources = str | Path | Sequence[str | Path | Source]
 
+NO_TEXT = "no text found; give passages in a 'text' column, chats, or another --column"
 HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<config>[^:]*)(:(?P<split>[^:]*))?)?")
 
 
-def check_source(source: str) -> None:
+def check_source(source: str, encoding: str | None = None) -> None:
     """Refuse a missing, empty or unsupported source cheaply. Never uses the network."""
-    with _naming(source):
+    check_encoding(encoding)
+    with naming(source):
         if _hub_name(source):
             return
         path = Path(source).expanduser()
@@ -38,8 +44,8 @@ def check_source(source: str) -> None:
                 "no such file or folder; check the path, or name a hub dataset as owner/name"
             )
         if not path.is_dir():
-            check_file(path)
-        elif not any(_readable_files(path)):
+            check_file(path, encoding)
+        elif not any(_readable_files(path, Reading(source, encoding=encoding, quiet=True))):
             raise HotcoldError("nothing readable in the folder; add text, JSON, CSV or Parquet")
 
 
@@ -55,37 +61,25 @@ def checked_sources(
     if not sources and (columns or encoding):
         raise HotcoldError("--column and --encoding say how to read --data. Give --data too.")
     for source in sources:
-        check_source(source.name)
+        check_source(source.name, source.encoding)
     return sources
 
 
-def read_source(given: Source | str) -> Iterator[Document]:
-    """Yield the source's passages and chats lazily, in file order."""
-    source = given if isinstance(given, str) else given.name
-    check_source(source)
-    with _naming(source):
-        path = Path(source).expanduser()
-        if hub := _hub_name(source):
-            found = documents(_hub_records(hub["name"], hub["config"], hub["split"]))
+def read_source(source: Source | str, quiet: bool = False) -> Iterator[Document]:
+    """Yield the source's passages and chats lazily, in file order, and say how they are read."""
+    source = Source(source) if isinstance(source, str) else source
+    check_source(source.name, source.encoding)
+    reading = Reading(source.name, source.columns, source.encoding, quiet)
+    with naming(source.name):
+        path = Path(source.name).expanduser()
+        if hub := _hub_name(source.name):
+            found = documents(_hub_records(hub["name"], hub["config"], hub["split"]), reading)
         else:
-            found = _read_folder(path) if path.is_dir() else read_file(path)
+            found = _read_folder(path, reading) if path.is_dir() else read_file(path, reading)
         if (first := next(found, None)) is None:
-            raise HotcoldError("no text found; give passages in a 'text' column, or chats")
+            raise HotcoldError(NO_TEXT)
         yield first
         yield from found
-
-
-@contextmanager
-def _naming(source: str) -> Iterator[None]:
-    """Start every error with the name of what was being read."""
-    try:
-        yield
-    except HotcoldError as error:
-        raise HotcoldError(" ".join(f"'{source}': {error}".splitlines())) from error
-    except (OSError, RuntimeError) as error:  # RuntimeError: ~name of an unknown user
-        raise HotcoldError(
-            f"{source!r}: cannot be read ({first_line(error)}); check the path and its permissions"
-        ) from error
 
 
 def _hub_name(source: str) -> re.Match[str] | None:
@@ -113,19 +107,45 @@ def _hub_records(name: str, config: str | None, split: str | None) -> Iterator[o
         ) from error
 
 
-def _readable_files(folder: Path) -> Iterator[Path]:
+def _readable_files(folder: Path, reading: Reading) -> Iterator[tuple[Path, Reading]]:
     for path in sorted(folder.iterdir()):
         if path.name.startswith("."):
             continue
+        entry = replace(reading, name=str(Path(reading.name, path.name)))
         if path.is_dir() and not path.is_symlink():  # a link could lead round in a circle
-            yield from _readable_files(path)
-        elif path.is_file() and kind_of(path) in SUPPORTED:
-            with _naming(path.name), suppress(NoTextError):
-                check_file(path)
-                yield path
+            yield from _readable_files(path, entry)
+        elif not path.is_file():
+            entry.tell("not a file", "skipped, since it is a link to a folder, or no regular file")
+        elif kind_of(path) not in SUPPORTED:
+            entry.tell(kind_of(path), f"skipped, as a folder's {kind_of(path)} files are")
+        else:
+            with naming(path.name), _skipping(entry):
+                check_file(path, reading.encoding)
+                yield path, entry
 
 
-def _read_folder(folder: Path) -> Iterator[Document]:
-    for path in _readable_files(folder):
-        with _naming(str(path.relative_to(folder))), suppress(NoTextError):
-            yield from read_file(path)
+def _read_folder(folder: Path, reading: Reading) -> Iterator[Document]:
+    has_text, refusals = False, list[str]()
+    for path, entry in _readable_files(folder, reading):
+        name = str(path.relative_to(folder))
+        with naming(name), _skipping(entry, refusals):
+            found = read_file(path, entry)
+            if (first := next(found, None)) is None:
+                raise NoTextError(NO_TEXT)
+            has_text = True
+            yield first
+            yield from found
+    if refusals and not has_text:
+        raise HotcoldError(f"no text found, as in {refusals[0]}")
+
+
+@contextmanager
+def _skipping(file: Reading, refusals: list[str] | None = None) -> Iterator[None]:
+    try:
+        yield
+    except EmptyFileError:
+        pass
+    except NoTextError as error:
+        file.tell("no text", f"skipped: {error}")
+        if refusals is not None:
+            refusals.append(f"'{file.name}': {error}")

@@ -30,10 +30,12 @@ _CHARACTERS_PER_TOKEN = 100  # how much more text is read than used, to draw a v
 _CHEAP_PARAMETERS = 400e6  # smaller models answer the built-in prompts themselves
 
 
-def draw_documents(sources: Sequence[Source], tokens: int) -> list[list[Document]]:
+def draw_documents(
+    sources: Sequence[Source], tokens: int, quiet: bool = False
+) -> list[list[Document]]:
     """From the start of each source, shuffled. With no source, the built-in text."""
     drawn = []
-    for documents in map(read_source, sources) if sources else [builtin_documents()]:
+    for documents in [read_source(source, quiet) for source in sources] or [builtin_documents()]:
         chosen, room = [], _CHARACTERS_PER_TOKEN * max(tokens, 20_000)
         for document in passages(documents):
             chosen.append(document)

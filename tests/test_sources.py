@@ -89,19 +89,6 @@ def test_files_as_windows_saves_them(save, kind, content, expected, encoding, pa
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("plain\n" * 20_000 + "café", "cp1252"),
-        ("Это обычный русский текст, который сохранили в старой кодировке.\n" * 9, "cp1251"),
-        ("これは古い文字コードで保存された日本語の文章です。\n" * 9, "shift_jis"),
-    ],
-    ids=["late accent", "Russian", "Japanese"],
-)
-def test_legacy_encodings(save, text, encoding):
-    assert "".join(read(save("old.txt", text.encode(encoding)))) == text
-
-
-@pytest.mark.parametrize(
     ("record", "expected"),
     [
         ({"title": "A much longer title", " Body ": "b"}, "b"),
@@ -128,6 +115,7 @@ def test_legacy_encodings(save, text, encoding):
             [{"role": "user", "content": "Greet\n\nAnn"}, CHAT[1]],
         ),
         ({"input": "Hi", "output": "Hello"}, CHAT),
+        ({"context": "Hi", "response": "Hello"}, CHAT),
         ({"system": "Be brief", "Prompt": "Hi", "Response": "Hello"}, [SYSTEM, *CHAT]),
         ({"prompt": CHAT[:1], "completion": CHAT[1:]}, CHAT),
         ({"prompt": "Hi", "chosen": CHAT}, CHAT),
@@ -233,7 +221,7 @@ BAD_FILES = {
     "cut.json": ('[\n{"text": "a"},\n{"text": "b"}', "broken JSON at line 3 "),
     "null.jsonl": (jsonl({"text": None, "id": "abc"}), "no text found"),
     "header.csv": ("id,text\n", "no text found"),
-    "two.csv": ("en,fr\nthe cat,le chat\nthe dog,le chien\n", "(en, fr); name it 'text'"),
+    "two.csv": ("en,fr\nthe cat,le chat\nthe dog,le chien\n", "('en', 'fr'); give --column"),
     "ragged.csv": ("id,text\n1,a\n2,b,c\n", "broken CSV at line 3 "),
     "cut.parquet": (parquet(text=TEXTS)[:-20], "damaged Parquet"),
 }

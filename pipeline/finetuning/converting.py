@@ -91,7 +91,8 @@ def finetune(
 
 def _fill(folder: Path, conversion: Conversion, sources: list[Source], name: str) -> Converted:
     check_ours(folder, KIND, RECORD)
-    wanted = fingerprint(conversion.checkpoint.identity, conversion.recipe, draw(sources, 0))
+    opening = draw(sources, 0, quiet=True)  # it is read again, to be used
+    wanted = fingerprint(conversion.checkpoint.identity, conversion.recipe, opening)
     with claim(folder, KIND, RECORD):
         if (folder / RECORD).is_file():
             conversion.call_others(None)

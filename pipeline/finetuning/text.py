@@ -58,10 +58,10 @@ class Text:
             yield rows, next(turns)
 
 
-def draw(sources: Sequence[Source], tokens: int) -> dict[str, list[Document]]:
+def draw(sources: Sequence[Source], tokens: int, quiet: bool = False) -> dict[str, list[Document]]:
     """The built-in text is always mixed in: a model forgets chat and code if it sees none."""
     read = tokens // 10  # it reads far more than it is asked for
-    drawn = (draw_documents(sources, read) if sources else []) + draw_documents([], read)
+    drawn = (draw_documents(sources, read, quiet) if sources else []) + draw_documents([], read)
     # The record may be published, so it has no local paths.
     names = [source.name for source in sources]
     names = [Path(n).name or n if Path(n).expanduser().exists() else n for n in names]
