@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from hotcold.runtime.manifest import BUNDLE_VERSION
 from hotcold.runtime.tensor_files import map_tensors, write_tensors
 
 PLAN_KEYS = {"vram_bytes", "ram_bytes", "gpu_neurons", "estimated_tokens_per_second"}
@@ -201,6 +202,7 @@ def test_a_damaged_bundle_is_named_and_can_be_rebuilt(hotcold, bundle, work, dam
 
 
 def test_a_newer_format_is_refused_by_name(hotcold, bundle, work):
-    edit_json("manifest.json", lambda manifest: manifest.update(version=2, novelty=1))(bundle)
-    hotcold("inspect", bundle).assert_refused("version 2", "Upgrade")
-    hotcold("bundle", work, "-o", bundle).assert_refused("version 2")
+    newer = BUNDLE_VERSION + 1
+    edit_json("manifest.json", lambda manifest: manifest.update(version=newer, novelty=1))(bundle)
+    hotcold("inspect", bundle).assert_refused(f"version {newer}", "Upgrade")
+    hotcold("bundle", work, "-o", bundle).assert_refused(f"version {newer}")
