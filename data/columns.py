@@ -119,17 +119,19 @@ def choose(sample: list[Record], reading: Reading) -> Pick:
 def _overruling_column(sample: list[Record], usual: Pick, tally: Tally) -> str:
     """Where the text is, if the usual columns plainly do not hold it. In doubt they stay."""
     name, size = next(iter(tally.unread.most_common(1)), ("", 0))
-    if size < max(CLEARLY_LONGER * tally.read, SHORTEST_PASSAGE * len(sample)):
-        return ""
+    found = [document for record in sample if (document := usual(record)[0])]
+    has_passages = size >= max(CLEARLY_LONGER * tally.read, SHORTEST_PASSAGE * len(sample))
     if any(column in CHAT_COLUMNS for column in tally.used):
         return ""
-    found = [document for record in sample if (document := usual(record)[0])]
     if any(isinstance(document, list) for document in found):  # questions about a passage
-        return name if name in TEXT_COLUMNS else ""
+        return name if has_passages and name in TEXT_COLUMNS else ""
+    are_names = not any(is_prose(str(document)) for document in found)
+    are_short = tally.read < LONGEST_TITLE * len(sample)
     if "text" in tally.used:  # which people name so on purpose
-        are_names = not any(is_prose(str(document)) for document in found)
-        return name if are_names and tally.read < LONGEST_TITLE * len(sample) else ""
-    return name if tally.read < LONGEST_TITLE * len(sample) else ""
+        return name if has_passages and are_names and are_short else ""
+    if are_names and len(found) > 1 and size > tally.read:
+        return name
+    return name if has_passages and are_short else ""
 
 
 def _tally(sample: list[Record], pick: Pick, reading: Reading) -> Tally:

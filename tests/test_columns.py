@@ -59,6 +59,7 @@ def chat(question, answer):
     [
         ("chunk", {"document": "report.pdf"}),
         ("chunk", {"document": "The annual report of the river board.pdf"}),
+        ("chunk", {"document": "https://example.org/" + "river/" * 30}),
         ("chunk", {"text": "texts/0001.txt"}),
         ("text", {"question": "Where does it rise?", "answer": "in the hills"}),
         ("story", {"article": "On rivers", "id": "17"}),
