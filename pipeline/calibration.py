@@ -35,7 +35,8 @@ def draw_documents(
 ) -> list[list[Document]]:
     """From the start of each source, shuffled. With no source, the built-in text."""
     drawn = []
-    for documents in [read_source(source, quiet) for source in sources] or [builtin_documents()]:
+    streams = (read_source(source, quiet) for source in sources)
+    for documents in streams if sources else [builtin_documents()]:
         chosen, room = [], _CHARACTERS_PER_TOKEN * max(tokens, 20_000)
         for document in passages(documents):
             chosen.append(document)
