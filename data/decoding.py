@@ -31,7 +31,7 @@ LONG_ASCII = re.compile(rb"([\x01-\x7f]{100})[\x01-\x7f]+([\x01-\x7f]{100})")
 TERMINAL_CODES = bytes.maketrans(b"\x08\x1a\x1b\x7f", b"    ")  # chardet takes them for binary
 UNDECODED = "\udfff"  # half of a surrogate pair, which no decoded text holds
 
-codecs.register_error("hotcold-mark", lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
+codecs.register_error("hotcold-mark", lambda error: (UNDECODED, error.end))
 
 
 def check_encoding(encoding: str | None) -> str | None:
