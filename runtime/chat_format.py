@@ -6,9 +6,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from .chat_template import ChatTemplateError, render
+from .chat_template import ChatTemplateError, render, sought_strings, turn_frames
 from .errors import HotcoldError
 from .generation import Job, PromptTooLong, check_length, prompt_tokens
+from .markers import Markers
 from .tokenizer import Tokenizer
 
 Message = dict[str, str]
@@ -82,8 +83,7 @@ class ChatFormat:
         self.template = NAMED.get(template or "", template) or tokenizer.chat_template or ""
 
     def encode(self, messages: Sequence[Message], add_generation_prompt: bool) -> list[int]:
-        text = self._render(messages, add_generation_prompt, None)
-        return self._tokenizer.encode_escaped(text, add_special_tokens=self._framed)
+        return self._encode(messages, add_generation_prompt, None)
 
     def fit(
         self, messages: list[Message], context: int, arguments: Mapping[str, Any] | None = None
@@ -109,9 +109,7 @@ class ChatFormat:
         self, messages: list[Message], context: int, arguments: Mapping[str, Any] | None = None
     ) -> list[int]:
         """The tokens that ask for the next reply, if they fit."""
-        text = self._render(messages, True, arguments)
-        check_length(text, self._tokenizer, context)
-        tokens = self._tokenizer.encode_escaped(text, add_special_tokens=self._framed)
+        tokens = self._encode(messages, True, arguments, context)
         return prompt_tokens(tokens, self._tokenizer, context)
 
     def as_reply(self, job: Job) -> Job:
@@ -136,10 +134,50 @@ class ChatFormat:
         between = text.partition("SECOND")[2].partition("THIRD")[0]
         if not (marker := between.strip().partition("\n")[0].strip()):
             return [], []
-        if special := [n for name, n in self._tokenizer.special.items() if marker.startswith(name)]:
-            return [], special
+        if tokens := [n for name, n in self._markers.numbers.items() if marker.startswith(name)]:
+            return [], tokens
         space = between[: between.index(marker)]
         return [space + marker, space[-1:] + marker], []
+
+    @cached_property
+    def _markers(self) -> Markers:
+        """Special tokens, and the other added tokens that end a reply or frame a turn."""
+        tokenizer, settings = self._tokenizer, self._tokenizer.settings
+        frames = turn_frames(self.template, settings.special_tokens)
+        sought = sought_strings(self.template)
+
+        def frames_a_turn(name: str) -> bool:
+            # Words are text wherever they stand, and so is what the template expects in a message.
+            return name in frames and name not in sought and not name.strip().isalnum()
+
+        others = {
+            name: number
+            for name, number in tokenizer.added.items()
+            if number in settings.end_tokens or frames_a_turn(name)
+        }
+        return Markers(tokenizer.special | others, sought)
+
+    def _encode(
+        self,
+        messages: Sequence[Message],
+        for_reply: bool,
+        arguments: Mapping[str, Any] | None,
+        context: int | None = None,
+    ) -> list[int]:
+        text = self._render(messages, for_reply, arguments)
+        if context is not None:
+            check_length(text, self._tokenizer, context)
+        markers = self._markers
+        escaped = self._render(
+            [_escape_message(message, markers) for message in messages],
+            for_reply,
+            _escape(self.arguments | dict(arguments or {}), markers),
+        )
+        # Escapes can change what a template does, so they are used only where a marker was typed.
+        usual, own = ([span.token for span in markers.read(each)[1]] for each in (text, escaped))
+        return self._tokenizer.encode_escaped(
+            text if usual == own else escaped, self._framed, markers
+        )
 
     def _render(
         self, messages: Sequence[Message], for_reply: bool, arguments: Mapping[str, Any] | None
@@ -147,10 +185,25 @@ class ChatFormat:
         arguments = self.arguments | dict(arguments or {})
         if taken := _RESERVED & arguments.keys():
             raise HotcoldError(f"{min(taken)} is not a template argument. Leave it out.")
-        escape = self._tokenizer.escape
         variables = self._tokenizer.settings.special_tokens | arguments
-        variables["messages"] = [
-            {key: escape(value) if isinstance(value, str) else value for key, value in m.items()}
-            for m in messages
-        ]
-        return render(self.template, **variables, add_generation_prompt=for_reply)
+        return render(
+            self.template, **variables, messages=messages, add_generation_prompt=for_reply
+        )
+
+
+def _escape(value: Any, markers: Markers) -> Any:
+    if isinstance(value, str):
+        return markers.escape_parts(value)
+    if isinstance(value, Mapping):
+        return {_escape(key, markers): _escape(each, markers) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escape(each, markers) for each in value]
+    return value
+
+
+def _escape_message(message: Message, markers: Markers) -> Message:
+    # Templates do make markers of roles, as in `'<|' + role + '|>'`.
+    return {
+        key: markers.escape_start(value) if isinstance(value, str) and key != "role" else value
+        for key, value in _escape(message, markers).items()
+    }

@@ -186,7 +186,7 @@ class Generation:
         elif len(self.history) == self._context:
             reason = "context"
         if reason:
-            text += self._stream.finish()
+            text += self._stream.finish(token if ended else None)
         if self.job.strip_start and not self._pieces:
             text = text.lstrip(" ")
         if text:

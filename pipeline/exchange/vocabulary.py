@@ -7,11 +7,14 @@ from typing import Any
 import gguf
 import tokenizers
 from gguf import TokenType
-from tokenizers import decoders, normalizers, pre_tokenizers, processors
+from tokenizers import decoders, normalizers, pre_tokenizers
 
+from ...runtime.chat_template import end_of_turn
 from ...runtime.errors import HotcoldError, first_line
 from ...runtime.manifest import TextSettings
 from ...runtime.tokenizer import Tokenizer
+from ..tokenizing.framing import set_frame
+from ..tokenizing.pieces import merges_of
 from .gguf_reading import GgufFile
 
 _KEY = gguf.Keys.Tokenizer
@@ -97,34 +100,39 @@ def read_tokenizer(file: GgufFile, family: str) -> tuple[str, TextSettings]:
         else:
             tokenizer = _from_pieces(file, tokens) if is_pieces else _from_merges(file, tokens)
             _add_whole_tokens(tokenizer, file, tokens, {start, end})
-            if is_pieces or family == "opt":
-                tokenizer.post_processor = _starting_with(tokens[start], start)
+            if file.get(_KEY.ADD_BOS, bool, is_pieces or family == "opt"):
+                set_frame(tokenizer, [start], [])
     except HotcoldError:
         raise
     except Exception as error:  # tokenizers raises the base class
         raise file.damaged(f"its tokenizer: {first_line(error)}") from None
     specials = {"bos_token": tokens[start], "eos_token": tokens[end]}
-    return tokenizer.to_str(), TextSettings(end_tokens=(end,), special_tokens=specials)
+    added = {token.content: n for n, token in tokenizer.get_added_tokens_decoder().items()}
+    ends = {end, file.get(_KEY.EOT_ID, int, end)}
+    ends |= {*end_of_turn(file.get(_KEY.CHAT_TEMPLATE, str, ""), specials, added)}
+    known = tuple(sorted(token for token in ends if 0 <= token < len(tokens)))
+    return tokenizer.to_str(), TextSettings(end_tokens=known, special_tokens=specials)
 
 
 def _from_pieces(file: GgufFile, tokens: list[str]) -> Any:
     numbers = {token: number for number, token in enumerate(tokens)}
     scores = file.list_of(_KEY.SCORES, float)
-    merges = [
-        (token[:cut], token[cut:])
-        for _, token in sorted(zip(scores, tokens, strict=True), key=lambda pair: -pair[0])
-        for cut in range(1, len(token))
-        if token[:cut] in numbers and token[cut:] in numbers
-    ]
+    kinds = dict(enumerate(file.list_of(_KEY.TOKEN_TYPE, int, [])))
+    normal = {
+        token: score
+        for number, (token, score) in enumerate(zip(tokens, scores, strict=True))
+        if kinds.get(number, TokenType.NORMAL) == TokenType.NORMAL
+    }
+    merges = merges_of(normal)
     unknown = tokens[file.get(_KEY.UNK_ID, int, 0)]
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.BPE(numbers, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
-    tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.Prepend(_SPACE), normalizers.Replace(" ", _SPACE)]
-    )
+    prefixed = file.get(_KEY.ADD_PREFIX, bool, True)
+    prefix = [normalizers.Prepend(_SPACE)] * prefixed
+    tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
     unescape = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence([*unescape, decoders.Strip(" ", left=1)])
+    tokenizer.decoder = decoders.Sequence(unescape + [decoders.Strip(" ", left=1)] * prefixed)
     return tokenizer
 
 
@@ -146,9 +154,3 @@ def _add_whole_tokens(tokenizer: Any, file: GgufFile, tokens: list[str], known: 
     added = {number for number, kind in enumerate(kinds) if kind == TokenType.USER_DEFINED}
     whole = (tokenizers.AddedToken(tokens[n], normalized=False) for n in sorted(added - numbers))
     tokenizer.add_tokens(list(whole))
-
-
-def _starting_with(token: str, number: int) -> Any:
-    """By a name of our own, since the token's text would be read as a template."""
-    special = {"id": "start", "ids": [number], "tokens": [token]}
-    return processors.TemplateProcessing(single="start $A", special_tokens=[special])

@@ -1,0 +1,54 @@
+"""Finding a checkpoint's chat template."""
+
+from pathlib import Path
+from typing import Any
+
+from ...runtime.chat_template import turn_frames
+from ...runtime.errors import HotcoldError, first_line
+from ...runtime.manifest import CHAT_TEMPLATE
+from ...runtime.progress import notify
+from .stated import Stated, optional_settings
+
+_DEFAULT = "default"
+_FOR_TASKS = ("tool_use", "rag")  # transformers' names for templates that need more than messages
+
+
+def find_template(folder: Path, stated: Stated) -> str | None:
+    templates = _templates(folder, stated)
+    if not templates:
+        return None
+
+    def drawbacks(name: str) -> tuple[bool, ...]:
+        renders = bool(turn_frames(templates[name], stated.named).strip())
+        return name != _DEFAULT, not renders, name in _FOR_TASKS
+
+    chosen = min(templates, key=drawbacks)
+    if len(templates) > 1:
+        notify(
+            f"Of the model's chat templates ({', '.join(templates)}), {chosen} is used. "
+            "To chat or serve with another, give its file to --chat-template."
+        )
+    return templates[chosen]
+
+
+def _templates(folder: Path, stated: Stated) -> dict[str, str]:
+    """By name. A file of its own outranks an entry in the settings."""
+    stored = stated.settings.get("chat_template")
+    stored = stored or optional_settings(folder / "chat_template.json").get("chat_template")
+    files = {p.stem: p for p in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    files[_DEFAULT] = folder / CHAT_TEMPLATE
+    try:
+        templates = _by_name(stored)
+        templates |= {name: p.read_text("utf-8") for name, p in files.items() if p.is_file()}
+        return {str(name): text for name, text in templates.items() if text.strip()}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise HotcoldError(
+            f"A chat template in {folder} is damaged ({first_line(error)}). "
+            "Fetch its tokenizer's files again."
+        ) from None
+
+
+def _by_name(stored: Any) -> dict[str, str]:
+    if isinstance(stored, list):
+        return {entry["name"]: entry["template"] for entry in stored}
+    return {_DEFAULT: stored} if isinstance(stored, str) else dict(stored or {})
