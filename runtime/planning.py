@@ -10,7 +10,7 @@ import msgspec
 
 from ..solver.cost import Problem, all_in_ram
 from ..solver.hardware import DEFAULT_PROFILE, GIB, MIB, PROFILES, Hardware
-from ..solver.ilp import DoesNotFit
+from ..solver.ilp import DoesNotFit, OutOfTime
 from ..solver.strategies import Objective, least_ram, solve
 from .errors import HotcoldError, first_line
 from .files import check_version
@@ -134,6 +134,11 @@ def place(
     problem = replace(problem, hardware=with_disk_if_needed(problem, budget))
     try:
         solution = solve(problem, budget.vram, ram, objective)
+    except OutOfTime:
+        raise HotcoldError(
+            "The solver ran out of time before it found a placement within these budgets, or "
+            "showed that there is none. Give a little more with --ram-budget or --vram-budget."
+        ) from None
     except DoesNotFit:
         vram = f"{show_size(sum(budget.vram))} of VRAM and " if any(budget.vram) else ""
         available = " that is available" if budget.ram is None else ""

@@ -12,9 +12,15 @@ import pulp
 from .cost import Choice, Cost
 from .hardware import MIB
 
+_SECOND_TRY_SECONDS = 60
+
 
 class DoesNotFit(Exception):
     """No placement meets the budgets."""
+
+
+class OutOfTime(Exception):
+    """No placement was found, and nor was it shown that there is none."""
 
 
 @dataclass(frozen=True)
@@ -40,16 +46,59 @@ class Program:
 
 
 def pick(program: Program, gap: float, time_limit: float) -> Solution:
-    menus, margin = [_without_dominated(menu, program.ram is not None) for menu in program.menus], 0
+    menus = [_without_dominated(menu, program.ram is not None) for menu in program.menus]
+    try:
+        entries, optimal = _optimise(program, menus, gap, time_limit)
+    except OutOfTime:
+        # With a gap this wide, HiGHS stops at the first placement that it finds.
+        entries = _greedy(program, menus) or _optimise(program, menus, 1e9, _SECOND_TRY_SECONDS)[0]
+        optimal = False
+    return Solution([entry.choice for entry in entries], optimal)
+
+
+def _optimise(
+    program: Program, menus: list[list[Entry]], gap: float, time_limit: float
+) -> tuple[list[Entry], bool]:
+    margin = 0
     while True:
         entries, optimal = _run(program, menus, margin, gap, time_limit)
-        ram = sum(e.cost.ram_bytes for e in entries) + max(e.cost.disk_bytes for e in entries)
-        fits = program.ram is None or ram <= program.ram
-        for gpu, limit in program.vram.items():
-            fits &= sum(e.cost.vram_bytes for e in entries if e.choice.gpu == gpu) <= limit
-        if fits:
-            return Solution([entry.choice for entry in entries], optimal)
+        if _fits_ram(program, entries) and _fits_vram(program, entries):
+            return entries, optimal
         margin = 4 * margin + 1  # the solver's tolerance let a few bytes through
+
+
+def _ram(entries: list[Entry]) -> int:
+    return sum(e.cost.ram_bytes for e in entries) + max(e.cost.disk_bytes for e in entries)
+
+
+def _fits_ram(program: Program, entries: list[Entry]) -> bool:
+    return program.ram is None or _ram(entries) <= program.ram
+
+
+def _fits_vram(program: Program, entries: list[Entry]) -> bool:
+    return all(
+        sum(e.cost.vram_bytes for e in entries if e.choice.gpu == gpu) <= limit
+        for gpu, limit in program.vram.items()
+    )
+
+
+def _greedy(program: Program, menus: list[list[Entry]]) -> list[Entry] | None:
+    """From the least VRAM, each step in turn saves what RAM it can, and then what time it can."""
+    entries = [min(menu, key=lambda e: (e.cost.vram_bytes, e.cost.ram_bytes)) for menu in menus]
+
+    def alternatives(step: int) -> list[list[Entry]]:
+        plans = ([*entries[:step], entry, *entries[step + 1 :]] for entry in menus[step])
+        return [plan for plan in plans if _fits_vram(program, plan)]
+
+    for step in range(len(menus)):
+        if not _fits_ram(program, entries):
+            entries = min(alternatives(step), key=_ram, default=entries)
+    if not (_fits_ram(program, entries) and _fits_vram(program, entries)):
+        return None
+    for step in range(len(menus)):
+        plans = [plan for plan in alternatives(step) if _fits_ram(program, plan)]
+        entries = min(plans, key=lambda plan: plan[step].price)
+    return entries
 
 
 def _without_dominated(menu: list[Entry], ram_counts: bool) -> list[Entry]:
@@ -96,9 +145,6 @@ def _run(
 
     ilp.solve(pulp.HiGHS(msg=False, timeLimit=time_limit, gapRel=gap))
     if ilp.sol_status not in (pulp.LpSolutionOptimal, pulp.LpSolutionIntegerFeasible):
-        if ilp.status == pulp.LpStatusInfeasible or program.ram is not None:
-            raise DoesNotFit
-        # Out of time with nothing found. Taking the least VRAM always fits.
-        return [min(menu, key=lambda entry: entry.cost.vram_bytes) for menu in menus], False
+        raise DoesNotFit if ilp.status == pulp.LpStatusInfeasible else OutOfTime
     entries = [max(step, key=lambda pair: pair[0].value())[1] for step in steps]
     return entries, ilp.sol_status == pulp.LpSolutionOptimal

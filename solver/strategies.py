@@ -23,7 +23,7 @@ from .cost import (
     whole_on,
 )
 from .hardware import MIB
-from .ilp import DoesNotFit, Entry, Program, Solution, pick
+from .ilp import DoesNotFit, Entry, OutOfTime, Program, Solution, pick
 
 Objective = Literal["time", "layers", "attention", "powerinfer"]
 BASELINES: dict[Objective, str] = {
@@ -50,7 +50,7 @@ def solve(
     solution = _solve_for(objective, *arguments)
     plans = [solution.choices]
     for baseline in BASELINES if objective == "time" and any(vram_budgets) else ():
-        with suppress(DoesNotFit):
+        with suppress(DoesNotFit, OutOfTime):
             plans.append(_solve_for(baseline, *arguments).choices)
     return Solution(
         min(plans, key=lambda plan: total_cost(problem, plan).seconds), solution.optimal
@@ -62,7 +62,7 @@ def least_ram(problem: Problem, vram_budgets: Sequence[int], objective: Objectiv
     most = all_in_ram(problem).ram_bytes
     try:
         plan = _solve_for(objective, problem, vram_budgets, most - 1, 0.001, 20, frugal=True)
-    except DoesNotFit:
+    except (DoesNotFit, OutOfTime):
         return most
     return total_cost(problem, plan.choices).ram_bytes
 

@@ -4,6 +4,7 @@ from itertools import product
 import numpy as np
 import pulp
 import pytest
+from hotcold import pipeline
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.disk.files import merged
 from hotcold.runtime.planning import find_hardware, parse_budgets, parse_size
@@ -14,6 +15,7 @@ from hotcold.solver.cost import (
     Segment,
     Spill,
     Step,
+    all_in_ram,
     disk_cost,
     step_cost,
     total_cost,
@@ -167,6 +169,36 @@ def test_a_time_out_with_no_solution_is_not_taken_for_a_misfit():
     solution = solve(problem, [whole.vram_bytes // 2], time_limit=1e-9)
     assert not solution.optimal
     assert total_cost(problem, solution.choices).vram_bytes <= whole.vram_bytes // 2
+
+
+def never_in_time(monkeypatch):
+    monkeypatch.setattr(pulp.LpProblem, "solve", lambda *_: None)  # which leaves it "not solved"
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_time_out_with_a_ram_budget_gives_a_placement_if_there_is_one(seed, monkeypatch):
+    problem, whole, rng = random_problem(seed, layers=3, neurons=8, row_bytes=MIB)
+    if seed % 4:
+        disk = replace(problem.hardware, disk=Disk(1e9, 1e-3))
+        problem = dataclasses.replace(problem, hardware=disk)
+    vram = int(rng.uniform(0.2, 0.6) * whole.vram_bytes) * (1 - seed % 2)
+    least = least_ram(problem, [vram])
+    with pytest.raises(DoesNotFit):
+        solve(problem, [vram], least - 1, time_limit=1e-9)
+    tight = total_cost(problem, solve(problem, [vram], least, time_limit=1e-9).choices)
+    assert tight.ram_bytes <= least and tight.vram_bytes <= vram
+
+    never_in_time(monkeypatch)
+    roomy = (least + all_in_ram(problem).ram_bytes) // 2
+    solution = solve(problem, [vram], roomy)
+    found = total_cost(problem, solution.choices)
+    assert found.ram_bytes <= roomy and found.vram_bytes <= vram and not solution.optimal
+
+
+def test_a_time_out_that_settles_nothing_is_called_a_time_out(checkpoint, monkeypatch):
+    never_in_time(monkeypatch)
+    with pytest.raises(HotcoldError, match="ran out of time"):
+        pipeline.plan(checkpoint("opt"), ram_budget="1KiB", hardware="rtx4090")
 
 
 def test_running_out_of_time_is_never_called_optimal(monkeypatch):
