@@ -2,51 +2,45 @@
 
 import hashlib
 import re
-import zipfile
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import msgspec
 import torch
-from safetensors import safe_open
 
 from ..predictors.ffn import Tensors
 from ..runtime.architecture import SEGMENT, SHARED
-from ..runtime.errors import HotcoldError, first_line
+from ..runtime.errors import HotcoldError
 from ..runtime.manifest import CHAT_TEMPLATE, HEAD, TextSettings
-from .download import TOKENIZER_FILES, commit_of, find_model, read_settings, weight_files
+from ..runtime.progress import notify
+from .download import commit_of, find_model
 from .families import describe
 from .families.family import Description
 from .half_range import fit_half_range
+from .model_files import (
+    TOKENIZER_FILES,
+    WEIGHT_FILES,
+    check_plain,
+    file_names,
+    lacks_weights,
+    read_settings,
+    weight_files,
+)
 from .sampling_defaults import stated_sampling
+from .stored_tensors import WeightFile, check_finite, find_tensors
 from .tokenizer_export import export_tokenizer
 
 _TEXT_FILES = (*TOKENIZER_FILES, "merges.txt", "tokenizer_config.json", CHAT_TEMPLATE)
-PREFIX = re.compile(r"^(model|transformer)\.")  # present or not, by how it was saved
 _SAMPLES_PER_FILE, _SAMPLE_BYTES = 4096, 4096
+# Tables and masks that the model derives from its config, and what trainers and servers note.
+_BUFFERS = re.compile(
+    r"(.*\.)?(\w*rotary_emb\..*|\w*inv_freq|_?(cos|sin)_cached|freqs_cis|position_ids|causal_mask"
+    r"|(attn|attention)\.(masked_)?bias|_extra_state|(k|v|kv|q|prob)_scale)"
+)
+_OTHER_HEADS = re.compile(r"(v_head|value_head|score|classifier|mtp\w*)\..*")
 
-
-class WeightFile:
-    """Reopened for each read, so that no pages stay mapped."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            self.names, _ = self.open()
-        except Exception as error:  # safetensors, pickle and torch share no base class
-            raise HotcoldError(
-                f"{path} is missing, damaged or holds more than tensors ({first_line(error)}). "
-                "Download it again."
-            ) from None
-
-    def open(self) -> tuple[list[str], Callable[[str], torch.Tensor]]:
-        if self.path.suffix == ".safetensors":
-            file = safe_open(self.path, "pt")
-            return list(file.keys()), file.get_tensor
-        mappable = zipfile.is_zipfile(self.path)
-        state = torch.load(self.path, map_location="cpu", weights_only=True, mmap=mappable)
-        return list(state), state.__getitem__
+_notify_once = cache(notify)  # each stage opens the checkpoint anew
 
 
 def samples_of(path: Path) -> bytes:
@@ -85,30 +79,29 @@ class Checkpoint:
         self.commit = commit_of(self.folder)
         self.config = read_settings(self.folder / "config.json")
         self._description = describe(self.config, activation)
-        self._files = [WeightFile(path) for path in weight_files(self.folder)]
-        if not self._files:
-            raise HotcoldError(
-                f"{model} has no model.safetensors or pytorch_model.bin. Download its weights."
-            )
-        self._stored = {
-            PREFIX.sub("", name): (file, name) for file in self._files for name in file.names
-        }
+        check_plain(self.folder)
+        self._files = self._open_files(model)
+        self.stored = find_tensors(self._files)  # in the end, only those that the model uses
         self.architecture = self._description.architecture
-        if self.architecture.tied_head and self._has_own_head():
-            self.architecture = msgspec.structs.replace(self.architecture, tied_head=False)
+        self._untie_or_share_embedding()
         spellings = self._description, *self._description.other_spellings
-        self._spelling = max(spellings, key=lambda s: len(self._needed(s) & self._stored.keys()))
+        self._spelling = max(spellings, key=lambda s: len(self._needed(s) & self.stored.keys()))
         self._check_names()
+        if ignored := self._description.ignored:
+            _notify_once(
+                f"Ignoring these settings of {self.location}, as transformers does: "
+                f"{', '.join(ignored)}."
+            )
 
     def load(self, part: str) -> Tensors:
         """As float32, with the down matrix transposed, and rescaled if float16 needs that."""
         readers: dict[WeightFile, Callable[[str], torch.Tensor]] = {}
 
         def read(source: str) -> torch.Tensor:
-            file, name = self._stored[source]
+            file, name = stored = self.stored[source]
             if file not in readers:
                 readers[file] = file.open()[1]
-            return readers[file](name).float()
+            return check_finite(stored, readers[file](name).float())
 
         tensors, converts = {}, self._spelling.convert
         for name, shape in self.architecture.shapes(part).items():
@@ -129,7 +122,10 @@ class Checkpoint:
     @cached_property
     def identity(self) -> str:
         """A hash of the settings, the tokenizer and samples from all through the weights."""
-        digest = hashlib.sha256(msgspec.json.encode(self.architecture))
+        # Work folders and bundles record this hash, so it keeps to the context that is stated.
+        context = self._description.stated_context
+        stated = msgspec.structs.replace(self.architecture, max_context=context)
+        digest = hashlib.sha256(msgspec.json.encode(stated))
         for name in _TEXT_FILES:
             if (self.folder / name).is_file():
                 digest.update((self.folder / name).read_bytes())
@@ -146,17 +142,30 @@ class Checkpoint:
         """Write the files that the runtime's tokenizer reads."""
         return export_tokenizer(self.folder, self.config, self._description, folder)
 
-    def _has_own_head(self) -> bool:
+    def _open_files(self, model: str) -> list[WeightFile]:
+        names = file_names(self.folder)
+        if not (paths := weight_files(self.folder, names)):
+            raise lacks_weights(model, names)
+        whole, index = WEIGHT_FILES[:2]
+        if {whole, index} <= names:
+            _notify_once(f"Reading {paths[0]}, as transformers does, and ignoring {index}.")
+        return [WeightFile(path) for path in paths]
+
+    def _untie_or_share_embedding(self) -> None:
         """Like transformers, believe a stored head over a config that calls it tied."""
-        names = [
-            _sources(self._description, SHARED, name)[0] for name in (HEAD, "embedding.weight")
-        ]
-        if not all(name in self._stored for name in names):
-            return False
         head, embedding = (
-            file.open()[1](name) for file, name in map(self._stored.__getitem__, names)
+            _sources(self._description, SHARED, name)[0] for name in (HEAD, "embedding.weight")
         )
-        return not torch.equal(head, embedding)
+        copies = [*self._description.embedding_copies, *[head] * self.architecture.tied_head]
+        for name in filter(self.stored.__contains__, copies):
+            copy = self.stored[name]
+            original = self.stored.setdefault(embedding, copy)
+            if copy is original or torch.equal(copy.read(), original.read()):
+                del self.stored[name]
+            elif name == head:
+                self.architecture = msgspec.structs.replace(self.architecture, tied_head=False)
+            else:
+                raise self._mismatch(f"{name} differs from {embedding}, to which it is tied")
 
     def _needed(self, spelling: Description) -> set[str]:
         model = self.architecture
@@ -169,14 +178,36 @@ class Checkpoint:
 
     def _check_names(self) -> None:
         needed = self._needed(self._spelling)
-        if missing := sorted(needed - self._stored.keys()):
+        if missing := sorted(needed - self.stored.keys()):
             raise self._mismatch(f"{missing[0]} is missing")
-        for name in self._stored.keys() - needed - {*_sources(self._spelling, SHARED, HEAD)}:
-            if not re.fullmatch(self._description.unused, name):
+        for name in sorted(needed):
+            self.stored[name].check_type()
+        extra = sorted(name for name in self.stored.keys() - needed if not self._is_idle(name))
+        # Anything else within the model's own modules was trained as a part of it.
+        modules = {name.partition(".")[0] for name in needed} | {"lm_head"}
+        for name in extra:
+            unsure = self._description.has_own_code or name.partition(".")[0] in modules
+            if unsure and not self._is_other_head(name):
                 raise self._mismatch(f"{name} is not part of this architecture")
+        if extra:
+            more = f" and {len(extra) - 1} more" if extra[1:] else ""
+            _notify_once(f"Leaving out what {self.location} does not use: {extra[0]}{more}.")
+        self.stored = {name: self.stored[name] for name in needed}
+
+    def _is_idle(self, name: str) -> bool:
+        if _BUFFERS.fullmatch(name) or re.fullmatch(self._description.unused, name):
+            return True
+        return name.endswith("bias") and not self.stored[name].read().float().any()
+
+    def _is_other_head(self, name: str) -> bool:
+        """For values or labels, or a layer that predicts tokens after the next."""
+        layers, ahead = self.architecture.layers, self.config.get("num_nextn_predict_layers")
+        if isinstance(ahead, int) and (layer := re.match(r"layers\.(\d+)\.", name)):
+            return layers <= int(layer[1]) < layers + ahead
+        return bool(_OTHER_HEADS.fullmatch(name))
 
     def _mismatch(self, reason: str) -> HotcoldError:
         return HotcoldError(
             f"The weights in {self.folder} do not match its config: {reason}. "
-            "Use the model's own unquantised files."
+            "Check that both are the model's own."
         )

@@ -10,6 +10,7 @@ from ..runtime.manifest import Selector, Weights
 from ..runtime.placement import Layout
 from ..runtime.plan_report import describe
 from ..runtime.planning import Budget, cpu_seconds, place
+from ..runtime.progress import notify
 from . import estimates, families
 from .download import read_config
 from .solving import check_weights, choose_weights
@@ -36,7 +37,10 @@ def plan(
     budget = Budget.parse(vram_budget, ram_budget, hardware, context, slots)
     wanted, tokens = check_weights(weights), estimates.check_tokens(tokens)
     config = read_config(str(model), revision)
-    architecture = families.describe(config, activation).architecture
+    described = families.describe(config, activation)
+    architecture = described.architecture
+    if described.ignored:
+        notify(f"Ignoring these settings, as transformers does: {', '.join(described.ignored)}.")
     tokens = tokens or estimates.default_tokens(architecture)
     chosen = wanted or choose_weights(architecture, budget)
     layout, assumption = _typical_layout(architecture, chosen)

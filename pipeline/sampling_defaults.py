@@ -8,7 +8,7 @@ import msgspec
 from ..runtime.errors import HotcoldError
 from ..runtime.progress import notify
 from ..runtime.sampling import Sampling
-from .download import read_settings
+from .model_files import read_settings
 
 # Their name, to ours and its type.
 _APPLIED: dict[str, tuple[str, type]] = {

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import suppress
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -11,7 +12,7 @@ import transformers
 from hotcold.pipeline.bench.gguf_files import check_shape
 from hotcold.pipeline.bench.transformers_peer import _stock_config
 from hotcold.pipeline.checkpoint import Checkpoint
-from hotcold.pipeline.families import describe
+from hotcold.pipeline.families import FAMILIES, describe
 from hotcold.runtime import HotcoldError
 
 SIZES = {"vocab_size": 320, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -116,6 +117,47 @@ def test_longrope_ends_where_its_short_factors_do():
     assert describe(LLAMA | ORIGINAL | {"rope_scaling": scaling}).architecture.max_context == 512
 
 
+@pytest.mark.parametrize(
+    ("stated", "scaling", "context"),
+    [
+        (512, {"type": "yarn", "factor": 4.0}, 2048),
+        (512, {"type": "yarn", "factor": 4.0} | ORIGINAL, 2048),
+        (640, {"type": "yarn", "factor": 4.0} | ORIGINAL, 2048),
+        (2048, {"type": "yarn", "factor": 4.0} | ORIGINAL, 2048),
+        (2048, {"type": "yarn"} | ORIGINAL, 2048),
+        (4096, {"type": "yarn", "factor": 4.0} | ORIGINAL, 4096),
+        (512, {"type": "linear", "factor": 4.0}, 2048),
+        (2048, {"type": "linear", "factor": 4.0} | ORIGINAL, 2048),
+        (512, {"type": "dynamic", "factor": 4.0}, 512),
+        (
+            2048,
+            {"type": "llama3", "factor": 32, "low_freq_factor": 1, "high_freq_factor": 4}
+            | ORIGINAL,
+            2048,
+        ),
+    ],
+)
+def test_rope_scaling_stretches_the_original_context_once(stated, scaling, context):
+    settings = LLAMA | {"max_position_embeddings": stated, "rope_scaling": scaling}
+    assert describe(settings).architecture.max_context == context
+
+
+def test_dual_chunk_attention_ends_with_the_original_context():
+    chunks = {"chunk_size": 512, "local_size": 32} | ORIGINAL
+    settings = LLAMA | {"model_type": "qwen2", "dual_chunk_attention_config": chunks}
+    assert describe(settings).architecture.max_context == 512
+
+
+@pytest.mark.parametrize("family", [f for f in FAMILIES if f in transformers.CONFIG_MAPPING])
+def test_no_setting_of_transformers_own_class_is_ignored(family):
+    defaults = transformers.AutoConfig.for_model(family).to_dict()
+    all_on = {name: value or 1 for name, value in defaults.items()}
+    for name, value in all_on.items():
+        with suppress(HotcoldError):
+            assert name not in describe(defaults | {name: value}).ignored
+    assert describe(defaults | {"novelty": 1}).ignored == ("novelty",)
+
+
 REFUSED = [
     (
         LLAMA | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 64},
@@ -139,7 +181,13 @@ REFUSED = [
     (LLAMA | {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
     (LLAMA | {"rope_scaling": {"type": "linear"}}, "no factor"),
     (LLAMA | {"rope_scaling": {"type": "linear", "factor": 0}}, "impossible value"),
-    (LLAMA | {"rope_scaling": {"rope_type": "default", "mrope_section": [4]}}, "mrope_section"),
+    (LLAMA | {"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "rope_parameters"),
+    (LLAMA | {"is_causal": False}, "is_causal"),
+    (LLAMA | {"per_layer_config": {"0": {"rms_norm_eps": 1}}}, "per_layer_config"),
+    (LLAMA | {"model_type": "mistral", "layer_types": ["full_attention"] * 2}, "layer_types"),
+    (LLAMA | {"auto_map": {"AutoModelForCausalLM": "own.Model"}, "scale_emb": 12}, "scale_emb"),
+    (LLAMA | {"model_type": "sparsellama", "scale_emb": 12}, "scale_emb"),
+    (LLAMA | {"compression_config": {"format": "int-quantized"}}, "quantised"),
     (LLAMA | {"model_type": "qwen3", "layer_types": ["linear_attention"] * 2}, "linear_attention"),
     (LLAMA | {"model_type": "mistral", "sliding_window": -3}, "impossible value"),
     (LLAMA | {"model_type": "mistral", "num_hidden_layers": 10**12}, "impossible value"),

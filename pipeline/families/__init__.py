@@ -5,10 +5,13 @@ from typing import Any
 
 import msgspec
 
-from ...runtime.architecture import Architecture
+from ...runtime.architecture import Architecture, Size
 from ...runtime.errors import HotcoldError, first_line
 from . import falcon, gpt2, llama, mistral, opt, qwen, smallthinker, squared_relu, t5
-from .family import Config, Description
+from .family import Config, Description, refuse_quantised
+
+_LONGEST_CONTEXT = 2**24
+_QUANTISATION = ("quantization_config", "compression_config", "quantization")
 
 FAMILIES = {
     "arcee": squared_relu.arcee,
@@ -42,17 +45,55 @@ def describe(settings: dict[str, Any], activation: str | None = None) -> Descrip
             f"Choose a model whose model_type is one of: {', '.join(FAMILIES)}."
         )
     config = Config(settings, activation)
+    for name in filter(settings.get, _QUANTISATION):
+        refuse_quantised(f"config.json has {name}")
     try:
+        config.require("is_causal", True)
         description = FAMILIES[family](config)
         # Only decoding checks the record's types and ranges.
         checked = msgspec.convert(msgspec.to_builtins(description.architecture), Architecture)
+        checked, stated_context = _with_usable_context(config, checked), checked.max_context
+        _check_windows(config, checked)
+        own_code = description.stock_type not in (None, family) or any(
+            name.startswith("AutoModel") for name in settings.get("auto_map") or ()
+        )
     except (ArithmeticError, AttributeError, TypeError, ValueError) as error:
         raise HotcoldError(
             f"config.json has an impossible value ({first_line(error)}). "
             "Check that it is the model's own."
         ) from None
-    config.refuse_unread()
-    return replace(description, architecture=checked)
+    if (ignored := config.unread()) and own_code:
+        raise HotcoldError(
+            f"config.json has a setting that hotcold does not know: {ignored[0]}. The model has "
+            "code of its own, which may read it. If it does not change what the model computes, "
+            "remove it from a local copy."
+        )
+    return replace(
+        description,
+        architecture=checked,
+        stated_context=stated_context,
+        ignored=tuple(ignored),
+        has_own_code=own_code,
+    )
+
+
+def _with_usable_context(config: Config, model: Architecture) -> Architecture:
+    context = min(max(model.max_context, config.scaled_context), _LONGEST_CONTEXT)
+    # Dual chunk attention is plain attention until the original context ends.
+    if chunks := config.get("dual_chunk_attention_config", None):
+        original = Config(chunks).get("original_max_position_embeddings|chunk_size")
+        context = min(context, msgspec.convert(original, Size))
+    return msgspec.structs.replace(model, max_context=context)
+
+
+def _check_windows(config: Config, model: Architecture) -> None:
+    """transformers' cache heeds these two, even where the model's class does not."""
+    unread = config.unread()
+    if "sliding_window" in unread and config.get("sliding_window") < model.max_context:
+        config.refuse("sliding_window", config.get("sliding_window"))
+    if "layer_types" in unread:
+        kinds = ("sliding" if model.window(layer) else "full" for layer in range(model.layers))
+        config.require("layer_types", [f"{kind}_attention" for kind in kinds])
 
 
 def _what_is_missing(settings: dict[str, Any]) -> str:

@@ -54,6 +54,5 @@ def describe(config: Config) -> Description:
             },
         },
         convert=ungroup_qkv(architecture),
-        unused=r".*\.inv_freq",
         stock_type="falcon",
     )

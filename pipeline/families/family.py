@@ -43,6 +43,11 @@ _HARMLESS = re.compile(
     r"|.*suppress_tokens|remove_invalid_values|pretraining_tp|name_or_path|auto_map|.*_pdrop"
     r"|attn_implementation|use_flash_att.*|is_decoder|max_new_tokens|cache_implementation"
 )
+# Settings that transformers acts on whatever the model's class, or that promise more tensors.
+_NEVER_IGNORED = re.compile(
+    r"per_layer_config|text_config|attention_chunk_size|kv_sharing_modes|num_kv_shared_layers"
+    r"|pruned_heads|add_cross_attention|is_encoder_decoder|transformers_weights|.*shared_expert.*"
+)
 _REQUIRED: Any = object()
 
 
@@ -63,12 +68,21 @@ def parse_activation(text: str) -> Fields:
     return {"activation": "fatrelu", "activation_threshold": threshold}
 
 
+def refuse_quantised(evidence: str) -> NoReturn:
+    raise HotcoldError(
+        f"The checkpoint is quantised, which hotcold does not read: {evidence}. "
+        "Use the model's float16, bfloat16 or float32 weights."
+    )
+
+
 class Config:
     """A `config.json` that notes which settings were read, so that none is silently ignored."""
 
     def __init__(self, settings: dict[str, Any], activation: str | None = None) -> None:
         self._settings = settings
         self._read: set[str] = set()
+        self._sections: list[Config] = []
+        self.scaled_context = 0  # what RoPE scaling stretches the context to
         self.given_activation = None if activation is None else parse_activation(activation)
 
     def get(self, name: str, default: Any = _REQUIRED) -> Any:
@@ -83,6 +97,11 @@ class Config:
                 f"config.json has no {spellings[0]}. Check that it is the model's own."
             )
         return default
+
+    def section(self, settings: dict[str, Any]) -> "Config":
+        """Nested settings, which count among these."""
+        self._sections.append(Config(settings))
+        return self._sections[-1]
 
     def assume(self, **defaults: Any) -> None:
         """Where a family's defaults differ from those of the relative that reads its config."""
@@ -127,14 +146,13 @@ class Config:
             "Choose a model without that setting."
         )
 
-    def refuse_unread(self) -> None:
-        for name, value in self._settings.items():
-            # Null, false and empty all mean that a feature is off.
-            if value and name not in self._read and not _HARMLESS.fullmatch(name):
-                raise HotcoldError(
-                    f"config.json has a setting that hotcold does not know: {name}. If it does not "
-                    "change what the model computes, remove it from a local copy."
-                )
+    def unread(self) -> list[str]:
+        """The settings that are on, and that nothing has read. Null, false and empty are off."""
+        names = [name for name, value in self._settings.items() if value and name not in self._read]
+        for name in filter(_NEVER_IGNORED.fullmatch, names):
+            self.refuse(name, self._settings[name])
+        nested = [name for section in self._sections for name in section.unread()]
+        return [name for name in names if not _HARMLESS.fullmatch(name)] + nested
 
 
 @dataclass(frozen=True)
@@ -152,9 +170,15 @@ class Description:
     # By our tensor name, or for one layer only as in `decoder.3/attention.qkv.weight`.
     convert: dict[str, Convert] = field(default_factory=dict)
     unused: str = "$^"  # a pattern for the checkpoint's tensors that are not needed
+    # Copies of the embedding, other than a tied head. Any one may be stored in its place.
+    embedding_copies: tuple[str, ...] = ()
     needs_bos: bool = False  # trained with a first token that its tokenizer may leave out
     stock_type: str | None = None  # the nearest model_type in transformers, if it lacks this one
     other_spellings: tuple["Description", ...] = ()  # of which only `names` and `convert` count
+    # `describe` fills in the rest.
+    stated_context: int = 0  # before RoPE scaling or chunked attention is allowed for
+    ignored: tuple[str, ...] = ()  # settings that the model's class does not read
+    has_own_code: bool = False  # so that transformers' class is no guide to what it ignores
 
 
 def ungroup_qkv(model: Architecture) -> dict[str, Convert]:

@@ -61,7 +61,6 @@ def describe(config: Config) -> Description:
             },
         },
         convert=convert,
-        unused=r".*\.attn\.(masked_)?bias",  # causal masks
     )
 
 

@@ -74,5 +74,5 @@ def like_llama(
             "decoder": layer | (names or {}),
         },
         # Some sparse checkpoints carry their authors' predictors.
-        unused=r".*rotary_emb\.inv_freq|.*\.predictor\..*",
+        unused=r".*\.predictor\..*",
     )

@@ -58,5 +58,6 @@ def describe(config: Config) -> Description:
             },
         },
         convert=convert,
-        unused=r"lm_head\.weight|decoder\.version",
+        unused=r"decoder\.version",
+        embedding_copies=("lm_head.weight",) if tied and projected else (),
     )

@@ -29,7 +29,9 @@ class _Rope:
 def rotary(config: Config, head_size: int, context: int, share: float | None = None) -> Fields:
     """`context` is the family's default. So is `share`, if it can rotate part of each head."""
     new, old = config.get("rope_parameters", {}), config.get("rope_scaling", {})
-    settings = Config(new | old)
+    settings = config.section(new | old)
+    if any(isinstance(value, dict) for value in (new | old).values()):  # by the kind of layer
+        config.refuse("rope_parameters", new | old)
     kind = Config(old).get("rope_type|type", settings.get("rope_type|type", "default"))
     if kind not in _SCALINGS:
         config.refuse("the RoPE type", kind)
@@ -43,8 +45,10 @@ def rotary(config: Config, head_size: int, context: int, share: float | None = N
     original = "original_max_position_embeddings"
     original_context = config.get(original, settings.get(original, context))
     size = int(head_size * partial)
-    scaling = _SCALINGS[kind](_Rope(settings, theta, size // 2, context, original_context))
-    settings.refuse_unread()
+    rope = _Rope(settings, theta, size // 2, context, original_context)
+    scaling = _SCALINGS[kind](rope)
+    if kind in ("linear", "yarn"):  # their configs may state the context from before the scaling
+        config.scaled_context = int(rope.factor() * original_context)
     fields = {"positions": "rotary", "max_context": context, "rope_theta": theta}
     return fields | {"rope_size": None if size == head_size else size} | scaling
 

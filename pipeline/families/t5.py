@@ -80,7 +80,8 @@ def describe(config: Config) -> Description:
             "encoder.position_bias": partial(_by_distance, buckets, reach, True),
             "decoder.position_bias": partial(_by_distance, buckets, reach, False),
         },
-        unused=r".*embed_tokens\.weight|.*EncDecAttention\.relative_attention_bias\.weight",
+        unused=r".*EncDecAttention\.relative_attention_bias\.weight",
+        embedding_copies=("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"),
     )
 
 

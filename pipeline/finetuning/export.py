@@ -1,6 +1,5 @@
 """Writing the converted model as an ordinary Hugging Face checkpoint."""
 
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -19,6 +18,7 @@ _COPIED = (
     "vocab.*",
     "merges.txt",
     "chat_template.*",
+    "additional_chat_templates/*.jinja",
     "generation_config.json",
     "LICEN[CS]E*",
     "NOTICE*",
@@ -32,11 +32,11 @@ def export(
     activation: Activation,
     folder: Path,
 ) -> None:
-    """The tensors keep the source's names and types."""
+    """The tensors that the model uses keep the source's names and types."""
     _write_shards(_tensors(network, blocks), folder)
     for path in {path for pattern in _COPIED for path in checkpoint.folder.glob(pattern)}:
         if path.is_file():
-            shutil.copyfile(path, folder / path.name)
+            write_bytes(folder / path.relative_to(checkpoint.folder), path.read_bytes())
     # The source's own code is not copied, and would not know the activation. transformers knows
     # neither fatrelu nor drelu, so it fails on those and cannot compute something else.
     dropped = ("auto_map", "hidden_act", "hidden_act_param", "_name_or_path")
@@ -55,7 +55,7 @@ def _tensors(network: Network, blocks: Iterable[Block]) -> Iterator[Tensors]:
         yield {
             name: t.to("cpu", stored.read(name).dtype).contiguous() for name, t in tensors.items()
         }
-    for name in sorted(stored.files.keys() - written):
+    for name in sorted(stored.names - written):
         yield {name: stored.read(name).contiguous().clone()}
 
 

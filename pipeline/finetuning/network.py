@@ -80,8 +80,8 @@ class Network:
         self, checkpoint: Checkpoint, window: int, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.architecture, self.device, self.dtype = checkpoint.architecture, device, dtype
-        self.window = window
-        self.layout, self.stored = layout_of(checkpoint.config), StoredWeights(checkpoint.folder)
+        self.window, self._tied = window, "lm_head.weight" not in checkpoint.stored
+        self.layout, self.stored = layout_of(checkpoint.config), StoredWeights(checkpoint)
         self.activation = Activation(
             self.architecture.activation, self.architecture.activation_threshold
         )
@@ -155,7 +155,7 @@ class Network:
 
     def _load_shared(self) -> None:
         embedding = self.model.get_input_embeddings()
-        tied = self.architecture.tied_head or "lm_head.weight" not in self.stored.files
+        tied = self._tied
         if tied:
             self.model.lm_head.weight = nn.Parameter(torch.empty(0, device="meta"))
         names = [n for n, _ in self.model.named_parameters() if n != "lm_head.weight" or not tied]

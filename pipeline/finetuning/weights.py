@@ -7,25 +7,30 @@ import torch
 
 from ...runtime.errors import HotcoldError, NewerFormat, first_line
 from ...runtime.files import atomic
-from ..checkpoint import PREFIX, WeightFile
-from ..download import weight_files
+from ..checkpoint import Checkpoint
+from ..stored_tensors import Stored, bare, check_finite, unwrapped
 
 _STATE_VERSION = 1
 
 
 class StoredWeights:
-    def __init__(self, folder: Path) -> None:
-        self.files = {
-            name: path for path in weight_files(folder) for name in WeightFile(path).names
-        }
-        self._names = {PREFIX.sub("", name): name for name in self.files}
+    """Those that the model uses, named as the checkpoint has them but for any wrapper's prefix."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._stored = checkpoint.stored
+        self.names = {self.name(name) for name in self._stored}
 
     def name(self, name: str) -> str:
-        return self._names[PREFIX.sub("", name)]
+        return unwrapped(self._find(name).name)
 
     def read(self, name: str) -> torch.Tensor:
-        stored = self.name(name)
-        return WeightFile(self.files[stored]).open()[1](stored)
+        stored = self._find(name)
+        return check_finite(stored, stored.read())
+
+    def _find(self, name: str) -> Stored:
+        # A tied embedding may be stored under the head's name alone.
+        stored = self._stored.get(bare(name))
+        return stored or {bare(s.name): s for s in self._stored.values()}[bare(name)]
 
 
 def save_state(path: Path, **state: Any) -> None:
