@@ -52,24 +52,33 @@ def serve(
     devices = options.devices(
         device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index
     )
+    logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(message)s", datefmt="%X")
+    log.setLevel(logging.INFO)
     with listen(host, port) as listener:
-        runner = Runner(bundle, threads, context, devices, slots)
-        chat_format = runner.chat_format(template, arguments)
-        chat_format.check()
-        notify(
-            f"{runner.notice} {runner.slots} slots of {runner.context:,} tokens take up to "
-            f"{show_size(runner.kv_bytes)}."
-        )
-        if chat_format.notice:
-            notify(chat_format.notice)
-        if not api_key and not is_private(listener):
-            notify("Anyone who can reach this machine can use the model. --api-key stops that.")
+        server = Server(None, listener, api_key and api_key.strip(), allow_host or ())
+        with server.in_background() as serving:
+            runner = Runner(bundle, threads, context, devices, slots)
+            chat_format = runner.chat_format(template, arguments)
+            chat_format.check()
+            notify(
+                f"{runner.notice} {runner.slots} slots of {runner.context:,} tokens take up to "
+                f"{show_size(runner.kv_bytes)}."
+            )
+            if chat_format.notice:
+                notify(chat_format.notice)
+            if sampling := runner.bundle.manifest.sampling:
+                settings = ", ".join(f"{name} {value:g}" for name, value in sampling.items())
+                notify(f"Requests default to the model's own sampling settings: {settings}.")
+            if not api_key and not is_private(listener):
+                notify("Anyone who can reach this machine can use the model. --api-key stops that.")
 
-        name = alias or runner.bundle.folder.resolve().name
-        service = Service(runner, chat_format, name, max_queue, dense)
-        server = Server(service, listener, api_key and api_key.strip(), allow_host or ())
-        logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(message)s", datefmt="%X")
-        log.setLevel(logging.INFO)
-        ready = f"Serving {name} at {address_of(listener)}"
-        server.run_until_stopped(lambda: print(ready, flush=True))
+            name = alias or runner.bundle.folder.resolve().name
+            service = Service(runner, chat_format, name, max_queue, dense)
+            with server.capture_signals():
+                server.open(service)
+                print(f"Serving {name} at {address_of(listener)}", flush=True)
+                while serving.is_alive():
+                    serving.join(0.2)  # on Windows, an endless wait is deaf to Ctrl-C
+    if service.failure:
+        raise service.failure
     notify("Stopped.")

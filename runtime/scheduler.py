@@ -72,6 +72,12 @@ class Scheduler:
         """One that has just finished does not count, since its client may be back at once."""
         return len(self.waiting) + sum(not one.generation.finished for one in self.running)
 
+    @property
+    def wanted(self) -> int:
+        """The load, less what has been cancelled and will go at the next step."""
+        generations = {*self.waiting.copy(), *(one.generation for one in self.running)}
+        return sum(not (one.finished or one.cancelled) for one in generations)
+
     def submit(self, generation: Generation) -> None:
         self.waiting.append(generation)
 

@@ -91,13 +91,8 @@ def serve(bundle, slots=3, max_queue=16, template=None, api_key=None, hosts=(), 
     service = Service(runner, runner.chat_format(template, {}), "tiny", max_queue, dense=False)
     with listen("127.0.0.1", 0) as listener:
         server = Server(service, listener, api_key, hosts)
-        thread = threading.Thread(target=server.run_until_stopped, args=[lambda: None])
-        thread.start()
-        try:
+        with server.in_background():
             yield Client(listener.getsockname()[1], service, server)
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 @contextmanager

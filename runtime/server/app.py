@@ -1,6 +1,5 @@
-"""Puts the routes, the page and the guard together."""
+"""Puts the routes, the page and the errors together."""
 
-from collections.abc import Collection
 from importlib import resources
 from urllib.parse import quote
 
@@ -11,7 +10,6 @@ from starlette.types import ASGIApp
 
 from ..errors import HotcoldError
 from . import llama_api, openai_api
-from .guard import Guard
 from .replies import Refusal, json_response
 from .service import Service
 
@@ -27,9 +25,10 @@ _PAGE_HEADERS = {
     "Cache-Control": "no-cache",
 }
 _HEALTH = ("/health", "/v1/health")
+OPEN_PATHS = {*_PAGE, *_HEALTH}  # they need no key
 
 
-def make_app(service: Service, api_key: str | None, hosts: Collection[str] | None) -> ASGIApp:
+def make_app(service: Service) -> ASGIApp:
     app = FastAPI(openapi_url=None)  # its documentation pages load scripts from elsewhere
     app.include_router(openai_api.routes(service))
     app.include_router(llama_api.routes(service))
@@ -60,7 +59,7 @@ def make_app(service: Service, api_key: str | None, hosts: Collection[str] | Non
         response.headers.update(error.headers or {})
         return response
 
-    return Guard(app, api_key, {*_PAGE, *_HEALTH}, hosts, service.metrics)
+    return app
 
 
 def _add_file(app: FastAPI, path: str, name: str, media_type: str) -> None:

@@ -10,9 +10,13 @@ from urllib.parse import quote
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .metrics import Metrics
+from .app import OPEN_PATHS, make_app
+from .connections import LARGEST_HEAD
 from .replies import Refusal
-from .service import log
+from .service import Service, log
+from .visits import Visits
+
+_MOST_HEADERS = 200
 
 
 def is_loopback(host: str) -> bool:
@@ -28,11 +32,14 @@ def _name_in(host: str) -> str:
 
 @dataclass
 class Guard:
-    app: ASGIApp
+    visits: Visits
     api_key: str | None
-    open_paths: Collection[str]
     hosts: Collection[str] | None  # the names it answers to beside loopback's; None is any
-    metrics: Metrics
+    service: Service | None = None  # once the model has loaded
+
+    def open(self, service: Service) -> None:
+        self._app: ASGIApp = make_app(service)
+        self.service = service
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start, status = time.monotonic(), 500
@@ -42,17 +49,29 @@ class Guard:
             status = message.get("status", status)
             await send(message)
 
-        refusal = self._refusal(scope["path"], Headers(scope=scope))
+        service, refusal = self.service, self._refusal(scope["path"], Headers(scope=scope))
+        if service is None:
+            loading = Refusal("The model is loading. Try again shortly.", 503, code="loading")
+            return await (refusal or loading).response()(scope, receive, send)
+        if service.failure and not refusal:
+            refusal = Refusal.of(service.failure)
         try:
-            await (refusal.response() if refusal else self.app)(scope, receive, send_noting_status)
+            if refusal:
+                await refusal.response()(scope, receive, send_noting_status)
+            else:
+                await self.visits.serve(self._app, scope, receive, send_noting_status)
         finally:
             route = scope["route"].path if "route" in scope else "other"
-            self.metrics.requests.labels(route, status).inc()
+            service.metrics.requests.labels(route, status).inc()
             if scope["method"] == "POST" or status >= 400:
                 path, seconds = quote(scope["path"][:80]), time.monotonic() - start
                 log.info("%s %s %d %.2f s", scope["method"], path, status, seconds)
 
     def _refusal(self, path: str, headers: Headers) -> Refusal | None:
+        size = len(path) + sum(len(name) + len(value) for name, value in headers.raw)
+        if size > LARGEST_HEAD or len(headers) > _MOST_HEADERS:
+            limit = f"{_MOST_HEADERS} lines or {LARGEST_HEAD // 2**10} KiB"
+            return Refusal(f"The headers are more than {limit}. Send fewer.", 431)
         # A web page can point a name of its own at 127.0.0.1, and then counts as the same origin.
         host = headers.get("host", "").lower()
         name = _name_in(host)
@@ -61,7 +80,7 @@ class Guard:
         # Browsers send some requests to another origin without asking it first.
         if "origin" in headers and headers["origin"].lower().partition("://")[2] != host:
             return Refusal("Pages of another origin may not call this server. Use its own.", 403)
-        if self.api_key is None or path in self.open_paths:
+        if self.api_key is None or path in OPEN_PATHS:
             return None
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         given = bearer.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")

@@ -3,25 +3,32 @@
 import asyncio
 import socket
 import sys
-from collections.abc import Callable, Collection
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
 from types import FrameType
 
 import uvicorn
 
 from ..errors import HotcoldError
-from .app import make_app
-from .guard import is_loopback
+from .connections import LARGEST_HEAD, Connection, Connections
+from .guard import Guard, is_loopback
+from .replies import Refusal, shutting_down
 from .service import Service
+from .visits import Visits
 
 GRACE_SECONDS = 5  # for answers that are under way when the server is told to stop
 _SWITCH_SECONDS = 0.0002
+_BACKLOG = 2048
+_ACCEPTED_AT_ONCE = 8  # each takes a file before an idle one can be dropped for it
 
 
 def listen(host: str, port: int) -> socket.socket:
     """Done before the model is loaded, so that a port in use is found at once."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=1024)
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except (OSError, TypeError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (")[0]
         raise HotcoldError(
@@ -43,29 +50,53 @@ def address_of(listener: socket.socket) -> str:
 class Server(uvicorn.Server):
     def __init__(
         self,
-        service: Service,
+        service: Service | None,
         listener: socket.socket,
         api_key: str | None = None,
         allowed_hosts: Collection[str] = (),
     ) -> None:
+        """With no service, all is a 503 until `open` gives it one."""
         hosts = {name.lower() for name in allowed_hosts}
-        app = make_app(service, api_key, hosts if hosts or is_private(listener) else None)
+        self._connections = Connections()
+        self._visits = Visits(self._connections)
+        self._guard = Guard(self._visits, api_key, hosts if hosts or is_private(listener) else None)
         config = uvicorn.Config(
-            app,
+            self._guard,
+            loop="asyncio",
+            http=partial(Connection, self._connections),  # type: ignore[arg-type]
+            backlog=_ACCEPTED_AT_ONCE,
+            h11_max_incomplete_event_size=LARGEST_HEAD,
             interface="asgi3",
             ws="none",
             lifespan="off",
             log_config=None,
             access_log=False,
             server_header=False,
-            timeout_graceful_shutdown=GRACE_SECONDS + 2,  # for clients that do not read
         )
         super().__init__(config)
-        self._service, self._listener = service, listener
+        self._listener = listener
         self._on_ready: Callable[[], object] = lambda: None
         self._hurry = False
+        if service:
+            self.open(service)
 
-    def run_until_stopped(self, on_ready: Callable[[], object]) -> None:
+    def open(self, service: Service) -> None:
+        """From any thread."""
+        self._connections.allow_for(service.capacity)
+        self._guard.open(service)
+
+    @contextmanager
+    def in_background(self) -> Iterator[threading.Thread]:
+        """It answers while the caller loads the model, and is stopped when the caller leaves."""
+        thread = threading.Thread(target=self.run_until_stopped, daemon=True)
+        thread.start()
+        try:
+            yield thread
+        finally:
+            self.should_exit = True
+            thread.join()
+
+    def run_until_stopped(self, on_ready: Callable[[], object] = lambda: None) -> None:
         self._on_ready, usual = on_ready, sys.getswitchinterval()
         # A busy event loop would otherwise hold the model up for 5 ms after every kernel.
         sys.setswitchinterval(_SWITCH_SECONDS)
@@ -73,18 +104,34 @@ class Server(uvicorn.Server):
             self.run([self._listener])
         finally:
             sys.setswitchinterval(usual)
-            self._service.close()
-            self._service.join()
+            if service := self._guard.service:
+                service.close()
+                service.join()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        self._listener.listen(_BACKLOG)  # asyncio has one setting for this and the other
         self._on_ready()
+
+    async def on_tick(self, counter: int) -> bool:
+        """Ten times a second."""
+        self._connections.drop_stalled()
+        self._visits.end_late()
+        if service := self._guard.service:
+            service.limit_scores()
+            if counter % 10 == 0:
+                service.check_bundle()
+            if service.failure:
+                self._visits.end(Refusal.of(service.failure))
+                self._hurry = self.should_exit = True
+        return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, this does not raise the signal again: a clean stop has status 0."""
         self._hurry, self.should_exit = self.should_exit, True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._visits.end(shutting_down(), only_arriving=True)
         closing = asyncio.create_task(self._close_after_grace())
         await super().shutdown(sockets)
         closing.cancel()
@@ -93,4 +140,8 @@ class Server(uvicorn.Server):
         for _ in range(10 * GRACE_SECONDS):
             if not self._hurry:
                 await asyncio.sleep(0.1)
-        self._service.close()
+        self._visits.end(shutting_down())
+        if service := self._guard.service:
+            service.close()
+        await asyncio.sleep(1)
+        self._connections.drop_all()  # of clients that do not read

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from functools import cache
 
+import msgspec
+
 from ..generation import Token
 from ..tokenizer import Tokenizer
 from .replies import Json
@@ -18,15 +20,16 @@ class Logprobs:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._bytes(token))
 
-    def as_object(self, token: Token) -> Json:
-        """For chats, and llama.cpp's clients."""
+    def as_object(self, token: Token) -> msgspec.Raw:
+        """For chats, and llama.cpp's clients. As text it takes a fraction of the memory."""
 
         def entry(number: int, logprob: float | None) -> Json:
             named = {"id": number, "token": self.name(number), "bytes": list(self._bytes(number))}
             return named | {"logprob": logprob}
 
         top = [entry(*pair) for pair in token.likeliest]
-        return entry(token.id, token.logprob) | {"top_logprobs": top}
+        whole = entry(token.id, token.logprob) | {"top_logprobs": top}
+        return msgspec.Raw(msgspec.json.encode(whole))
 
     def as_lists(self, tokens: Sequence[Token], offsets: Sequence[int]) -> Json:
         """For completions."""

@@ -4,8 +4,7 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Meta, Struct
@@ -13,12 +12,15 @@ from msgspec import Meta, Struct
 from ..generation import Completion, Job, PromptTooLong, Token
 from ..runner import Prompt
 from .logprobs import Logprobs
-from .parameters import Generating, Likeliest, Limit, read
+from .parameters import Generating, Likeliest, Limit
 from .replies import Json, Refusal, json_response, server_sent, timings
 from .service import Service
+from .visits import Visit
 
 
 class _CompletionRequest(Generating, kw_only=True):
+    unsupported: ClassVar = {"n_probs": [0], "top_logprobs": [0]}
+
     prompt: str | Annotated[list[int | str | list[int]], Meta(min_length=1)]
     max_tokens: Limit = 16
     echo: bool = False
@@ -41,9 +43,14 @@ class _Message(Struct):
     content: str | list[_Part] | None = None
     name: str | None = None
     tool_calls: list[Any] | None = None
+    function_call: Any = None
+    prefix: bool | None = None
 
     def as_dict(self) -> dict[str, str]:
-        if self.tool_calls:
+        if self.prefix:
+            message = "A message cannot be continued. Leave out prefix, or use /v1/completions."
+            raise Refusal(message, param="messages")
+        if self.tool_calls or self.function_call:
             raise Refusal("Tool calls are not supported. Leave them out.", param="messages")
         if self.content is None and self.role != "assistant":
             raise Refusal(f"A {self.role} message has no content. Give some.", param="messages")
@@ -54,12 +61,17 @@ class _Message(Struct):
 
 
 class _ChatRequest(Generating, kw_only=True):
+    unsupported: ClassVar = {"echo": [False], "n_probs": [0]}
+
     messages: Annotated[list[_Message], Meta(min_length=1)]
     logprobs: bool = False
     top_logprobs: Likeliest = 0
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
     truncation: Literal["auto", "disabled"] = "disabled"
     activity: bool = False
+
+    def prompts(self) -> Sequence[Any]:
+        return [self.messages]
 
 
 class _Writer:
@@ -106,7 +118,9 @@ def _choice(index: int, done: Completion | None, logprobs: Json | None, **conten
 
 
 class _CompletionWriter(_Writer):
-    def __init__(self, service: Service, request: _CompletionRequest, job: Job) -> None:
+    def __init__(
+        self, service: Service, request: _CompletionRequest, job: Job, visit: Visit
+    ) -> None:
         super().__init__(service, request, "cmpl", "text_completion")
         runner, self._scored = service.runner, request.logprobs is not None
         job = replace(job, logprobs=request.logprobs, score_prompt=request.echo and self._scored)
@@ -119,6 +133,7 @@ class _CompletionWriter(_Writer):
 
         self.jobs, self._echoes = [], list[str]()
         for prompt in request.prompts():
+            visit.check()
             self.jobs += request.choices(replace(job, prompt=runner.tokens(prompt)))
             self._echoes += [echo(prompt) if request.echo else ""] * request.n
         self._held: list[list[Token]] = [[] for _ in self.jobs]  # a stream's scored prompt
@@ -153,7 +168,7 @@ class _CompletionWriter(_Writer):
 
 
 class _ChatWriter(_Writer):
-    def __init__(self, service: Service, request: _ChatRequest, job: Job) -> None:
+    def __init__(self, service: Service, request: _ChatRequest, job: Job, visit: Visit) -> None:
         kind = "chat.completion.chunk" if request.stream else "chat.completion"
         super().__init__(service, request, "chatcmpl", kind)
         runner, chat, arguments = service.runner, service.chat_format, request.chat_template_kwargs
@@ -165,6 +180,7 @@ class _ChatWriter(_Writer):
         if request.truncation == "auto":
             messages = chat.fit(messages, runner.context, arguments)
             self._head["dropped_messages"] = len(request.messages) - len(messages)
+        visit.check()
         job = replace(
             chat.as_reply(job),
             prompt=chat.prompt(messages, runner.context, arguments),
@@ -227,14 +243,11 @@ def routes(service: Service) -> APIRouter:
 
     @router.post("/v1/completions")
     async def completions(http: Request) -> Response:
-        request = await read(http, _CompletionRequest, n_probs=[0])
-        writer = partial(_CompletionWriter, service, request)
-        return await service.generate(request, len(request.prompts()), writer)
+        return await service.generate(http, _CompletionRequest, _CompletionWriter)
 
     @router.post("/v1/chat/completions")
     @router.post("/chat/completions")
     async def chat_completions(http: Request) -> Response:
-        request = await read(http, _ChatRequest, echo=[False], n_probs=[0])
-        return await service.generate(request, 1, partial(_ChatWriter, service, request))
+        return await service.generate(http, _ChatRequest, _ChatWriter)
 
     return router

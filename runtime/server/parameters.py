@@ -1,16 +1,13 @@
 """Reading a request's body, and the parameters that every generating route shares."""
 
-import asyncio
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import msgspec
-from fastapi import Request
 from msgspec import Meta, Struct
-from starlette.requests import ClientDisconnect
 
 from ..errors import first_line
 from ..generation import Job
@@ -19,7 +16,6 @@ from ..sampling import BANNED, Sampling
 from .replies import Refusal
 
 LARGEST_BODY = 4 * 2**20
-_BODY_SECONDS = 30
 _MOST_STOPS, _LONGEST_STOP = 64, 256
 _MOST_BIASES = 10_000
 
@@ -52,6 +48,8 @@ _UNSUPPORTED: dict[str, Sequence[Any]] = {
     **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha"), (0,)),
     **dict.fromkeys(("max_new_tokens", "stopping_strings", "penalty_prompt"), ()),
     **dict.fromkeys(("add_special_tokens", "add_bos_token", "do_sample"), (True,)),
+    **dict.fromkeys(("prompt_embeds", "structural_tag", "logits_processors"), ([],)),
+    "n_cmpl": (1,),
     "ban_eos_token": (False,),
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
@@ -60,7 +58,13 @@ _UNSUPPORTED: dict[str, Sequence[Any]] = {
 
 
 class _NamedSchema(Struct):
-    schema: Schema = True
+    schema: Schema | None = None
+    type: Any = None  # these two belong inside `schema`
+    properties: Any = None
+
+    def inner(self) -> Schema | None:
+        misplaced = self.type is not None or self.properties is not None
+        return self.schema if self.schema is not None or misplaced else True
 
 
 class _ResponseFormat(Struct):
@@ -75,6 +79,8 @@ class _StreamOptions(Struct):
 
 class Generating(Struct, kw_only=True):
     """With OpenAI's defaults."""
+
+    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {}  # on this route only
 
     n: Annotated[int, Meta(ge=1, le=16)] = 1
     stream: bool = False
@@ -101,6 +107,21 @@ class Generating(Struct, kw_only=True):
     json_schema: Schema | None = None
     grammar: str = ""
 
+    @classmethod
+    def read(cls, body: bytearray, defaults: Mapping[str, float]) -> Self:
+        """`defaults` are the model's, which come before the route's."""
+        fields = _fields(body)
+        for name, harmless in {**_UNSUPPORTED, **cls.unsupported}.items():
+            if name in fields and fields[name] not in harmless:
+                message = (
+                    f"{name} is not supported here, and would change the answer. Leave it out."
+                )
+                raise Refusal(message, param=name, code="unsupported_parameter")
+        return _convert({**defaults, **fields}, cls)
+
+    def prompts(self) -> Sequence[Any]:
+        raise NotImplementedError
+
     def job(self, runner: Runner) -> Job:
         """All but its prompt and its constraint."""
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
@@ -126,7 +147,7 @@ class Generating(Struct, kw_only=True):
         wanted = self.response_format
         if wanted is None or wanted.type == "text":
             return self.json_schema
-        given = [self.json_schema, wanted.schema, wanted.json_schema and wanted.json_schema.schema]
+        given = [self.json_schema, wanted.schema, wanted.json_schema and wanted.json_schema.inner()]
         schemas = [schema for schema in given if isinstance(schema, dict | bool)]
         if len(schemas) > 1 or (not schemas and wanted.type == "json_schema"):
             message = "Give exactly one schema, in response_format.json_schema.schema."
@@ -158,40 +179,23 @@ class Generating(Struct, kw_only=True):
         )
 
 
-async def read(request: Request, kind: type[T], **unsupported: Sequence[Any]) -> T:
-    """A null counts as left out. `unsupported` adds to the fields that are refused."""
-    body = await _body(request)
+def read(body: bytearray, kind: type[T]) -> T:
+    return _convert(_fields(body), kind)
+
+
+def _fields(body: bytearray) -> dict[str, Any]:
+    """A null counts as left out."""
     try:
         fields = msgspec.json.decode(body.decode(json.detect_encoding(body)), type=dict[str, Any])
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise Refusal(f"The body is not a JSON object ({first_line(error)}). Send one.") from None
-    fields = {name: value for name, value in fields.items() if value is not None}
-    if issubclass(kind, Generating):
-        for name, harmless in (_UNSUPPORTED | unsupported).items():
-            if name in fields and fields[name] not in harmless:
-                message = (
-                    f"{name} is not supported here, and would change the answer. Leave it out."
-                )
-                raise Refusal(message, param=name, code="unsupported_parameter")
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _convert(fields: dict[str, Any], kind: type[T]) -> T:
     try:
         return msgspec.convert(fields, kind, str_keys=True)
     except msgspec.ValidationError as error:
         named = re.search(r"`\$\.(\w+)|field `(\w+)`$", str(error))
         message = f"{first_line(error).replace('$.', '')}. Correct the request."
         raise Refusal(message, param=named and (named[1] or named[2])) from None
-
-
-async def _body(request: Request) -> bytes:
-    too_large = f"The body is larger than {LARGEST_BODY // 2**20} MiB. Send less at a time."
-    if int(request.headers.get("content-length", 0)) > LARGEST_BODY:
-        raise Refusal(too_large, 413)
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > LARGEST_BODY:
-                    raise Refusal(too_large, 413)
-    except (TimeoutError, ClientDisconnect):
-        raise Refusal(f"The body did not come in {_BODY_SECONDS} s. Send it again.", 408) from None
-    return bytes(body)

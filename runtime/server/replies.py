@@ -5,13 +5,18 @@ from typing import Any
 import msgspec
 from fastapi import Response
 
-from ..errors import HotcoldError, first_line
+from ..errors import BundleChanged, HotcoldError, first_line
 from ..generation import Completion, PromptTooLong
 
 Json = dict[str, Any]
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    431: {"Connection": "close"},
+    503: {"Retry-After": "1"},
+}
 
 
 class Refusal(HotcoldError):
@@ -27,6 +32,8 @@ class Refusal(HotcoldError):
             return error
         if isinstance(error, PromptTooLong):
             return Refusal(str(error), code="context_length_exceeded")
+        if isinstance(error, BundleChanged):
+            return Refusal(str(error), 503)
         if isinstance(error, HotcoldError):
             return Refusal(str(error))
         return Refusal(f"The server failed ({first_line(error)}). See its log.", 500)
@@ -42,6 +49,10 @@ class Refusal(HotcoldError):
         response = json_response(self.body(), self.status)
         response.headers.update(_HEADERS.get(self.status, {}))
         return response
+
+
+def shutting_down() -> Refusal:
+    return Refusal("The server is shutting down. Try again once it is back.", 503)
 
 
 def json_response(content: Any, status: int = 200) -> Response:

@@ -9,25 +9,31 @@ import logging
 import threading
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from fastapi import Response
+from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from ..chat_format import ChatFormat
-from ..errors import HotcoldError
+from ..errors import BundleChanged, HotcoldError
 from ..generation import Completion, Event, Generation, Job, Token
 from ..grammar import GrammarError
 from ..runner import Runner
 from .metrics import Metrics
 from .parameters import Generating
-from .replies import Json, Refusal, json_response, server_sent
+from .replies import Json, Refusal, json_response, server_sent, shutting_down
+from .visits import Visit, Workers
+
+if TYPE_CHECKING:
+    from ..grammar import Constraint
 
 log = logging.getLogger("hotcold.server")
 
+R = TypeVar("R", bound=Generating)
+
+MOST_SCORES = 2**20  # log-probabilities that wait to be sent, in all replies together
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -40,7 +46,9 @@ class Writer(Protocol):
 
     jobs: list[Job]
 
-    def whole(self, tokens: Sequence[list[Token]], completions: Sequence[Completion]) -> Json: ...
+    def whole(
+        self, tokens: Sequence[list[Token]], completions: Sequence[Completion]
+    ) -> Json | list[Json]: ...
 
     def token(self, index: int, token: Token) -> bytes: ...
 
@@ -57,58 +65,88 @@ class Service:
         self.capacity = runner.slots + max_queue
         self.metrics = Metrics(runner)
         self.exchanges = set[Exchange]()
+        self.sampling = runner.bundle.manifest.sampling
+        self.failure: BundleChanged | None = None  # after which it can answer nothing
         self._preparing, self._closed = 0, False
-        self._compiler = ThreadPoolExecutor(1)  # a slow grammar then delays only other grammars
+        # A slow grammar then delays only other grammars, and so on.
+        self._prompts, self._grammars, self.replies = Workers(), Workers(), Workers()
         self._wanted = threading.Event()
         self._thread = threading.Thread(target=self._run_model, name="hotcold-model", daemon=True)
         self._thread.start()
 
     async def generate(
-        self, request: Generating, prompts: int, make_writer: Callable[[Job], Writer]
+        self,
+        http: Request,
+        kind: type[R],
+        make_writer: Callable[["Service", R, Job, Visit], Writer],
     ) -> Response:
         """`make_writer` is given a job that lacks only its prompt."""
-        count = request.n * prompts
+        visit = Visit.of(http)
+
+        def read() -> R:
+            """Again for each stage, as a parsed body can be thirty times too large to queue."""
+            return kind.read(visit.body, self.sampling)
+
+        def survey() -> tuple[int, Job, bool, bool]:
+            request = read()
+            job = replace(request.job(self.runner), dense=self.dense)
+            constrained = bool(request.grammar) or request.schema() is not None
+            return request.n * len(request.prompts()), job, constrained, request.stream
+
+        def constrain() -> "Constraint | None":
+            request = read()
+            return self.runner.constraint(request.grammar or None, request.schema(), visit.over)
+
+        count, job, constrained, stream = await self._prompts.run(visit, survey)
         self._check_room(count)
         self._preparing += count
         try:
-            job, schema = replace(request.job(self.runner), dense=self.dense), request.schema()
-            if request.grammar or schema is not None:
-                compile_it = partial(self.runner.constraint, request.grammar or None, schema)
-                loop = asyncio.get_running_loop()
-                job = replace(
-                    job, constraint=await loop.run_in_executor(self._compiler, compile_it)
-                )
-            writer = await asyncio.to_thread(make_writer, job)
+            if constrained:
+                constraint = await self._grammars.run(visit, constrain, large=False)
+                job = replace(job, constraint=constraint)
+            writer = await self._prompts.run(visit, lambda: make_writer(self, read(), job, visit))
         finally:
             self._preparing -= count
+        visit.forget_body()
         self._check_room(0)
-        return Exchange(self, writer, request.stream)
+        return Exchange(self, visit, writer, stream)
 
     def submit(self, job: Job, listen: Callable[[Event], None]) -> Generation:
         generation = self.runner.submit(job, listen)
         self._wanted.set()
         return generation
 
+    def check_bundle(self) -> None:
+        try:
+            self.runner.bundle.check_unchanged()
+        except BundleChanged as error:
+            self.failure = error
+
+    def limit_scores(self) -> None:
+        held = {exchange: exchange.scores for exchange in self.exchanges}
+        if sum(held.values()) > MOST_SCORES:
+            message = (
+                f"More than {MOST_SCORES:,} log-probabilities are waiting to be sent. "
+                "Ask for fewer, or stream the reply and read it as it comes."
+            )
+            max(held, key=held.__getitem__).visit.end(Refusal(message, param="logprobs"))
+
     def close(self) -> None:
-        """Ends every answer that is under way."""
         self._closed = True
         self._wanted.set()
-        self._compiler.shutdown(wait=False)
-        for exchange in list(self.exchanges):
-            exchange.abandon(_shutting_down())
 
     def join(self) -> None:
         self._thread.join()
 
     def _check_room(self, count: int) -> None:
         if self._closed:
-            raise _shutting_down()
+            raise shutting_down()
         if count > self.capacity:
             raise Refusal(
                 f"This asks for {count:,} completions, and the server holds {self.capacity:,}. "
                 "Send fewer at a time, or raise --max-queue."
             )
-        if count and self.runner.scheduler.load + self._preparing + count > self.capacity:
+        if count and self.runner.scheduler.wanted + self._preparing + count > self.capacity:
             raise Refusal("The queue is full. Try again shortly.", 429, code="queue_full")
 
     def _run_model(self) -> None:
@@ -126,17 +164,25 @@ class Service:
 class Exchange(Response):
     """Runs one request's jobs for as long as its client is there."""
 
-    def __init__(self, service: Service, writer: Writer, stream: bool) -> None:
+    def __init__(self, service: Service, visit: Visit, writer: Writer, stream: bool) -> None:
         super().__init__()
         self._service, self._writer, self._jobs, self._stream = service, writer, writer.jobs, stream
         self._loop, self._arrived = asyncio.get_running_loop(), asyncio.Event()
         self._events = deque[tuple[int, Event]]()
-        self._completions = dict[int, Completion]()
+        self._completions, self.visit = dict[int, Completion](), visit
+        self._tokens: list[list[Token]] = [
+            [] for _ in self._jobs
+        ]  # of a reply that is not streamed
+
+    @property
+    def scores(self) -> int:
+        """How many log-probabilities it holds."""
+        likeliest, tokens = self._jobs[0].logprobs, len(self._events) + sum(map(len, self._tokens))
+        return 0 if likeliest is None else tokens * (1 + likeliest)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, jobs = self._service, enumerate(self._jobs)
         generations = [service.submit(job, partial(self._listen, index)) for index, job in jobs]
-        watcher = asyncio.create_task(self._watch_client(receive))
         service.exchanges.add(self)
         try:
             if self._stream:
@@ -145,24 +191,16 @@ class Exchange(Response):
                 await (await self._whole())(scope, receive, send)
         finally:
             service.exchanges.discard(self)
-            watcher.cancel()
             for generation in generations:
                 generation.cancel()
 
-    def abandon(self, reason: Refusal) -> None:
-        self._events.append((0, reason))
-        self._arrived.set()
-
     def _listen(self, index: int, event: Event) -> None:
         """On the model's thread."""
+        if isinstance(event, BundleChanged):
+            self._service.failure = event
         self._events.append((index, event))
         if (self._stream or not isinstance(event, Token)) and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._arrived.set)
-
-    async def _watch_client(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self.abandon(Refusal("The client has gone.", 499))
 
     async def _arrivals(self) -> AsyncIterator[tuple[int, Token | Completion]]:
         while len(self._completions) < len(self._jobs):
@@ -182,12 +220,14 @@ class Exchange(Response):
         return [self._completions[index] for index in range(len(self._jobs))]
 
     async def _whole(self) -> Response:
-        tokens: list[list[Token]] = [[] for _ in self._jobs]
         async for index, event in self._arrivals():
             if isinstance(event, Token):
-                tokens[index].append(event)
-        write = partial(self._writer.whole, tokens, self._in_order())
-        return json_response(await asyncio.to_thread(write))  # many logprobs take a while
+                self._tokens[index].append(event)
+
+        def write() -> Response:
+            return json_response(self._writer.whole(self._tokens, self._in_order()))
+
+        return await self._service.replies.run(self.visit, write, large=self.scores > 10_000)
 
     async def _send_stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -205,13 +245,9 @@ class Exchange(Response):
         await send({"type": "http.response.body", "body": last})
 
 
-def _shutting_down() -> Refusal:
-    return Refusal("The server is shutting down. Try again once it is back.", 503)
-
-
 def _blame(error: Exception) -> Refusal:
     """Once a request has been accepted, only its grammar can be the client's fault."""
-    if isinstance(error, Refusal | GrammarError):
+    if isinstance(error, GrammarError | BundleChanged):
         return Refusal.of(error)
     if isinstance(error, HotcoldError):
         log.error("%s", error)

@@ -4,6 +4,7 @@ const $ = (id) => document.getElementById(id);
 const percent = (share) => `${Math.round(100 * share)}%`;
 
 let messages = [];
+let sampling = {}; // the model's own settings, or else the page's
 let replying = null; // the AbortController of the reply that is under way
 
 function element(tag, className, text = "") {
@@ -82,6 +83,10 @@ async function describeModel() {
   const props = await (await call("props")).json();
   const context = props.default_generation_settings.n_ctx.toLocaleString("en");
   $("model").textContent = `${props.model_alias} · ${props.weights} · context of ${context}`;
+  const own = props.model_sampling;
+  sampling = { top_k: own.top_k ?? 40, min_p: own.min_p ?? 0.05 };
+  // The default shows only until the user has typed a value.
+  $("temperature").defaultValue = own.temperature ?? 0.7;
   $("notices").textContent = props.notices.join(" ");
   $("layers").replaceChildren(...Array.from({ length: props.layers }, (_, n) => layerRow(n)));
 }
@@ -98,8 +103,7 @@ async function streamReply(conversation, paragraph, signal) {
   const body = JSON.stringify({
     messages: [...system, ...conversation],
     temperature: $("temperature").valueAsNumber || 0,
-    top_k: 40,
-    min_p: 0.05,
+    ...sampling,
     stream: true,
     activity: true,
     truncation: "auto",
