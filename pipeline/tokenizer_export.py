@@ -9,7 +9,7 @@ from typing import Any
 
 import tokenizers
 from sentencepiece import SentencePieceProcessor
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore
 from tokenizers import AddedToken
 
 from ..runtime.chat_template import end_of_turn
@@ -56,8 +56,8 @@ def export_tokenizer(
     with_bos = description.needs_bos or stated.settings.get("add_bos_token", like_llama)
     with_eos = alone and (has_encoder or stated.settings.get("add_eos_token", False))
     for number in _listed(config.get("bos_token_id")):
-        if with_bos and 0 <= number < tokenizer.get_vocab_size():
-            specials.setdefault("bos_token", tokenizer.id_to_token(number))
+        if with_bos and 0 <= number < vocabulary and (bos := tokenizer.id_to_token(number)):
+            specials.setdefault("bos_token", bos)
     _frame(tokenizer, specials, with_bos, with_eos)
     contents = {
         TOKENIZER: tokenizer.to_str().encode(),

@@ -47,7 +47,8 @@ class JsonCodec:
             token |= {"content": alias(token["id"]), "single_word": False}
         _rename(model, renamed)
         copy = tokenizers.Tokenizer.from_str(json.dumps(stored))
-        return copy, {copy.token_to_id(token["content"]): token["id"] for token in added}
+        numbers = {token["content"]: token["id"] for token in added}
+        return copy, {n: numbers[t.content] for n, t in copy.get_added_tokens_decoder().items()}
 
 
 def _rename(model: dict[str, Any], names: dict[str, str]) -> None:

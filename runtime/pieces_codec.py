@@ -7,7 +7,7 @@ from itertools import groupby
 
 import tokenizers
 from sentencepiece import SentencePieceProcessor
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore
 
 from .markers import Span, alias, any_of, with_aliases
 

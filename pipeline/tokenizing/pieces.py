@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import tokenizers
-from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 
 _SPACE = "▁"
@@ -21,7 +21,7 @@ def rename_pieces(model: ModelProto, added: Mapping[int, AddedToken]) -> None:
 def convert_pieces(model: ModelProto, prefix_once: bool = False) -> tokenizers.Tokenizer:
     """With `prefix_once`, text that follows an added token gets no dummy prefix."""
     tokenizer, rules = tokenizers.Tokenizer(_vocabulary(model)), model.normalizer_spec
-    steps = []
+    steps: list[normalizers.Normalizer] = []
     if rules.precompiled_charsmap:
         steps.append(normalizers.Precompiled(rules.precompiled_charsmap))
     if rules.remove_extra_whitespaces:

@@ -46,7 +46,7 @@ class Stated:
     def _read_added(self, folder: Path) -> dict[int, AddedToken]:
         special = {*self.named.values(), *self.listed}
         older = optional_settings(folder / "added_tokens.json")
-        stored = {
+        stored: dict[int, Any] = {
             int(n): {"content": name, "special": name in special} for name, n in older.items()
         }
         stored |= {int(n): t for n, t in (self.settings.get("added_tokens_decoder") or {}).items()}
