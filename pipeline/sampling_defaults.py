@@ -40,7 +40,7 @@ def stated_sampling(folder: Path) -> dict[str, float]:
     path = folder / "generation_config.json"
     path = path if path.is_file() else folder / "config.json"
     stated = {name: value for name, value in read_settings(path).items() if value is not None}
-    sampling, unused = {}, []
+    sampling, unused = dict[str, float](), list[str]()
     for name, value in stated.items():
         if name in _APPLIED and (checked := _checked(*_APPLIED[name], value)):
             sampling |= checked
