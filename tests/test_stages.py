@@ -105,6 +105,9 @@ def test_a_budget_of_zero_is_exact_and_a_larger_one_reads_less(work, tmp_path, t
 
 def test_eval_matches_masking_the_neurons_in_transformers(prepared, texts):
     bundle, model = Bundle(prepared("opt").bundle), tiny.make_model("opt")
+    for matrix in (tensor for name, tensor in model.named_parameters() if "positions" not in name):
+        if matrix.ndim == 2:  # as the bundle stores it
+            matrix.copy_(matrix.half())
     documents = passages([texts[1].read_text("utf-8")[:2000]])
     sample = next(
         windows(bundle.tokenizer, (encode_document(bundle.tokenizer, d) for d in documents), 256)
@@ -151,7 +154,7 @@ def test_eval_matches_masking_the_neurons_in_transformers(prepared, texts):
     assert result.dense_perplexity == pytest.approx(float((-dense[targets].mean()).exp()), rel=1e-3)
     assert result.perplexity == pytest.approx(float((-sparse[targets].mean()).exp()), rel=1e-3)
     assert result.kl == pytest.approx(
-        float((dense.exp() * (dense - sparse)).sum(1).mean()), rel=0.05
+        float((dense.exp() * (dense - sparse)).sum(1).mean()), rel=0.01
     )
     agreement = float((dense.argmax(1) == sparse.argmax(1)).float().mean())
     assert result.top1_agreement == pytest.approx(agreement, abs=0.02)
