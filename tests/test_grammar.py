@@ -88,7 +88,7 @@ CHAIN = "".join(f'a{i} ::= "x" a{i + 1}?\n' for i in range(4000))
         ({"grammar": f'root ::= a0\n{CHAIN}a4000 ::= "b"'}, "nested too deeply"),
         ({"grammar": "#" * 100_001}, "longer than"),
         ({"json_schema": "{"}, "cannot be used"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "array", "contains": {}}}, "contains"),
         ({"json_schema": {}, "grammar": 'root ::= "a"'}, "Keep one"),
     ],
 )
