@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Option
 
@@ -88,10 +88,7 @@ def chat(
         device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index
     )
     runner = Runner(bundle, threads, context, devices)
-    recommended: dict[str, Any] = runner.bundle.manifest.sampling
-    sampling = replace(
-        sampling, **{name: value for name, value in recommended.items() if _is_unset(command, name)}
-    )
+    sampling = text_options.fill_sampling(command, sampling, runner.bundle.manifest.sampling)
     chat_format = runner.chat_format(template, arguments)
     chat_format.check()
     job = Job(
@@ -123,11 +120,6 @@ def chat(
                 if isinstance(error, BundleChanged) or not sys.stdin.isatty():
                     raise
                 notify(str(error))
-
-
-def _is_unset(command: Context, option: str) -> bool:
-    source = command.get_parameter_source(option)
-    return source is not None and source.name == "DEFAULT"
 
 
 def _reply(

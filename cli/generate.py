@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from .. import runtime
 from ..runtime.errors import HotcoldError
@@ -17,6 +17,7 @@ def write_now(text: str) -> None:
 
 
 def generate(
+    command: Context,
     bundle: options.BundleFolder,
     prompt: Annotated[
         str | None, Option("-p", "--prompt", help="Raw text to continue, or T5's input.")
@@ -52,7 +53,10 @@ def generate(
     threads: options.Threads = None,
     json: options.Json = False,
 ) -> None:
-    """Continue a prompt, streaming the text, or a file of prompts as a batch."""
+    """Continue a prompt, streaming the text, or a file of prompts as a batch.
+
+    With --temp above 0, the sampling settings that the model states replace the defaults below.
+    """
     if [prompt, file, prompts].count(None) != 2:
         raise HotcoldError("Give exactly one of -p TEXT, -f FILE and --prompts FILE.")
     if (column and not prompts) or (encoding and not (file or prompts)):
@@ -83,6 +87,10 @@ def generate(
     )
     slots = slots if batch else 1
     engine = runtime.Engine(bundle, threads=threads, context=context, devices=devices, slots=slots)
+    if temperature > 0:
+        settings["sampling"] = text_options.fill_sampling(
+            command, settings["sampling"], engine.model_sampling
+        )
     if prompt is None:
         return _generate_batch(engine, batch, settings, json)
 

@@ -65,8 +65,9 @@ def inspect(
     ]
     if json:
         facts = {"model": manifest.model, "version": manifest.version, "bytes": opened.bytes}
+        stated = {"commit": manifest.commit, "sampling": manifest.sampling}
         details = {"architecture": model, "layers": layers, "against_float": manifest.against_float}
-        return show.as_json(facts | details | plan)
+        return show.as_json(facts | stated | details | plan)
     show.bundled(manifest, bundle)
     show.layers(model, layers)
     print()

@@ -2,12 +2,16 @@
 
 import io
 import json
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from ..runtime.errors import HotcoldError, first_line
+
+if TYPE_CHECKING:
+    from ..runtime.sampling import Sampling
 
 Temperature = Annotated[float, Option("--temp", "--temperature", help="0 is greedy.")]
 TopK = Annotated[int, Option(help="Sample from this many tokens; 0 is all.")]
@@ -48,6 +52,16 @@ TemplateArguments = Annotated[
 ]
 
 
+def fill_sampling(command: Context, sampling: "Sampling", stated: dict[str, Any]) -> "Sampling":
+    """Options that were left out take the values that the model states."""
+
+    def is_unset(option: str) -> bool:
+        source = command.get_parameter_source(option)
+        return source is not None and source.name == "DEFAULT"
+
+    return replace(sampling, **{name: value for name, value in stated.items() if is_unset(name)})
+
+
 def piped_encoding(pipe: io.BufferedReader) -> str:
     """UTF-8, UTF-16 or UTF-32, by its first bytes."""
     return json.detect_encoding(pipe.peek(4)[:4])
@@ -69,6 +83,7 @@ def schema(value: str | None) -> str | None:
 
 def chat_template(value: str | None) -> str | None:
     """A name stays as it is, and a file gives its text."""
+    from ..pipeline.tokenizing.templates import template_in
     from ..runtime.chat_format import NAMED
 
     if value is None or value in NAMED or "{{" in value or not Path(value).expanduser().exists():
@@ -77,9 +92,9 @@ def chat_template(value: str | None) -> str | None:
     if not value.lower().endswith(".json"):
         return text
     settings = _json(text, value)  # a tokenizer_config.json
-    if not isinstance(settings, dict) or not isinstance(settings.get("chat_template"), str):
+    if not isinstance(settings, dict) or not (template := template_in(settings)):
         raise HotcoldError(f"{value} has no chat_template. Give a Jinja template's file.")
-    return settings["chat_template"]
+    return template
 
 
 def template_arguments(pairs: list[str] | None) -> dict[str, Any]:

@@ -38,6 +38,7 @@ class Engine:
         self._runner = Runner(bundle, threads, context, devices, slots)
         self.context = self._runner.context
         self.notice = self._runner.notice  # where it runs, and why
+        self.model_sampling = self._runner.bundle.manifest.sampling  # what its authors recommend
 
     def chat_prompt(
         self, messages: list[dict[str, str]], template: str | None = None, **arguments: Any

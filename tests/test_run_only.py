@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from importlib import metadata
@@ -9,6 +10,7 @@ from pathlib import Path
 from urllib.request import Request, urlopen
 
 import pytest
+from hotcold import pipeline
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -75,3 +77,16 @@ def test_preparing_names_what_is_missing(command, tmp_path):
     result = run(command, "prepare", "any", "-o", tmp_path / "b")
     assert result.returncode == 1
     assert re.fullmatch(r"hotcold: This command needs \w+, .* pip install \. .*\n", result.stderr)
+
+
+def test_a_sentencepiece_model_and_a_file_of_templates(command, checkpoint, pieces, tmp_path):
+    source = shutil.copytree(checkpoint("llama-relu"), tmp_path / "source")
+    for path in source.glob("tokenizer*"):
+        path.unlink()
+    shutil.copy(pieces, source / "tokenizer.model")
+    pipeline.prepare(source, tmp_path / "b", dense=True)
+    listed = [{"name": "default", "template": "{{ messages[0].content }}"}]
+    (settings := tmp_path / "settings.json").write_text(json.dumps({"chat_template": listed}))
+    options = ("-n", 3, "--temp", 0, "--chat-template", settings)
+    result = run(command, "chat", tmp_path / "b", *options, typed="Hi\n")
+    assert result.returncode == 0 and "tokens at" in result.stderr, result.stderr

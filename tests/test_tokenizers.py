@@ -11,6 +11,7 @@ import pytest
 import sentencepiece
 import tiny
 import tokenizers
+from hotcold.cli.text_options import chat_template
 from hotcold.pipeline.tokenizer_export import export_tokenizer
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.chat_format import ChatFormat
@@ -285,3 +286,16 @@ def test_only_a_cut_character_is_dropped(export, name):
         tokens = ours.encode(text, add_special_tokens=False)
         assert streamed(ours, tokens, prompt="🙂")[0] == text
         assert streamed(ours, tokens[:-1], prompt="🙂")[0] == text[:-1]
+
+
+@pytest.mark.parametrize(("last", "wanted"), [("default", "{{ 3 }}"), ("other", CHATML)])
+def test_a_list_of_named_templates(export, tmp_path, last, wanted):
+    named = {"tool_use": "{{ 1 }}", "chat": CHATML, last: "{{ 3 }}"}
+    listed = [{"name": name, "template": text} for name, text in named.items()]
+    files = {"tokenizer.json": from_json("bytes").to_str()}
+    assert export(files, chat_template=listed).chat_template == wanted
+    (given := tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": listed}))
+    assert chat_template(str(given)) == wanted
+    given.write_text(json.dumps({"chat_template": [{"name": last}]}))
+    with pytest.raises(HotcoldError, match="has no chat_template"):
+        chat_template(str(given))

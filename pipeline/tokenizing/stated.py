@@ -6,7 +6,7 @@ from typing import Any
 from tokenizers import AddedToken
 
 from ...runtime.errors import HotcoldError, first_line
-from ..download import read_settings
+from ..model_files import read_settings
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _LISTS = ("additional_special_tokens", "extra_special_tokens")

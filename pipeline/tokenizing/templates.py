@@ -11,15 +11,28 @@ from .stated import Stated, optional_settings
 
 _DEFAULT = "default"
 _FOR_TASKS = ("tool_use", "rag")  # transformers' names for templates that need more than messages
+_MALFORMED = (AttributeError, KeyError, TypeError, ValueError)
 
 
 def find_template(folder: Path, stated: Stated) -> str | None:
-    templates = _templates(folder, stated)
+    return _choose(_templates(folder, stated), stated.named)
+
+
+def template_in(settings: dict[str, Any]) -> str | None:
+    """From a tokenizer_config.json alone. None if it holds nothing like one."""
+    try:
+        templates = _not_blank(_by_name(settings.get("chat_template")))
+    except _MALFORMED:
+        return None
+    return _choose(templates, {role: "" for role in settings if role.endswith("_token")})
+
+
+def _choose(templates: dict[str, str], named: dict[str, str]) -> str | None:
     if not templates:
         return None
 
     def drawbacks(name: str) -> tuple[bool, ...]:
-        renders = bool(turn_frames(templates[name], stated.named).strip())
+        renders = bool(turn_frames(templates[name], named).strip())
         return name != _DEFAULT, not renders, name in _FOR_TASKS
 
     chosen = min(templates, key=drawbacks)
@@ -40,12 +53,16 @@ def _templates(folder: Path, stated: Stated) -> dict[str, str]:
     try:
         templates = _by_name(stored)
         templates |= {name: p.read_text("utf-8") for name, p in files.items() if p.is_file()}
-        return {str(name): text for name, text in templates.items() if text.strip()}
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        return _not_blank(templates)
+    except _MALFORMED as error:
         raise HotcoldError(
             f"A chat template in {folder} is damaged ({first_line(error)}). "
             "Fetch its tokenizer's files again."
         ) from None
+
+
+def _not_blank(templates: dict[str, str]) -> dict[str, str]:
+    return {str(name): text for name, text in templates.items() if text.strip()}
 
 
 def _by_name(stored: Any) -> dict[str, str]:
