@@ -7,7 +7,6 @@ import json
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
@@ -18,7 +17,7 @@ from hotcold.data.traces import TRACE_VERSION
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model
 from hotcold.runtime.manifest import BUNDLE_VERSION
-from hotcold.runtime.sampling import log_softmax
+from same_weights import SameWeights, assert_computes_the_same
 from test_cli import edit_json
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -37,16 +36,17 @@ def test_the_current_versions_have_a_fixture():
     assert int(samples.metadata[b"hotcold_trace_version"]) == TRACE_VERSION
 
 
-def test_a_stored_bundle_is_as_near_its_model_as_it_says(hotcold, stored):
+def test_a_stored_bundle_computes_as_transformers_on_its_weights(hotcold, stored, monkeypatch):
     assert hotcold("inspect", "bundle", "--verify").status == 0
     assert hotcold("solve", "bundle", "--vram-budget", 0).status == 0
-    bundle = Bundle("bundle")
-    reference = transformers.AutoModelForCausalLM.from_pretrained("model").float()
-    tokens, model = bundle.tokenizer.encode(tiny.TEXT[:200])[:64], load_model(bundle, 64)
-    model.begin(state := model.new_state(), tokens[:1])
-    found = np.array([log_softmax(model.step(state, token)) for token in tokens[1:]])
-    wanted = np.array([log_softmax(row) for row in tiny.reference_logits(reference, tokens)[1:]])
-    assert (np.exp(wanted) * (wanted - found)).sum(1).mean() < 2 * bundle.manifest.against_float.kl
+    config = transformers.AutoConfig.from_pretrained("model", dtype="float32")
+    monkeypatch.setitem(tiny.CONFIGS, "stored", lambda: config)
+    model, reference = load_model(Bundle("bundle"), 64), SameWeights("stored", stored / "bundle")
+    assert_computes_the_same(model, reference)
+
+    reference.layers[1].mlp.down_proj.weight *= 1.005
+    with pytest.raises(AssertionError, match="in every text"):
+        assert_computes_the_same(model, reference)
 
 
 def test_a_stored_work_folder_is_bundled_and_trained_again(stored):
@@ -82,4 +82,5 @@ def test_a_stored_file_without_its_version_is_damaged(hotcold, stored):
 def test_a_newer_trace_is_refused_by_name(hotcold, stored):
     table = pq.read_table(path := "work/trace/samples.parquet")
     pq.write_table(table.replace_schema_metadata({"hotcold_trace_version": "99"}), path)
+    Path("work/trace/.samples.parquet.sha256").unlink(missing_ok=True)
     hotcold("bundle", "work", "-o", "again").assert_refused("samples.parquet", "version 99")
