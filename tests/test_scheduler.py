@@ -193,7 +193,7 @@ def test_prompt_files_and_their_mistakes(hotcold, prepared, tmp_path):
     assert hotcold(*generate, "-f", path).out == hotcold(*generate, "-p", "one\ntwo").out
     hotcold(*generate).assert_refused("exactly one")
     for content, phrase in {
-        "one": "Line 1",
+        "one": "line 1",
         "\n": "no prompts",
         '"a"\n{"question": "b"}': "Record 2",
         f'"a"\n"{"word " * 300}"': "Prompt 2",

@@ -63,20 +63,28 @@ def test_completions_of_every_form_of_prompt(sdk, client, engine):
         assert reply.usage.completion_tokens == 16 * count
 
 
-def test_sampling_parameters_reach_the_sampler(client, engine):
-    settings = {"temperature": 1.5, "top_k": 30, "top_p": 0.9, "min_p": 0.4, "repeat_penalty": 1.2}
-    settings |= {"presence_penalty": 1, "frequency_penalty": -0.5, "logit_bias": {70: 2.0}}
-    request = {"prompt": "A", "max_tokens": 60, "seed": 5, "n": 2, "user": "x"}
-    reply = client(COMPLETIONS, settings | request).json
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"temperature": 0.3},
+        {"top_k": 3},
+        {"top_p": 0.3},
+        {"min_p": 0.4},
+        {"repeat_penalty": 3},
+        {"presence_penalty": -2},
+        {"frequency_penalty": -1.5},
+        {"logit_bias": {70: 6.0}},
+    ],
+)
+def test_sampling_parameters_reach_the_sampler(client, engine, setting):
+    request = {"prompt": "A", "max_tokens": 40, "seed": 5, "n": 2, "user": "x"}
+    reply = client(COMPLETIONS, setting | request).json
 
     def texts(**settings):
-        samplings = (Sampling(**settings, seed=seed) for seed in (5, 6))
-        return [engine.generate("A", max_tokens=60, sampling=each).text for each in samplings]
+        samplings = (Sampling(**{"temperature": 1} | settings, seed=seed) for seed in (5, 6))
+        return [engine.generate("A", max_tokens=40, sampling=each).text for each in samplings]
 
-    found = [choice["text"] for choice in reply["choices"]]
-    assert found == texts(**settings)
-    for ignored in settings:  # each one shows in the text
-        assert found != texts(**{name: settings[name] for name in settings.keys() - {ignored}})
+    assert [choice["text"] for choice in reply["choices"]] == texts(**setting) != texts()
 
 
 def test_a_streamed_chat_is_the_whole_one_in_pieces(sdk):
@@ -235,7 +243,7 @@ def test_an_encoder_decoder_model_and_a_chosen_template(prepared):
         (CHAT, {"messages": [{"role": "user"}]}, "no content"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "one schema"),
-        (CHAT, {"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        (CHAT, {"json_schema": {"$ref": "#/nowhere"}}, "nowhere"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, "not a template argument"),
         ("/tokenize", {"prompt": None}, "nothing to tokenise"),
         ("/detokenize", {"tokens": [-1]}, "vocabulary"),

@@ -40,7 +40,7 @@ MALFORMED = [
     {"prompt": "a", "n": 10**6},
     {"prompt": "a", "mirostat": 2},
     {"prompt": "a", "grammar": "root ::= ("},
-    {"prompt": "a", "json_schema": {"type": "array", "uniqueItems": True}},
+    {"prompt": "a", "json_schema": {"$ref": "#/nowhere"}},
 ]
 KINDS = {"whole": 35, "streamed": 30, "choices": 5, "scored": 5, "dropped": 12, "malformed": 13}
 
