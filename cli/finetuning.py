@@ -23,6 +23,7 @@ def finetune(
     ] = None,
     column: options.Column = None,
     encoding: options.Encoding = None,
+    revision: options.Revision = None,
     activation: Annotated[
         str | None,
         Option(help="relu, drelu, fatrelu or fatrelu:0.05. Default: relu, or a ReLU model's own."),
@@ -61,6 +62,7 @@ def finetune(
         data=data or (),
         column=column or (),
         encoding=encoding,
+        revision=revision,
         activation=activation,
         sparsity=sparsity,
         tokens=tokens,

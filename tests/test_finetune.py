@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import transformers
 from conftest import ON_REAL_GPU
 from hotcold import pipeline
 from hotcold.data.traces import Sample
+from hotcold.pipeline.checksums import checksum_file
 from hotcold.pipeline.finetuning import budget, end_to_end, layerwise, phases, text
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.files import sha256
@@ -170,6 +172,40 @@ def test_an_interrupted_first_phase_resumes_to_the_same_weights(
     assert weights_hash(tmp_path) == weights_hash(converted[0])
 
 
+def write_zeros(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2 : len(content) // 2 + 512] = bytes(512)
+    path.write_bytes(content)
+
+
+@pytest.fixture(scope="module")
+def all_but_exported(source, texts, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unexported")
+    with mock.patch.object(phases, "export", side_effect=OSError), pytest.raises(OSError):
+        pipeline.finetune(source, folder, data=texts[0], **QUICK)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("names", "refitted"), [(["text", "shares"], 0), (["layer-0", "metric-0", "training"], 1)]
+)
+def test_only_what_is_damaged_is_redone(
+    all_but_exported, converted, source, texts, tmp_path, capsys, names, refitted
+):
+    folder = shutil.copytree(all_but_exported, tmp_path / "out")
+    for name in names:
+        write_zeros(*folder.glob(f"*/.{name}.pt"))
+    with mock.patch.object(layerwise, "fit", wraps=layerwise.fit) as fit:
+        pipeline.finetune(source, folder, data=texts[0], **QUICK)
+    assert capsys.readouterr().err.count("is damaged") == len(names)
+    assert fit.call_count == refitted
+    assert weights_hash(folder) == weights_hash(converted[0])
+
+    write_zeros(folder / "model.safetensors")
+    with pytest.raises(HotcoldError, match=r"model\.safetensors is damaged"):
+        pipeline.finetune(source, folder, data=texts[0], **QUICK)
+
+
 KILLED_AFTER_THREE_STEPS = """
 import psutil
 from hotcold.cli.main import main
@@ -211,9 +247,13 @@ def test_nan_stops_training_and_keeps_the_last_good_checkpoint(
 
     good = path.read_bytes()
     path.write_bytes(good[:1000])
+    for checksum in tmp_path.glob("*/.*.sha256"):  # as a folder from before there were any
+        checksum.unlink()
     hotcold(*command).assert_refused("damaged", "Delete it")
     path.write_bytes(good)
-    assert hotcold(*command).status == 0
+    checksum_file(path).unlink()
+    resumed = hotcold(*command)
+    assert resumed.status == 0 and "Layer 1" not in resumed.err and "damaged" not in resumed.err
     assert weights_hash(tmp_path) == weights_hash(converted[0])
 
 
@@ -277,6 +317,7 @@ def test_nothing_is_written_over(hotcold, converted, source, texts, tmp_path):
         ("opt", {"end_to_end": 1}, "share"),
         ("opt", {"learning_rate": 0}, "above 0"),
         ("opt", {"accumulate": 0}, "1 or more"),
+        ("opt", {"revision": "v2"}, "has no revisions"),
         ("opt", {"data": "absent.txt"}, "no such file"),
     ],
 )

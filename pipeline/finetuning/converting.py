@@ -14,6 +14,7 @@ from ...runtime.files import read_json, write_json
 from ...runtime.planning import show_size
 from ...runtime.progress import notify
 from ..checkpoint import Checkpoint
+from ..checksums import is_damaged, seal
 from ..download import read_config
 from ..forward import choose_device
 from ..processes import PATIENCE
@@ -35,6 +36,7 @@ def finetune(
     data: Sources = (),
     column: str | Sequence[str] = (),
     encoding: str | None = None,
+    revision: str | None = None,
     activation: str | None = None,
     sparsity: float | None = None,
     tokens: int | None = None,
@@ -57,8 +59,8 @@ def finetune(
         accumulate=accumulate,
     )
     accelerator, chosen_device = _start_processes(device)
-    layout_of(read_config(str(model)))  # refuse before any weights arrive
-    checkpoint = Checkpoint(str(model))
+    layout_of(read_config(str(model), revision))  # refuse before any weights arrive
+    checkpoint = Checkpoint(str(model), revision=revision)
     _check_apart(folder, checkpoint.folder)
     architecture = checkpoint.architecture
     recipe = Recipe(
@@ -97,8 +99,9 @@ def _fill(folder: Path, conversion: Conversion, sources: list[Source], name: str
         if (folder / RECORD).is_file():
             conversion.call_others(None)
             return _finished(folder, wanted, conversion.training)
-        with staged(folder, wanted, RECORD) as partial:
+        with staged(folder, wanted, RECORD, sealed=True) as partial:
             record = conversion.lead(partial, sources, name, wanted)
+            seal(*partial.glob("*.safetensors"))
             write_json(partial / RECORD, record)
     return record
 
@@ -140,6 +143,8 @@ def _finished(folder: Path, fingerprint: str, training: Training) -> Converted:
     record = read_json(folder / RECORD, Converted, 1, remedy)
     if (record.fingerprint, record.training) != (fingerprint, training):
         raise HotcoldError(f"{folder} holds a conversion made in another way. {remedy}")
+    for path in filter(is_damaged, sorted(folder.glob("*.safetensors"))):
+        raise HotcoldError(f"{path} is damaged (its checksum differs). Convert into a new folder.")
     drop_unfinished(folder)
     notify("The conversion is up to date.")
     return record

@@ -46,12 +46,14 @@ class Layerwise:
 
     def run(self, windows: Tensor, held_out: HeldOut) -> None:
         network, layers = self.network, self.network.architecture.layers
-        if all(self._path("layer", index).is_file() for index in range(layers)):
-            return self.clock.set(load_state(self._path("layer", layers - 1))["seconds"])
-        if self._path("shares").is_file():
+        left = [index for index in range(layers) if not self._path("layer", index).is_file()]
+        needed = [self._path("shares"), *(self._path("metric", index) for index in left)]
+        if all(map(Path.is_file, needed)):
             self.clock.set(load_state(self._path("shares"))["seconds"])
         else:
             self._share_out(windows[: sensitivity.WINDOWS], held_out)
+        if not left:
+            return self.clock.set(load_state(self._path("layer", layers - 1))["seconds"])
         original = torch.cat([network.embed(tokens[None]) for tokens in windows])
         converted, passage = original.clone(), held_out.start
         with progress("Converting layer by layer", layers) as advance:

@@ -23,7 +23,7 @@ from .layerwise import Layerwise
 from .network import Block, Network
 from .recipe import Converted, Recipe, Training
 from .text import OWN, Text, cut_text, draw, write_own_text
-from .weights import load_state, save_state
+from .weights import drop_damaged_states, load_state, save_state
 
 _TEXT = ".text.pt"
 _OWN_SHARE = 0.25  # of the first phase's tokens
@@ -44,6 +44,7 @@ class Conversion:
     clock: budget.Clock = field(default_factory=budget.Clock)
 
     def lead(self, folder: Path, sources: list[Source], name: str, fingerprint: str) -> Converted:
+        drop_damaged_states(folder)
         layers = self._layers(folder)
         network, indices = layers.network, range(self.checkpoint.architecture.layers)
         if (folder / _TEXT).is_file():

@@ -8,6 +8,7 @@ import torch
 from ...runtime.errors import HotcoldError, NewerFormat, first_line
 from ...runtime.files import atomic
 from ..checkpoint import Checkpoint
+from ..checksums import checksum_file, discard, is_damaged, is_whole, seal
 from ..stored_tensors import Stored, bare, check_finite, unwrapped
 
 _STATE_VERSION = 1
@@ -36,9 +37,19 @@ class StoredWeights:
 def save_state(path: Path, **state: Any) -> None:
     with atomic(path) as partial, partial.open("wb") as file:
         torch.save({"version": _STATE_VERSION, **state}, file)
+        # After a kill, an earlier state's checksum would condemn this one.
+        checksum_file(path).unlink(missing_ok=True)
+    seal(path)
+
+
+def drop_damaged_states(folder: Path) -> None:
+    """Each phase makes again those of its states that are missing."""
+    discard(*(path for path in sorted(folder.glob(".*.pt")) if not is_whole(path)))
 
 
 def load_state(path: Path) -> dict[str, Any]:
+    if is_damaged(path):
+        raise HotcoldError(f"{path} was damaged during this run. Run this again to redo that part.")
     try:
         state = torch.load(path, "cpu", weights_only=True)
         version = state["version"]
