@@ -137,7 +137,7 @@ def _sizes(counts: Sequence[int]) -> str:
 
 
 def _speed(tokens_per_second: float | None) -> str:
-    return f"{tokens_per_second:,.1f}" if tokens_per_second else "does not fit"
+    return f"{tokens_per_second:,.1f}" if tokens_per_second else "none found"
 
 
 def comparison(plans: list[dict[str, Any]]) -> None:

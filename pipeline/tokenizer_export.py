@@ -17,8 +17,8 @@ from ..runtime.errors import HotcoldError, first_line
 from ..runtime.files import write_bytes
 from ..runtime.manifest import CHAT_TEMPLATE, PIECES, TOKENIZER, TextSettings
 from ..runtime.tokenizer import frame_of
-from .download import has_tokenizer
 from .families.family import Description
+from .model_files import has_tokenizer
 from .tokenizing.framing import set_frame
 from .tokenizing.pieces import convert_pieces, rename_pieces
 from .tokenizing.stated import Stated, optional_settings

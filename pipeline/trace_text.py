@@ -45,7 +45,7 @@ def recognized_text(
     origin: Origin, done: Traced, sources: list[Source], tokens: int
 ) -> TraceText | None:
     """For a trace that has no record of its text: try its fingerprint against these sources."""
-    drawn = draw_documents(sources, tokens)
+    drawn = draw_documents(sources, tokens, quiet=True)  # they are read again, to be used
     for count in tokens, *range(done.tokens, done.tokens - WINDOW, -1):  # it ends on a whole window
         if trace_fingerprint(origin, drawn, count) == done.fingerprint:
             return TraceText(identity=origin.identity, sources=sources, tokens=count)

@@ -203,7 +203,7 @@ def _redraw_samples(work: Work) -> None:
     folder = work.trace_folder
     if text := recorded_text(folder):
         notify(f"Reading {text} again.")
-        drawn = draw_documents(text.sources, text.tokens)
+        drawn = draw_documents(text.sources, text.tokens, quiet=True)
         if trace_fingerprint(work.origin, drawn, text.tokens) == work.traced().fingerprint:
             return _write_samples(work, folder, text, drawn)
     raise HotcoldError(

@@ -16,7 +16,7 @@ from ..solver.cost import (
     vram_by_gpu,
     whole_on,
 )
-from ..solver.ilp import DoesNotFit
+from ..solver.ilp import DoesNotFit, OutOfTime
 from ..solver.strategies import BASELINES, Objective, solve
 from .placement import Layout, Placement
 
@@ -53,7 +53,7 @@ def describe(layout: Layout, placement: Placement) -> dict[str, Any]:
 
 
 def baseline_speeds(layout: Layout, placement: Placement) -> dict[Objective, float | None]:
-    """Estimated tokens per second under the same budgets; None if that plan cannot meet them."""
+    """Estimated tokens per second under the same budgets; None if no such plan was found."""
     problem, speeds = layout.problem_of(placement), dict[Objective, float | None]()
     for baseline in BASELINES:
         if not any(placement.vram_budgets):  # they differ only in what the GPU gets
@@ -62,7 +62,7 @@ def baseline_speeds(layout: Layout, placement: Placement) -> dict[Objective, flo
         try:
             plan = solve(problem, placement.vram_budgets, placement.ram_limit, baseline).choices
             speeds[baseline] = 1 / total_cost(problem, plan).seconds
-        except DoesNotFit:
+        except (DoesNotFit, OutOfTime):
             speeds[baseline] = None
     return speeds
 

@@ -10,6 +10,7 @@ import sentencepiece
 import tiny
 import torch
 from hotcold import pipeline
+from hotcold.pipeline.exchange.gguf_model import GgufModel
 from hotcold.pipeline.exchange.vocabulary import Vocabulary
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model
@@ -186,6 +187,14 @@ def test_a_falcon_with_one_norm_uses_it_for_both_blocks(exported, tmp_path):
     assert bundle.architecture.activation_threshold == 0.01
     for block in bundle.weights.decoder[1].attention, bundle.weights.decoder[1].ffn:
         assert np.array_equal(block.norm.gain, wanted.weight)
+
+
+def test_rope_scaling_leaves_the_files_context_as_it_is(exported, tmp_path):
+    source = exported("bamboo") / "export" / FILE
+    scaling = {"bamboo.rope.scaling.type": "linear", "bamboo.rope.scaling.factor": 4.0}
+    plain = GgufModel(source, None).architecture
+    scaled = GgufModel(rewritten(source, tmp_path, scaling), None).architecture
+    assert set(scaled.rope_stretch) == {4} and scaled.max_context == plain.max_context
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import dataclasses
 from itertools import product
+from unittest import mock
 
 import numpy as np
 import pulp
@@ -23,7 +24,7 @@ from hotcold.solver.cost import (
     whole_on,
 )
 from hotcold.solver.hardware import GIB, MIB, PROFILES, Disk, Hardware
-from hotcold.solver.ilp import DoesNotFit
+from hotcold.solver.ilp import DoesNotFit, OutOfTime
 from hotcold.solver.strategies import BASELINES, least_ram, solve
 from msgspec.structs import replace
 
@@ -199,6 +200,12 @@ def test_a_time_out_that_settles_nothing_is_called_a_time_out(checkpoint, monkey
     never_in_time(monkeypatch)
     with pytest.raises(HotcoldError, match="ran out of time"):
         pipeline.plan(checkpoint("opt"), ram_budget="1KiB", hardware="rtx4090")
+
+
+def test_a_baseline_that_runs_out_of_time_does_not_lose_the_plan(hotcold, bundle):
+    with mock.patch("hotcold.runtime.plan_report.solve", side_effect=OutOfTime):
+        result = hotcold("solve", bundle, "--vram-budget", "8GiB")
+    assert result.status == 0 and result.out.count("none found") == len(BASELINES)
 
 
 def test_running_out_of_time_is_never_called_optimal(monkeypatch):

@@ -10,6 +10,7 @@ import gguf
 import msgspec
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from ...runtime.architecture import SHARED
 from ...runtime.errors import HotcoldError
@@ -41,9 +42,11 @@ class GgufModel:
             )
         self.config = self._config()
         try:
-            self.architecture = describe(self.config, activation).architecture
+            described = describe(self.config, activation)
         except HotcoldError as error:
             raise HotcoldError(str(error).replace("config.json", str(path))) from None
+        # The file's context already allows for any RoPE scaling.
+        self.architecture = replace(described.architecture, max_context=described.stated_context)
         self.threshold = self.file.get("powerinfer.sparse_threshold", float, 0.0)
         self._check_tensors()
 

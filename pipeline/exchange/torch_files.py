@@ -11,7 +11,7 @@ from torch import Tensor
 from ...runtime.architecture import Architecture
 from ...runtime.errors import HotcoldError, first_line
 from ...runtime.files import write_bytes
-from ..download import read_settings
+from ..model_files import read_settings
 
 PREDICTORS, COUNTS = "predictors", "activation"  # the folders' names in an export
 _WEIGHTS = ("fc1.weight", "fc2.weight")
