@@ -26,9 +26,12 @@ ENCODINGS = (
     *("iso8859-5", "iso8859-6", "iso8859-7", "koi8-r", "koi8-u", "cp866"),
     *("cp932", "euc_jp", "gb18030", "big5", "cp949"),
 )
-SAMPLE_BYTES, SEARCHED_BYTES, PIPED_BYTES = 1 << 14, 1 << 26, 1 << 28
+SAMPLE_BYTES = 1 << 12  # more guesses no better, and one damaged byte in it rules out UTF-8
+SEARCHED_BYTES, PIPED_BYTES = 1 << 26, 1 << 28
 LONG_ASCII = re.compile(rb"([\x01-\x7f]{100})[\x01-\x7f]+([\x01-\x7f]{100})")
 TERMINAL_CODES = bytes.maketrans(b"\x08\x1a\x1b\x7f", b"    ")  # chardet takes them for binary
+# In capitals, it takes an opening word such as GIF89a for a binary file's signature.
+OPENING_WORDS = re.compile(rb"^[A-Z][\t\n\r -~]{15}")
 UNDECODED = "\udfff"  # half of a surrogate pair, which no decoded text holds
 
 codecs.register_error("hotcold-mark", lambda error: (UNDECODED, error.end))
@@ -80,9 +83,8 @@ def _sample(raw: io.BufferedReader) -> bytes:
 
 
 def _encoding(sample: bytes, reading: Reading) -> str:
-    found = chardet.detect(
-        sample.translate(TERMINAL_CODES), max_bytes=SAMPLE_BYTES, include_encodings=ENCODINGS
-    )
+    shown = OPENING_WORDS.sub(lambda words: words[0].lower(), sample).translate(TERMINAL_CODES)
+    found = chardet.detect(shown, max_bytes=SAMPLE_BYTES, include_encodings=ENCODINGS)
     is_known_binary = not found["encoding"] and found["mime_type"] != "application/octet-stream"
     if is_known_binary or not (name := reading.encoding or found["encoding"]):
         raise NoTextError(NOT_TEXT)

@@ -60,6 +60,8 @@ def test_code_pages_are_found_and_named(read, capsys, name):
         "1 +AGE- 2 ~{ab~}",
         "\x1b[31mred\x1b[0m\n" * 9,
         "The end\x1a",
+        "GIF89a is how such a picture begins.",
+        "ARROW1,ARROW2\n" + ENGLISH,
         "Lost \ufffd before it was saved",
         "# coding: latin-1\nname = 'é'\n",
         ENGLISH * 40_000 + RUSSIAN,
@@ -94,6 +96,11 @@ def test_bytes_that_cannot_be_decoded_are_told_of(read, capsys):
     assert ["bytes that are not utf-8" in notice for notice in notices] == [True, True]
 
 
+def test_a_damaged_byte_after_a_page_leaves_the_rest_as_utf8(read):
+    page = RUSSIAN * 40
+    assert read(page.encode() + b"\xe9 " + page.encode()) == f"{page}\ufffd {page}"
+
+
 @pytest.mark.parametrize(
     ("content", "encoding", "cause"),
     [
@@ -102,6 +109,7 @@ def test_bytes_that_cannot_be_decoded_are_told_of(read, capsys):
         (b"text", "", "not a known encoding"),
         (b"t\0e\0x\0t\0", "utf-16", "check --encoding"),
         (b"%PDF-1.7\n", "cp1252", "not a supported kind"),
+        (b"GIF89a \0 \0\x80\0\0" + b"\xff\0" * 40, None, "not a supported kind"),
         (b"{\\rtf1 text}", None, "not a supported kind"),
     ],
 )
