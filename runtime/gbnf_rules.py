@@ -96,6 +96,7 @@ class _Writer:
                 self._called.add(rule)
         self._lines = list[tuple[str, str]]()
         self._endless = set[str]()  # states that may get no line, as in `a ::= "x" a`
+        self._entered_from = dict[str, str]()  # with no character between them
         self._room = 0  # how many lines there may be before copying stops
         self._wanted, self._copies = list[int](), list[_Copy]()
         self._states = (f"s{number}" for number in count())
@@ -118,6 +119,8 @@ class _Writer:
 
     def _item(self, item: Item, before: str, state: str) -> None:
         symbol, least, most = item
+        if most and most > max(_MOST_REPEATS, 2 * least) and self._leads_back(state, before):
+            most = None  # (x{2,99} | y)* is (x{2,} | y)*, which needs no counting
         if most == 0:
             self._lines.append((state, before))
         elif item == Item(symbol) or (before == state and least <= 1):  # (x+)* is x*
@@ -157,6 +160,11 @@ class _Writer:
             del self._lines[lines:], self._wanted[wanted:]
         self._call(Item(symbol), before, state)
 
+    def _leads_back(self, state: str, before: str) -> bool:
+        while before != state and before in self._entered_from:
+            before = self._entered_from[before]
+        return before == state
+
     def _may_copy(self, symbol: int | str) -> bool:
         room = len(self._lines) < self._room and len(self._copies) < _DEEPEST_COPY
         return room and isinstance(symbol, int) and symbol not in self._called
@@ -170,7 +178,7 @@ class _Writer:
     def _copy(self, rule: int, before: str, state: str) -> None:
         if rule not in self._regular or " " in before:
             self._lines.append((entry := next(self._states), before))
-            before = entry
+            self._entered_from[entry], before = before, entry
         self._copies.append(_Copy(rule, before, state))
         for items in self._rules[rule]:
             text = before

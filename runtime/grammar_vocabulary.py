@@ -4,6 +4,7 @@ Left to read tokenizer.json, llguidance takes every added token in angle bracket
 one, and spells the text that a grammar forces with tokens that may stand for other text.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -14,6 +15,7 @@ from .errors import HotcoldError
 from .tokenizer import Tokenizer
 
 _PIECE = 4096  # tokens between checks
+_ITEMS = re.compile(rb"[\[{].*,")  # it opens an array or object, and gets past its first item
 
 
 class Vocabulary:
@@ -30,6 +32,7 @@ class Vocabulary:
             self.tokens_of[self.texts[-1]].append(token)
         self.longest = max(map(len, self.texts))
         self.with_quote = np.flatnonzero([b'"' in text for text in self.texts])
+        self.with_items = [token for token, text in enumerate(self.texts) if _ITEMS.search(text)]
         wrapper = llguidance.TokenizerWrapper(_Described(self, ends))
         self.for_matchers = llguidance.LLTokenizer(wrapper, eos_token=ends or None)
 

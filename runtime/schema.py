@@ -1,7 +1,9 @@
 """Rewrites a JSON schema in the keywords that llguidance enforces, or says which one it cannot."""
 
 import json
+import math
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
@@ -12,12 +14,15 @@ from .schema_patterns import plain_patterns
 
 UNIQUE = {"$comment": "unique"}  # llguidance passes over it, and schema_unique.py enforces it
 
-_AS_GIVEN = {"type", "const", "enum", "required", "multipleOf", "minimum", "maximum"}
-_AS_GIVEN |= {"exclusiveMinimum", "exclusiveMaximum"}
+_BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}  # inwards
+_LARGEST_BOUND = 9e18  # llguidance needs one to fit 64 bits
+_AS_GIVEN = {"type", "const", "enum", "required", "multipleOf"}
 _AS_GIVEN |= {end + what for end in ("min", "max") for what in ("Length", "Items", "Properties")}
 _HOLDING_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf"}
 _UNSUPPORTED = {"not", "if", "contains", "dependencies", "dependentRequired", "dependentSchemas"}
 _UNSUPPORTED |= {"unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"}
+# Pydantic's pattern for a Decimal with few digits lacks a `$`, though it refuses "1x".
+_DECIMAL = "^(?!^[-+.]*$)[+-]?0*"
 # Given free whitespace, a small model may never write anything else.
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -83,12 +88,14 @@ class _Rewriter:
                 raise Refusal(keyword, value, where, reason) from None
             for part in parts:
                 if "allOf" in part or part.keys() & result.keys():
-                    result.setdefault("allOf", []).extend(part.get("allOf", [part]))
+                    result.setdefault("allOf", []).append(part)
                 else:
                     result |= part
         if tags and not node.keys() & {"$ref", "oneOf", "anyOf"}:
             required = list(dict.fromkeys([*result.get("required", []), *sorted(tags)]))
             result |= {"type": "object", "required": required}
+        if node.get("nullable") is True and not tags:  # OpenAPI's way to allow it
+            result = {"anyOf": [result, {"type": "null"}]}
         self._finished.append((where, result))
         return result
 
@@ -112,8 +119,12 @@ class _Rewriter:
     def _keyword(self, keyword: str, value: Any, node: Node, where: str, tags: Tags) -> list[Node]:
         """Schemas that say the same together. Annotations and unknown keywords say nothing."""
         inside = _inside(where, keyword)
+        if keyword in ("const", "enum"):
+            json.loads(json.dumps(value), parse_int=_check_exact)
         if keyword in _AS_GIVEN:
             return [{keyword: value}]
+        if keyword in _BOUNDS:
+            return [{keyword: _within(value, _BOUNDS[keyword])}]
         if keyword == "additionalProperties" and self._key_schema(node, where):
             return []
         if keyword in _HOLDING_SCHEMAS and not isinstance(value, list):
@@ -140,9 +151,11 @@ class _Rewriter:
             case "pattern":
                 return [{"pattern": pattern} for pattern in _patterns(value)]
             case "format" if "string" in node.get("type", "string"):
-                if value not in FORMATS:
+                if value in FORMATS:
+                    return [FORMATS[value]]
+                # Zod gives its own formats, such as "ulid", with the pattern that defines them.
+                if not any("pattern" in part for part in [node, *node.get("allOf", ())]):
                     raise ValueError("the format is unknown, so give a pattern instead")
-                return [FORMATS[value]]
             case "not" if value in ({}, True):  # as Zod writes `undefined`
                 return [{"anyOf": [False]}]
         if keyword in _UNSUPPORTED:
@@ -199,6 +212,8 @@ class _Rewriter:
         if isinstance(names, bool):
             return {} if names else {"enum": []}
         asked = _AS_GIVEN | _UNSUPPORTED | {"pattern", "format", "allOf", "anyOf", "oneOf", "$ref"}
+        if not FORMATS.get(names.get("format", ""), "pattern" not in names):
+            asked.remove("format")  # any text has it, or the pattern defines it
         return {key: value for key, value in names.items() if key in asked and key != "type"}
 
     def _named_keys(self, node: Node, where: str) -> Node:
@@ -258,7 +273,25 @@ def _listed(node: Any) -> list[Any]:
     return [node["const"]] if "const" in node else node.get("enum", [])
 
 
+def _within(bound: Any, inwards: int) -> Any:
+    """llguidance reads a bound as a float, which must not round outwards."""
+    if abs(bound) <= 2**53:
+        return bound
+    if bound * inwards < -_LARGEST_BOUND:
+        return -inwards * _LARGEST_BOUND
+    if abs(bound) > _LARGEST_BOUND:
+        raise ValueError(f"bounded numbers stay within {_LARGEST_BOUND:g} of zero")
+    return math.nextafter(bound, inwards * math.inf)
+
+
+def _check_exact(digits: str) -> None:
+    if Decimal(repr(float(digits))) != Decimal(digits):
+        raise ValueError(f"{digits} would be rounded to a float, so make it a string")
+
+
 def _patterns(pattern: str) -> list[str]:
+    if pattern.startswith(_DECIMAL) and not pattern.endswith("$"):
+        pattern += "$"
     if not (fault := _fault({"type": "string", "pattern": pattern})):
         return [pattern]
     if fault.startswith("Unsatisfiable"):

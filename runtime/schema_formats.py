@@ -4,13 +4,26 @@ from typing import Any
 
 _LEAP = r"(?:\d\d(?:0[48]|[2468][048]|[13579][26])|(?:0[48]|[2468][048]|[13579][26])00)"
 _YEAR = r"(?:[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
-_DATE = rf"(?:{_YEAR}-(?:(?:0[13-9]|1\d)-\d\d|02-(?:[01]\d|2[0-8]))|{_LEAP}-02-29)"
-_TIME = r"\d\d:\d\d:[0-5]"  # no leap second
+_LATE_DAY = "(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31"
+_DAY = rf"(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])|{_LATE_DAY})"
+_DATE = rf"(?:{_YEAR}-{_DAY}|{_LEAP}-02-29)"
+_CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d"
+_TIME = rf"{_CLOCK}:[0-5]\d(?:\.\d+)?(?:[zZ]|[+-]{_CLOCK})"  # no leap second
 _BYTE = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
 _IPV4 = rf"{_BYTE}(?:\.{_BYTE}){{3}}"
 _HEX = "[0-9a-fA-F]"
+_URL_TEXT = rf"(?:[\w.~/=&+,;@-]|%{_HEX}{{2}})*"
+_RELATIVE = rf"{_URL_TEXT}(?:\?{_URL_TEXT})?(?:#{_URL_TEXT})?"
 _LABEL = "[a-zA-Z0-9]+(?:-[a-zA-Z0-9]+)*"
-_EMAIL = rf"[^@]+@(?:{_LABEL}\.)+[a-zA-Z]{{2,}}"
+_DOMAIN = rf"(?:{_LABEL}\.)+[a-zA-Z]{{2,}}"
+_EMAIL = {
+    "format": "email",
+    "maxLength": 254,
+    "allOf": [
+        {"pattern": f"^[^@]+@{_DOMAIN}$"},
+        {"pattern": r"^.{1,64}@(?:[^.]{1,63}\.)+[^.]{2,63}$"},
+    ],
+}
 
 
 def _uuid(version: str, variant: str) -> str:
@@ -34,6 +47,9 @@ _RANGE4, _RANGE6 = (
 
 # Patterns of the whole text.
 PATTERNS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}[tT]{_TIME}",
     "uuid": _uuid(_HEX, _HEX),
     "ipv4": _IPV4,
     "ipv6": _IPV6,
@@ -44,7 +60,7 @@ PATTERNS = {
     **dict.fromkeys(("base64", "byte"), _base64("[A-Za-z0-9+/]")),
     "base64url": _base64("[A-Za-z0-9_-]"),
     "fraction": r"-?\d+(?:/[1-9]\d*|\.\d+)?",
-    "name-email": rf"\w+(?: \w+)* <[\w+-]+(?:\.[\w+-]+)*@(?:{_LABEL}\.)+[a-zA-Z]{{2,}}>",
+    "name-email": rf"\w+(?: \w+)* <[\w+-]+(?:\.[\w+-]+)*@{_DOMAIN}>",
     "json-pointer": "(?:/(?:[^~/]|~[01])*)*",
     **{f"uuid{version}": _uuid(str(version), "[89abAB]") for version in range(1, 9)},
 }
@@ -52,11 +68,13 @@ PATTERNS = {
 # What each format becomes.
 FORMATS: dict[str, dict[str, Any]] = {
     **{name: {"pattern": f"^(?:{pattern})$"} for name, pattern in PATTERNS.items()},
-    **{name: {"format": name} for name in ("duration", "hostname", "uri", "unknown")},
-    **{name: {"format": "uri"} for name in ("url", "multi-host-uri")},
-    **{name: {} for name in ("path", "file-path", "directory-path", "binary", "password")},
-    "date": {"format": "date", "pattern": f"^{_DATE}$"},
-    "time": {"format": "time", "pattern": f"^{_TIME}"},
-    "date-time": {"format": "date-time", "pattern": f"^{_DATE}.{_TIME}"},
-    "email": {"format": "email", "pattern": f"^{_EMAIL}$"},
+    **{name: {"format": name} for name in ("duration", "hostname", "uri")},
+    **{name: {"format": "uri"} for name in ("url", "iri", "multi-host-uri")},
+    "uri-reference": {"anyOf": [{"format": "uri"}, {"pattern": f"^{_RELATIVE}$"}]},
+    "idn-hostname": {"format": "hostname"},
+    **dict.fromkeys(("email", "idn-email"), _EMAIL),
+    **{
+        name: {}
+        for name in ("path", "file-path", "directory-path", "binary", "password", "unknown")
+    },
 }

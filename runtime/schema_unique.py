@@ -54,8 +54,8 @@ class UniqueItems:
     def restrict(self, allowed: np.ndarray) -> None:
         place, vocabulary = self._place, self._vocabulary
         if not any(container.unique for container in place.opened):
-            return
-        if place.scalar.startswith(b'"'):  # only these can end the string or keep to a repeat
+            tokens = set(vocabulary.with_items)
+        elif place.scalar.startswith(b'"'):  # only these can end the string or keep to a repeat
             tokens = set(vocabulary.with_quote[allowed[vocabulary.with_quote]].tolist())
             for rest in _rests(place):
                 for size in range(1, min(len(rest), vocabulary.longest) + 1):

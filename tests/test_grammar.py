@@ -2,10 +2,9 @@
 
 import json
 import re
-from itertools import product
 
-import llguidance
 import pytest
+from constrained import Writer, accepted, all_texts, small_tokenizer
 from hotcold.runtime import Engine, HotcoldError, Sampling, grammar
 from hotcold.runtime.gbnf import to_lark
 
@@ -25,10 +24,7 @@ PERSON = {
 
 
 def accepts(gbnf, texts):
-    matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), to_lark(gbnf), log_level=0)
-    assert not matcher.get_error()
-    copies = {text: matcher.deep_copy() for text in texts}
-    return [t for t, m in copies.items() if m.consume_tokens(list(t.encode())) and m.is_accepting()]
+    return accepted(to_lark(gbnf), texts)
 
 
 @pytest.mark.parametrize(
@@ -42,8 +38,36 @@ def accepts(gbnf, texts):
     ],
 )
 def test_a_grammar_matches_exactly_its_language(gbnf, pattern):
-    texts = ["".join(letters) for count in range(6) for letters in product("abc", repeat=count)]
+    texts = all_texts("abc", 5)
     assert accepts(gbnf, texts) == [text for text in texts if re.fullmatch(pattern, text)]
+
+
+def is_nested(text):
+    """Whether `a` and `b` are one pair of brackets around balanced others and any `c`."""
+    depths = [text[:end].count("a") - text[:end].count("b") for end in range(1, len(text) + 1)]
+    return len(text) > 1 and depths[-1] == 0 and min(depths[:-1]) > 0
+
+
+@pytest.mark.parametrize(
+    "gbnf",
+    [
+        'root ::= "a" (text | root)* "b"\ntext ::= "c"+',
+        'root ::= "a" inner "b"\ninner ::= | "c"{1,99} inner | root inner',
+        'root ::= "a" inner? "b"\ninner ::= inner inner | "c" | root',
+    ],
+)
+def test_nesting_around_free_text_matches_exactly(gbnf):
+    texts = all_texts("abc", 7)
+    assert accepts(gbnf, texts) == list(filter(is_nested, texts))
+
+
+def test_a_literal_may_spell_an_added_token(tmp_path):
+    writer = Writer(small_tokenizer(tmp_path))
+    constraint = writer.compile('root ::= "<think>" [a-z]{3} "</think>" "<|start|>"')
+    texts = list(writer.samples(constraint))
+    assert len(texts) == 8
+    assert all(re.fullmatch(r"<think>[a-z]{3}</think><\|start\|>", text) for text in texts)
+    assert constraint.allowed()[writer.tokenizer.encode("<think>")[0]]
 
 
 def test_characters_stay_characters():

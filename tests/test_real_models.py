@@ -5,6 +5,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from constrained import PROSE, Writer
 from hotcold import pipeline
 from hotcold.pipeline.checkpoint import Checkpoint
 from hotcold.pipeline.encoding import dense_model
@@ -71,6 +72,22 @@ def test_distilgpt2_logits_match_transformers(tmp_path):
     wanted = torch.from_numpy(tiny.reference_logits(theirs, tokens)[-6:]).log_softmax(-1)
     found = torch.from_numpy(np.stack(logits)).log_softmax(-1)
     assert (wanted.exp() * (wanted - found)).sum(-1).max() < 1e-4
+
+
+def test_smollm2_keeps_spaces_together_before_a_digit(tmp_path):
+    checkpoint = Checkpoint(SMOL)
+    settings = checkpoint.export_tokenizer(tmp_path)
+    tokenizer = Tokenizer(tmp_path, settings, checkpoint.architecture.vocabulary)
+    assert tokenizer.encode("x =  5") == [104, 446, 256, 37]
+
+
+def test_nested_free_text_goes_on_with_smollm2s_vocabulary(tmp_path):
+    checkpoint = Checkpoint(SMOL)
+    settings = checkpoint.export_tokenizer(tmp_path)
+    writer = Writer(Tokenizer(tmp_path, settings, checkpoint.architecture.vocabulary))
+    constraint = writer.compile('root ::= "<p>" (text | root)* "</p>"\ntext ::= [^<]+')
+    assert writer.can_write(constraint, f"<p>{PROSE * 4}<p>{PROSE * 4}</p>{PROSE}</p>")
+    assert not writer.can_write(constraint, f"<p>{PROSE}<p></p>")
 
 
 def test_smollm2_greedy_text_matches_transformers(tmp_path):
