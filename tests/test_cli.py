@@ -118,6 +118,8 @@ def test_bad_models(hotcold, checkpoint, tmp_path):
     (model / "tokenizer.json").unlink()
     hotcold(*trace).assert_refused("no tokenizer")
     (model / "model.safetensors").write_bytes(b"version https://git-lfs")
+    hotcold(*trace).assert_refused("model.safetensors", "git lfs pull")
+    (model / "model.safetensors").write_bytes(b"half a header")
     hotcold(*trace).assert_refused("model.safetensors", "damaged")
     (model / "config.json").write_text('{"model_type": "gpt_bigcode"}')
     hotcold(*trace).assert_refused("gpt_bigcode", "gpt2, llama, mistral")
