@@ -12,7 +12,6 @@ from ..runtime.architecture import EXPERT, SEGMENT, Architecture
 from ..runtime.cpu.backend import CpuBackend
 from ..runtime.cpu.target import choose_threads
 from ..runtime.files import sha256
-from ..runtime.formats import Format, encode
 from ..runtime.manifest import (
     HEAD,
     TEXT_FILES,
@@ -23,10 +22,11 @@ from ..runtime.manifest import (
     matrix_format,
     part_file,
 )
-from ..runtime.model import Model
+from ..runtime.model.formats import Format, encode
+from ..runtime.model.forward import Model
+from ..runtime.model.weights import Matrix, Tensors, arrange
 from ..runtime.progress import track
 from ..runtime.tensor_files import map_tensors, write_tensors
-from ..runtime.weights import Matrix, Tensors, arrange
 from .work import hottest_first
 
 Arrays = dict[str, np.ndarray]

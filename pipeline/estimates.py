@@ -7,8 +7,8 @@ import numpy as np
 
 from ..runtime.architecture import Architecture
 from ..runtime.errors import HotcoldError
-from ..runtime.formats import row_bytes
 from ..runtime.manifest import HEAD, Weights, as_stored
+from ..runtime.model.formats import row_bytes
 from ..runtime.placement import stored_bytes
 
 FEWEST_TOKENS = 64

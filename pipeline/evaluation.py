@@ -8,13 +8,13 @@ import numpy as np
 
 from ..data.sources import Source, Sources, checked_sources, read_source
 from ..data.traces import Sample, read_samples
-from ..runtime.backend import FeedForward
 from ..runtime.bundle import Bundle
 from ..runtime.choosing import Devices
 from ..runtime.devices import load
 from ..runtime.engine import load_model
 from ..runtime.errors import HotcoldError
-from ..runtime.model import Model, State, run_dense, run_sparse
+from ..runtime.model.backend import FeedForward
+from ..runtime.model.forward import Model, State, run_dense, run_sparse
 from ..runtime.progress import notify, progress
 from ..runtime.runner import check_finite
 from .estimates import SCORED_TOKENS

@@ -11,8 +11,8 @@ from torch.nn import functional
 from ..data.traces import Sample
 from ..predictors.ffn import FeedForward, Inputs, linear, normalize, product
 from ..runtime.architecture import SHARED, Architecture
-from ..runtime.backend import rotary_table
 from ..runtime.errors import HotcoldError, first_line
+from ..runtime.model.backend import rotary_table
 from .checkpoint import Checkpoint, Tensors
 
 _LARGE = 1e9  # parameters

@@ -10,7 +10,7 @@ import numpy as np
 from ..data.sources import Document, Message
 from ..data.traces import Sample
 from ..runtime.chat_template import ChatTemplateError
-from ..runtime.model import Model, State, run_dense
+from ..runtime.model.forward import Model, State, run_dense
 from ..runtime.tokenizer import Tokenizer
 
 T = TypeVar("T")

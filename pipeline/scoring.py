@@ -8,7 +8,7 @@ from itertools import count
 import numpy as np
 
 from ..data.traces import Sample
-from ..runtime.model import Model, RunFeedForward, State
+from ..runtime.model.forward import Model, RunFeedForward, State
 from ..runtime.sampling import log_softmax
 
 SAMPLES_AT_ONCE = 3

@@ -13,8 +13,8 @@ from ..predictors.budget import Narrowing, Plan
 from ..predictors.ffn import ROWS_AT_ONCE, FeedForward, Inputs
 from ..predictors.options import LayerOptions, Option
 from ..runtime.architecture import SEGMENT, SHARED
-from ..runtime.formats import row_bytes
 from ..runtime.manifest import HEAD
+from ..runtime.model.formats import row_bytes
 from ..runtime.placement import stored_bytes
 from ..runtime.progress import progress
 from .forward import FloatModel, rough_products, scored_rows

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.architecture import SEGMENT, Architecture
-from ..runtime.formats import BLOCK
+from ..runtime.model.formats import BLOCK
 from .ffn import ROWS_AT_ONCE, FeedForward, Inputs, product
 from .mlp import PredictorFitter
 from .options import Ranking, quantiles, rows_to_fit

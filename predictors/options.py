@@ -10,8 +10,8 @@ from msgspec import Struct
 from torch import Tensor
 
 from ..runtime.architecture import SEGMENT
-from ..runtime.formats import BLOCK, row_bytes
 from ..runtime.manifest import Selector, default_weights, matrix_format
+from ..runtime.model.formats import BLOCK, row_bytes
 from ..solver.cost import read_cost
 from .ffn import FeedForward, Inputs, Selection, Tensors, predict
 from .mlp import PredictorFitter

@@ -9,7 +9,6 @@ import numpy as np
 from .architecture import EXPERT, SEGMENT, Architecture
 from .errors import HotcoldError, first_line
 from .files import read_json, sha256
-from .formats import row_bytes
 from .manifest import (
     BUNDLE_VERSION,
     MANIFEST,
@@ -18,10 +17,11 @@ from .manifest import (
     Manifest,
     part_file,
 )
+from .model.formats import row_bytes
+from .model.weights import Matrix, ModelWeights, Tensors, arrange
 from .placement import Layout, Placement, read_placement
 from .tensor_files import TensorFile
 from .tokenizer import Tokenizer
-from .weights import Matrix, ModelWeights, Tensors, arrange
 
 if TYPE_CHECKING:
     from .watching import Watch

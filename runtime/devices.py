@@ -13,8 +13,8 @@ from .cuda import driver
 from .cuda.driver import Card, CudaUnavailable
 from .cuda.source import WIDEST_HEAD
 from .errors import HotcoldError
-from .formats import widened
-from .model import Model
+from .model.formats import widened
+from .model.forward import Model
 from .placement import Placement
 from .planning import (
     parse_budgets,

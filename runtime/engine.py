@@ -11,7 +11,7 @@ from .cpu.backend import CpuBackend
 from .cpu.target import choose_threads
 from .errors import HotcoldError
 from .generation import Completion, Job, Token
-from .model import Model
+from .model.forward import Model
 from .runner import Prompt, Runner
 from .sampling import Sampling
 

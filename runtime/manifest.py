@@ -7,7 +7,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from .architecture import EXPERT, SEGMENT, SHARED, Architecture, Record, Shapes, Size
-from .formats import Format
+from .model.formats import Format
 
 BUNDLE_VERSION = 2
 MANIFEST, PLACEMENT = "manifest.json", "placement.json"

@@ -13,12 +13,12 @@ from ..solver.cost import Choice, Problem, Segment, Step
 from ..solver.hardware import Hardware
 from ..solver.strategies import Objective
 from .architecture import EXPERT, SEGMENT, SHARED, Architecture, Record, Shapes, Size
-from .backend import BATCH, CHUNK
 from .cuda.memory import SLACK, scratch_bytes
 from .errors import HotcoldError
 from .files import read_json
-from .formats import row_bytes
 from .manifest import HEAD, Selector, Weights, as_stored, matrix_format
+from .model.backend import BATCH, CHUNK
+from .model.formats import row_bytes
 
 DEFAULT_CONTEXT = 4096
 _TYPICAL_POSITIONS = 256  # how full the KV cache is taken to be, for time estimates

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from .architecture import Architecture, Experts
-from .backend import Activity, rotary_table
-from .formats import BLOCK
-from .weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
+from .model.backend import Activity, rotary_table
+from .model.formats import BLOCK
+from .model.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
 
 ACTIVATIONS = {
     "relu": lambda x: np.maximum(x, 0),

@@ -12,11 +12,11 @@ from itertools import count
 
 import numpy as np
 
-from .backend import Activity
 from .devices import Loaded
 from .errors import HotcoldError
 from .generation import Generation, LayerShares
-from .model import State
+from .model.backend import Activity
+from .model.forward import State
 
 PIECE = 32  # prompt tokens computed between two steps, while anyone else is waiting
 _WORTH_WAITING = 16  # shared tokens, for which a prompt lets an earlier one go first

@@ -2,7 +2,7 @@
 
 from hotcold.runtime.cuda.hybrid import HybridBackend
 from hotcold.runtime.disk.backend import DiskBackend
-from hotcold.runtime.model import Model
+from hotcold.runtime.model.forward import Model
 from hotcold.solver.cost import Choice, Cut
 from hotcold.solver.hardware import Disk
 from msgspec.structs import replace

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 from hotcold.runtime.architecture import Experts
-from hotcold.runtime.weights import LayerWeights, ModelWeights, Router
+from hotcold.runtime.model.weights import LayerWeights, ModelWeights, Router
 from test_kernels import architecture
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import tiny
 import torch
 import transformers
-from hotcold.runtime.model import run_dense, run_sparse
+from hotcold.runtime.model.forward import run_dense, run_sparse
 from safetensors.numpy import load_file
 
 _FORMATS = {64: "f16", 34: "q8_0", 18: "q4_0", 13: "q3"}  # by the bytes for 32 weights
@@ -174,7 +174,7 @@ def recorded(model, state, tokens, prompt, dense_steps=0):
         kept = every & ffn.activity().kept if is_sparse else every
         seen[index].append((before, model.backend.read(), kept))
 
-    with patch("hotcold.runtime.model.run_dense", run_and_note):
+    with patch("hotcold.runtime.model.forward.run_dense", run_and_note):
         logits = [model.begin(state, tokens[:prompt])]
     logits += [model.step(state, token, run_and_note) for token in tokens[prompt:]]
     layers = [[torch.tensor(np.vstack(c)) for c in zip(*calls, strict=True)] for calls in seen]

@@ -6,10 +6,10 @@ import tiny
 import variants
 from hotcold.pipeline.checkpoint import Checkpoint
 from hotcold.pipeline.encoding import dense_model
-from hotcold.runtime.backend import BATCH
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model
-from hotcold.runtime.model import run_dense, run_sparse
+from hotcold.runtime.model.backend import BATCH
+from hotcold.runtime.model.forward import run_dense, run_sparse
 
 CONTEXT = 128
 NAMES = ["llama-relu", "llama-silu", "t5", "falcon-40b", "opt-350m", "mistral"]

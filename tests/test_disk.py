@@ -15,7 +15,7 @@ from hotcold.runtime.disk import linux_aio, neuron_files
 from hotcold.runtime.disk.cache import NeuronCache
 from hotcold.runtime.disk.files import merged
 from hotcold.runtime.engine import load_model
-from hotcold.runtime.model import Model, run_sparse
+from hotcold.runtime.model.forward import Model, run_sparse
 from hotcold.runtime.planning import parse_size
 from hotcold.runtime.runner import Runner
 from hotcold.solver.cost import Choice, Cut, Spill, all_in_ram, total_cost

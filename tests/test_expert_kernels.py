@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from hotcold.runtime.cpu.backend import CpuBackend
-from hotcold.runtime.model import Model, run_dense, run_sparse
+from hotcold.runtime.model.forward import Model, run_dense, run_sparse
 from hotcold.runtime.reference import routing_weights
 from hotcold.solver.cost import Cut
 from random_experts import expert_ffn, expert_model, mixture

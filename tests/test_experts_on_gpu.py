@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hotcold.runtime.cpu.backend import CpuBackend
 from hotcold.runtime.cuda.hybrid import HybridBackend
-from hotcold.runtime.model import Model, run_dense
+from hotcold.runtime.model.forward import Model, run_dense
 from hotcold.runtime.reference import ReferenceBackend
 from hotcold.solver.cost import Choice, Cut
 from hotcold.solver.hardware import PROFILES

@@ -13,7 +13,7 @@ from hotcold.pipeline.forward import FloatModel
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model
-from hotcold.runtime.model import Model, run_dense
+from hotcold.runtime.model.forward import Model, run_dense
 from hotcold.runtime.reference import ReferenceBackend
 from safetensors.torch import load_file, save_file
 from variants import edit_config

@@ -1,7 +1,14 @@
 import numpy as np
 import pytest
 from hotcold.runtime import HotcoldError
-from hotcold.runtime.formats import LEVELS, decode, encode, from_levels, nearest_scales, row_bytes
+from hotcold.runtime.model.formats import (
+    LEVELS,
+    decode,
+    encode,
+    from_levels,
+    nearest_scales,
+    row_bytes,
+)
 from hotcold.runtime.tensor_files import map_tensors, write_tensors
 from hypothesis import given, settings
 from hypothesis import strategies as st

@@ -20,7 +20,7 @@ from hotcold.runtime.cuda.memory import SLACK, scratch_bytes
 from hotcold.runtime.cuda.workspace import Workspace
 from hotcold.runtime.engine import load_model
 from hotcold.runtime.files import write_json
-from hotcold.runtime.model import Model, run_dense
+from hotcold.runtime.model.forward import Model, run_dense
 from hotcold.runtime.planning import find_hardware
 from hotcold.solver.cost import Choice, Cut, total_cost, vram_by_gpu, whole_on
 from hotcold.solver.hardware import MIB, PROFILES

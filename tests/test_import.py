@@ -14,7 +14,7 @@ from hotcold.pipeline.exchange.gguf_model import GgufModel
 from hotcold.pipeline.exchange.vocabulary import Vocabulary
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model
-from hotcold.runtime.model import Model, run_sparse
+from hotcold.runtime.model.forward import Model, run_sparse
 from hotcold.runtime.reference import ReferenceBackend
 from hotcold.solver.cost import Choice, Cut, Spill
 from on_disk import with_choices

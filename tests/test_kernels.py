@@ -11,9 +11,8 @@ import pytest
 from hotcold.runtime.architecture import Architecture
 from hotcold.runtime.cpu import target
 from hotcold.runtime.cpu.backend import CpuBackend
-from hotcold.runtime.formats import encode
-from hotcold.runtime.reference import ReferenceBackend
-from hotcold.runtime.weights import (
+from hotcold.runtime.model.formats import encode
+from hotcold.runtime.model.weights import (
     AttentionWeights,
     FeedForwardWeights,
     Linear,
@@ -21,6 +20,7 @@ from hotcold.runtime.weights import (
     Norm,
     Predictor,
 )
+from hotcold.runtime.reference import ReferenceBackend
 
 FORMATS = ["f16", "q8_0", "q4_0", "q3"]
 SIZES = [(1, 1), (7, 3), (32, 64), (96, 37), (257, 130), (576, 301), (768, 1030)]

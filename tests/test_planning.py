@@ -20,7 +20,7 @@ from hotcold.pipeline.free_space import check_disk
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model
-from hotcold.runtime.model import run_dense
+from hotcold.runtime.model.forward import run_dense
 from same_weights import SameWeights, recorded
 from test_stages import contents
 

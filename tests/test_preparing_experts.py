@@ -22,7 +22,7 @@ from hotcold.predictors.options import find_options
 from hotcold.predictors.routing import Routing
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model
-from hotcold.runtime.formats import decode
+from hotcold.runtime.model.formats import decode
 from hotcold.solver.cost import Spill
 from on_disk import spilled
 from safetensors.numpy import load_file

@@ -14,7 +14,7 @@ from hotcold.pipeline.quantizing.rounding import Rounder
 from hotcold.pipeline.work import Work
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle import Bundle
-from hotcold.runtime.formats import decode, encode
+from hotcold.runtime.model.formats import decode, encode
 from same_weights import SameWeights, assert_computes_the_same
 from test_hybrid import budget, hardware, load  # noqa: F401 - a fixture
 from test_stages import Interrupted, contents

@@ -17,7 +17,7 @@ from hotcold.pipeline.staging import claim
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model
-from hotcold.runtime.model import run_sparse
+from hotcold.runtime.model.forward import run_sparse
 from hotcold.runtime.reference import project
 from safetensors.numpy import load_file
 

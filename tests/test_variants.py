@@ -13,11 +13,12 @@ from hotcold import pipeline
 from hotcold.data.traces import read_samples
 from hotcold.pipeline.checkpoint import Checkpoint
 from hotcold.pipeline.encoding import dense_model
-from hotcold.runtime import HotcoldError, formats
+from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.cpu.backend import CpuBackend
 from hotcold.runtime.cuda.hybrid import HybridBackend
-from hotcold.runtime.model import Model, run_dense
+from hotcold.runtime.model import formats
+from hotcold.runtime.model.forward import Model, run_dense
 from hotcold.runtime.reference import ACTIVATIONS, ReferenceBackend
 from hotcold.solver.cost import Choice, Cut
 from hotcold.solver.hardware import PROFILES

@@ -15,7 +15,7 @@ from ...runtime.cpu.target import KERNELS
 from ...runtime.devices import Loaded, load
 from ...runtime.disk.backend import DiskBackend
 from ...runtime.engine import load_model
-from ...runtime.model import Model, run_dense, run_sparse
+from ...runtime.model.forward import Model, run_dense, run_sparse
 from ...runtime.sampling import Sampler
 from ..evaluation import scoring_context
 from ..scoring import scored_together

@@ -9,9 +9,9 @@ import numpy as np
 
 from ...runtime.architecture import SEGMENT, SHARED, Architecture
 from ...runtime.errors import HotcoldError
-from ...runtime.formats import encode, widened
 from ...runtime.manifest import HEAD
-from ...runtime.weights import FeedForwardWeights, Matrix, Tensors, arrange
+from ...runtime.model.formats import encode, widened
+from ...runtime.model.weights import FeedForwardWeights, Matrix, Tensors, arrange
 from ..exchange.gguf_writing import Deferred, Named, renamed, write_file
 
 

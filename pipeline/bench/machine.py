@@ -10,7 +10,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from ...runtime.architecture import Architecture
-from ...runtime.backend import CHUNK, Backend
 from ...runtime.cpu.backend import CpuBackend
 from ...runtime.cpu.target import choose_threads
 from ...runtime.cuda import driver
@@ -18,10 +17,11 @@ from ...runtime.cuda.hybrid import HybridBackend
 from ...runtime.cuda.memory import SLACK, scratch_bytes
 from ...runtime.disk.speed import disk_speed
 from ...runtime.errors import HotcoldError
-from ...runtime.formats import encode
+from ...runtime.model.backend import CHUNK, Backend
+from ...runtime.model.formats import encode
+from ...runtime.model.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
 from ...runtime.planning import find_hardware
 from ...runtime.progress import notify
-from ...runtime.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
 from ...solver.cost import Choice, Cut
 from ...solver.hardware import DEFAULT_PROFILE, MIB, PROFILES, Hardware
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ...runtime.backend import FeedForward
 from ...runtime.bundle import Bundle
 from ...runtime.cuda.hybrid import HybridBackend, Waits
 from ...runtime.devices import Loaded
 from ...runtime.disk.backend import DiskBackend
 from ...runtime.disk.store import Traffic
-from ...runtime.model import Model, RunFeedForward, State, run_sparse
+from ...runtime.model.backend import FeedForward
+from ...runtime.model.forward import Model, RunFeedForward, State, run_sparse
 from ...runtime.placement import Placement, kv_bytes
 from ...runtime.plan_report import planned_activation_share
 from ...runtime.sampling import Sampler

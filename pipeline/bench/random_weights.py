@@ -5,8 +5,8 @@ from statistics import NormalDist
 import numpy as np
 
 from ...runtime.architecture import EXPERT, ROUTER, SEGMENT, Architecture
-from ...runtime.formats import Format, encode
 from ...runtime.manifest import Selector, Weights, matrix_format
+from ...runtime.model.formats import Format, encode
 from ..estimates import selection_frequencies
 from ..work import hottest_first
 

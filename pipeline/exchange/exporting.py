@@ -19,10 +19,10 @@ from ...runtime.architecture import SHARED, Architecture
 from ...runtime.bundle import Bundle, is_bundle
 from ...runtime.errors import HotcoldError
 from ...runtime.files import read_json, sha256, write_bytes, write_json
-from ...runtime.formats import Format, encode
 from ...runtime.manifest import HEAD, Weights, default_weights
+from ...runtime.model.formats import Format, encode
+from ...runtime.model.weights import Matrix, Tensors
 from ...runtime.progress import notify, progress, track
-from ...runtime.weights import Matrix, Tensors
 from ..checksums import is_whole, seal
 from ..encoding import Encoder, dense_parts
 from ..estimates import FITTING_SHARDS, bundle_bytes, is_calibrated, predictor_bytes, work_bytes

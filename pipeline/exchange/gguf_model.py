@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from ...runtime.architecture import SHARED
 from ...runtime.errors import HotcoldError
 from ...runtime.files import write_bytes
-from ...runtime.formats import BLOCK_BYTES, Format, from_plain_blocks
 from ...runtime.manifest import CHAT_TEMPLATE, HEAD, TOKENIZER, TextSettings, Weights
+from ...runtime.model.formats import BLOCK_BYTES, Format, from_plain_blocks
 from ..checkpoint import samples_of
 from ..families import describe
 from .gguf_reading import GgufFile, Kind, StoredTensor

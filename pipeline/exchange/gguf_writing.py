@@ -9,9 +9,9 @@ import numpy as np
 
 from ...runtime.architecture import Architecture
 from ...runtime.files import atomic
-from ...runtime.formats import Format, plain_blocks, row_bytes, widened
+from ...runtime.model.formats import Format, plain_blocks, row_bytes, widened
+from ...runtime.model.weights import Matrix, Tensors
 from ...runtime.progress import track
-from ...runtime.weights import Matrix, Tensors
 from .gguf_reading import MAGIC, Kind
 from .tensor_names import pieces
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ...runtime.architecture import SHARED
-from ...runtime.formats import Format, decode
 from ...runtime.manifest import HEAD, matrix_format
+from ...runtime.model.formats import Format, decode
 from ...runtime.tensor_files import write_tensors
 from ..checkpoint import Tensors
 from ..checksums import is_whole, seal

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...runtime.formats import BLOCK, LEVELS, Format, check_range, from_levels, nearest_scales
+from ...runtime.model.formats import BLOCK, LEVELS, Format, check_range, from_levels, nearest_scales
 
 DAMPING = 0.1  # the moment is only a sample, so correlations are not fully trusted
 _ROWS_AT_ONCE, _BLOCKS_AT_ONCE = 4096, 4

@@ -10,8 +10,8 @@ from ...data import traces
 from ...data.traces import Sample
 from ...runtime.architecture import SHARED, Record
 from ...runtime.files import read_json, write_json
-from ...runtime.formats import LARGEST, Format
 from ...runtime.manifest import HEAD, matrix_format, part_file
+from ...runtime.model.formats import LARGEST, Format
 from ...runtime.progress import track
 from ...runtime.tensor_files import write_tensors
 from ..checkpoint import Tensors

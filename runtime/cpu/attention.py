@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..formats import BLOCK, GROUP
+from ..model.formats import BLOCK, GROUP
 from .elementwise import add, clear, copy, rotate, scale, softmax
 from .linear import apply_norm, at, divide_up, normalize_chunk, pack, project
 from .native import call, floats, helper, native, words

@@ -9,9 +9,9 @@ import numpy as np
 
 from ...solver.cost import Cut
 from ..architecture import Architecture
-from ..backend import BATCH, CHUNK, Activity, rotary_table
-from ..formats import BLOCK, GROUP, blocks_in
-from ..weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
+from ..model.backend import BATCH, CHUNK, Activity, rotary_table
+from ..model.formats import BLOCK, GROUP, blocks_in
+from ..model.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
 from . import attention, experts, feed_forward, linear, records
 from .elementwise import ACTIVATIONS
 from .groups import INPUT_BYTES_PER_GROUP

@@ -14,7 +14,7 @@ import math
 
 import numpy as np
 
-from ..formats import GROUP
+from ..model.formats import GROUP
 from .elementwise import DRELU, activate, add, add_multiple, copy, multiply, rectify
 from .experts import deal_routed, members_of, routing_of, weigh
 from .linear import PROMPT_ROWS, at, divide_up, multiply_rows, normalize_chunk, pack, project_whole

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cached_property
 
-from ..formats import (
+from ..model.formats import (
     BLOCK,
     BLOCK_BYTES,
     GROUP,

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from ..formats import Format
+from ..model.formats import Format
 from .groups import pack_input
 from .native import WORDS, Native, words_of
 from .rows import RowKernels, store_halves, stream

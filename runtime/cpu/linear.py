@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..formats import BLOCK, GROUP
+from ..model.formats import BLOCK, GROUP
 from .elementwise import add, clear, copy, multiply, standardize
 from .native import call, floats, helper, native
 from .pool import run_tasks

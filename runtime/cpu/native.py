@@ -41,7 +41,7 @@ helper: Callable[[Any], Any] = numba.njit(
 def cache_folder() -> Path | None:
     """Named by the kernels' sources, since Numba checks only a function's own file for changes."""
     here = Path(__file__).parent
-    sources = [*sorted(here.glob("*.py")), here.parent / "formats.py"]
+    sources = [*sorted(here.glob("*.py")), here.parent / "model/formats.py"]
     versions = f"{numba.__version__} {sorted(FEATURES)}".encode()
     digest = hashlib.sha256(versions.join(source.read_bytes() for source in sources)).hexdigest()
     folder = cache_root() / "kernels" / digest[:16]

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ..formats import blocks_in
-from ..weights import Linear, Norm
+from ..model.formats import blocks_in
+from ..model.weights import Linear, Norm
 from .kernels import kernel
 
 Record = Any  # inside native code, a pointer to one of the structures below

@@ -7,7 +7,7 @@ A matrix is a base address, a stride in bytes and a count of blocks in each row.
 from collections.abc import Callable
 from functools import partial
 
-from ..formats import BLOCK, BLOCK_BYTES, GROUP, GROUP_BLOCKS, Format, widened
+from ..model.formats import BLOCK, BLOCK_BYTES, GROUP, GROUP_BLOCKS, Format, widened
 from .groups import (
     FLOATS,
     PACKED_BYTES,

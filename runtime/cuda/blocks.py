@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 
 from ...solver.cost import Cut
-from ..backend import Activity
-from ..formats import BLOCK, blocks_in
-from ..weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
+from ..model.backend import Activity
+from ..model.formats import BLOCK, blocks_in
+from ..model.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
 from .experts import GpuExperts
 from .gpu import DeviceArray, Launch
 from .memory import PARTS

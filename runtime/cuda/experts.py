@@ -1,6 +1,6 @@
 """What a GPU needs for a mixture of experts, beside the neurons' rows."""
 
-from ..weights import Norm, Router
+from ..model.weights import Norm, Router
 from .gpu import DeviceArray, DeviceMatrix, Launch
 from .source import TILE, WARPS, WEIGHTINGS
 from .workspace import Workspace

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..formats import BLOCK_BYTES, Format, blocks_in, widened
-from ..weights import Matrix
+from ..model.formats import BLOCK_BYTES, Format, blocks_in, widened
+from ..model.weights import Matrix
 from . import driver
 from .memory import ALIGNMENT
 from .source import FORMATS, THREADS, signatures

@@ -10,10 +10,10 @@ import numpy as np
 
 from ...solver.cost import Choice, Cut
 from ...solver.hardware import Hardware
-from ..backend import Activity, Attention, FeedForward, Head, KVCache, PostNorm
 from ..cpu.backend import CpuBackend
-from ..formats import BLOCK, BLOCK_BYTES
-from ..weights import AttentionWeights, FeedForwardWeights, Matrix, Norm
+from ..model.backend import Activity, Attention, FeedForward, Head, KVCache, PostNorm
+from ..model.formats import BLOCK, BLOCK_BYTES
+from ..model.weights import AttentionWeights, FeedForwardWeights, Matrix, Norm
 from . import blocks
 from .gpu import Gpu
 from .source import CAUSAL

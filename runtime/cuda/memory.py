@@ -3,8 +3,8 @@
 import numpy as np
 
 from ..architecture import SHARED, Architecture
-from ..backend import CHUNK
-from ..formats import row_bytes
+from ..model.backend import CHUNK
+from ..model.formats import row_bytes
 
 PARTS = 32  # partial sums of the down projection for one token
 ALIGNMENT = 16

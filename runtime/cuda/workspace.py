@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..architecture import Architecture
-from ..backend import rotary_table
-from ..formats import BLOCK, blocks_in, row_bytes, widened
-from ..weights import Linear, Norm
+from ..model.backend import rotary_table
+from ..model.formats import BLOCK, blocks_in, row_bytes, widened
+from ..model.weights import Linear, Norm
 from .gpu import DeviceArray, DeviceMatrix, Gpu, Launch
 from .memory import packet_floats, scratch_buffers
 from .source import ACTIVATIONS, ADD, FORMATS, PREPARATIONS, SET, TILE, WARPS

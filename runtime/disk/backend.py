@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ...solver.cost import Cut
-from ..backend import Activity
 from ..bundle import Bundle
 from ..cpu.backend import CpuBackend, CpuFeedForward, Lists
+from ..model.backend import Activity
+from ..model.weights import FeedForwardWeights, Linear
 from ..placement import Placement
-from ..weights import FeedForwardWeights, Linear
 from . import neuron_files
 from .store import ColdLayer, Store
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .architecture import EXPERT, ROUTER, SEGMENT, SHARED, Architecture, Experts
+from ..architecture import EXPERT, ROUTER, SEGMENT, SHARED, Architecture, Experts
+from ..manifest import Selector
 from .formats import Format, decode
-from .manifest import Selector
 
 
 @dataclass(frozen=True)

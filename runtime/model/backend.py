@@ -10,7 +10,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from .architecture import Architecture
+from ..architecture import Architecture
 from .weights import AttentionWeights, FeedForwardWeights, Matrix, Norm
 
 CHUNK = 192  # tokens of a prompt that go through a layer together

@@ -1,0 +1,1 @@
+"""What a model is, and its forward pass over any backend."""
