@@ -15,6 +15,10 @@ from .errors import HotcoldError, NewerFormat, first_line
 T = TypeVar("T")
 
 
+class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """Base of everything that is stored as JSON."""
+
+
 def partial_name(name: str) -> str:
     return f".{name}.partial"
 
@@ -55,13 +59,17 @@ def check_version(path: Path, found: int, version: int) -> None:
 
 
 def read_json(path: Path, kind: type[T], version: int, remedy: str) -> T:
+    """A `kind` that has had other versions has `upgraded`, which takes and gives plain fields."""
     try:
         text = path.read_bytes()
-        check_version(path, msgspec.json.decode(text, type=_Versioned).version, version)
+        found = msgspec.json.decode(text, type=_Versioned).version
+        check_version(path, found, version)
+        if found < version and (upgraded := getattr(kind, "upgraded", None)):
+            text = msgspec.json.encode(upgraded(msgspec.json.decode(text)))
         return msgspec.json.decode(text, type=kind)
     except FileNotFoundError:
         raise HotcoldError(f"{path} is missing. {remedy}") from None
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise HotcoldError(f"{path} is damaged ({first_line(error)}). {remedy}") from None
 
 

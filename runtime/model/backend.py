@@ -1,21 +1,18 @@
 """The block-sized operations that the forward pass is made of.
 
-A backend holds one chunk of hidden states. Each block normalises them if it has a norm, computes,
-and adds its result back. `reference.py` is the plain NumPy statement of what each must do.
+A backend holds the hidden states of one batch. Blocks are given that batch, and keep nothing about
+it between calls. The NumPy backend is the plain statement of what each must do.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol
 
 import numpy as np
 
-from ..architecture import Architecture
+from .batch import Batch
+from .cache import State
 from .weights import AttentionWeights, FeedForwardWeights, Matrix, Norm
-
-CHUNK = 192  # tokens of a prompt that go through a layer together
-BATCH = 16  # and sequences that take a step together
-KVCache = Any  # each backend has its own kind
 
 
 @dataclass(frozen=True)
@@ -34,52 +31,46 @@ class Activity:
 
 
 class Attention(Protocol):
-    def store(self, cache: KVCache) -> None:
-        """Write the chunk's keys and values."""
+    """Its state is `cache.states[weights.name]`."""
 
-    def attend(self, cache: KVCache, visible: int) -> None:
-        """Let every token of the chunk attend to the first `visible` stored positions."""
+    def new_state(self) -> State: ...
 
-    def extend(self, cache: KVCache) -> None:
-        """Store, then let every token attend to itself and what came before, within the window."""
+    def store(self, batch: Batch) -> None:
+        """Write the batch's keys and values."""
 
-    def finish(self) -> None:
+    def attend(self, batch: Batch) -> None:
+        """If it is causal, store and then look back. Else look at all of the stored source."""
+
+    def finish(self, batch: Batch) -> None:
         """Add the result that a `deferred` block has held back while the FFN ran."""
 
 
 class FeedForward(Protocol):
-    def route(self) -> None:
-        """Pick each token's experts, which hold for all that follows. Only if there are experts."""
+    def route(self, batch: Batch) -> None:
+        """Pick each token's experts. Only if there are any."""
 
-    def dense(self) -> None:
-        """Compute every neuron, or with experts every routed one."""
+    def predict(self, batch: Batch) -> None:
+        """Score the neurons, if the batch is sparse. Only if there is a predictor."""
 
-    def predict(self) -> None:
-        """Run the predictor, if there is one, for a step."""
+    def compute(self, batch: Batch) -> None:
+        """After those: the selected neurons if the batch is sparse, else every routed one."""
 
-    def sparse(self) -> None:
-        """After `predict`: compute the selected neurons only."""
-
-    def activity(self, sequence: int = 0) -> Activity:
-        """What the last `dense` or `sparse` of a step did."""
+    def activity(self, batch: Batch, row: int) -> Activity:
+        """What `compute` has just done for one row. Not in prefill."""
 
 
 class PostNorm(Protocol):
-    def apply(self) -> None:
+    def apply(self, batch: Batch) -> None:
         """Replace the hidden states by their norm."""
 
 
 class Head(Protocol):
-    def logits(self) -> np.ndarray:
-        """For the chunk's last token, or a row for each sequence of a batch."""
+    def logits(self, batch: Batch) -> np.ndarray:
+        """[rows, vocabulary], or in prefill the last row alone. Valid until the next call."""
 
 
-class Site(Protocol):
+class Device(Protocol):
     """Makes the blocks of one step of a placement: the encoder, a decoder layer or the head."""
-
-    def new_cache(self) -> KVCache: ...
-
-    def copy_cache(self, source: KVCache, target: KVCache, length: int) -> None: ...
 
     def attention(self, weights: AttentionWeights) -> Attention: ...
 
@@ -91,38 +82,17 @@ class Site(Protocol):
 
 
 class Backend(Protocol):
-    chunk: int  # the most tokens that `load` takes
+    context: int
 
-    def load(self, hidden: np.ndarray, start: int, prompt: bool = False) -> None:
-        """Take the hidden states [tokens, hidden] of the positions from `start` on.
+    def split(self, batch: Batch) -> Iterator[Batch]:
+        """Into batches that `load` can take."""
 
-        One token is a step, unless it is part of a `prompt`: then it is summed as a longer part is.
-        """
+    def load(self, batch: Batch, hidden: np.ndarray) -> None:
+        """Take a batch's hidden states, [rows, hidden]."""
 
     def read(self) -> np.ndarray: ...
 
     def synchronize(self) -> None:
         """Wait for what a GPU has only queued. Needed for timing, never for results."""
 
-    def site(self, step: int) -> Site: ...
-
-
-@runtime_checkable
-class Batching(Protocol):
-    """A backend that can step several sequences at once, each with the result it has alone."""
-
-    batch: int  # the most
-
-    def load_batch(self, hidden: np.ndarray, positions: Sequence[int]) -> None: ...
-
-    def join_caches(self, caches: Sequence[KVCache], visible: Sequence[int]) -> KVCache:
-        """Stands for a cache, and for `attend`'s `visible`, in a batch."""
-
-
-def rotary_table(architecture: Architecture, context: int) -> np.ndarray:
-    """[position, the cosines then the sines] for pairs (i, i + rotated / 2)."""
-    half = architecture.rotated // 2
-    frequencies = architecture.rope_theta ** (-np.arange(half) / half)
-    angles = np.outer(np.arange(context), frequencies / (architecture.rope_stretch or 1))
-    table = architecture.rope_gain * np.concatenate([np.cos(angles), np.sin(angles)], 1)
-    return table.astype(np.float32)
+    def device(self, step: int) -> Device: ...

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..architecture import EXPERT, ROUTER, SEGMENT, SHARED, Architecture, Experts
-from ..manifest import Selector
+from .blocks import ROUTER, SEGMENT, AttentionSpec, ExpertsSpec, FeedForwardSpec, NormSpec
 from .formats import Format, decode
+from .selector import EXPERT, FEATURES, SCORES, THRESHOLDS, Selector
+from .spec import SHARED, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -45,20 +46,22 @@ class Linear:
 
 @dataclass(frozen=True)
 class Norm:
+    spec: NormSpec
     gain: np.ndarray
     bias: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
 class AttentionWeights:
+    spec: AttentionSpec
     norm: Norm | None
     qkv: Linear
     output: Linear
     position_bias: np.ndarray | None = None  # [heads, key position - query position]
     head_norms: tuple[Norm, Norm] | None = None  # for each query, and each key
-    window: int = 0  # a token sees this many positions, its own included; 0 is all
-    rotates: bool = True  # if the model has rotary positions
-    deferred: bool = False  # its result is added after the FFN's, as in a parallel block
+    deferred: bool = False  # its result is added after the FFN's, as in a parallel layer
+    post_norm: Norm | None = None
+    name: str = ""  # of its state in a cache
 
 
 @dataclass(frozen=True)
@@ -74,8 +77,8 @@ class Predictor:
 class Router:
     """Gives each token its experts. Only their neurons can be selected."""
 
-    experts: Experts
-    matrix: np.ndarray  # floats [experts, hidden]
+    experts: ExpertsSpec
+    matrix: np.ndarray  # floats [scored experts, hidden]
     expert_of: np.ndarray  # int32, for each of the layer's neurons
 
     def members(self, neurons: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
@@ -88,6 +91,7 @@ class Router:
 
 @dataclass(frozen=True)
 class FeedForwardWeights:
+    spec: FeedForwardSpec  # of the whole FFN
     norm: Norm | None
     gate: Linear
     up: Linear | None
@@ -96,6 +100,8 @@ class FeedForwardWeights:
     # A neuron whose activation is no larger in magnitude skips its up and down rows.
     gate_thresholds: np.ndarray | None = None
     router: Router | None = None
+    post_norm: Norm | None = None
+    name: str = ""
 
     @property
     def predictor_norm(self) -> Norm | None:
@@ -137,16 +143,12 @@ class FeedForwardWeights:
         return count * experts.routed // experts.count if experts else count
 
 
-@dataclass(frozen=True)
-class LayerWeights:
-    attention: AttentionWeights
-    cross_attention: AttentionWeights | None
-    ffn: FeedForwardWeights
-    post_norms: tuple[Norm, Norm] | None = None  # after the attention, and after the FFN
+LayerWeights = list[AttentionWeights | FeedForwardWeights]
 
 
 @dataclass(frozen=True)
 class ModelWeights:
+    spec: ModelSpec
     embedding: Matrix
     positions: np.ndarray | None
     encoder: list[LayerWeights]
@@ -155,40 +157,50 @@ class ModelWeights:
     decoder_norm: Norm | None
     head: Matrix
 
+    @property
+    def ffns(self) -> list[FeedForwardWeights]:
+        """The decoder's."""
+        return [b for layer in self.decoder for b in layer if isinstance(b, FeedForwardWeights)]
+
+    def embed(self, tokens: Sequence[int], positions: Sequence[int]) -> np.ndarray:
+        hidden = self.embedding.floats(np.asarray(tokens))
+        if self.spec.embedding_scale != 1:
+            hidden *= self.spec.embedding_scale
+        if self.positions is not None:
+            hidden += self.positions[list(positions)]
+        return hidden
+
 
 def arrange(
-    architecture: Architecture, parts: dict[str, Tensors], selectors: Sequence[Selector] = ()
+    spec: ModelSpec, parts: dict[str, Tensors], selectors: Sequence[Selector] = ()
 ) -> ModelWeights:
-    shared = _Part(parts[SHARED])
-    by_part = dict(zip(architecture.decoder_parts, selectors, strict=False))
+    shared, by_part = _Part(parts[SHARED]), dict(zip(spec.ffn_parts, selectors, strict=False))
 
-    def stack(name: str, layers: list[str]) -> list[LayerWeights]:
-        position_bias = shared.array(f"{name}.position_bias")
-        windows = architecture.windows if name == "decoder" else ()
+    def layer(part: str) -> LayerWeights:
+        own, stack, parallel = _Part(parts[part]), part.partition(".")[0], spec.layer(part).parallel
+        position_bias = shared.array(f"{stack}.position_bias")
         return [
-            _Part(parts[part], by_part.get(part)).layer(
-                architecture, index, position_bias, windows[index] if windows else 0
-            )
-            for index, part in enumerate(layers)
+            own.ffn(block, part, by_part.get(part))
+            if isinstance(block, FeedForwardSpec)
+            else own.attention(block, part, position_bias, parallel)
+            for block in spec.layer(part).blocks
         ]
 
     return ModelWeights(
+        spec=spec,
         embedding=shared.linear("embedding").matrix,
         positions=shared.array("positions"),
-        encoder=stack("encoder", architecture.encoder_parts),
-        encoder_norm=shared.norm("encoder.norm"),
-        decoder=stack("decoder", architecture.decoder_parts),
-        decoder_norm=shared.norm("decoder.norm"),
-        head=shared.linear("embedding" if architecture.tied_head else "head").matrix,
+        encoder=list(map(layer, spec.encoder_parts)),
+        encoder_norm=shared.norm(spec.final_norm, "encoder.norm"),
+        decoder=list(map(layer, spec.decoder_parts)),
+        decoder_norm=shared.norm(spec.final_norm, "decoder.norm"),
+        head=shared.linear("embedding" if spec.tied_head else "head").matrix,
     )
 
 
+@dataclass(frozen=True)
 class _Part:
-    def __init__(self, tensors: Tensors, selector: Selector | None = None) -> None:
-        self.tensors, self.selector = tensors, selector
-
-    def has(self, linear: str) -> bool:
-        return f"{linear}.weight" in self.tensors
+    tensors: Tensors
 
     def array(self, name: str) -> np.ndarray | None:
         tensor = self.tensors.get(name)
@@ -200,51 +212,51 @@ class _Part:
         assert isinstance(matrix, Matrix)
         return Linear(matrix, self.array(f"{name}.bias"))
 
-    def norm(self, name: str) -> Norm | None:
+    def norm(self, spec: NormSpec | None, name: str) -> Norm | None:
         gain = self.array(f"{name}.gain")
-        return None if gain is None else Norm(gain, self.array(f"{name}.bias"))
+        return None if gain is None or not spec else Norm(spec, gain, self.array(f"{name}.bias"))
 
-    def norms(self, *names: str) -> tuple[Norm, Norm] | None:
-        first, second = map(self.norm, names)
-        return (first, second) if first and second else None
+    def attention(
+        self, spec: AttentionSpec, part: str, position_bias: np.ndarray | None, deferred: bool
+    ) -> AttentionWeights:
+        name = spec.name
+        query, key = (self.norm(spec.norm, f"{name}.{kind}_norm") for kind in ("query", "key"))
+        return AttentionWeights(
+            spec=spec,
+            norm=self.norm(spec.norm, f"{name}.norm"),
+            qkv=self.linear(f"{name}.qkv"),
+            output=self.linear(f"{name}.output"),
+            position_bias=position_bias if spec.max_distance else None,
+            head_norms=(query, key) if query and key else None,
+            deferred=deferred,
+            post_norm=self.norm(spec.norm, f"{name}.post_norm"),
+            name=f"{part}/{name}",
+        )
 
-    def attention(self, name: str) -> AttentionWeights:
-        qkv, output = self.linear(f"{name}.qkv"), self.linear(f"{name}.output")
-        head_norms = self.norms(f"{name}.query_norm", f"{name}.key_norm")
-        return AttentionWeights(self.norm(f"{name}.norm"), qkv, output, head_norms=head_norms)
+    def ffn(
+        self, spec: FeedForwardSpec, part: str, selector: Selector | None
+    ) -> FeedForwardWeights:
+        predictor = None
+        if f"{SCORES}.weight" in self.tensors:
+            residual = selector is not None and selector.input == "residual"
+            predictor = Predictor(self.linear(FEATURES), self.linear(SCORES), residual)
+        return FeedForwardWeights(
+            spec=spec,
+            norm=self.norm(spec.norm, "ffn.norm"),
+            gate=self.linear(f"{SEGMENT}.gate"),
+            up=self.linear(f"{SEGMENT}.up") if spec.gated else None,
+            down=self.linear(f"{SEGMENT}.down"),
+            predictor=predictor,
+            gate_thresholds=self.array(THRESHOLDS),
+            router=self._router(spec),
+            post_norm=self.norm(spec.norm, "ffn.post_norm"),
+            name=f"{part}/{spec.name}",
+        )
 
-    def predictor(self, name: str) -> Predictor | None:
-        if not self.has(f"{name}.scores"):
-            return None
-        residual = self.selector is not None and self.selector.input == "residual"
-        return Predictor(self.linear(f"{name}.features"), self.linear(f"{name}.scores"), residual)
-
-    def router(self, model: Architecture) -> Router | None:
+    def _router(self, spec: FeedForwardSpec) -> Router | None:
         matrix, expert_of = self.array(ROUTER), self.array(EXPERT)
-        if model.experts is None or matrix is None:
+        if spec.experts is None or matrix is None:
             return None
         if expert_of is None:  # still in the checkpoint's order
-            expert_of = np.arange(model.neurons, dtype=np.int32) // model.expert_width
-        return Router(model.experts, matrix, expert_of)
-
-    def layer(
-        self, model: Architecture, index: int, position_bias: np.ndarray | None, window: int
-    ) -> LayerWeights:
-        ffn = FeedForwardWeights(
-            norm=self.norm("ffn.norm"),
-            gate=self.linear(f"{SEGMENT}.gate"),
-            up=self.linear(f"{SEGMENT}.up") if self.has(f"{SEGMENT}.up") else None,
-            down=self.linear(f"{SEGMENT}.down"),
-            predictor=self.predictor(f"{SEGMENT}.predictor"),
-            gate_thresholds=self.array(f"{SEGMENT}.gate_thresholds"),
-            router=self.router(model),
-        )
-        cross = self.attention("cross_attention") if self.has("cross_attention.qkv") else None
-        own = replace(
-            self.attention("attention"),
-            position_bias=position_bias,
-            window=window,
-            rotates=model.rotates(index),
-            deferred=model.blocks == "parallel",
-        )
-        return LayerWeights(own, cross, ffn, self.norms("attention.post_norm", "ffn.post_norm"))
+            expert_of = np.arange(spec.neurons, dtype=np.int32) // spec.expert_width
+        return Router(spec.experts, matrix, expert_of)

@@ -1,0 +1,186 @@
+"""A model as a list of layers, and a layer as a list of blocks. Pipeline and runtime share it."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from .blocks import (
+    AttentionSpec,
+    Block,
+    CrossAttentionSpec,
+    FeedForwardSpec,
+    NormSpec,
+    Positive,
+    Shapes,
+    Size,
+    Spec,
+)
+
+SHARED = "shared"  # the part with everything outside the layers
+EMBEDDING, HEAD = "embedding.weight", "head.weight"
+MOST_LAYERS = 1024
+
+
+class LayerSpec(Spec, frozen=True, kw_only=True):
+    blocks: tuple[Block, ...]
+    parallel: bool = False  # its attention and its FFN both read its input
+
+    def __post_init__(self) -> None:
+        names = [block.name for block in self.blocks]
+        if not names or len(set(names)) < len(names):
+            raise ValueError("a layer needs blocks, and at most one of each kind")
+        if self.ffn and self.ffn is not self.blocks[-1]:
+            raise ValueError("a layer's FFN is its last block")
+        if self.parallel and (
+            names != ["attention", "ffn"]
+            or any(block.post_norm for block in self.blocks)
+            or (self.ffn and self.ffn.experts)
+        ):
+            raise ValueError("a parallel layer has pre-norm attention, and an FFN without experts")
+
+    @property
+    def ffn(self) -> FeedForwardSpec | None:
+        return next((block for block in self.blocks if isinstance(block, FeedForwardSpec)), None)
+
+    @property
+    def attention(self) -> AttentionSpec | None:
+        """To its own sequence."""
+        return next((block for block in self.blocks if type(block) is AttentionSpec), None)
+
+    def tensors(self) -> Shapes:
+        return {name: shape for block in self.blocks for name, shape in block.tensors().items()}
+
+    def state_bytes(self, context: int) -> int:
+        return sum(block.state_bytes(context) for block in self.blocks)
+
+
+Stack = Annotated[tuple[LayerSpec, ...], Meta(max_length=MOST_LAYERS)]
+
+
+class ModelSpec(Spec, frozen=True, kw_only=True):
+    vocabulary: Size
+    hidden: Size
+    max_context: Size
+    tied_head: bool
+    embedding_scale: Positive = 1.0
+    logit_scale: Positive = 1.0
+    learned_positions: bool = False
+    final_norm: NormSpec | None  # after the encoder too
+    encoder: Stack = ()
+    decoder: Stack
+
+    def __post_init__(self) -> None:
+        if not self.decoder:
+            raise ValueError("the model has no layers")
+        if not self.ffns or not any(layer.attention for layer in self.decoder):
+            raise ValueError("the decoder needs attention in some layer, and an FFN in some")
+        if any(block.hidden != self.hidden for block in self.blocks):
+            raise ValueError(f"a block is not {self.hidden} wide, as the model is")
+        for block in (block for layer in self.decoder for block in layer.blocks):
+            crosses = isinstance(block, CrossAttentionSpec)
+            if isinstance(block, AttentionSpec) and block.causal == crosses:
+                raise ValueError("a decoder's own attention is causal, and no other")
+            if crosses and not self.encoder:
+                raise ValueError("cross-attention needs an encoder")
+        if self.encoder:
+            self._check_encoder()
+        self.tensors(SHARED)
+
+    def _check_encoder(self) -> None:
+        first, attention, ffn = self.encoder[0], self.encoder[0].attention, self.encoder[0].ffn
+        if set(self.encoder) != {first} or first.blocks != (attention, ffn) or first.parallel:
+            raise ValueError("an encoder's layers are all alike: attention, then an FFN")
+        if (attention and attention.causal) or (ffn and ffn.experts):
+            raise ValueError("an encoder has neither causal attention nor experts")
+        if not self.final_norm or any(block.post_norm for block in self.blocks):
+            raise ValueError("an encoder needs pre-norm blocks and a final norm")
+
+    @property
+    def has_encoder(self) -> bool:
+        return bool(self.encoder)
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for layer in self.encoder + self.decoder for block in layer.blocks]
+
+    @property
+    def attentions(self) -> list[AttentionSpec]:
+        """Of every kind, and the encoder's too."""
+        return [block for block in self.blocks if isinstance(block, AttentionSpec)]
+
+    @property
+    def ffns(self) -> list[FeedForwardSpec]:
+        """The decoder's. Selectors, traces and cuts are listed in this order."""
+        return [ffn for layer in self.decoder if (ffn := layer.ffn)]
+
+    @property
+    def exact_zeros(self) -> bool:
+        return all(ffn.exact_zeros for ffn in self.ffns)
+
+    @property
+    def has_experts(self) -> bool:
+        return any(ffn.experts for ffn in self.ffns)
+
+    @property
+    def parts(self) -> list[str]:
+        """The units in which weights are read and stored."""
+        return [SHARED, *self.encoder_parts, *self.decoder_parts]
+
+    @property
+    def encoder_parts(self) -> list[str]:
+        return [f"encoder.{index}" for index in range(len(self.encoder))]
+
+    @property
+    def decoder_parts(self) -> list[str]:
+        return [f"decoder.{index}" for index in range(len(self.decoder))]
+
+    @property
+    def ffn_parts(self) -> list[str]:
+        """Where each of `ffns` is."""
+        return [f"decoder.{index}" for index, layer in enumerate(self.decoder) if layer.ffn]
+
+    def layer(self, part: str) -> LayerSpec:
+        stack, _, index = part.partition(".")
+        return (self.encoder if stack == "encoder" else self.decoder)[int(index)]
+
+    def ffn(self, part: str) -> FeedForwardSpec:
+        ffn = self.layer(part).ffn
+        assert ffn
+        return ffn
+
+    def tensors(self, part: str) -> Shapes:
+        if part != SHARED:
+            return self.layer(part).tensors()
+        shapes: Shapes = {EMBEDDING: (self.vocabulary, self.hidden)}
+        if not self.tied_head:
+            shapes[HEAD] = (self.vocabulary, self.hidden)
+        if self.learned_positions:
+            shapes["positions"] = (self.max_context, self.hidden)
+        return shapes | self.stack_tensors()
+
+    def stack_tensors(self) -> Shapes:
+        """The shared part's vectors, which any layer may need."""
+        shapes: Shapes = {}
+        for stack, layers in (("decoder", self.decoder), ("encoder", self.encoder)):
+            if layers and self.final_norm:
+                shapes |= self.final_norm.tensors(f"{stack}.norm", self.hidden)
+            for block in {block: None for layer in layers for block in layer.blocks}:
+                for name, shape in block.stack_tensors().items():
+                    if shapes.setdefault(f"{stack}.{name}", shape) != shape:
+                        raise ValueError(f"the {stack}'s layers disagree on the shape of {name}")
+        return shapes
+
+    def state_bytes(self, context: int) -> int:
+        """For one sequence."""
+        return sum(layer.state_bytes(context) for layer in self.decoder)
+
+    @property
+    def parameters(self) -> int:
+        shapes = (shape for part in self.parts for shape in self.tensors(part).values())
+        return sum(shape[0] * shape[1] for shape in shapes if len(shape) == 2)
+
+    @property
+    def active_parameters(self) -> int:
+        """Without the experts that a token is not routed to."""
+        idle = (ffn.rows(ffn.neurons - ffn.routed_neurons).values() for ffn in self.ffns)
+        return self.parameters - sum(rows * width for shapes in idle for rows, width in shapes)
