@@ -1,10 +1,12 @@
 """The buffers on each GPU: the solver is charged for them, and the backend allocates them."""
 
+from math import prod
+
 import numpy as np
 
-from ..architecture import SHARED, Architecture
-from ..model.backend import CHUNK
+from ..model.blocks import CHUNK, FeedForwardSpec, RotarySpec
 from ..model.formats import row_bytes
+from ..model.spec import ModelSpec
 
 PARTS = 32  # partial sums of the down projection for one token
 ALIGNMENT = 16
@@ -12,42 +14,48 @@ SLACK = 32 * ALIGNMENT  # covers the padding between the arrays of one layer
 _STAGING_BYTES = 2**23
 
 
-def packet_floats(model: Architecture) -> int:
-    """[gates | scores | position | hidden states | routing]: any transfer is one slice of it."""
-    return 2 * model.neurons + 1 + CHUNK * (model.hidden + model.expert_count)
+def most_neurons(spec: ModelSpec) -> int:
+    return max(ffn.neurons for ffn in _ffns(spec))
 
 
-def scratch_buffers(model: Architecture, context: int) -> dict[str, tuple[int, type]]:
-    mixed = model.heads * model.head_size
-    widest_row = row_bytes(max(model.hidden, mixed, model.neurons), "f16")
-    staging = max(widest_row, min(_STAGING_BYTES, model.neurons * row_bytes(model.hidden, "f16")))
-    slots = model.experts.routed if model.experts else 1
+def rotaries(spec: ModelSpec) -> list[RotarySpec]:
+    """Those that differ. Their tables lie in one buffer, in this order."""
+    return list({block.rotary: None for block in spec.attentions if block.rotary})
+
+
+def scratch_buffers(spec: ModelSpec, context: int) -> dict[str, tuple[int, type]]:
+    """Blocks take turns with them, so each is as large as any block needs."""
+    hidden, neurons, ffns = spec.hidden, most_neurons(spec), _ffns(spec)
+    mixed = max(block.query_rows for block in spec.attentions)
+    experts = max(ffn.expert_count for ffn in ffns)
+    slots = max(ffn.experts.routed if ffn.experts else 1 for ffn in ffns)
+    widest_row = row_bytes(max(hidden, mixed, neurons), "f16")
+    staging = max(widest_row, min(_STAGING_BYTES, neurons * row_bytes(hidden, "f16")))
     floats = {
-        "packet": packet_floats(model),
-        "inputs": CHUNK * max(model.hidden, mixed),
-        "qkv": CHUNK * (model.heads + 2 * model.kv_heads) * model.head_size,
+        "packet": 2 * neurons + 1 + CHUNK * (hidden + experts),  # see `Packet`
+        "inputs": CHUNK * max(hidden, mixed),
+        "qkv": CHUNK * max(block.qkv_rows for block in spec.attentions),
         "mixed": CHUNK * mixed,
         # Also a router's logits, and a predictor's features.
-        "activations": max(CHUNK * model.routed_neurons, CHUNK * model.expert_count, model.neurons),
-        "sums": max(CHUNK * slots, PARTS) * model.hidden,
-        "logits": model.vocabulary,
-        "rotary": context * model.rotated,
+        "activations": max(neurons, CHUNK * experts, *(CHUNK * f.routed_neurons for f in ffns)),
+        "sums": max(CHUNK * slots, PARTS) * hidden,
+        "logits": spec.vocabulary,
+        "rotary": context * sum(rotary.size for rotary in rotaries(spec)),
     }
     return {name: (count, np.float32) for name, count in floats.items()} | {
         "staging": (staging // 2, np.uint16),  # weights as the bundle stores them
-        "streamed_payload": (staging, np.uint8),  # and repacked, while a prompt passes
+        "streamed_payload": (staging, np.uint8),  # and repacked, during prefill
         "streamed_scales": (staging // 18, np.uint16),
     }
 
 
-def scratch_bytes(model: Architecture, context: int) -> int:
+def scratch_bytes(spec: ModelSpec, context: int) -> int:
     """With the final norms and position biases, which any layer may need."""
-    buffers = scratch_buffers(model, context).values()
-    vectors = (
-        int(np.prod(shape))
-        for name, shape in model.shapes(SHARED).items()
-        if name != "positions" and not name.endswith(".weight")
-    )
-    return (
-        sum(count * np.dtype(kind).itemsize for count, kind in buffers) + 4 * sum(vectors) + SLACK
-    )
+    buffers = scratch_buffers(spec, context).values()
+    vectors = 4 * sum(prod(shape) for shape in spec.stack_tensors().values())
+    return sum(count * np.dtype(kind).itemsize for count, kind in buffers) + vectors + SLACK
+
+
+def _ffns(spec: ModelSpec) -> list[FeedForwardSpec]:
+    """The encoder's too."""
+    return [block for block in spec.blocks if isinstance(block, FeedForwardSpec)]
