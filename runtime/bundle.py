@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .architecture import EXPERT, SEGMENT, Architecture
 from .errors import HotcoldError, first_line
 from .files import read_json, sha256
 from .manifest import (
@@ -17,7 +16,9 @@ from .manifest import (
     Manifest,
     part_file,
 )
+from .model.blocks import FeedForwardSpec
 from .model.formats import row_bytes
+from .model.selector import EXPERT, KEPT, SELECTED
 from .model.weights import Matrix, ModelWeights, Tensors, arrange
 from .placement import Layout, Placement, read_placement
 from .tensor_files import TensorFile
@@ -51,7 +52,7 @@ class Bundle:
                 "Make one with `hotcold prepare` or `hotcold bundle`."
             )
         self.manifest = read_json(self.folder / MANIFEST, Manifest, BUNDLE_VERSION, REMEDY)
-        self.architecture = self.manifest.architecture
+        self.spec = self.manifest.spec
         for name, file in self.manifest.files.items():
             if not (self.folder / name).is_file():
                 raise self._damaged(name, "the file is missing")
@@ -59,29 +60,28 @@ class Bundle:
                 raise self._damaged(name, f"{size:,} bytes where {file.bytes:,} were written")
         self.verify([name for name in TEXT_FILES if name in self.manifest.files])
         self.mapped: dict[str, TensorFile] = {}  # for each part
-        self.parts = {part: self._map(part) for part in self.architecture.parts}
+        self.parts = {part: self._map(part) for part in self.spec.parts}
 
     @cached_property
     def weights(self) -> ModelWeights:
-        return arrange(self.architecture, self.parts, self.manifest.selectors)
+        return arrange(self.spec, self.parts, self.manifest.selectors)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.folder, self.manifest.text, self.architecture.vocabulary)
+        return Tokenizer(self.folder, self.manifest.text, self.spec.vocabulary)
 
     @cached_property
     def layout(self) -> Layout:
         def statistics(name: str) -> list[np.ndarray]:
-            parts = self.architecture.decoder_parts
-            return [np.asarray(self.parts[part][f"{SEGMENT}.{name}"]) for part in parts]
+            return [np.asarray(self.parts[part][name]) for part in self.spec.ffn_parts]
 
         selectors = self.manifest.selectors
-        frequencies = statistics("selected"), statistics("kept")
-        return Layout(self.architecture, selectors, *frequencies, self.manifest.narrowed)
+        frequencies = statistics(SELECTED), statistics(KEPT)
+        return Layout(self.spec, selectors, *frequencies, self.manifest.narrowed)
 
     @cached_property
     def placement(self) -> Placement:
-        return read_placement(self.folder / PLACEMENT, self.architecture)
+        return read_placement(self.folder / PLACEMENT, self.spec)
 
     @cached_property
     def watches(self) -> "list[Watch]":
@@ -125,7 +125,7 @@ class Bundle:
                 elif tensor == EXPERT:
                     # The kernels index by it, so it must stay as it is if the file is written over.
                     tensors[tensor] = expert_of = _checked(stored, tensor, shape, "int32").copy()
-                    _check_experts(self.architecture, expert_of)
+                    _check_experts(self.spec.ffn(part), expert_of)
                 else:
                     tensors[tensor] = values = _checked(stored, tensor, shape, "float32")
                     if not np.isfinite(values).all():
@@ -140,14 +140,12 @@ class Bundle:
         return HotcoldError(f"{self.folder / name} is damaged ({reason}). {REMEDY}")
 
 
-def _check_experts(model: Architecture, expert_of: np.ndarray) -> None:
-    runs = expert_of.reshape(-1, model.expert_run)
+def _check_experts(ffn: FeedForwardSpec, expert_of: np.ndarray) -> None:
+    runs = expert_of.reshape(-1, ffn.expert_run)
     if (runs != runs[:, :1]).any():
-        raise ValueError(f"{EXPERT} changes within a run of {model.expert_run} neurons")
-    if (
-        np.sort(runs[:, 0]) != np.arange(0, model.neurons, model.expert_run) // model.expert_width
-    ).any():
-        raise ValueError(f"{EXPERT} does not give each expert {model.expert_width} neurons")
+        raise ValueError(f"{EXPERT} changes within a run of {ffn.expert_run} neurons")
+    if (np.sort(runs[:, 0]) != np.arange(0, ffn.neurons, ffn.expert_run) // ffn.expert_width).any():
+        raise ValueError(f"{EXPERT} does not give each expert {ffn.expert_width} neurons")
 
 
 def _checked(

@@ -88,7 +88,7 @@ class Chooser:
         path = cache_root() / "placements" / f"{name}.json"
         if not afresh:
             with suppress(HotcoldError, OSError):
-                cached = read_placement(path, self.bundle.architecture)
+                cached = read_placement(path, self.bundle.spec)
                 if cached.context == self.context and self._fits(cached, vram):
                     return cached
         placement = place(self.layout, self.bundle.manifest.weights, budget, self.objective)

@@ -20,7 +20,7 @@ __all__ = ["Completion", "Devices", "Engine", "Sampling", "load_model"]
 
 def load_model(bundle: Bundle, context: int, threads: int | None = None) -> Model:
     """On the CPU, with no budget: the system pages what does not fit."""
-    return Model(bundle.weights, CpuBackend(bundle.architecture, context, choose_threads(threads)))
+    return Model(bundle.weights, CpuBackend(bundle.spec, context, choose_threads(threads)))
 
 
 class Engine:

@@ -1,8 +1,8 @@
 """Counts a model's bytes for the solver, and stores what it decides."""
 
-import re
 from collections.abc import Container
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Literal
@@ -12,13 +12,15 @@ import numpy as np
 from ..solver.cost import Choice, Problem, Segment, Step
 from ..solver.hardware import Hardware
 from ..solver.strategies import Objective
-from .architecture import EXPERT, SEGMENT, SHARED, Architecture, Record, Shapes, Size
 from .cuda.memory import SLACK, scratch_bytes
 from .errors import HotcoldError
-from .files import read_json
-from .manifest import HEAD, Selector, Weights, as_stored, matrix_format
-from .model.backend import BATCH, CHUNK
+from .files import Record, read_json
+from .manifest import Weights, as_stored, matrix_format
+from .model.batch import BATCH
+from .model.blocks import CHUNK, GATE, FeedForwardSpec, Shapes, Size
 from .model.formats import row_bytes
+from .model.selector import EXPERT, KEPT, SELECTED, Selector
+from .model.spec import HEAD, SHARED, ModelSpec
 
 DEFAULT_CONTEXT = 4096
 _TYPICAL_POSITIONS = 256  # how full the KV cache is taken to be, for time estimates
@@ -53,44 +55,39 @@ class Placement(Record, frozen=True, kw_only=True):
 
     @property
     def gpu_neurons(self) -> list[int]:
-        """For each decoder layer."""
+        """For each of the decoder's FFNs."""
         return [choice.gpu_neurons for choice in self.choices if choice.cut]
 
 
-def read_placement(path: Path, model: Architecture) -> Placement:
+def read_placement(path: Path, spec: ModelSpec) -> Placement:
     remedy = "Run `hotcold solve` on its folder."
     placement = read_json(path, Placement, 1, remedy)
 
-    def is_sound(choice: Choice) -> bool:
+    def is_sound(choice: Choice, ffn: FeedForwardSpec | None) -> bool:
         whole, gate_rows, spill = choice.gpu_neurons, choice.gpu_gate_rows, choice.spill
         if spill and not (choice.cut and placement.hardware.disk and whole == gate_rows):
             return False
         return (
-            0 <= choice.gpu < len(placement.vram_budgets)
-            and 0 <= whole <= gate_rows <= model.neurons - choice.disk_neurons
+            (choice.cut is None) == (ffn is None)
+            and 0 <= choice.gpu < len(placement.vram_budgets)
+            and 0 <= whole <= gate_rows <= (ffn.neurons if ffn else 0) - choice.disk_neurons
             and (choice.dense_on_gpu or gate_rows == whole)
             and (not spill or (spill.neurons > 0 and 0 <= spill.cached <= spill.neurons))
         )
 
-    has_cut = [choice.cut is not None for choice in placement.choices]
-    wanted = [False] * model.has_encoder + [True] * model.layers + [False]
-    if has_cut != wanted or not all(map(is_sound, placement.choices)):
+    ffns = [None] * spec.has_encoder + [layer.ffn for layer in spec.decoder] + [None]
+    if len(placement.choices) != len(ffns) or not all(map(is_sound, placement.choices, ffns)):
         raise HotcoldError(f"{path} is damaged (its cuts do not fit the model). {remedy}")
     return placement
 
 
-def choose_context(model: Architecture, requested: int | None) -> int:
-    if requested is not None and not 1 <= requested <= model.max_context:
+def choose_context(spec: ModelSpec, requested: int | None) -> int:
+    if requested is not None and not 1 <= requested <= spec.max_context:
         raise HotcoldError(
             f"A context of {requested:,} tokens is outside this model's range. "
-            f"Choose from 1 to {model.max_context:,}."
+            f"Choose from 1 to {spec.max_context:,}."
         )
-    return requested or min(DEFAULT_CONTEXT, model.max_context)
-
-
-def kv_bytes(model: Architecture, positions: int) -> int:
-    """For one attention block."""
-    return 2 * model.kv_heads * positions * row_bytes(model.head_size, "f16")
+    return requested or min(DEFAULT_CONTEXT, spec.max_context)
 
 
 def stored_bytes(part: str, shapes: Shapes, weights: Weights, narrowed: Container[str] = ()) -> int:
@@ -104,23 +101,21 @@ def stored_bytes(part: str, shapes: Shapes, weights: Weights, narrowed: Containe
 
 @dataclass(frozen=True)
 class Layout:
-    """All that placing a model depends on. The lists are by decoder layer, hottest neuron first."""
+    """All that placing a model depends on. The lists are by FFN, hottest neuron first."""
 
-    model: Architecture
+    spec: ModelSpec
     selectors: list[Selector]
     selected: list[np.ndarray]
     kept: list[np.ndarray]
     narrowed: frozenset[str] = frozenset()  # if the weights are mixed
 
     @staticmethod
-    def dense(model: Architecture) -> "Layout":
-        """Any experts are taken to be routed equally often."""
-        share = model.routed_neurons / model.neurons
-        routed = [np.full(model.neurons, share, np.float32)] * model.layers
-        return Layout(model, [Selector(kind="dense")] * model.layers, routed, routed)
+    def dense(spec: ModelSpec) -> "Layout":
+        routed = [ffn.even_routing() for ffn in spec.ffns]
+        return Layout(spec, [Selector(kind="dense")] * len(routed), routed, routed)
 
     def as_dense(self) -> "Layout":
-        return replace(Layout.dense(self.model), narrowed=self.narrowed)
+        return replace(Layout.dense(self.spec), narrowed=self.narrowed)
 
     def problem_of(self, placement: Placement) -> Problem:
         return self.problem(
@@ -128,73 +123,76 @@ class Layout:
         )
 
     def problem(self, weights: Weights, context: int, slots: int, hardware: Hardware) -> Problem:
-        model = as_stored(self.model, self.narrowed if weights == "mixed" else ())
-        cache = slots * kv_bytes(model, context)
-        steps = [self._layer(index, weights, context, cache) for index in range(model.layers)]
-        if model.has_encoder:
-            size = sum(stored_bytes(p, model.shapes(p), weights) for p in model.encoder_parts)
-            vram = size + cache + model.encoder_layers * SLACK
-            steps.insert(0, Step("encoder", vram, size + cache, size / _TOKENS_PER_ENCODING))
-        head = stored_bytes(
-            SHARED, {HEAD: (model.vocabulary, model.hidden)}, weights, self.narrowed
-        )
-        head_in_ram = 0 if model.tied_head else head  # the embedding is there anyway
+        spec = as_stored(self.spec, self.narrowed if weights == "mixed" else ())
+        steps = [self._layer(part, weights, context, slots) for part in spec.decoder_parts]
+        if spec.has_encoder:
+            size = sum(stored_bytes(p, spec.tensors(p), weights) for p in spec.encoder_parts)
+            held = size + spec.encoder[0].state_bytes(context)  # one serves each layer in turn
+            vram = held + len(spec.encoder) * SLACK
+            steps.insert(0, Step("encoder", vram, held, size / _TOKENS_PER_ENCODING))
+        shared = partial(stored_bytes, SHARED, weights=weights, narrowed=self.narrowed)
+        head = shared({HEAD: (spec.vocabulary, spec.hidden)})
+        head_in_ram = 0 if spec.tied_head else head  # the embedding is there anyway
         steps.append(Step("head", head + SLACK, head_in_ram, head))
-        host = stored_bytes(SHARED, model.shapes(SHARED), weights, self.narrowed) - head_in_ram
-        host += self.cpu_scratch_bytes(context)
-        return Problem(steps, host, scratch_bytes(model, context), hardware)
+        host = shared(spec.tensors(SHARED)) - head_in_ram + cpu_scratch_bytes(spec, context)
+        host += slots * spec.snapshot_bytes(context)
+        return Problem(steps, host, scratch_bytes(spec, context), hardware)
 
-    def _layer(self, index: int, weights: Weights, context: int, cache: int) -> Step:
-        model, part = self.model, self.model.decoder_parts[index]
-        shapes = model.shapes(part) | self.selectors[index].shapes(model)
+    def _layer(self, part: str, weights: Weights, context: int, slots: int) -> Step:
+        layer = self.spec.layer(part)
+        size = partial(stored_bytes, part, weights=weights, narrowed=self.narrowed)
+        mixers = [block for block in layer.blocks if block is not layer.ffn]
+        dense = {name: shape for block in mixers for name, shape in block.tensors().items()}
+        read = sum(block.read_bytes(size, min(context, _TYPICAL_POSITIONS)) for block in mixers)
+        segment, always_in_ram = None, 0
+        if ffn := layer.ffn:
+            index = self.spec.ffn_parts.index(part)
+            selector, routed = self.selectors[index], ffn.routed_neurons
+            dense |= ffn.undivided() | selector.predictor(ffn.hidden, ffn.neurons)
+            vectors = size(_vectors(ffn, selector, ffn.neurons))
+            read += size(ffn.undivided() | selector.predictor(ffn.hidden, routed))
+            read += size(_vectors(ffn, selector, routed))
+            always_in_ram = vectors + size(dict.fromkeys((SELECTED, KEPT), (ffn.neurons,)))
+            gate = size({GATE: (1, ffn.hidden)})
+            segment = Segment(
+                self.selected[index],
+                self.kept[index],
+                row_bytes=row_bytes(ffn.hidden, matrix_format(part, GATE, weights)),
+                other_rows=1 + ffn.gated,
+                vector_bytes=vectors + SLACK,
+                narrowed=(gate, size(ffn.rows(1)) - gate),
+                routed=_routed(ffn, selector, self.selected[index]),
+            )
+        state, widened = slots * layer.state_bytes(context), stored_bytes(part, dense, weights)
+        vram, ram = widened + state + SLACK, size(dense) + state + always_in_ram
+        name = f"layer {self.spec.decoder_parts.index(part)}"
+        return Step(name, vram, ram, read, segment, widening=widened - size(dense))
 
-        def size(pattern: str, narrowed: Container[str] = self.narrowed) -> int:
-            matching = {name: shape for name, shape in shapes.items() if re.match(pattern, name)}
-            return stored_bytes(part, matching, weights, narrowed)
 
-        dense_parts = r"(cross_)?attention\.|ffn\.(post_norm|router)|.*\.predictor\."
-        dense, dense_on_gpu = size(dense_parts), size(dense_parts, ())  # a GPU widens q3
-        vectors = size(r"ffn\.norm|.*\.(gate|up|down)\.bias|.*\.gate_thresholds")
-        vectors += 2 * size(EXPERT)  # and each expert's list of neurons
-        statistics = size(r".*\.(selected|kept)$")
-        row = row_bytes(model.hidden, matrix_format(part, f"{SEGMENT}.gate.weight", weights))
-        frequencies = self.selected[index], self.kept[index]
-        gate, other = (
-            size(rf"{SEGMENT}\.({m})\.weight") // model.neurons for m in ("gate", "up|down")
-        )
-        rows = row, 1 + model.gated
-        segment = Segment(*frequencies, *rows, vectors + SLACK, (gate, other), self._routed(index))
-        blocks = 1 + model.has_encoder
-        positions = min(context, _TYPICAL_POSITIONS, model.window(index) or context)
-        read = dense + vectors + blocks * kv_bytes(model, positions)
-        by_neuron = size(r".*\.(predictor\.scores\.|gate_thresholds)") + 2 * size(EXPERT)
-        read -= by_neuron * (model.neurons - model.routed_neurons) // model.neurons
-        if model.has_encoder:  # decoding does not read the cross-attention's key and value rows
-            read -= 2 * model.kv_heads * model.head_size * row
-        vram, ram = dense_on_gpu + SLACK, dense + vectors + statistics
-        sizes = vram + blocks * cache, ram + blocks * cache, read
-        return Step(f"layer {index}", *sizes, segment, widening=dense_on_gpu - dense)
+def _vectors(ffn: FeedForwardSpec, selector: Selector, neurons: int) -> Shapes:
+    """With experts: each neuron's expert, and each expert's list of neurons."""
+    lists: Shapes = {EXPERT: (2, neurons)} if ffn.experts else {}
+    return ffn.vectors() | selector.thresholds(neurons) | lists
 
-    def _routed(self, index: int) -> np.ndarray | float:
-        """How often each neuron's expert is routed: a guess, if a predictor hides that."""
-        model, selected = self.model, self.selected[index]
-        if not model.experts:
-            return 1.0
-        if self.selectors[index].kind != "predicted":
-            return np.maximum(selected, _NEVER)
-        hottest = selected.reshape(-1, model.expert_run).max(1).repeat(model.expert_run)
-        return np.maximum(hottest, model.routed_neurons / model.neurons)
 
-    def cpu_scratch_bytes(self, context: int) -> int:
-        """An estimate of the float buffers for one chunk of a prompt, on a few threads."""
-        model = self.model
-        widest = max(model.hidden, model.heads * model.head_size)
-        held = model.hidden if model.blocks == "parallel" else 0
-        per_token = 8 * widest + held + 2 * model.expert_width + context + 2048
-        for_experts = 0
-        if model.experts:
-            per_token += 3 * widest // 2 + 2 * model.experts.count
-            for_experts = BATCH * (model.neurons + 3 * model.routed_neurons)  # scores, selections
-        return 4 * (
-            CHUNK * per_token + for_experts + 2 * model.vocabulary + context * model.head_size
-        )
+def _routed(ffn: FeedForwardSpec, selector: Selector, selected: np.ndarray) -> np.ndarray | float:
+    """How often each neuron's expert is routed: a guess, if a predictor hides that."""
+    if not ffn.experts:
+        return 1.0
+    if selector.kind != "predicted":
+        return np.maximum(selected, _NEVER)
+    hottest = selected.reshape(-1, ffn.expert_run).max(1).repeat(ffn.expert_run)
+    return np.maximum(hottest, ffn.routed_neurons / ffn.neurons)
+
+
+def cpu_scratch_bytes(spec: ModelSpec, context: int) -> int:
+    """An estimate of the float buffers for one chunk of a prompt, on a few threads."""
+    widest = max(spec.hidden, *(attention.query_rows for attention in spec.attentions))
+    held = spec.hidden * any(layer.parallel for layer in spec.decoder)
+    per_token = 8 * widest + held + 2 * max(ffn.expert_width for ffn in spec.ffns) + context + 2048
+    for_experts = 0
+    if routed := [ffn for ffn in spec.ffns if ffn.experts]:
+        per_token += 3 * widest // 2 + 2 * max(ffn.expert_count for ffn in routed)
+        for_experts = BATCH * max(ffn.neurons + 3 * ffn.routed_neurons for ffn in routed)
+    tables = context * sum(table.size for table in {a.rotary for a in spec.attentions} if table)
+    return 4 * (CHUNK * per_token + for_experts + 2 * spec.vocabulary + tables)

@@ -129,7 +129,7 @@ def with_disk_if_needed(problem: Problem, budget: Budget, afresh: bool = False) 
 def place(
     layout: Layout, weights: Weights, budget: Budget, objective: Objective = "time"
 ) -> Placement:
-    context, ram = choose_context(layout.model, budget.context), budget.ram_limit
+    context, ram = choose_context(layout.spec, budget.context), budget.ram_limit
     problem = layout.problem(weights, context, budget.slots, budget.hardware)
     problem = replace(problem, hardware=with_disk_if_needed(problem, budget))
     try:
@@ -170,6 +170,6 @@ def _rounded_up(size: int) -> str:
 def cpu_seconds(layout: Layout, weights: Weights) -> float:
     """For a token with no GPU, estimated on the default profile. Good for ratios."""
     problem = layout.problem(
-        weights, choose_context(layout.model, None), 1, PROFILES[DEFAULT_PROFILE]
+        weights, choose_context(layout.spec, None), 1, PROFILES[DEFAULT_PROFILE]
     )
     return all_in_ram(problem).seconds

@@ -269,7 +269,9 @@ class FeedForwardSpec(BlockSpec, frozen=True, kw_only=True, tag="ffn"):
 
     def rows(self, neurons: int) -> Shapes:
         """Of so many neurons. Down is stored transposed, so each is one row of every matrix."""
-        return dict.fromkeys((GATE, UP, DOWN) if self.gated else (GATE, DOWN), (neurons, self.hidden))
+        return dict.fromkeys(
+            (GATE, UP, DOWN) if self.gated else (GATE, DOWN), (neurons, self.hidden)
+        )
 
     def vectors(self) -> Shapes:
         """What a device needs beside the rows, to compute any of the neurons."""
@@ -279,9 +281,13 @@ class FeedForwardSpec(BlockSpec, frozen=True, kw_only=True, tag="ffn"):
             shapes[matrix.replace(".weight", ".bias")] = (size,)
         return shapes
 
-    def tensors(self) -> Shapes:
+    def undivided(self) -> Shapes:
+        """What stays with the rest of the layer, wherever the neurons are."""
         router: Shapes = {ROUTER: (self.experts.scored, self.hidden)} if self.experts else {}
-        return super().tensors() | router | self.rows(self.neurons) | self.vectors()
+        return (super().tensors() if self.post_norm else {}) | router
+
+    def tensors(self) -> Shapes:
+        return super().tensors() | self.undivided() | self.rows(self.neurons) | self.vectors()
 
     def read_bytes(self, stored: StoredBytes, positions: int) -> int:
         return stored(self.tensors() | self.rows(self.routed_neurons))

@@ -174,6 +174,10 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
         """For one sequence."""
         return sum(layer.state_bytes(context) for layer in self.decoder)
 
+    def snapshot_bytes(self, context: int) -> int:
+        """How much of that a snapshot copies."""
+        return sum(block.state_bytes(context) for block in self.blocks if block.forgets(context))
+
     @property
     def parameters(self) -> int:
         shapes = (shape for part in self.parts for shape in self.tensors(part).values())
