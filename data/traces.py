@@ -1,6 +1,6 @@
-"""The Parquet files of a trace. See docs/formats.md."""
+"""The Parquet files of a trace, whose layers are the decoder's FFNs. See docs/formats.md."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -85,10 +85,10 @@ def write_shard(
     samples: np.ndarray,
     positions: np.ndarray,
     residuals: np.ndarray,
-    firing: np.ndarray | None,
+    active: np.ndarray | None,
     routes: Routes | None = None,
 ) -> None:
-    """A row for each token. With `routes`, `firing` has its experts' neurons side by side."""
+    """A row for each token. With `routes`, `active` has its experts' neurons side by side."""
     # Each row has a scale, as some inputs are far beyond float16's range.
     scales = np.maximum(np.abs(residuals).max(1), 1e-20) / np.float32(2**14)
     halves = (residuals / scales[:, None]).astype(np.float16)
@@ -101,11 +101,11 @@ def write_shard(
     if routes:
         columns["experts"] = _as_lists(routes[0].astype(np.int32))
         columns["expert_weights"] = _as_lists(routes[1])
-    if firing is not None:
-        offsets = np.append(0, firing.sum(1).cumsum()).astype(np.int32)
-        tokens, neurons = firing.nonzero()
+    if active is not None:
+        offsets = np.append(0, active.sum(1).cumsum()).astype(np.int32)
+        tokens, neurons = active.nonzero()
         if routes:
-            width = firing.shape[1] // routes[0].shape[1]
+            width = active.shape[1] // routes[0].shape[1]
             neurons = routes[0][tokens, neurons // width] * width + neurons % width
         columns["active"] = pa.ListArray.from_arrays(offsets, neurons.astype(np.int32))
     _write(path, pa.table(columns))
@@ -139,18 +139,21 @@ def read_routes(folder: Path, layer: int, shard: int) -> Routes:
     return experts.astype(np.int64), weights
 
 
-def read_frequencies(folder: Path, layers: int) -> np.ndarray:
-    """[layer, neuron]: how often each fired."""
+def read_frequencies(folder: Path) -> list[np.ndarray]:
+    """For each layer, how often each neuron was active."""
     with _reading(folder / STATISTICS) as file:
-        return file.read(["frequency"])["frequency"].to_numpy().reshape(layers, -1)
+        table = file.read(["neuron", "frequency"])
+    starts = np.flatnonzero(table["neuron"].to_numpy() == 0)
+    return np.split(table["frequency"].to_numpy(), starts[1:])
 
 
-def write_statistics(folder: Path, means: np.ndarray) -> None:
-    """`means` is [layer, (fired, magnitude, square), neuron]."""
-    layers, _, neurons = means.shape
-    layer, neuron = np.indices((layers, neurons), np.int32)
-    names = ("frequency", "mean_magnitude", "mean_square")
-    columns = {name: means[:, i].ravel().astype(np.float32) for i, name in enumerate(names)}
-    _write(
-        folder / STATISTICS, pa.table({"layer": layer.ravel(), "neuron": neuron.ravel()} | columns)
-    )
+def write_statistics(folder: Path, means: Sequence[np.ndarray]) -> None:
+    """For each layer, [(active, magnitude, square), neuron]."""
+    widths = [layer.shape[1] for layer in means]
+    columns = {
+        "layer": np.arange(len(widths), dtype=np.int32).repeat(widths),
+        "neuron": np.concatenate([np.arange(width, dtype=np.int32) for width in widths]),
+    }
+    values = np.concatenate(means, axis=1, dtype=np.float32)
+    columns |= zip(("frequency", "mean_magnitude", "mean_square"), values, strict=True)
+    _write(folder / STATISTICS, pa.table(columns))

@@ -8,7 +8,7 @@ import msgspec
 import torch
 
 from ..data import traces
-from ..runtime.architecture import SEGMENT
+from ..runtime.architecture import for_hashing, summarize
 from ..runtime.bundle import Bundle
 from ..runtime.errors import HotcoldError, NewerFormat
 from ..runtime.files import read_json, write_json
@@ -20,6 +20,7 @@ from ..runtime.manifest import (
     Manifest,
     part_file,
 )
+from ..runtime.model.selector import KEPT, SELECTED
 from ..runtime.placement import Layout, Placement, read_placement
 from ..runtime.progress import notify, track
 from ..runtime.tensor_files import write_tensors
@@ -60,15 +61,18 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
             recalls = [layer.recall for layer in trained.layers]
             return msgspec.structs.replace(manifest, recalls=recalls, against_float=measured)
 
-        identity, size = opened.origin.identity, bundle_bytes(opened.architecture, weights)
+        identity, size = opened.origin.identity, bundle_bytes(opened.spec, weights)
         return _write(output, identity, wanted, size, placement, fill, lambda: opened.checkpoint)
 
 
 def bundle_dense(checkpoint: Checkpoint, output: Path, placement: Placement) -> Manifest:
     """With no calibration: every neuron is computed, and weights are rounded to nearest."""
-    layout, encoder = Layout.dense(checkpoint.architecture), Encoder(checkpoint, placement.weights)
-    frequencies = {f"{SEGMENT}.{name}": layout.selected[0] for name in ("selected", "kept")}
-    return bundle_untraced(encoder, layout, lambda _: frequencies, "dense", output, placement)
+    layout, encoder = Layout.dense(checkpoint.spec), Encoder(checkpoint, placement.weights)
+
+    def frequencies(part: str) -> Arrays:
+        return dict.fromkeys((SELECTED, KEPT), checkpoint.spec.ffn(part).even_routing())
+
+    return bundle_untraced(encoder, layout, frequencies, "dense", output, placement)
 
 
 def bundle_untraced(
@@ -79,17 +83,18 @@ def bundle_untraced(
     output: Path,
     placement: Placement,
 ) -> Manifest:
-    """With no work folder. `selector` gives a decoder part's arrays."""
+    """With no work folder. `selector` gives the arrays of a part that has an FFN."""
     source, weights = encoder.source, encoder.weights
     with tempfile.TemporaryDirectory() as scratch:
         text = source.export_tokenizer(Path(scratch))
-    wanted = fingerprint(source.identity, encoder.model, text, weights, selectors_identity)
+    stored = for_hashing(encoder.spec)
+    wanted = fingerprint(source.identity, stored, text, weights, selectors_identity)
 
     def fill(folder: Path) -> Manifest:
         return _fill(folder, encoder, selector, layout, wanted)
 
     dense = not any(each.width for each in layout.selectors)
-    size = bundle_bytes(encoder.model, weights, dense)
+    size = bundle_bytes(encoder.spec, weights, dense)
     return _write(output, source.identity, wanted, size, placement, fill, lambda: source)
 
 
@@ -165,7 +170,7 @@ def _current_placement(work: Work) -> Placement:
         raise HotcoldError(f"{work.folder} has no placement for its selectors. {remedy}")
     if is_damaged(work.folder / PLACEMENT):
         raise HotcoldError(f"{work.folder / PLACEMENT} is damaged (its checksum differs). {remedy}")
-    return read_placement(work.folder / PLACEMENT, work.architecture)
+    return read_placement(work.folder / PLACEMENT, work.spec)
 
 
 def _existing(folder: Path) -> Bundle | None:
@@ -194,9 +199,9 @@ def _fill(
     source = encoder.source
     discard(*(folder / name for name in TEXT_FILES))
     text = source.export_tokenizer(folder)
-    for part in track(encoder.model.parts, f"Writing {encoder.weights} weights"):
+    for part in track(encoder.spec.parts, f"Writing {encoder.weights} weights"):
         if not is_whole(path := folder / part_file(part)):
-            arrays = selector(part) if part in encoder.model.decoder_parts else {}
+            arrays = selector(part) if part in encoder.spec.ffn_parts else {}
             write_tensors(path, encoder.encode_part(part, arrays))
             seal(path)
     return Manifest(
@@ -207,9 +212,10 @@ def _fill(
         source_config=source.config,
         activation=source.activation,
         weights=encoder.weights,
-        architecture=encoder.model,
+        architecture=summarize(encoder.spec),
+        spec=encoder.spec,
         text=text,
         sampling=source.sampling,
         selectors=layout.selectors,
-        files=list_files(folder, encoder.model, encoder.weights, encoder.narrowed),
+        files=list_files(folder, encoder.spec, encoder.weights, encoder.narrowed),
     )

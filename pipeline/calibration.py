@@ -7,9 +7,9 @@ from itertools import chain
 from ..data.builtin import builtin_documents, builtin_prompts
 from ..data.sources import Document, Source, read_source
 from ..data.traces import Sample
-from ..runtime.architecture import Architecture
 from ..runtime.errors import HotcoldError
 from ..runtime.progress import notify, progress, track
+from ..runtime.spec.spec import ModelSpec
 from ..runtime.tokenizer import Tokenizer
 from .estimates import FEWEST_TOKENS, SCORED_TOKENS
 from .samples import (
@@ -48,7 +48,7 @@ def draw_documents(
 
 
 def make_splits(
-    model: Architecture,
+    spec: ModelSpec,
     tokenizer: Tokenizer,
     drawn: list[list[Document]],
     builtin: bool,
@@ -56,7 +56,7 @@ def make_splits(
     author: Callable[[], Author],
 ) -> dict[str, list[Sample]]:
     """`tokens` to fit on, and held-out samples beside them. Short text shrinks all three."""
-    inputs_per_scored = 1 if model.has_encoder else 2
+    inputs_per_scored = 1 if spec.has_encoder else 2
     wanted = {
         "test": inputs_per_scored * min(SCORED_TOKENS, tokens // 3),
         "tune": inputs_per_scored * min(SCORED_TOKENS, tokens // (4 * inputs_per_scored)),
@@ -64,16 +64,16 @@ def make_splits(
     }
     total = sum(wanted.values())
     # Each kind takes two samples to spare, since each held-out set ends on a whole one.
-    if model.has_encoder:
-        sources = interleave(tasks(tokenizer, documents, model.max_context) for documents in drawn)
+    if spec.has_encoder:
+        sources = interleave(tasks(tokenizer, documents, spec.max_context) for documents in drawn)
         chosen = _take_with_progress(author().answers(sources), total + 2 * LONGEST_OUTPUT)
     else:
         encoded = [_encode(tokenizer, documents, total) for documents in drawn]
-        if builtin and model.parameters < _CHEAP_PARAMETERS:
+        if builtin and spec.parameters < _CHEAP_PARAMETERS:
             encoded[0] += _own_replies(tokenizer, author(), total)
             random.Random(0).shuffle(encoded[0])
         available = min(total, sum(len(document) for document in chain(*encoded)))
-        window = min(WINDOW, model.max_context, max(SHORTEST_WINDOW, available // 8))
+        window = min(WINDOW, spec.max_context, max(SHORTEST_WINDOW, available // 8))
         samples = interleave(windows(tokenizer, documents, window) for documents in encoded)
         chosen = take(samples, total + 2 * WINDOW, _size)
 

@@ -8,12 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from ..runtime.architecture import EXPERT, SEGMENT, Architecture
 from ..runtime.cpu.backend import CpuBackend
 from ..runtime.cpu.target import choose_threads
 from ..runtime.files import sha256
 from ..runtime.manifest import (
-    HEAD,
     TEXT_FILES,
     File,
     TextSettings,
@@ -22,8 +20,11 @@ from ..runtime.manifest import (
     matrix_format,
     part_file,
 )
+from ..runtime.model.blocks import SEGMENT
 from ..runtime.model.formats import Format, encode
 from ..runtime.model.forward import Model
+from ..runtime.model.selector import EXPERT, FEATURES
+from ..runtime.model.spec import EMBEDDING, HEAD, ModelSpec
 from ..runtime.model.weights import Matrix, Tensors, arrange
 from ..runtime.progress import track
 from ..runtime.tensor_files import map_tensors, write_tensors
@@ -31,7 +32,7 @@ from .work import hottest_first
 
 Arrays = dict[str, np.ndarray]
 
-_NOT_BY_NEURON = (f"{SEGMENT}.down.bias", f"{SEGMENT}.predictor.features.")
+_NOT_BY_NEURON = (f"{SEGMENT}.down.bias", FEATURES)
 
 
 class Source(Protocol):
@@ -41,7 +42,7 @@ class Source(Protocol):
     config: dict[str, Any]
     activation: str | None
     commit: str | None
-    architecture: Architecture
+    spec: ModelSpec
 
     @property
     def identity(self) -> str: ...
@@ -72,29 +73,30 @@ class Encoder:
     rounded: Rounding | None = None
 
     @property
-    def model(self) -> Architecture:
-        return as_stored(self.source.architecture, self.narrowed)
+    def spec(self) -> ModelSpec:
+        return as_stored(self.source.spec, self.narrowed)
 
     def encode_part(self, part: str, selector: Arrays) -> Arrays:
         """With a layer's `selector` arrays, its neurons are put hottest first."""
         arrays = {name: tensor.numpy() for name, tensor in self.source.load(part).items()}
-        if HEAD in self.model.shapes(part):
-            arrays.setdefault(HEAD, arrays["embedding.weight"])
+        if HEAD in self.spec.tensors(part):
+            arrays.setdefault(HEAD, arrays[EMBEDDING])
         arrays |= selector
         for name in arrays:
             if name.endswith(".weight"):
                 arrays[name] = self._encode(part, name, arrays[name])
         if selector:
-            order = hottest_first(self.model, selector)
+            ffn = self.spec.ffn(part)
+            order = hottest_first(ffn, selector)
             arrays = reordered(arrays, order)
             arrays[f"{SEGMENT}.original_index"] = order.astype(np.int32)
-            if self.model.experts:
-                arrays[EXPERT] = order.astype(np.int32) // self.model.expert_width
+            if ffn.experts:
+                arrays[EXPERT] = order.astype(np.int32) // ffn.expert_width
         return arrays
 
     def _encode(self, part: str, name: str, matrix: np.ndarray) -> np.ndarray:
         format = matrix_format(part, name, self.weights, self.narrowed)
-        if name == "embedding.weight" and self.model.tied_head:
+        if name == EMBEDDING and self.spec.tied_head:
             name = HEAD
         tensor = torch.from_numpy(matrix)
         found = self.rounded.encoded(part, name, tensor, format) if self.rounded else None
@@ -108,11 +110,11 @@ def reordered(arrays: Arrays, order: np.ndarray) -> Arrays:
 
 
 def list_files(
-    folder: Path, model: Architecture, weights: Weights, narrowed: Container[str] = ()
+    folder: Path, spec: ModelSpec, weights: Weights, narrowed: Container[str] = ()
 ) -> dict[str, File]:
     """The manifest's entries for the files that have been written in `folder`."""
     files = text_files(folder)
-    for part in model.parts:
+    for part in spec.parts:
         path = folder / part_file(part)
         matrices = (name for name in map_tensors(path) if name.endswith(".weight"))
         formats = {name: matrix_format(part, name, weights, narrowed) for name in matrices}
@@ -129,17 +131,17 @@ def _entry(path: Path, formats: dict[str, Format]) -> File:
 
 
 def dense_model(source: Source, weights: Weights, folder: Path, context: int) -> Model:
-    backend = CpuBackend(source.architecture, context, choose_threads(None))
+    backend = CpuBackend(source.spec, context, choose_threads(None))
     parts = dense_parts(Encoder(source, weights), folder)
-    return Model(arrange(source.architecture, parts), backend)
+    return Model(arrange(source.spec, parts), backend)
 
 
 def dense_parts(encoder: Encoder, folder: Path) -> dict[str, Tensors]:
     """The model as the runtime takes it, without selectors, mapped from files in `folder`."""
-    model, parts = encoder.model, dict[str, Tensors]()
-    for part in track(model.parts, f"Encoding {encoder.weights} weights"):
+    spec, parts = encoder.spec, dict[str, Tensors]()
+    for part in track(spec.parts, f"Encoding {encoder.weights} weights"):
         write_tensors(folder / part_file(part), encoder.encode_part(part, {}))
-        shapes = model.shapes(part)
+        shapes = spec.tensors(part)
         parts[part] = {
             name: Matrix(array, matrix_format(part, name, encoder.weights), shapes[name][1])
             if name.endswith(".weight")

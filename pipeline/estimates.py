@@ -1,15 +1,16 @@
-"""The disk space and the work that preparing a model takes, from its architecture alone."""
+"""The disk space and the work that preparing a model takes, from its spec alone."""
 
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from ..runtime.architecture import Architecture
 from ..runtime.errors import HotcoldError
-from ..runtime.manifest import HEAD, Weights, as_stored
-from ..runtime.model.formats import row_bytes
+from ..runtime.manifest import Weights, as_stored
 from ..runtime.placement import stored_bytes
+from ..runtime.spec.blocks import FeedForwardSpec, Shapes
+from ..runtime.spec.formats import row_bytes
+from ..runtime.spec.spec import HEAD, SHARED, ModelSpec
 
 FEWEST_TOKENS = 64
 SCORED_TOKENS = 4096  # positions behind a quality figure
@@ -34,80 +35,86 @@ def selection_frequencies(neurons: int, mean: float) -> np.ndarray:
     return np.minimum(law, 0.98).astype(np.float32)
 
 
-def default_tokens(model: Architecture, on_gpu: bool = False, own_text: bool = False) -> int:
+def default_tokens(spec: ModelSpec, on_gpu: bool = False, own_text: bool = False) -> int:
     """Predictors need many. Without them few will do, which counts where passes are slow."""
-    if model.exact_zeros:
+    if any(ffn.exact_zeros for ffn in spec.ffns):
         return 64_000 if on_gpu and own_text else 16_000
-    return 4096 if model.parameters >= 1e9 and not (on_gpu or model.experts) else 12_288
+    return 4096 if spec.parameters >= 1e9 and not (on_gpu or spec.has_experts) else 12_288
 
 
-def default_max_kl(model: Architecture) -> float:
-    return 0.01 if model.exact_zeros else 0.05
+def default_max_kl(spec: ModelSpec) -> float:
+    return 0.01 if spec.exact_zeros else 0.05
 
 
 def is_calibrated(weights: Weights) -> bool:
-    """Whether its rounding is. At eight bits there is nothing to gain."""
+    """Whether its quantisation is. At eight bits there is nothing to gain."""
     return weights in ("q4_0", "mixed")
 
 
-def checkpoint_bytes(model: Architecture, config: dict[str, Any]) -> int:
+def checkpoint_bytes(spec: ModelSpec, config: dict[str, Any]) -> int:
     stated = config.get("dtype") or config.get("torch_dtype") or "float32"
-    return model.parameters * (2 if "16" in str(stated) else 4)
+    return spec.parameters * (2 if "16" in str(stated) else 4)
 
 
-def trace_bytes(model: Architecture, tokens: int) -> int:
-    active = 2 * model.routed_neurons // 3 if model.exact_zeros else 0  # if a third of them fire
-    routes = 8 * model.experts.routed if model.experts else 0
-    return model.layers * tokens * (2 * model.hidden + active + routes)
+def trace_bytes(spec: ModelSpec, tokens: int) -> int:
+    def for_a_token(ffn: FeedForwardSpec) -> int:
+        active = 2 * ffn.routed_neurons // 3 if ffn.exact_zeros else 0  # if a third of them are
+        return 2 * ffn.hidden + active + (8 * ffn.experts.routed if ffn.experts else 0)
+
+    return tokens * sum(map(for_a_token, spec.ffns))
 
 
-def predictor_bytes(model: Architecture, tokens: int) -> int:
-    """Each layer's three widths and a copy of the widest, as floats; and one layer's examples."""
-    examples = tokens * (4 * model.hidden + 2 * model.routed_neurons) * model.exact_zeros
-    return 4 * model.layers * _predictor_weights(model, model.neurons) * 11 // 4 + examples
+def predictor_bytes(spec: ModelSpec, tokens: int) -> int:
+    """Each FFN's three widths and a copy of the widest, as floats; and one FFN's examples."""
+    example = max((4 * ffn.hidden + 2 * ffn.routed_neurons) * ffn.exact_zeros for ffn in spec.ffns)
+    return 11 * sum(_predictor_weights(ffn, ffn.neurons) for ffn in spec.ffns) + tokens * example
 
 
-def sensitivity_bytes(model: Architecture, tokens: int) -> int:
-    """At its peak: the layers' inputs give way to their moments."""
-    moments = 2 * (3 * model.hidden**2 + (model.heads * model.head_size) ** 2)
-    return (model.layers + 2) * max(moments, 4 * min(tokens, SENSITIVITY_TOKENS) * model.hidden)
+def sensitivity_bytes(spec: ModelSpec, tokens: int) -> int:
+    """At its peak: the layers' inputs give way to their Hessians."""
+    hessians = 2 * (3 * spec.hidden**2 + max(each.query_rows for each in spec.attentions) ** 2)
+    inputs = 4 * min(tokens, SENSITIVITY_TOKENS) * spec.hidden
+    return (len(spec.decoder) + 2) * max(hessians, inputs)
 
 
-def work_bytes(model: Architecture, tokens: int, weights: Weights) -> int:
-    size = trace_bytes(model, tokens) + predictor_bytes(model, tokens)
-    size += 4 * model.hidden**2  # the head's moment
-    if weights == "q8_0":  # only its head is rounded with care, and kept
-        size += model.vocabulary * row_bytes(model.hidden, weights)
-    if is_calibrated(weights):  # whose rounded matrices are kept, in two formats if mixed
-        rounded = model.parameters * (31 if weights == "mixed" else 18) // 32
-        size += sensitivity_bytes(model, tokens) + rounded
+def work_bytes(spec: ModelSpec, tokens: int, weights: Weights) -> int:
+    size = trace_bytes(spec, tokens) + predictor_bytes(spec, tokens)
+    size += 4 * spec.hidden**2  # the head's Hessian
+    if weights == "q8_0":  # only its head is calibrated, and kept
+        size += spec.vocabulary * row_bytes(spec.hidden, weights)
+    if is_calibrated(weights):  # whose quantised matrices are kept, in two formats if mixed
+        quantized = spec.parameters * (31 if weights == "mixed" else 18) // 32
+        size += sensitivity_bytes(spec, tokens) + quantized
     return size
 
 
-def bundle_bytes(model: Architecture, weights: Weights, dense: bool = False) -> int:
+def bundle_bytes(spec: ModelSpec, weights: Weights, dense: bool = False) -> int:
     """At most."""
-    stored = as_stored(model, {f"shared/{HEAD}"} if weights == "mixed" else ())
-    size = sum(stored_bytes(part, stored.shapes(part), weights) for part in stored.parts)
-    return size + (0 if dense else model.layers * _predictor_weights(model, model.neurons))
+    stored = as_stored(spec, {f"{SHARED}/{HEAD}"} if weights == "mixed" else ())
+    size = sum(stored_bytes(part, stored.tensors(part), weights) for part in stored.parts)
+    return size + (0 if dense else sum(_predictor_weights(ffn, ffn.neurons) for ffn in spec.ffns))
 
 
-def multiplications(model: Architecture, tokens: int, weights: Weights) -> float:
+def multiplications(spec: ModelSpec, tokens: int, weights: Weights) -> float:
     """In float, over all the stages."""
-    shapes = model.shapes(model.decoder_parts[0]).values()
-    layer = sum(prod(shape) for shape in shapes if len(shape) == 2)
-    layer -= (model.parameters - model.active_parameters) // model.layers
     tuning, testing = (2 * min(SCORED_TOKENS, tokens // share) for share in (8, 3))
-    total: float = (tokens + _TUNING_PASSES * tuning + testing) * model.active_parameters
-    total += 2 * min(tokens, _RANKED_TOKENS) * model.layers * model.hidden * model.routed_neurons
+    total: float = (tokens + _TUNING_PASSES * tuning + testing) * spec.active_parameters
     if is_calibrated(weights):
-        total += 3.3 * min(tokens, SENSITIVITY_TOKENS) * model.layers * layer
-        total += 2 * model.hidden * model.parameters
-    if model.exact_zeros:  # six epochs, forwards and backwards, for each width
-        total += (
-            tokens * model.layers * (32 * _predictor_weights(model, model.routed_neurons) + layer)
-        )
+        total += 2 * spec.hidden * spec.parameters
+    for layer in spec.decoder:
+        used = sum(block.read_bytes(_matrix_weights, 0) for block in layer.blocks)
+        if is_calibrated(weights):
+            total += 3.3 * min(tokens, SENSITIVITY_TOKENS) * used
+        if ffn := layer.ffn:
+            total += 2 * min(tokens, _RANKED_TOKENS) * ffn.hidden * ffn.routed_neurons
+        if ffn and ffn.exact_zeros:  # six epochs, forwards and backwards, for each width
+            total += tokens * (32 * _predictor_weights(ffn, ffn.routed_neurons) + used)
     return total
 
 
-def _predictor_weights(model: Architecture, neurons: int) -> int:
-    return model.hidden // 4 * (model.hidden + neurons) if model.exact_zeros else 0
+def _matrix_weights(shapes: Shapes) -> int:
+    return sum(prod(shape) for shape in shapes.values() if len(shape) == 2)
+
+
+def _predictor_weights(ffn: FeedForwardSpec, neurons: int) -> int:
+    return ffn.hidden // 4 * (ffn.hidden + neurons) if ffn.exact_zeros else 0

@@ -13,8 +13,8 @@ from ..runtime.choosing import Devices
 from ..runtime.devices import load
 from ..runtime.engine import load_model
 from ..runtime.errors import HotcoldError
-from ..runtime.model.backend import FeedForward
-from ..runtime.model.forward import Model, State, run_dense, run_sparse
+from ..runtime.model.batch import Batch
+from ..runtime.model.forward import Model, Operation
 from ..runtime.progress import notify, progress
 from ..runtime.runner import check_finite
 from .estimates import SCORED_TOKENS
@@ -74,7 +74,7 @@ def evaluate(
         from .float_reference import float_logits, open_reference  # imports torch
 
         checkpoint = open_reference(str(reference), opened.manifest)
-    slots = 3 if opened.architecture.has_encoder else 2  # dense, sparse, and writing outputs
+    slots = 3 if opened.spec.has_encoder else 2  # dense, sparse, and writing outputs
     loaded = load(opened, scoring_context(opened), threads, devices or Devices(), slots)
     model = loaded.model
     notify(loaded.notice)
@@ -94,7 +94,7 @@ def evaluate_held_out(bundle: Path, work: Path) -> Evaluation:
 
 
 def scoring_context(bundle: Bundle) -> int:
-    return min(WINDOW, bundle.architecture.max_context)
+    return min(WINDOW, bundle.spec.max_context)
 
 
 def scoring_samples(
@@ -103,7 +103,7 @@ def scoring_samples(
     """From the start of the sources, with `tokens` scored positions if they have that many."""
     tokenizer, context = bundle.tokenizer, scoring_context(bundle)
     streams = [passages(read_source(source)) for source in sources]
-    if bundle.architecture.has_encoder:
+    if bundle.spec.has_encoder:
         inputs = interleave(tasks(tokenizer, stream, context) for stream in streams)
         found = Author(model, tokenizer, context).answers(inputs)
     else:
@@ -121,15 +121,15 @@ def compare_with_dense(
     samples: list[Sample],
     references: Iterable[np.ndarray] | None = None,
 ) -> Evaluation:
-    states = model.new_state(), model.new_state()
-    probe, floats = _Probe(bundle, model, states[1]), iter(references or ())
+    dense_cache, sparse_cache = model.new_cache(), model.new_cache()
+    probe, floats = _Probe(model), iter(references or ())
     sparsity, quantization, total = Comparison(), Comparison(), Comparison()
     with progress("Scoring sparse against dense", sum(s.scored for s in samples)) as advance:
         for sample in samples:
             expected = next(floats, None)
             paths = (
-                scored_logits(model, s, sample, run)
-                for s, run in zip(states, (run_dense, probe.run), strict=True)
+                scored_logits(model, dense_cache, sample, dense=True),
+                scored_logits(model, sparse_cache, sample, intercept=probe.intercept),
             )
             for row, (target, dense, sparse) in enumerate(zip(sample.targets, *paths, strict=True)):
                 sparsity.add(check_finite(dense, bundle), check_finite(sparse, bundle), target)
@@ -143,7 +143,7 @@ def compare_with_dense(
         dense_perplexity=sparsity.reference_perplexity,
         kl=sparsity.kl,
         top1_agreement=sparsity.top1_agreement,
-        recall=probe.computed / probe.firing if probe.firing else 1.0,
+        recall=probe.computed / probe.active if probe.active else 1.0,
         ffn_bytes_share=probe.read_bytes / probe.dense_bytes,
     )
     if not total.tokens:
@@ -159,26 +159,26 @@ def compare_with_dense(
 
 
 class _Probe:
-    """Runs an FFN sparsely, after a dense run on the same input shows what should have fired."""
+    """Before an FFN runs sparsely, a dense run on the same input shows which neurons are active."""
 
-    def __init__(self, bundle: Bundle, model: Model, state: State) -> None:
-        self.bundle, self.backend, self.state = bundle, model.backend, state
-        self.firing = self.computed = 0.0
+    def __init__(self, model: Model) -> None:
+        self.backend, self.ffns = model.backend, model.weights.ffns
+        self.active = self.computed = 0.0
         self.read_bytes = self.dense_bytes = 0
 
-    def run(self, index: int, ffn: FeedForward) -> None:
-        hidden = self.backend.read()
-        ffn.dense()
-        # Without a ReLU every neuron fires a little, so recall weighs each by its magnitude.
-        truth = np.abs(ffn.activity().activations)
-        truth = np.sign(truth) if self.bundle.architecture.exact_zeros else truth
-        self.backend.load(hidden, self.state.length)
-        run_sparse(index, ffn)
-        activity = ffn.activity()
-        self.firing += float(truth.sum())
-        self.computed += float((truth * activity.kept).sum())
-        weights = self.bundle.weights.decoder[index].ffn
-        self.read_bytes += weights.bytes_read(
-            int(activity.selected.sum()), int(activity.kept.sum())
-        )
-        self.dense_bytes += weights.dense_bytes
+    def intercept(self, operation: Operation, batch: Batch) -> None:
+        ffn, weights = operation.ffn, self.ffns[operation.index]
+        if ffn and operation.kind == ("predictor" if weights.predictor else "ffn"):
+            hidden, dense = self.backend.read(), replace(batch, mode="dense")
+            ffn.compute(dense)
+            # Without a ReLU every neuron is a little active, so recall weighs it by its magnitude.
+            sizes = np.abs(ffn.activity(dense, 0).activations)
+            self.truth = np.sign(sizes) if weights.spec.exact_zeros else sizes
+            self.backend.load(batch, hidden)
+        operation.run(batch)
+        if ffn and operation.kind == "ffn":
+            found = ffn.activity(batch, 0)
+            self.active += float(self.truth.sum())
+            self.computed += float((self.truth * found.kept).sum())
+            self.read_bytes += weights.bytes_read(int(found.selected.sum()), int(found.kept.sum()))
+            self.dense_bytes += weights.dense_bytes

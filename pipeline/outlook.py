@@ -5,8 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime.architecture import SEGMENT, Architecture
-from ..runtime.manifest import Selector, Weights
+from ..runtime.architecture import summarize
+from ..runtime.manifest import Weights
+from ..runtime.model.blocks import FeedForwardSpec
+from ..runtime.model.selector import KEPT, SELECTED, Selector
+from ..runtime.model.spec import ModelSpec
 from ..runtime.placement import Layout
 from ..runtime.plan_report import describe
 from ..runtime.planning import Budget, cpu_seconds, place
@@ -14,7 +17,7 @@ from ..runtime.progress import notify
 from . import estimates, families
 from .download import read_config
 from .solving import check_weights, choose_weights
-from .work import hottest_first
+from .work import layout_of
 
 _MATRIX_SHARE = 0.6  # of the time that preparing takes
 _NARROWED_SHARE = 0.5  # of a mixed bundle's layers
@@ -38,55 +41,58 @@ def plan(
     wanted, tokens = check_weights(weights), estimates.check_tokens(tokens)
     config = read_config(str(model), revision)
     described = families.describe(config, activation)
-    architecture = described.architecture
+    spec = described.spec
     if described.ignored:
         notify(f"Ignoring these settings, as transformers does: {', '.join(described.ignored)}.")
-    tokens = tokens or estimates.default_tokens(architecture)
-    chosen = wanted or choose_weights(architecture, budget)
-    layout, assumption = _typical_layout(architecture, chosen)
+    tokens = tokens or estimates.default_tokens(spec)
+    chosen = wanted or choose_weights(spec, budget)
+    layout, assumption = _typical_layout(spec, chosen)
     formats: list[Weights] = ["f16", "q8_0", "q4_0"]
-    multiplications = estimates.multiplications(architecture, tokens, chosen)
+    multiplications = estimates.multiplications(spec, tokens, chosen)
     return describe(layout, place(layout, chosen, budget)) | {
         "model": str(model),
         "family": config["model_type"],
         "supported": True,
-        "architecture": architecture,
-        "parameters": architecture.parameters,
-        "active_parameters": architecture.active_parameters,
-        "bundle_bytes": {f: estimates.bundle_bytes(architecture, f) for f in [*formats, chosen]},
-        "checkpoint_bytes": estimates.checkpoint_bytes(architecture, config),
+        "architecture": summarize(spec),
+        "parameters": spec.parameters,
+        "active_parameters": spec.active_parameters,
+        "bundle_bytes": {f: estimates.bundle_bytes(spec, f) for f in [*formats, chosen]},
+        "checkpoint_bytes": estimates.checkpoint_bytes(spec, config),
         "tokens": tokens,
-        "work_bytes": estimates.work_bytes(architecture, tokens, chosen),
+        "work_bytes": estimates.work_bytes(spec, tokens, chosen),
         "prepare_seconds": multiplications / _multiplications_per_second() / _MATRIX_SHARE,
         "assumption": assumption,
-        "speedup": cpu_seconds(Layout.dense(architecture), chosen) / cpu_seconds(layout, chosen),
+        "speedup": cpu_seconds(Layout.dense(spec), chosen) / cpu_seconds(layout, chosen),
     }
 
 
-def _typical_layout(model: Architecture, weights: Weights) -> tuple[Layout, str]:
-    """The shares of firing neurons are those published for each kind of model."""
-    dense, narrowed = Layout.dense(model), frozenset[str]()
+def _typical_layout(spec: ModelSpec, weights: Weights) -> tuple[Layout, str]:
+    narrowed = frozenset[str]()
     if weights == "mixed":
-        parts = model.decoder_parts[: round(_NARROWED_SHARE * model.layers)]
-        narrowed = frozenset(f"{part}/{name}" for part in parts for name in model.shapes(part))
-    if not model.exact_zeros:
-        layout = Layout(model, dense.selectors, dense.selected, dense.kept, narrowed)
-        return layout, f"no {model.activation} neuron is ever zero, so sparsity adds little"
-    firing = 0.33 if model.gated and model.activation == "relu" else 0.1
-    if model.experts:  # one predictor for all of them is not counted on
-        routed, law = dense.selected[0], estimates.selection_frequencies(model.expert_width, firing)
-        kept = routed * np.tile(law, model.experts.count)
-        order = hottest_first(model, {f"{SEGMENT}.selected": routed, f"{SEGMENT}.kept": kept})
-        selectors = [Selector(kind="gate-first")] * model.layers
-        layout = Layout(model, selectors, dense.selected, [kept[order]] * model.layers, narrowed)
-        return layout, f"{firing:.0%} of a routed expert's neurons fire, and even routing"
-    selected = estimates.selection_frequencies(model.neurons, firing + 0.1)
-    lists = [selected] * model.layers, [selected * firing / (firing + 0.1)] * model.layers
-    width = min(model.shapes("decoder.0")[f"{SEGMENT}.gate.weight"]) // 4 or 1
-    layout = Layout(
-        model, [Selector(kind="predicted", width=width)] * model.layers, *lists, narrowed
-    )
-    return layout, f"{firing:.0%} of its neurons fire, as is typical of its kind"
+        parts = spec.decoder_parts[: round(_NARROWED_SHARE * len(spec.decoder))]
+        narrowed = frozenset(f"{part}/{name}" for part in parts for name in spec.tensors(part))
+    typical = {ffn: _typical_selection(ffn) for ffn in dict.fromkeys(spec.ffns)}
+    selectors, frequencies, assumptions = zip(*(typical[ffn] for ffn in spec.ffns), strict=True)
+    layout = layout_of(spec, list(selectors), frequencies, narrowed)
+    return layout, "; ".join(dict.fromkeys(assumptions))
+
+
+def _typical_selection(ffn: FeedForwardSpec) -> tuple[Selector, dict[str, np.ndarray], str]:
+    """The shares of active neurons are those published for each kind of model."""
+    active, routed = 0.33 if ffn.gated and ffn.activation == "relu" else 0.1, ffn.even_routing()
+    if not ffn.exact_zeros:
+        selector, selected, kept = Selector(kind="dense"), routed, routed
+        assumption = f"no {ffn.activation} neuron is ever zero, so sparsity adds little"
+    elif ffn.experts:  # one predictor for all of them is not counted on
+        law = np.tile(estimates.selection_frequencies(ffn.expert_width, active), ffn.experts.count)
+        selector, selected, kept = Selector(kind="gate-first"), routed, routed * law
+        assumption = f"{active:.0%} of a routed expert's neurons fire, and even routing"
+    else:
+        selector = Selector(kind="predicted", width=min(ffn.neurons, ffn.hidden) // 4 or 1)
+        selected = estimates.selection_frequencies(ffn.neurons, active + 0.1)
+        kept = selected * active / (active + 0.1)
+        assumption = f"{active:.0%} of its neurons fire, as is typical of its kind"
+    return selector, {SELECTED: selected, KEPT: kept}, assumption
 
 
 def _multiplications_per_second() -> float:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ..data.sources import Sources, checked_sources
-from ..runtime.architecture import Architecture
 from ..runtime.bundle import is_bundle
 from ..runtime.errors import HotcoldError
 from ..runtime.manifest import MANIFEST, PLACEMENT, Manifest, Weights
+from ..runtime.model.spec import ModelSpec
 from ..runtime.placement import Layout, Placement, choose_context
 from ..runtime.planning import Budget, check_objective, place
 from ..runtime.progress import notify
@@ -85,22 +85,22 @@ def prepare(
             "weights. Leave out one or the other."
         )
     revision = revision or (None if dense else kept_revision(work, str(model)))
-    architecture = describe(read_config(str(model), revision), activation).architecture
-    choose_context(architecture, context)
-    chosen = chosen or (None if dense else _kept_weights(work, architecture, budget))
-    chosen = chosen or choose_weights(architecture, budget, dense)
+    spec = describe(read_config(str(model), revision), activation).spec
+    choose_context(spec, context)
+    chosen = chosen or (None if dense else _kept_weights(work, spec, budget))
+    chosen = chosen or choose_weights(spec, budget, dense)
     on_gpu = choose_device(device).type != "cpu"
-    likely = check_tokens(tokens) or default_tokens(architecture, on_gpu, bool(sources))
+    likely = check_tokens(tokens) or default_tokens(spec, on_gpu, bool(sources))
     needs = download_needs(str(model), activation, revision)
-    needs[unfinished(output)] = bundle_bytes(architecture, chosen, dense)  # beside any old one
-    check_disk(needs if dense else needs | {work: work_bytes(architecture, likely, chosen)})
+    needs[unfinished(output)] = bundle_bytes(spec, chosen, dense)  # beside any old one
+    check_disk(needs if dense else needs | {work: work_bytes(spec, likely, chosen)})
     checkpoint = Checkpoint(str(model), activation, revision)
     check_replaceable(output, checkpoint.identity, traced=not dense)
     if is_bundle(output) and not dense and not (work / WORK).is_file():
         notify(f"{work} has no earlier work, so the bundle in {output} will be made anew.")
 
     if dense:
-        layout = Layout.dense(checkpoint.architecture)
+        layout = Layout.dense(checkpoint.spec)
         placed = place(layout, chosen, budget, aim)
         manifest = bundle_dense(checkpoint, output, placed)
         return Prepared(output, None, None, None, with_baselines(layout, placed), manifest)
@@ -127,11 +127,11 @@ def prepare(
     return Prepared(output, work, traced, trained, placement, bundle(work, output, device=device))
 
 
-def _kept_weights(work: Path, model: Architecture, budget: Budget) -> Weights | None:
+def _kept_weights(work: Path, spec: ModelSpec, budget: Budget) -> Weights | None:
     """The format that was asked for last time. A default follows this run's budget instead."""
     placed = whole_record(work / PLACEMENT, Placement)
     if not placed or placed.weights == choose_weights(
-        model, replace(budget, vram=placed.vram_budgets)
+        spec, replace(budget, vram=placed.vram_budgets)
     ):
         return None
     notify(f"This work folder was solved with --weights {placed.weights}. {LEFT_OUT}")

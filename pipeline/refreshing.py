@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from ..runtime.architecture import SHARED
+from ..runtime.architecture import summarize
 from ..runtime.bundle import REMEDY, Bundle, is_bundle
 from ..runtime.errors import HotcoldError
 from ..runtime.files import atomic, read_json, sha256, write_json
 from ..runtime.manifest import BUNDLE_VERSION, MANIFEST, TEXT_FILES, Manifest, part_file
+from ..runtime.model.spec import SHARED
 from .checkpoint import Checkpoint
 from .encoding import Source, text_files
 from .staging import claim
@@ -45,11 +46,13 @@ def take_settings(folder: Path, old: Manifest, source: Source) -> tuple[Manifest
     with tempfile.TemporaryDirectory() as scratch:
         text, files = source.export_tokenizer(Path(scratch)), text_files(Path(scratch))
         weights = {name: file for name, file in old.files.items() if name not in TEXT_FILES}
+        spec = replace(old.spec, max_context=source.spec.max_context)
         new = replace(
             old,
             version=BUNDLE_VERSION,
             commit=source.commit or old.commit,
-            architecture=replace(old.architecture, max_context=source.architecture.max_context),
+            architecture=summarize(spec),
+            spec=spec,
             text=text,
             sampling=source.sampling,
             files=files | weights,
@@ -70,7 +73,7 @@ def take_settings(folder: Path, old: Manifest, source: Source) -> tuple[Manifest
     settings = {
         "special tokens": new.text != old.text,
         "sampling settings": new.sampling != old.sampling,
-        "longest context": new.architecture != old.architecture,
+        "longest context": new.spec != old.spec,
     }
     return new, stale + dropped + [name for name, differs in settings.items() if differs]
 
@@ -88,8 +91,8 @@ def _made_from(folder: Path, manifest: Manifest) -> tuple[str, str | None]:
 
 
 def _same_weights(folder: Path, manifest: Manifest, checkpoint: Checkpoint) -> bool:
-    """For a checkpoint whose tokenizer has been corrected. Norms are stored without rounding."""
-    ours, theirs = manifest.architecture, checkpoint.architecture
+    """For a checkpoint whose tokenizer has been corrected. Norms are stored unquantised."""
+    ours, theirs = manifest.spec, checkpoint.spec
     if replace(ours, max_context=theirs.max_context, tied_head=theirs.tied_head) != theirs:
         return False
     for part in SHARED, ours.decoder_parts[-1]:

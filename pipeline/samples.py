@@ -10,7 +10,7 @@ import numpy as np
 from ..data.sources import Document, Message
 from ..data.traces import Sample
 from ..runtime.chat_template import ChatTemplateError
-from ..runtime.model.forward import Model, State, run_dense
+from ..runtime.model.forward import Model
 from ..runtime.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -84,13 +84,13 @@ def encode_document(tokenizer: Tokenizer, document: Document) -> list[int]:
 def windows(tokenizer: Tokenizer, encoded: Iterable[list[int]], window: int) -> Iterator[Sample]:
     """Documents end to end, in windows whose first half is the prompt."""
     opening = tokenizer.encode("")[:1]  # the beginning-of-text token, if the model uses one
-    pending, step = list[int](), window - len(opening)
+    pending, stride = list[int](), window - len(opening)
     for tokens in encoded:
         pending += tokens
-        while len(pending) > step:
-            yield Sample(opening + pending[: step + 1], prompt=window // 2)
-            del pending[:step]
-    if len(pending) > min(step // 2, SHORTEST_WINDOW):
+        while len(pending) > stride:
+            yield Sample(opening + pending[: stride + 1], prompt=window // 2)
+            del pending[:stride]
+    if len(pending) > min(stride // 2, SHORTEST_WINDOW):
         yield Sample(opening + pending, prompt=len(opening + pending) // 2)
 
 
@@ -120,16 +120,17 @@ class Author:
 
     def __init__(self, model: Model, tokenizer: Tokenizer, context: int) -> None:
         self.model, self.settings, self.context = model, tokenizer.settings, context
-        self.state: State = model.new_state()
+        self.cache = model.new_cache()
 
     def continue_(self, prompt: list[int], source: list[int]) -> list[int]:
         tokens, longest = list(prompt), min(len(prompt) + LONGEST_OUTPUT, self.context + 1)
-        logits = self.model.begin(self.state, prompt, source)
+        self.model.start(self.cache, source)
+        logits = self.model.prefill(self.cache, prompt)
         while True:
             tokens.append(int(np.argmax(logits)))
             if tokens[-1] in self.settings.end_tokens or len(tokens) >= longest:
                 return tokens
-            logits = self.model.step(self.state, tokens[-1], run_dense)
+            logits = self.model.decode(self.cache, tokens[-1], dense=True)
 
     def answers(self, sources: Iterable[list[int]]) -> Iterator[Sample]:
         for source in sources:

@@ -8,38 +8,47 @@ from itertools import count
 import numpy as np
 
 from ..data.traces import Sample
-from ..runtime.model.forward import Model, RunFeedForward, State
+from ..runtime.model.batch import Batch
+from ..runtime.model.cache import Cache
+from ..runtime.model.forward import Intercept, Model
 from ..runtime.sampling import log_softmax
 
 SAMPLES_AT_ONCE = 3
 
 
+def _prefill(model: Model, cache: Cache, sample: Sample) -> None:
+    model.start(cache, sample.source)
+    model.forward(Batch.prefill(cache, sample.inputs[: sample.prompt], logits=False))
+
+
 def scored_logits(
-    model: Model, state: State, sample: Sample, run_ffn: RunFeedForward
+    model: Model,
+    cache: Cache,
+    sample: Sample,
+    dense: bool = False,
+    intercept: Intercept | None = None,
 ) -> Iterator[np.ndarray]:
-    """After a dense prompt, each remaining input goes through `run_ffn` on its own."""
-    model.begin(state, sample.inputs[: sample.prompt], sample.source)
+    """After the prompt's prefill, each remaining input is decoded on its own."""
+    _prefill(model, cache, sample)
     for token in sample.inputs[sample.prompt :]:
-        yield model.step(state, token, run_ffn)
+        yield model.decode(cache, token, dense, intercept)
 
 
 def scored_together(
     model: Model, samples: list[Sample], dense: bool = False
 ) -> Iterator[tuple[int, int, np.ndarray]]:
     """The same logits, sooner, as (sample, scored position, logits). For a model on the CPU."""
-    states = [model.new_state() for _ in samples[:SAMPLES_AT_ONCE]]
+    caches = [model.new_cache() for _ in samples[:SAMPLES_AT_ONCE]]
     for first in range(0, len(samples), SAMPLES_AT_ONCE):
-        batch = list(zip(range(first, len(samples)), samples[first:], states, strict=False))
-        for _, sample, state in batch:
-            model.begin(state, sample.inputs[: sample.prompt], sample.source)
+        going = dict(zip(range(first, len(samples)), caches, strict=False))
+        for index, cache in going.items():
+            _prefill(model, cache, samples[index])
         for row in count():
-            if not (batch := [each for each in batch if row < each[1].scored]):
+            if not (going := {i: cache for i, cache in going.items() if row < samples[i].scored}):
                 break
-            tokens = [sample.tokens[sample.prompt + row] for _, sample, _ in batch]
-            found = model.step_batch([state for *_, state in batch], tokens, dense)
-            yield from (
-                (index, row, logits) for (index, *_), logits in zip(batch, found, strict=True)
-            )
+            tokens = {c: [samples[i].tokens[samples[i].prompt + row]] for i, c in going.items()}
+            found = model.forward(Batch.decode(tokens, dense))
+            yield from ((index, row, logits) for index, logits in zip(going, found, strict=True))
 
 
 @dataclass

@@ -4,11 +4,11 @@ from itertools import product
 from pathlib import Path
 from typing import Any, get_args
 
-from ..runtime.architecture import Architecture
 from ..runtime.bundle import Bundle, is_bundle
 from ..runtime.errors import HotcoldError
 from ..runtime.files import write_json
 from ..runtime.manifest import MANIFEST, PLACEMENT, Weights, default_weights
+from ..runtime.model.spec import ModelSpec
 from ..runtime.placement import Layout, Placement, stored_bytes
 from ..runtime.plan_report import baseline_speeds, describe
 from ..runtime.planning import Budget, check_objective, place
@@ -33,10 +33,10 @@ def check_uncalibrated_weights(weights: str | None) -> Weights | None:
     return format
 
 
-def choose_weights(model: Architecture, budget: Budget, dense: bool = False) -> Weights:
+def choose_weights(spec: ModelSpec, budget: Budget, dense: bool = False) -> Weights:
     """A GPU widens q3, so a model that fits there would lose quality for nothing."""
-    size = sum(stored_bytes(part, model.shapes(part), "q4_0") for part in model.parts)
-    return default_weights(model, may_mix=not dense and size > sum(budget.vram))
+    size = sum(stored_bytes(part, spec.tensors(part), "q4_0") for part in spec.parts)
+    return default_weights(spec, may_mix=not dense and size > sum(budget.vram))
 
 
 def solve(
@@ -101,7 +101,7 @@ def _weights_for(work: Work, wanted: Weights | None) -> Weights:
             f"No matrices have been chosen for mixed weights. Run `hotcold train {work.folder} "
             "--mixed` first."
         )
-    return wanted or default_weights(work.architecture, may_mix=False)
+    return wanted or default_weights(work.spec, may_mix=False)
 
 
 def with_baselines(layout: Layout, placement: Placement) -> dict[str, Any]:

@@ -39,7 +39,7 @@ def export_tokenizer(
 ) -> TextSettings:
     if not has_tokenizer(source):
         raise HotcoldError(f"{source} has no tokenizer. Add the model's tokenizer.json.")
-    stated, vocabulary = Stated(source), description.architecture.vocabulary
+    stated, vocabulary = Stated(source), description.spec.vocabulary
     template = find_template(source, stated)
     try:
         tokenizer, pieces = _load(source, config, description, stated)
@@ -50,7 +50,7 @@ def export_tokenizer(
             "Add the model's tokenizer.json, or fetch it again."
         ) from None
     specials = _roles(tokenizer, stated, pieces, template or "")
-    has_encoder, alone = description.architecture.has_encoder, not (source / TOKENIZER).is_file()
+    has_encoder, alone = description.spec.has_encoder, not (source / TOKENIZER).is_file()
     # As transformers 4 read these files. Version 5 ignores the setting or defaults to none.
     like_llama = alone and (source / PIECES).is_file() and not has_encoder
     with_bos = description.needs_bos or stated.settings.get("add_bos_token", like_llama)
@@ -106,9 +106,9 @@ def _load(
         rename_pieces(pieces, stated.added)
         SentencePieceProcessor().load_from_serialized_proto(pieces.SerializeToString())  # or raises
         tokenizer = convert_pieces(pieces, prefix_once=stated.settings.get("legacy") is False)
-        if description.architecture.has_encoder and not stated.added:  # T5's count downwards
+        if description.spec.has_encoder and not stated.added:  # T5's count downwards
             count = stated.settings.get("extra_ids", _T5_SENTINELS)
-            if len(pieces.pieces) + count <= description.architecture.vocabulary:
+            if len(pieces.pieces) + count <= description.spec.vocabulary:
                 tokenizer.add_special_tokens([f"<extra_id_{n}>" for n in reversed(range(count))])
     else:
         kind = stated.settings.get("tokenizer_class") or config.get("tokenizer_class")

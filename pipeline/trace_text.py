@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from ..data.sources import Document, Source
-from ..runtime.architecture import Record
+from ..runtime.files import Record
 from ..runtime.progress import notify
 from .calibration import draw_documents
 from .samples import WINDOW

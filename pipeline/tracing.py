@@ -1,4 +1,4 @@
-"""The trace stage: record what each FFN is given, and which of its neurons fire."""
+"""The trace stage: record what each FFN is given, and which of its neurons are active."""
 
 import shutil
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ from .trace_text import (
     with_full_paths,
 )
 from .work import (
-    HEAD_MOMENT,
+    HEAD_HESSIAN,
     KIND,
     STAGE,
     WORK,
@@ -69,9 +69,9 @@ def trace(
     checkpoint = Checkpoint(str(model), activation, revision or kept_revision(folder, str(model)))
     if not processes.is_main:
         return _help(FloatModel(checkpoint, processes.device), folder, processes)
-    found = checkpoint.architecture
-    if "relu" in Path(model).name.lower() and not (found.exact_zeros or activation):
-        notify(f"Its config makes this a {found.activation} model. If not, give --activation relu.")
+    smooth = [ffn.activation for ffn in checkpoint.spec.ffns if not ffn.exact_zeros]
+    if "relu" in Path(model).name.lower() and smooth and not activation:
+        notify(f"Its config makes this a {smooth[0]} model. If not, give --activation relu.")
 
     with claim(folder, KIND, WORK), torch.no_grad():
         _check_same_model(folder, checkpoint)
@@ -82,7 +82,7 @@ def trace(
 def _trace(work: Work, asked: list[Source], tokens: int | None, processes: Processes) -> Traced:
     folder, origin = work.trace_folder, work.origin
     done, before = read_stage(folder, Traced), recorded_text(folder)
-    usual = default_tokens(work.architecture, processes.device.type != "cpu", bool(asked))
+    usual = default_tokens(work.spec, processes.device.type != "cpu", bool(asked))
     if done and not before and (before := recognized_text(origin, done, asked, tokens or usual)):
         write_record(folder / TRACE_TEXT, before)
     if done and not before and not asked:
@@ -103,14 +103,14 @@ def _trace(work: Work, asked: list[Source], tokens: int | None, processes: Proce
         return _keep(work, done, processes)
 
     with staged(folder, wanted, STAGE, sealed=True, cause=_what_changed(before, text)) as partial:
-        check_disk({partial: trace_bytes(work.architecture, text.tokens)})
+        check_disk({partial: trace_bytes(work.spec, text.tokens)})
         write_record(partial / TRACE_TEXT, text)
         if not is_whole(partial / traces.SAMPLES):
             _write_samples(work, partial, text, drawn)
         processes.from_main(partial.relative_to(work.folder))
         trace_missing(FloatModel(work.checkpoint, processes.device), partial, 0, processes.count)
         processes.wait()
-        write_record(partial / STAGE, done := summarize(partial, wanted))
+        write_record(partial / STAGE, done := summarize(work.spec, partial, wanted))
     return done
 
 
@@ -162,40 +162,40 @@ def _check_same_model(folder: Path, checkpoint: Checkpoint) -> None:
 
 
 def _write_samples(work: Work, folder: Path, text: TraceText, drawn: Drawn) -> None:
-    path, model = folder / traces.SAMPLES, work.architecture
-    before, context = recorded_checksum(path), min(WINDOW, model.max_context)
+    path, spec = folder / traces.SAMPLES, work.spec
+    before, context = recorded_checksum(path), min(WINDOW, spec.max_context)
 
     def author() -> Author:
         dense = dense_model(work.checkpoint, "q8_0", folder / ".dense", context)
         return Author(dense, work.tokenizer, context)
 
-    splits = make_splits(model, work.tokenizer, drawn, not text.sources, text.tokens, author)
+    splits = make_splits(spec, work.tokenizer, drawn, not text.sources, text.tokens, author)
     shutil.rmtree(folder / ".dense", ignore_errors=True)
     traces.write_samples(folder, splits)
     if before != sha256(path).encode():  # a model's own text can differ between processors
         shutil.rmtree(folder / traces.ACTIVATIONS, ignore_errors=True)
-        discard(folder / HEAD_MOMENT, folder / traces.STATISTICS, *folder.glob(".sums-*"))
+        discard(folder / HEAD_HESSIAN, folder / traces.STATISTICS, *folder.glob(".sums-*"))
     seal(path)
 
 
 def mend_trace(work: Work, device: torch.device, activations: bool = True) -> None:
     """Make again whatever is damaged or missing in the finished trace.
 
-    Without `activations`, only what rounding and scoring read: the samples and the head's moment.
+    Without `activations`, only what quantising and scoring read: the samples and the head's Hessian.
     """
-    folder, layers = work.trace_folder, work.architecture.layers
+    folder, layers = work.trace_folder, len(work.spec.ffns)
     if not is_whole(folder / traces.SAMPLES):
         _redraw_samples(work)
     shards = range(len(read_shards(folder)))
     files = {i: shard_files(folder, layers, i) for i in shards}
-    needed = files if activations else {0: [folder / HEAD_MOMENT]}
+    needed = files if activations else {0: [folder / HEAD_HESSIAN]}
     wanted = {i: [path for path in paths if not is_whole(path)] for i, paths in needed.items()}
     if recount := activations and not is_whole(folder / traces.STATISTICS):
         wanted = {i: [*paths, sums_file(folder, i)] for i, paths in wanted.items()}
     if any(wanted.values()):
         trace_files(FloatModel(work.checkpoint, device), folder, wanted)
     if recount:
-        write_record(folder / STAGE, summarize(folder, work.traced().fingerprint))
+        write_record(folder / STAGE, summarize(work.spec, folder, work.traced().fingerprint))
         discard(*(sums_file(folder, i) for i in shards))
 
 

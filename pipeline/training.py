@@ -13,10 +13,12 @@ from ..data import traces
 from ..predictors.ffn import FeedForward, Inputs, Selection
 from ..predictors.options import LayerOptions, Option, find_options
 from ..predictors.routing import Routing
-from ..runtime.architecture import SEGMENT, Architecture
 from ..runtime.errors import HotcoldError
 from ..runtime.files import read_json
-from ..runtime.manifest import default_weights, part_file
+from ..runtime.manifest import default_weights, matrix_format, part_file
+from ..runtime.model.blocks import GATE, SEGMENT, FeedForwardSpec
+from ..runtime.model.selector import KEPT, SELECTED, THRESHOLDS
+from ..runtime.model.spec import ModelSpec
 from ..runtime.placement import Layout
 from ..runtime.planning import cpu_seconds
 from ..runtime.progress import notify, track
@@ -67,10 +69,9 @@ def train(
     """
     check_max_kl(max_kl)
     opened, chosen_device = Work(work), choose_device(device)
-    model = opened.architecture
     with opened.locked(), torch.no_grad():
         traced, done = opened.traced(), read_stage(opened.train_folder, Trained)
-        max_kl, mixed = _settings(model, done, max_kl, mixed)
+        max_kl, mixed = _settings(opened.spec, done, max_kl, mixed)
         wanted = fingerprint(traced.fingerprint, float(max_kl), mixed)
         if done and done.fingerprint == wanted:
             if _redo_layers(opened, opened.damaged_selectors(), chosen_device):
@@ -128,12 +129,12 @@ def _redo_layers(work: Work, layers: list[int], device: torch.device) -> bool:
 
 
 def _settings(
-    model: Architecture, before: Trained | None, max_kl: float | None, mixed: bool | None
+    spec: ModelSpec, before: Trained | None, max_kl: float | None, mixed: bool | None
 ) -> tuple[float, bool]:
     def filled_in(other_kl: float, other_mixed: bool) -> tuple[float, bool]:
         return other_kl if max_kl is None else max_kl, other_mixed if mixed is None else mixed
 
-    usual = filled_in(default_max_kl(model), default_weights(model) == "mixed")
+    usual = filled_in(default_max_kl(spec), default_weights(spec) == "mixed")
     if before is None or (kept := filled_in(before.max_kl, before.narrowed is not None)) == usual:
         return usual
     notify(f"This work folder was trained with {_options(before)}. {LEFT_OUT}")
@@ -145,8 +146,8 @@ def _options(trained: Trained) -> str:
 
 
 def _with_speedups(trained: Trained, layout: Layout) -> Trained:
-    dense = Layout.dense(layout.model)
-    weights = default_weights(layout.model) if trained.narrowed is None else "mixed"
+    dense = Layout.dense(layout.spec)
+    weights = default_weights(layout.spec) if trained.narrowed is None else "mixed"
     plain, narrowed, sparse = (
         cpu_seconds(each, weights)
         for each in (dense, replace(dense, narrowed=layout.narrowed), layout)
@@ -157,17 +158,14 @@ def _with_speedups(trained: Trained, layout: Layout) -> Trained:
 
 
 class _Trainer:
-    """It begins by fitting each layer's options, unless they are there and whole."""
+    """It begins by fitting the options that are not there and whole. Its layers are the FFNs."""
 
     def __init__(self, work: Work, device: torch.device) -> None:
-        check_disk({work.predictor_folder: predictor_bytes(work.architecture, 0)})
+        check_disk({work.predictor_folder: predictor_bytes(work.spec, 0)})
         mend_trace(work, device)
         self.work, self.traced = work, work.traced()
-        self.model, self.parts = (
-            FloatModel(work.checkpoint, device),
-            work.architecture.decoder_parts,
-        )
-        with rough_products(work.architecture):
+        self.model, self.parts = FloatModel(work.checkpoint, device), work.spec.ffn_parts
+        with rough_products(work.spec):
             self._fit_options()
 
     def _fit_options(self) -> None:
@@ -176,7 +174,9 @@ class _Trainer:
             files = [(folder / part_file(part), folder / f"{part}.json") for part in self.parts]
             missing = [layer for layer, own in enumerate(files) if not is_whole(*own)]
             for layer in track(missing, "Fitting selectors") if missing else ():
-                found = find_options(self._ffn(layer), self._inputs(layer, FITTING_SHARDS), folder)
+                format = matrix_format(self.parts[layer], GATE, default_weights(self.work.spec))
+                inputs = self._inputs(layer, FITTING_SHARDS)
+                found = find_options(self._ffn(layer), inputs, folder, format)
                 _write_torch(files[layer][0], found.tensors)
                 write_record(files[layer][1], _Options(found.options))
 
@@ -184,15 +184,15 @@ class _Trainer:
         selection = self.options(layer).selection(option)
         inputs = self._inputs(layer, _COUNTING_SHARDS)
         if option.selector.kind == "dense":
-            selected = kept = _routed_frequencies(self.work.architecture, inputs)
+            selected = kept = _routed_frequencies(self.work.spec.ffns[layer], inputs)
         else:
             selected, kept = _frequencies(self._ffn(layer), selection, inputs)
-        tensors = {"selected": selected, "kept": kept}
+        tensors = {SELECTED: selected, KEPT: kept}
         if selection.gate_thresholds is not None:
-            tensors["gate_thresholds"] = selection.gate_thresholds
-        tensors |= {f"predictor.{name}": t for name, t in (selection.predictor or {}).items()}
-        named = {f"{SEGMENT}.{name}": tensor for name, tensor in tensors.items()}
-        _write_torch(folder / part_file(self.parts[layer]), named)
+            tensors[THRESHOLDS] = selection.gate_thresholds
+        for name, tensor in (selection.predictor or {}).items():
+            tensors[f"{SEGMENT}.predictor.{name}"] = tensor
+        _write_torch(folder / part_file(self.parts[layer]), tensors)
         return TrainedLayer(
             selector=option.selector,
             selected=float(selected.mean()),
@@ -202,13 +202,13 @@ class _Trainer:
         )
 
     def _ffn(self, layer: int) -> FeedForward:
-        return FeedForward(self.work.architecture, self.model.load(self.parts[layer]))
+        return FeedForward(self.work.spec.ffns[layer], self.model.load(self.parts[layer]))
 
     def _inputs(self, layer: int, most_shards: int) -> Iterator[Inputs]:
         for shard in range(min(most_shards, self.traced.shards)):
             place, device = (self.work.trace_folder, layer, shard), self.model.device
             residuals = torch.from_numpy(traces.read_residuals(*place)).to(device)
-            if experts := self.work.architecture.experts:
+            if experts := self.work.spec.ffns[layer].experts:
                 routes = (torch.from_numpy(rows).to(device) for rows in traces.read_routes(*place))
                 yield Inputs(residuals, Routing(experts.count, *routes))
             else:
@@ -227,16 +227,16 @@ def _write_torch(path: Path, tensors: dict[str, Tensor]) -> None:
     seal(path)
 
 
-def _routed_frequencies(model: Architecture, inputs: Iterator[Inputs]) -> Tensor:
+def _routed_frequencies(ffn: FeedForwardSpec, inputs: Iterator[Inputs]) -> Tensor:
     """How often each neuron's expert is routed."""
-    if not model.experts:
-        return torch.ones(model.neurons)
+    if not ffn.experts:
+        return torch.ones(ffn.neurons)
     visits = torch.stack([shard.routing.visits for shard in inputs]).sum(0)
-    return (visits * model.experts.routed / visits.sum()).repeat_interleave(model.expert_width)
+    return (visits * ffn.experts.routed / visits.sum()).repeat_interleave(ffn.expert_width)
 
 
 def _frequencies(ffn: FeedForward, selection: Selection, inputs: Iterator[Inputs]) -> Tensor:
-    counts, total = torch.zeros(2, ffn.model.neurons), 0
+    counts, total = torch.zeros(2, ffn.spec.neurons), 0
     for shard in inputs:
         for x, routing in ffn.chunks(shard):
             masks = selection.masks(x, routing, ffn.gates(x, routing))

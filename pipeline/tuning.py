@@ -12,9 +12,8 @@ from ..predictors import budget
 from ..predictors.budget import Narrowing, Plan
 from ..predictors.ffn import ROWS_AT_ONCE, FeedForward, Inputs
 from ..predictors.options import LayerOptions, Option
-from ..runtime.architecture import SEGMENT, SHARED
-from ..runtime.manifest import HEAD
 from ..runtime.model.formats import row_bytes
+from ..runtime.model.spec import HEAD, SHARED, ModelSpec
 from ..runtime.placement import stored_bytes
 from ..runtime.progress import progress
 from .forward import FloatModel, rough_products, scored_rows
@@ -32,36 +31,41 @@ def tune(
     mixed: bool,
 ) -> tuple[Plan, float]:
     """The plan, and the KL that it adds to the dense model's: in float, or at q4_0 if `mixed`."""
-    layers = [options(layer).options for layer in range(work.architecture.layers)]
+    layers = [options(layer).options for layer in range(len(work.spec.ffns))]
+    sizes = _ffn_bytes(work.spec)
+    shares = [size / max(sizes) for size in sizes]
     if max_kl == 0:
-        return budget.frontier(layers)[0], 0.0
+        return budget.frontier(layers, shares)[0], 0.0
     passes = _Passes(work, model, options, mixed)
     if not mixed:
-        return budget.spend(budget.frontier(layers), max_kl, passes.kl)
+        return budget.spend(budget.frontier(layers, shares), max_kl, passes.kl)
     sensitivity.measure(work, model)
-    plans = _mixed_frontier(work, layers)
-    with rough_products(work.architecture):  # what that adds is taken off with the baseline
+    plans = _mixed_frontier(work, layers, shares)
+    with rough_products(work.spec):  # what that adds is taken off with the baseline
         quantization = passes.kl(plans[0])
         return budget.spend(plans, max_kl, lambda plan: max(0, passes.kl(plan) - quantization))
 
 
-def _mixed_frontier(work: Work, layers: list[list[Option]]) -> list[Plan]:
-    model, parts, narrowings = work.architecture, work.architecture.decoder_parts, []
-    found = {part: sensitivity.read_sensitivity(work, part) for part in [*parts, SHARED]}
-    ffn_bytes = (2 + model.gated) * model.routed_neurons * row_bytes(model.hidden, "q4_0")
-    # Rows that are skipped anyway save nothing.
-    read = {
-        part: min(o.time for o in options if o.is_exact) * model.routed_neurons / model.neurons
-        for part, options in zip(parts, layers, strict=True)
-    }
+def _ffn_bytes(spec: ModelSpec) -> list[int]:
+    """Of the rows that a token reads densely in each, at q4_0."""
+    row = row_bytes(spec.hidden, "q4_0")
+    return [(2 + ffn.gated) * ffn.routed_neurons * row for ffn in spec.ffns]
+
+
+def _mixed_frontier(work: Work, layers: list[list[Option]], shares: list[float]) -> list[Plan]:
+    spec, largest, narrowings = work.spec, max(_ffn_bytes(work.spec)), []
+    found = {p: sensitivity.read_sensitivity(work, p) for p in [*spec.decoder_parts, SHARED]}
+    read = {}  # the share of a matrix that a token reads: rows that are skipped save nothing
+    for part, ffn, options in zip(spec.ffn_parts, spec.ffns, layers, strict=True):
+        share = min(o.time for o in options if o.is_exact) * ffn.routed_neurons / ffn.neurons
+        read |= {f"{part}/{name}": share for name in ffn.rows(0)}
     for part in found:
-        shapes = model.shapes(part) | {HEAD: (model.vocabulary, model.hidden)}
+        shapes = spec.tensors(part) | {HEAD: (spec.vocabulary, spec.hidden)}
         for name, kl in found[part].narrowing.items():
             key, shape = f"{part}/{name}", {name: shapes[name]}
             wide, narrow = (stored_bytes(part, shape, "mixed", keys) for keys in ((), {key}))
-            share = read[part] if name.startswith(SEGMENT) else 1
-            narrowings.append(Narrowing(key, share * (wide - narrow) / ffn_bytes, kl))
-    return budget.frontier(layers, [found[part].ffn for part in parts], narrowings)
+            narrowings.append(Narrowing(key, read.get(key, 1) * (wide - narrow) / largest, kl))
+    return budget.frontier(layers, shares, [found[p].ffn for p in spec.ffn_parts], narrowings)
 
 
 class _Passes:
@@ -71,16 +75,16 @@ class _Passes:
         self.work, self.model, self.options, self.mixed = work, model, options, mixed
         self.shards = list(in_shards(traces.read_samples(work.trace_folder, "tune")))
         self.scored = [scored_rows(shard).to(model.device) for shard in self.shards]
-        self.steps, self.count = len(self.shards) * work.architecture.layers, 0
+        self.layer_runs, self.count = len(self.shards) * len(work.spec.decoder), 0
 
     @cached_property
     def references(self) -> list[tuple[Tensor | None, Tensor]]:
         """For each shard, the encoder's output and the float model's final states."""
         found = []
-        with progress("Running the float model", self.steps) as advance:
+        with progress("Running the float model", self.layer_runs) as advance:
             for shard, scored in zip(self.shards, self.scored, strict=True):
-                memory, step = self.model.encode(shard), partial(advance, 1)
-                states = self.model.final_states(shard, after_layer=step, memory=memory)
+                memory, after_layer = self.model.encode(shard), partial(advance, 1)
+                states = self.model.final_states(shard, after_layer=after_layer, memory=memory)
                 found.append((memory, states[scored]))
         return found
 
@@ -88,7 +92,7 @@ class _Passes:
         """From the float model."""
         model, references, total = self.model, self.references, 0.0
         self.count += 1
-        with progress(f"Tuning, pass {self.count}", self.steps) as advance:
+        with progress(f"Tuning, pass {self.count}", self.layer_runs) as advance:
             if self.mixed:
                 model = MixedModel(model, Rounded(self.work, model.device), plan.narrowed)
             for shard, scored, (memory, wanted) in zip(

@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Literal, TypeVar
 
 import numpy as np
 
-from ..runtime.architecture import SEGMENT, Architecture, Record
+from ..runtime.architecture import Architecture, summarize, with_spec
 from ..runtime.errors import HotcoldError, NewerFormat, first_line
-from ..runtime.files import read_json, write_json
-from ..runtime.manifest import TEXT_FILES, TOKENIZER, Selector, TextSettings, part_file
+from ..runtime.files import Record, read_json, write_json
+from ..runtime.manifest import TEXT_FILES, TOKENIZER, TextSettings, part_file
+from ..runtime.model.blocks import FeedForwardSpec
+from ..runtime.model.selector import KEPT, SELECTED, Selector
+from ..runtime.model.spec import ModelSpec
 from ..runtime.placement import Layout
 from ..runtime.progress import notify
 from ..runtime.tensor_files import map_tensors
@@ -25,7 +28,7 @@ if TYPE_CHECKING:
 WORK_VERSION = 2
 WORK, STAGE, KIND = "work.json", "stage.json", "work folder"
 LEFT_OUT = "Options that are left out stay as they were."
-HEAD_MOMENT = "head_moment.safetensors"
+HEAD_HESSIAN = "head_moment.safetensors"
 SOLVED = "solved.json"  # which selectors the placement was made for
 
 
@@ -37,8 +40,11 @@ class Origin(Record, frozen=True, kw_only=True):
     commit: str | None = None  # if it is a hub name
     activation: str | None = None  # given in place of the config's
     identity: str
-    architecture: Architecture
+    architecture: Architecture  # a summary of the spec
+    spec: ModelSpec
     text: TextSettings
+
+    upgraded = staticmethod(with_spec)
 
 
 class Stage(Record, frozen=True, kw_only=True):
@@ -49,7 +55,7 @@ class Stage(Record, frozen=True, kw_only=True):
 class Traced(Stage, frozen=True, kw_only=True):
     tokens: int
     shards: int
-    firing: list[float]  # the share of each layer's neurons
+    firing: list[float]  # the share of each FFN's neurons that is active
 
 
 class TrainedLayer(Record, frozen=True, kw_only=True):
@@ -64,10 +70,10 @@ class Trained(Stage, frozen=True, kw_only=True):
     trace: str  # its fingerprint
     max_kl: float
     kl: float  # added to the dense model's, on the text that the thresholds were tuned on
-    layers: list[TrainedLayer]
+    layers: list[TrainedLayer]  # for each FFN
     narrowed: list[str] | None = None  # if trained for mixed weights: the matrices, as "part/name"
     speedup: float = 1  # estimated, over the dense model with nothing narrowed
-    sparsity_speedup: float = 1  # the part of that from skipping neurons
+    sparsity_speedup: float = 1  # how much of that comes from skipping neurons
 
 
 T = TypeVar("T")
@@ -138,7 +144,8 @@ def write_origin(folder: Path, checkpoint: "Checkpoint") -> None:
         commit=None if is_local else checkpoint.commit,
         activation=checkpoint.activation,
         identity=checkpoint.identity,
-        architecture=checkpoint.architecture,
+        architecture=summarize(checkpoint.spec),
+        spec=checkpoint.spec,
         text=_write_tokenizer(folder, checkpoint),
     )
     write_record(folder / WORK, origin)
@@ -173,7 +180,7 @@ class Work:
         self.origin = read_record(self.folder / WORK, Origin, self._mend, WORK_VERSION)
         if checkpoint:
             self.checkpoint = checkpoint
-        self.architecture = self.origin.architecture
+        self.spec = self.origin.spec
         self.trace_folder = self.folder / "trace"
         self.predictor_folder = self.folder / "predictors"
         self.sensitivity_folder = self.folder / "sensitivity"
@@ -213,7 +220,7 @@ class Work:
         if not is_whole(*(p for p in paths if p.name == TOKENIZER or recorded_checksum(p))):
             _write_tokenizer(self.folder, self.checkpoint)
         try:
-            return Tokenizer(self.folder, self.origin.text, self.architecture.vocabulary)
+            return Tokenizer(self.folder, self.origin.text, self.spec.vocabulary)
         except (OSError, ValueError):
             raise HotcoldError(f"The tokenizer in {self.folder} is damaged. {self._mend}") from None
 
@@ -234,42 +241,42 @@ class Work:
         return trained
 
     def damaged_selectors(self) -> list[int]:
-        """The layers whose files in the finished train stage must be made again."""
+        """The FFNs whose files in the finished train stage must be made again."""
         self.trained()
-        paths = (self.train_folder / part_file(part) for part in self.architecture.decoder_parts)
+        paths = (self.train_folder / part_file(part) for part in self.spec.ffn_parts)
         return [layer for layer, path in enumerate(paths) if not is_whole(path)]
 
     def selector_arrays(self, part: str) -> dict[str, np.ndarray]:
-        """A layer's predictor, thresholds and frequencies, in the checkpoint's neuron order."""
+        """An FFN's predictor, thresholds and frequencies, in the checkpoint's neuron order."""
         return read_arrays(self.train_folder / part_file(part))
 
     def layout(self, trained: Trained | None = None, folder: Path | None = None) -> Layout:
         """Of the finished train stage, or of one that is being written in `folder`."""
         trained = trained or self.trained()
-        parts, folder = self.architecture.decoder_parts, folder or self.train_folder
+        parts, folder = self.spec.ffn_parts, folder or self.train_folder
         arrays = (read_arrays(folder / part_file(part)) for part in parts)
         selectors = [layer.selector for layer in trained.layers]
-        return layout_of(self.architecture, selectors, arrays, frozenset(trained.narrowed or ()))
+        return layout_of(self.spec, selectors, arrays, frozenset(trained.narrowed or ()))
 
 
 def layout_of(
-    model: Architecture,
+    spec: ModelSpec,
     selectors: list[Selector],
     layers: Iterable[dict[str, np.ndarray]],
     narrowed: frozenset[str] = frozenset(),
 ) -> Layout:
-    """From each layer's selector arrays, in the checkpoint's neuron order."""
+    """From each FFN's selector arrays, in the checkpoint's neuron order."""
     selected, kept = [], []
-    for arrays in layers:
-        order = hottest_first(model, arrays)
-        selected.append(arrays[f"{SEGMENT}.selected"][order])
-        kept.append(arrays[f"{SEGMENT}.kept"][order])
-    return Layout(model, selectors, selected, kept, narrowed)
+    for ffn, arrays in zip(spec.ffns, layers, strict=True):
+        order = hottest_first(ffn, arrays)
+        selected.append(arrays[SELECTED][order])
+        kept.append(arrays[KEPT][order])
+    return Layout(spec, selectors, selected, kept, narrowed)
 
 
-def hottest_first(model: Architecture, arrays: dict[str, np.ndarray]) -> np.ndarray:
-    """The stored order of a layer's neurons. Experts take turns by runs, each all one expert's."""
-    heat = arrays[f"{SEGMENT}.selected"] + arrays[f"{SEGMENT}.kept"]
-    by_expert = np.lexsort((-heat, np.arange(model.neurons) // model.expert_width))
-    runs = by_expert.reshape(-1, model.expert_run if model.experts else 1)
+def hottest_first(ffn: FeedForwardSpec, arrays: dict[str, np.ndarray]) -> np.ndarray:
+    """The stored order of an FFN's neurons. Experts take turns by runs, each all one expert's."""
+    heat = arrays[SELECTED] + arrays[KEPT]
+    by_expert = np.lexsort((-heat, np.arange(ffn.neurons) // ffn.expert_width))
+    runs = by_expert.reshape(-1, ffn.expert_run)
     return runs[np.argsort(-heat[runs].sum(1), kind="stable")].ravel()

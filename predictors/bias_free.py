@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..runtime.architecture import SEGMENT, Architecture
+from ..runtime.model.blocks import SEGMENT, FeedForwardSpec
 from ..runtime.model.formats import BLOCK
 from .ffn import ROWS_AT_ONCE, FeedForward, Inputs, product
 from .mlp import PredictorFitter
@@ -36,9 +36,9 @@ class BiasFree:
         return product(product(residuals, self.first).relu(), self.second)
 
 
-def bias_free_width(model: Architecture) -> int:
+def bias_free_width(spec: FeedForwardSpec) -> int:
     """A quarter of the hidden size, in the steps of PowerInfer's GPU kernels."""
-    return 64 * max(1, round(min(model.hidden, model.neurons) / 256))
+    return 64 * max(1, round(min(spec.hidden, spec.neurons) / 256))
 
 
 def fit_bias_free(
@@ -66,11 +66,11 @@ def fit_bias_free(
         for chunk in shard.split(ROWS_AT_ONCE)
     )
     fitter = PredictorFitter(_with_norm_folded(ffn), examples, scratch)
-    blocks = bias_free_width(ffn.model) // BLOCK
+    blocks = bias_free_width(ffn.spec) // BLOCK
     fitted = fitter.fit(blocks * (BLOCK - 1))
     features = fitted["features.weight"].addr(fitted["features.bias"], gauge)
     scores = BiasFree(features, fitted["scores.weight"]).scores(held_out) / gauged(held_out)
-    needed = (scores + fitted["scores.bias"])[ranking.firing]
+    needed = (scores + fitted["scores.bias"])[ranking.active]
     bias = fitted["scores.bias"] - next(iter(quantiles(needed, [1 - recall])), 0)
     # One hidden unit in each quantisation block is the gauge, and carries a share of that bias.
     # A single unit would need weights so large that they would cost their block its precision.
@@ -93,12 +93,12 @@ def _sizes(residuals: Tensor) -> Tensor:
 
 
 def _fit_gauge(shards: Iterator[Tensor]) -> Tensor:
-    moment = total = torch.zeros(())
+    gram = total = torch.zeros(())
     for residuals in shards:
         directions = residuals / _sizes(residuals)[:, None]
-        moment, total = moment + directions.T @ directions, total + directions.sum(0)
-    moment.diagonal().add_(_RIDGE * moment.diagonal().median() + 1e-6)
-    return torch.linalg.solve(moment.double(), total.double()).float()
+        gram, total = gram + directions.T @ directions, total + directions.sum(0)
+    gram.diagonal().add_(_RIDGE * gram.diagonal().median() + 1e-6)
+    return torch.linalg.solve(gram.double(), total.double()).float()
 
 
 def _with_norm_folded(ffn: FeedForward) -> FeedForward:
@@ -106,7 +106,7 @@ def _with_norm_folded(ffn: FeedForward) -> FeedForward:
     weight, bias = (f"{SEGMENT}.gate.{kind}" for kind in ("weight", "bias"))
     tensors, gate = ffn.tensors, ffn.tensors[weight]
     folded = {weight: gate * tensors["ffn.norm.gain"]}
-    if ffn.model.norm == "layer":
+    if ffn.spec.norm.kind == "layer":
         folded[weight] -= folded[weight].mean(1, keepdim=True)
         folded[bias] = gate @ tensors["ffn.norm.bias"] + tensors.get(bias, 0)
-    return FeedForward(ffn.model, folded)
+    return FeedForward(ffn.spec, folded)

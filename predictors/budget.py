@@ -18,32 +18,34 @@ class Narrowing:
     """A matrix that could be stored in fewer bits."""
 
     name: str
-    time: float  # saved, as a share of one dense FFN's
+    time: float  # saved, as a share of the largest dense FFN's
     kl: float  # added, by an estimate
 
 
 @dataclass(frozen=True)
 class Plan:
-    options: list[Option]  # for each layer
+    options: list[Option]  # for each FFN
     narrowed: frozenset[str]
     error: float
 
 
 def frontier(
     layers: list[list[Option]],
+    sizes: Sequence[float],
     sensitivities: Sequence[float] | None = None,
     narrowings: Sequence[Narrowing] = (),
 ) -> list[Plan]:
     """The best plan at every price of error, from the exact to the fastest.
 
+    `sizes` are the dense FFNs' times, as shares of the largest.
     `sensitivities` turn each layer's errors into KL, so that they can be weighed with narrowings'.
     """
     prices, picks = np.geomspace(1e7, 1e-3, 2000), []
     weights = sensitivities or [1.0] * len(layers)
-    for options, weight in zip(layers, weights, strict=True):
+    for options, size, weight in zip(layers, sizes, weights, strict=True):
         times, errors = np.array([(option.time, option.error) for option in options]).T
         exact = np.where([option.is_exact for option in options], times, np.inf).argmin()
-        picks.append([exact, *(times + prices[:, None] * weight * errors).argmin(1)])
+        picks.append([exact, *(size * times + prices[:, None] * weight * errors).argmin(1)])
     picks += [[False, *(prices * narrowing.kl < narrowing.time)] for narrowing in narrowings]
 
     plans = []

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import wrap_torch_function
 
-from ..runtime.architecture import ROUTER, SEGMENT, Architecture
+from ..runtime.model.blocks import DOWN, ROUTER, SEGMENT, FeedForwardSpec, NormSpec
 from .routing import Routing
 
 Tensors = dict[str, Tensor]
@@ -26,10 +26,10 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def activate(model: Architecture, x: Tensor) -> Tensor:
-    if model.activation == "fatrelu":
-        return x.masked_fill(x < model.activation_threshold, 0)
-    return _ACTIVATIONS[model.activation](x)
+def activate(spec: FeedForwardSpec, x: Tensor) -> Tensor:
+    if spec.activation == "fatrelu":
+        return x.masked_fill(x < spec.activation_threshold, 0)
+    return _ACTIVATIONS[spec.activation](x)
 
 
 def linear(tensors: Tensors, name: str, x: Tensor) -> Tensor:
@@ -45,14 +45,14 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return functional.linear(x, weight, bias)
 
 
-def normalize(model: Architecture, tensors: Tensors, name: str, x: Tensor) -> Tensor:
-    """`x` itself where the architecture has no such norm."""
+def normalize(spec: NormSpec | None, tensors: Tensors, name: str, x: Tensor) -> Tensor:
+    """`x` itself where the model has no such norm."""
     gain, bias = tensors.get(f"{name}.gain"), tensors.get(f"{name}.bias")
-    if gain is None:
+    if gain is None or spec is None:
         return x
-    if model.norm == "layer":
-        return functional.layer_norm(x, gain.shape, gain, bias, model.norm_epsilon)
-    return functional.rms_norm(x, list(gain.shape), gain, model.norm_epsilon)
+    if spec.kind == "layer":
+        return functional.layer_norm(x, gain.shape, gain, bias, spec.epsilon)
+    return functional.rms_norm(x, list(gain.shape), gain, spec.epsilon)
 
 
 # These two are single operations to a torch function mode, which is how gradients are watched.
@@ -129,37 +129,37 @@ class Inputs:
 class FeedForward:
     """Its values for neurons are [tokens, routed neurons], as `Routing` lays them out."""
 
-    model: Architecture
+    spec: FeedForwardSpec
     tensors: Tensors
 
     def inputs(self, residuals: Tensor, layer_inputs: Tensor) -> Inputs:
-        if not (experts := self.model.experts):
+        if not (experts := self.spec.experts):
             return Inputs(residuals, Routing.trivial(residuals))
         x = layer_inputs if experts.early else self.normalize(residuals)
         return Inputs(residuals, Routing.choose(experts, self.tensors[ROUTER], x))
 
     def normalize(self, residual: Tensor) -> Tensor:
-        return normalize(self.model, self.tensors, "ffn.norm", residual)
+        return normalize(self.spec.norm, self.tensors, "ffn.norm", residual)
 
     def chunks(self, inputs: Inputs) -> Iterator[tuple[Tensor, Routing]]:
         """Normalised."""
         return ((self.normalize(chunk.residuals), chunk.routing) for chunk in inputs.chunks())
 
     def gates(self, x: Tensor, routing: Routing) -> Tensor:
-        return activate(self.model, routed_linear(self.tensors, f"{SEGMENT}.gate", x, routing))
+        return activate(self.spec, routed_linear(self.tensors, f"{SEGMENT}.gate", x, routing))
 
     def ups(self, x: Tensor, routing: Routing) -> Tensor:
         """All that a gate is multiplied by, which includes its expert's weight."""
-        if not self.model.gated:
+        if not self.spec.gated:
             return x.new_ones(1, 1)
         ups = routed_linear(self.tensors, f"{SEGMENT}.up", x, routing)
-        return routing.weigh(ups.relu() if self.model.activation == "drelu" else ups)
+        return routing.weigh(ups.relu() if self.spec.activation == "drelu" else ups)
 
     def activations(self, x: Tensor, routing: Routing) -> Tensor:
         return self.gates(x, routing) * self.ups(x, routing)
 
     def down(self, activations: Tensor, routing: Routing) -> Tensor:
-        output = routed_sum(activations, self.tensors[f"{SEGMENT}.down.weight"], routing)
+        output = routed_sum(activations, self.tensors[DOWN], routing)
         return output + self.tensors.get(f"{SEGMENT}.down.bias", 0)
 
     def output(self, x: Tensor, routing: Routing) -> Tensor:
@@ -167,4 +167,4 @@ class FeedForward:
 
     @cached_property
     def down_norms(self) -> Tensor:
-        return self.tensors[f"{SEGMENT}.down.weight"].norm(dim=1)
+        return self.tensors[DOWN].norm(dim=1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..runtime.architecture import SEGMENT
+from ..runtime.model.blocks import GATE, SEGMENT
 from .ffn import ROWS_AT_ONCE, FeedForward, Tensors, routed_product
 from .routing import Routing
 
@@ -68,11 +68,11 @@ class PredictorFitter:
         for chunk in chunks:
             chunk.copy_((chunk.to(self.device) - self.mean) @ self.whitening.T)
 
-        gate = ffn.tensors[f"{SEGMENT}.gate.weight"]
+        gate = ffn.tensors[GATE]
         self.gate = (gate * spread) @ root.float()
         self.gate_means = gate @ self.mean + ffn.tensors.get(f"{SEGMENT}.gate.bias", 0)
         # A neuron counts as often as it is routed, whatever the scale of its row.
-        shares = (self.routing.visits / inputs.count).repeat_interleave(ffn.model.expert_width)
+        shares = (self.routing.visits / inputs.count).repeat_interleave(ffn.spec.expert_width)
         directions = functional.normalize(self.gate, dim=1).mul_(shares.sqrt()[:, None])
         self.basis = torch.linalg.eigh(directions.T @ directions).eigenvectors.flip(1).T
 

@@ -1,4 +1,4 @@
-"""The ways in which one layer could select its neurons, each with its time and its error."""
+"""The ways in which one FFN could select its neurons, each with its time and its error."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -9,15 +9,14 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from ..runtime.architecture import SEGMENT
-from ..runtime.manifest import Selector, default_weights, matrix_format
-from ..runtime.model.formats import BLOCK, row_bytes
+from ..runtime.spec.formats import BLOCK, Format, row_bytes
+from ..runtime.spec.selector import Selector
 from ..solver.cost import read_cost
 from .ffn import FeedForward, Inputs, Selection, Tensors, predict
 from .mlp import PredictorFitter
 
 LEVELS = 40  # thresholds tried for each selector
-_MOST_FIRING = 0.5  # above this share a predictor has too little to skip to pay for itself
+_MOST_ACTIVE = 0.5  # above this share a predictor has too little to skip to pay for itself
 RANKING_ROWS = 2048
 FEWEST_VISITS = 32  # an expert that fewer of those rows reach is rare: too little known to prune
 _TYPICAL_STAKE = 10.0
@@ -75,15 +74,23 @@ def rows_to_fit(rows: int) -> int:
     return rows - max(1, min(RANKING_ROWS, rows // 2))
 
 
-def find_options(ffn: FeedForward, inputs: Iterator[Inputs], scratch: Path) -> LayerOptions:
-    """Options are ranked on part of the first chunk, and predictors are fitted on the rest."""
+def find_options(
+    ffn: FeedForward, inputs: Iterator[Inputs], scratch: Path, format: Format = "q8_0"
+) -> LayerOptions:
+    """Options are ranked on part of the first chunk, and predictors are fitted on the rest.
+
+    Their times are for rows that are stored in `format`.
+    """
     first = next(inputs)
     split = rows_to_fit(len(first))
     ranking = Ranking(ffn, first[split:])
-    options = [Option(Selector(kind="dense"), 0, time=1, error=0, recall=1), *ranking.gate_first()]
+    options = [
+        Option(Selector(kind="dense"), 0, time=1, error=0, recall=1),
+        *ranking.gate_first(format),
+    ]
     tensors = {"leverage": ranking.leverage}
-    widths = predictor_widths(ffn.model.hidden, ffn.model.routed_neurons)
-    if widths and not ranking.rare.all() and 0 < ranking.firing.float().mean() <= _MOST_FIRING:
+    widths = predictor_widths(ffn.spec.hidden, ffn.spec.routed_neurons)
+    if widths and not ranking.rare.all() and 0 < ranking.active.float().mean() <= _MOST_ACTIVE:
         examples = (
             (ffn.normalize(chunk.residuals), chunk.routing, ranking.stakes(chunk))
             for shard in chain([first[:split]], inputs)
@@ -92,7 +99,7 @@ def find_options(ffn: FeedForward, inputs: Iterator[Inputs], scratch: Path) -> L
         fitter = PredictorFitter(ffn, examples, scratch)
         for width in widths:
             predictor = fitter.fit(width)
-            options += ranking.predicted(predictor)
+            options += ranking.predicted(predictor, format)
             tensors |= {f"{width}.{name}": tensor for name, tensor in predictor.items()}
     return LayerOptions(options, tensors)
 
@@ -117,15 +124,15 @@ class Ranking:
         self.ffn, self.x, self.routing = ffn, ffn.normalize(inputs.residuals), inputs.routing
         self.gates, ups = ffn.gates(self.x, self.routing), ffn.ups(self.x, self.routing)
         self.open = self.gates != 0
-        self.firing = self.open & (ups != 0)  # fewer only with dReLU
+        self.active = self.open & (ups != 0)  # fewer only with dReLU
         self.harm = _harm(ffn, inputs, self.gates * ups)
-        self.typical_stake = self.harm[self.firing].sqrt().mean().clamp(min=1e-20)
-        self.mass = self.firing if ffn.model.exact_zeros else (self.gates * ups).abs()
-        self.visits = self.routing.visits.repeat_interleave(ffn.model.expert_width)
+        self.typical_stake = self.harm[self.active].sqrt().mean().clamp(min=1e-20)
+        self.mass = self.active if ffn.spec.exact_zeros else (self.gates * ups).abs()
+        self.visits = self.routing.visits.repeat_interleave(ffn.spec.expert_width)
         # What one unit of each neuron's gate typically adds to the output.
         squares = self.routing.total(ups.square().expand_as(self.gates)) / self.visits
         leverage = (squares.sqrt() * ffn.down_norms).clamp(min=1e-12)
-        rare = self.visits < (FEWEST_VISITS if ffn.model.experts else 0)
+        rare = self.visits < (FEWEST_VISITS if ffn.spec.experts else 0)
         self.leverage, self.rare = leverage.masked_fill(rare, torch.inf), self.routing.pick(rare)
 
     def stakes(self, inputs: Inputs) -> Tensor:
@@ -134,49 +141,51 @@ class Ranking:
         harm = _harm(self.ffn, inputs, activations)
         return _TYPICAL_STAKE * (harm.sqrt() / self.typical_stake).clamp(max=10)
 
-    def gate_first(self) -> list[Option]:
+    def gate_first(self, format: Format) -> list[Option]:
         scores = (self.gates.abs() * self.routing.pick(self.leverage)).where(self.open, 0)
         shares = np.linspace(0, 1, LEVELS, endpoint=False)[1:]
-        thresholds = [0.0, *quantiles(scores[self.firing & ~self.rare], shares)]
-        return self._options(Selector(kind="gate-first"), scores, thresholds)
+        thresholds = [0.0, *quantiles(scores[self.active & ~self.rare], shares)]
+        return self._options(Selector(kind="gate-first"), scores, thresholds, format)
 
-    def predicted(self, predictor: Tensors) -> list[Option]:
+    def predicted(self, predictor: Tensors, format: Format) -> list[Option]:
         scores = predict(predictor, self.x, self.routing).masked_fill_(self.rare, torch.inf)
         selector = Selector(kind="predicted", width=len(predictor["features.bias"]))
-        shares = np.geomspace(0.8, float(self.firing.float().mean()) / 2, LEVELS)
+        shares = np.geomspace(0.8, float(self.active.float().mean()) / 2, LEVELS)
         thresholds = quantiles(scores[scores.isfinite()], 1 - shares)
-        return self._options(selector, scores, thresholds)
+        return self._options(selector, scores, thresholds, format)
 
-    def _options(self, selector: Selector, scores: Tensor, thresholds: list[float]) -> list[Option]:
+    def _options(
+        self, selector: Selector, scores: Tensor, thresholds: list[float], format: Format
+    ) -> list[Option]:
         """One for each of the rising thresholds that a neuron's score must pass."""
-        model, tokens, levels = self.ffn.model, len(scores), len(thresholds) + 1
+        spec, tokens, levels = self.ffn.spec, len(scores), len(thresholds) + 1
         # A row for each visit to an expert, saying where in that expert's `sums` its neurons go.
-        places = torch.bucketize(scores, scores.new_tensor(thresholds)).view(-1, model.expert_width)
+        places = torch.bucketize(scores, scores.new_tensor(thresholds)).view(-1, spec.expert_width)
         places += levels * self.routing.experts.reshape(-1, 1)
 
         def lost(values: Tensor) -> np.ndarray:
             """[threshold, neuron]: the sum over the tokens that fall short of it."""
-            sums = scores.new_zeros(self.routing.count, levels, model.expert_width)
+            sums = scores.new_zeros(self.routing.count, levels, spec.expert_width)
             sums.flatten(0, 1).scatter_add_(0, places, values.float().view_as(places))
             return sums.cumsum(1).transpose(0, 1).flatten(1).cpu().numpy()
 
-        row = row_bytes(model.hidden, matrix_format("", SEGMENT, default_weights(model)))
+        row = row_bytes(spec.hidden, format)
         visits = self.visits.cpu().numpy()
 
         def cost(reads: np.ndarray) -> np.ndarray:
             """In streamed rows for a token. Rows are scattered only within a routed expert."""
             return read_cost(reads / visits.clip(1), row) @ visits / (row * tokens)
 
-        firing, mass, harm = lost(self.firing), lost(self.mass).sum(1), lost(self.harm).sum(1)
-        opened = lost(self.open)  # with dReLU, more than fire
+        active, mass, harm = lost(self.active), lost(self.mass).sum(1), lost(self.harm).sum(1)
+        opened = lost(self.open)  # with dReLU, more than are active
         selected = visits - lost(torch.ones_like(scores)) if selector.width else visits
-        rows = cost(selected) + model.gated * cost(opened[-1] - opened) + cost(firing[-1] - firing)
-        rows += (selector.width or 0) * (model.hidden + model.routed_neurons) / model.hidden
+        rows = cost(selected) + spec.gated * cost(opened[-1] - opened) + cost(active[-1] - active)
+        rows += (selector.width or 0) * (spec.hidden + spec.routed_neurons) / spec.hidden
         return [
             Option(
                 selector,
                 threshold,
-                time=float(rows[index] / (model.routed_neurons * (2 + model.gated))),
+                time=float(rows[index] / (spec.routed_neurons * (2 + spec.gated))),
                 error=float(harm[index] / tokens),
                 recall=1 - float(mass[index] / max(mass[-1], 1e-20)),
             )

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..runtime.architecture import Experts
+from ..runtime.model.blocks import ExpertsSpec
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,18 @@ class Routing:
         return Routing(1, torch.zeros_like(weights, dtype=torch.long), weights)
 
     @staticmethod
-    def choose(experts: Experts, router: Tensor, x: Tensor) -> "Routing":
+    def choose(experts: ExpertsSpec, router: Tensor, x: Tensor) -> "Routing":
         logits = functional.linear(x, router)
-        chosen = logits.topk(experts.routed).indices.sort().values
+        chosen = logits.topk(experts.chosen).indices.sort().values
         if experts.weighting == "softmax":
-            return Routing(experts.count, chosen, logits.softmax(1).gather(1, chosen))
-        logits = logits.gather(1, chosen)
-        if experts.weighting == "normalized-sigmoid":  # sigmoids themselves could all underflow
-            logits = functional.logsigmoid(logits)
-        return Routing(experts.count, chosen, logits.softmax(1))
+            weights = logits.softmax(1).gather(1, chosen)
+        elif experts.weighting == "normalized-softmax":
+            weights = logits.gather(1, chosen).softmax(1)
+        else:  # sigmoids themselves could all underflow
+            weights = functional.logsigmoid(logits.gather(1, chosen)).softmax(1)
+        shared = torch.arange(experts.scored, experts.count, device=x.device).expand(len(x), -1)
+        weights = functional.pad(weights, (0, experts.shared), value=1)
+        return Routing(experts.count, torch.cat([chosen, shared], 1), weights)
 
     def __getitem__(self, tokens: slice | Tensor) -> "Routing":
         return Routing(self.count, self.experts[tokens], self.weights[tokens])

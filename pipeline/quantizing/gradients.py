@@ -13,13 +13,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...data.traces import Sample
-from ...predictors.ffn import FeedForward, Inputs
+from ...predictors.ffn import FeedForward, Inputs, Tensors
 from ...predictors.routing import Routing
-from ...runtime.architecture import SEGMENT
-from ..checkpoint import Tensors
+from ...runtime.model.blocks import DOWN, GATE, UP
+from ...runtime.model.spec import HEAD
 from ..forward import FloatModel
 
-GATE, UP, DOWN = (f"{SEGMENT}.{name}.weight" for name in ("gate", "up", "down"))
 MATRICES = ("attention.qkv.weight", "attention.output.weight", GATE, UP, DOWN)
 _HEAD_ROWS = 128  # of logits at a time
 _HEAVIEST_TOKEN = 100  # times the median
@@ -82,7 +81,7 @@ def through_head(model: FloatModel, hidden: Tensor, sums: Sums, seed: int) -> Te
         errors = logits.detach().softmax(-1)
         drawn = torch.multinomial(errors, 1, generator=generator)
         errors.scatter_add_(1, drawn, -torch.ones_like(errors[:, :1]))
-        sums.add("head.weight", states.detach() * model.architecture.logit_scale, errors)
+        sums.add(HEAD, states.detach() * model.spec.logit_scale, errors)
         gradients += torch.autograd.grad(logits, rows, errors)
     return torch.cat(gradients)
 
@@ -111,7 +110,7 @@ def through_layer(
     result, *gradients = torch.autograd.grad(output, [hidden, *outputs], gradient)
     for name, x, slope in zip(products.found, inputs, gradients, strict=True):
         along, across = (slope, x) if name == DOWN else (x, slope)  # down is transposed
-        sums.add(name, along, across, given[0].routing if name.startswith(SEGMENT) else None)
+        sums.add(name, along, across, given[0].routing if name in (GATE, UP, DOWN) else None)
         if name == DOWN:  # position 0 always runs densely
             sizes = given[0].residuals[1:].detach().square().sum(1)
             sums.ffn_outputs += float(slope[1:].square().sum(1) @ sizes)

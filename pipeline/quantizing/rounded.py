@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...runtime.architecture import SHARED
-from ...runtime.manifest import HEAD, matrix_format
+from ...predictors.ffn import Tensors
+from ...runtime.manifest import matrix_format
 from ...runtime.model.formats import Format, decode
+from ...runtime.model.spec import HEAD, SHARED
 from ...runtime.tensor_files import write_tensors
-from ..checkpoint import Tensors
 from ..checksums import is_whole, seal
 from ..forward import FloatModel, rough_products
 from ..work import Work, read_arrays
@@ -35,7 +35,7 @@ class Rounded:
         if not is_whole(path):
             if not (rounder := read_rounder(self.work, self.device, part, name)):
                 return None
-            with rough_products(self.work.architecture):
+            with rough_products(self.work.spec):
                 write_tensors(path, {name: rounder.encode(matrix, format)})
             seal(path)
         return read_arrays(path)[name]

@@ -8,20 +8,21 @@ from torch import Tensor
 
 from ...data import traces
 from ...data.traces import Sample
-from ...runtime.architecture import SHARED, Record
-from ...runtime.files import read_json, write_json
-from ...runtime.manifest import HEAD, matrix_format, part_file
+from ...predictors.ffn import Tensors
+from ...runtime.files import Record, read_json, write_json
+from ...runtime.manifest import matrix_format, part_file
+from ...runtime.model.blocks import DOWN
 from ...runtime.model.formats import LARGEST, Format
+from ...runtime.model.spec import HEAD, SHARED
 from ...runtime.progress import track
 from ...runtime.tensor_files import write_tensors
-from ..checkpoint import Tensors
 from ..checksums import discard, is_whole, seal
 from ..estimates import SENSITIVITY_TOKENS, sensitivity_bytes
 from ..forward import FloatModel, rough_products
 from ..free_space import check_disk
 from ..samples import take
-from ..work import HEAD_MOMENT, Work, filling, read_arrays
-from .gradients import DOWN, MATRICES, Sums, moment_name, through_head, through_layer
+from ..work import HEAD_HESSIAN, Work, filling, read_arrays
+from .gradients import MATRICES, Sums, moment_name, through_head, through_layer
 from .rounding import Rounder, largest
 
 
@@ -35,15 +36,15 @@ class Sensitivity(Record, frozen=True, kw_only=True):
 
 def measure(work: Work, model: FloatModel) -> None:
     """Only what is not there and whole."""
-    parts, traced = [*work.architecture.decoder_parts, SHARED], work.traced()
+    parts, traced = [*work.spec.decoder_parts, SHARED], work.traced()
     with filling(work.sensitivity_folder, traced.fingerprint) as folder:
-        missing = [step for step, part in enumerate(parts) if not is_whole(*_files(folder, part))]
+        missing = [index for index, part in enumerate(parts) if not is_whole(*_files(folder, part))]
         if not missing:
             return
         fit = iter(traces.read_samples(work.trace_folder, "fit"))
         samples = take(fit, SENSITIVITY_TOKENS, lambda sample: len(sample.inputs))
-        check_disk({work.sensitivity_folder: sensitivity_bytes(work.architecture, traced.tokens)})
-        with rough_products(work.architecture):
+        check_disk({work.sensitivity_folder: sensitivity_bytes(work.spec, traced.tokens)})
+        with rough_products(work.spec):
             _Passes(model, samples, folder).run(missing)
 
 
@@ -58,9 +59,9 @@ def read_sensitivity(work: Work, part: str) -> Sensitivity:
 
 def read_rounder(work: Work, device: torch.device, part: str, matrix: str) -> Rounder | None:
     if part == SHARED:
-        moment = torch.from_numpy(read_arrays(work.trace_folder / HEAD_MOMENT)[HEAD])
+        moment = torch.from_numpy(read_arrays(work.trace_folder / HEAD_HESSIAN)[HEAD])
         return Rounder(moment.to(device))
-    if part not in work.architecture.decoder_parts or matrix not in MATRICES:
+    if part not in work.spec.decoder_parts or matrix not in MATRICES:
         return None
     packed = read_arrays(work.sensitivity_folder / part_file(part)).get(moment_name(matrix))
     if packed is None:
@@ -79,7 +80,7 @@ class _Passes:
 
     def __init__(self, model: FloatModel, samples: list[Sample], folder: Path) -> None:
         self.model, self.samples, self.folder = model, samples, folder
-        self.parts = [*model.architecture.decoder_parts, SHARED]
+        self.parts = [*model.spec.decoder_parts, SHARED]
         self.lengths = [len(sample.inputs) for sample in samples]
         memory, sources = model.encode(samples), [len(sample.source) for sample in samples]
         self.memories = [None] * len(samples) if memory is None else memory.split(sources)
@@ -88,31 +89,36 @@ class _Passes:
         """Gradients flow down from the head, unless an interrupted run left those that are next."""
         resumes = is_whole(self._path("gradient", missing[-1] + 1))
         top = missing[-1] if resumes else len(self.parts) - 1
-        for step in track(range(top + 1), "Running the float model"):
-            if not is_whole(self._path("input", step)):
-                self._write("input", step, self._input(step))
-        for step in track(range(top, missing[0] - 1, -1), "Measuring sensitivity"):
-            self._backward(step, keep=step in missing)
-            discard(self._path("input", step), self._path("gradient", step + 1))
+        for index in track(range(top + 1), "Running the float model"):
+            if not is_whole(self._path("input", index)):
+                self._write("input", index, self._input(index))
+        for index in track(range(top, missing[0] - 1, -1), "Measuring sensitivity"):
+            self._backward(index, keep=index in missing)
+            discard(self._path("input", index), self._path("gradient", index + 1))
         discard(*self.folder.glob(".input-*"), *self.folder.glob(".gradient-*"))
 
-    def _input(self, step: int) -> list[Tensor]:
-        if step == 0:
+    def _input(self, index: int) -> list[Tensor]:
+        if index == 0:
             return [self.model.embed([sample.inputs]) for sample in self.samples]
-        layer = self.model.load(self.parts[step - 1])
-        each = zip(self.samples, self.memories, self._read("input", step - 1), strict=True)
-        return [self.model.run_layer(step - 1, layer, x, [s], memory) for s, memory, x in each]
+        layer = self.model.load(self.parts[index - 1])
+        each = zip(self.samples, self.memories, self._read("input", index - 1), strict=True)
+        return [self.model.run_layer(index - 1, layer, x, [s], memory) for s, memory, x in each]
 
-    def _backward(self, step: int, keep: bool) -> None:
-        model, part, inputs, sums = self.model, self.parts[step], self._read("input", step), Sums()
+    def _backward(self, index: int, keep: bool) -> None:
+        model, part, inputs, sums = (
+            self.model,
+            self.parts[index],
+            self._read("input", index),
+            Sums(),
+        )
         if part == SHARED:
             tensors = {HEAD: model.head}
             gradients = [through_head(model, x, sums, seed) for seed, x in enumerate(inputs)]
         else:
-            tensors, later = model.load(part), self._read("gradient", step + 1)
+            tensors, later = model.load(part), self._read("gradient", index + 1)
             each = zip(self.samples, self.memories, inputs, later, strict=True)
-            gradients = [through_layer(model, step, tensors, *one, sums) for one in each]
-        self._write("gradient", step, gradients)
+            gradients = [through_layer(model, index, tensors, *one, sums) for one in each]
+        self._write("gradient", index, gradients)
         if not keep:
             return
         moments = {name: moment.cpu() for name, moment in sums.moments.items()}
@@ -124,16 +130,16 @@ class _Passes:
         write_json(self.folder / f"{part}.json", _summarize(part, tensors, sums, sum(self.lengths)))
         seal(*_files(self.folder, part))
 
-    def _path(self, kind: str, step: int) -> Path:
-        return self.folder / f".{kind}-{step}.safetensors"
+    def _path(self, kind: str, index: int) -> Path:
+        return self.folder / f".{kind}-{index}.safetensors"
 
-    def _write(self, kind: str, step: int, values: list[Tensor]) -> None:
+    def _write(self, kind: str, index: int, values: list[Tensor]) -> None:
         rows = np.concatenate([value.cpu().numpy() for value in values])
-        write_tensors(self._path(kind, step), {"rows": rows})
-        seal(self._path(kind, step))
+        write_tensors(self._path(kind, index), {"rows": rows})
+        seal(self._path(kind, index))
 
-    def _read(self, kind: str, step: int) -> list[Tensor]:
-        rows = torch.from_numpy(read_arrays(self._path(kind, step))["rows"])
+    def _read(self, kind: str, index: int) -> list[Tensor]:
+        rows = torch.from_numpy(read_arrays(self._path(kind, index))["rows"])
         return rows.to(self.model.device).split(self.lengths)
 
 
@@ -151,7 +157,7 @@ def _summarize(part: str, tensors: Tensors, sums: Sums, tokens: int) -> Sensitiv
             )
             if largest(tensors[name]) <= LARGEST[formats[1]]:
                 narrowing[name] = (narrow - wide) / (2 * tokens)
-    if part == SHARED:
+    if DOWN not in tensors:
         return Sensitivity(narrowing=narrowing)
     # Skipped neurons leave errors along rows of down, so only those directions count.
     moment, rows = sums.moments[DOWN], tensors[DOWN][::8]
