@@ -10,13 +10,14 @@ import numpy as np
 
 from ...solver.cost import Cut
 from ..model.backend import Activity
-from ..model.formats import BLOCK, blocks_in
+from ..model.batch import Batch
+from ..model.blocks import AttentionSpec
 from ..model.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
 from .experts import GpuExperts
 from .gpu import DeviceArray, Launch
 from .memory import PARTS
-from .source import ACTIVATE, ACTIVATIONS, ADD, FORMATS, MULTIPLY, PREPARATIONS, SET, THREADS
-from .workspace import DeviceLinear, Source, Workspace
+from .source import ACTIVATE, ADD, CAUSAL, FORMATS, MULTIPLY, PREPARATIONS, SET, THREADS
+from .workspace import RELU, DeviceLinear, Source, Workspace, activation_of
 
 
 class _Block:
@@ -31,67 +32,87 @@ class _Block:
             launch()
 
 
-def new_cache(work: Workspace) -> DeviceArray:
-    size = blocks_in(work.model.head_size) * BLOCK
-    return work.gpu.allocate(2 * work.model.kv_heads * work.context * size, np.uint16)
+class GpuKeysAndValues:
+    """One attention block's state, laid out as attention.cu says."""
 
+    def __init__(self, work: Workspace, spec: AttentionSpec) -> None:
+        self.gpu, self.heads = work.gpu, 2 * spec.kv_heads
+        self.capacity = spec.capacity(work.context)
+        self.halves: DeviceArray = work.gpu.allocate(spec.state_bytes(work.context) // 2, np.uint16)
 
-def copy_cache(work: Workspace, source: DeviceArray, target: DeviceArray, length: int) -> None:
-    size = blocks_in(work.model.head_size) * BLOCK
-    if length:
-        work.gpu.use()
-        grid = (-(-length * size // THREADS), 2 * work.model.kv_heads)
-        work.gpu.bind("copy_heads", grid, source, target, work.context * size, length * size)()
+    def copy_from(self, other: GpuKeysAndValues, length: int) -> None:
+        stride = self.halves.nbytes // 2 // self.heads
+        if count := stride // self.capacity * min(length, self.capacity):
+            self.gpu.use()
+            grid = (-(-count // THREADS), self.heads)
+            self.gpu.bind("copy_heads", grid, other.halves, self.halves, stride, count)()
+
+    def save(self, length: int) -> np.ndarray:
+        """All of it, in one transfer: only a window's ring is saved, and that is small."""
+        self.gpu.use()
+        return self.halves.get(stream=self.gpu.stream)
+
+    def load(self, saved: np.ndarray) -> None:
+        self.gpu.copy_in(self.halves, saved)
 
 
 class GpuAttention(_Block):
     def __init__(self, work: Workspace, weights: AttentionWeights) -> None:
         super().__init__(work)
+        self.spec, self.name, self.deferred = weights.spec, weights.name, weights.deferred
         self.source = work.normalized(weights.norm)
         self.qkv, self.output = work.linear(weights.qkv), work.linear(weights.output)
         self.position_bias = work.gpu.vector(weights.position_bias)
         self.head_norms = [v for norm in weights.head_norms or () for v in work.norm_vectors(norm)]
-        self.window, self.deferred = weights.window, weights.deferred
-        self.rotated = work.model.rotated if weights.rotates else 0
 
-    def run(self, tokens: int, cache: DeviceArray, store: bool, visible: int | None) -> None:
-        """Store the chunk's keys and values if `store`, then attend unless `visible` is None."""
-        key = id(cache), store, visible  # the bound launches keep the cache, and so its id
-        self._launch(tokens, key, lambda: self._bind(tokens, cache, store, visible))
+    def new_state(self) -> GpuKeysAndValues:
+        return GpuKeysAndValues(self.work, self.spec)
 
-    def finish(self, tokens: int) -> None:
+    def store(self, batch: Batch) -> None:
+        self._run(batch, True, None)
+
+    def attend(self, batch: Batch) -> None:
+        causal = self.spec.causal
+        self._run(batch, causal, CAUSAL if causal else batch.caches[0].source_length)
+
+    def finish(self, batch: Batch) -> None:
         """The mixed values have waited in their buffer, which an FFN does not touch."""
-        self._launch(tokens, "finish", lambda: self._bind_output(tokens))
+        self._launch(len(batch), "finish", lambda: self._bind_output(len(batch)))
+
+    def _run(self, batch: Batch, store: bool, visible: int | None) -> None:
+        """Store the batch's keys and values if `store`, then attend unless `visible` is None."""
+        tokens, key = len(batch), (batch.caches[0].states[self.name], store, visible)
+        self._launch(tokens, key, lambda: self._bind(tokens, *key))
 
     def _bind(
-        self, tokens: int, cache: DeviceArray, store: bool, visible: int | None
+        self, tokens: int, state: GpuKeysAndValues, store: bool, visible: int | None
     ) -> list[Launch]:
-        work, model, buffers = self.work, self.work.model, self.work.buffers
-        queries = model.heads * model.head_size
-        width = queries + 2 * model.kv_heads * model.head_size
+        work, spec, qkv = self.work, self.spec, self.work.buffers["qkv"]
+        queries, width = spec.query_rows, spec.qkv_rows
         rows = range(queries if visible is None else 0, width if store else queries)
-        launches = work.project(self.source, tokens, self.qkv, rows, buffers["qkv"], width)
+        launches = work.project(self.source, tokens, self.qkv, rows, qkv, width)
 
-        sizes = (model.heads, model.kv_heads, model.head_size)
+        sizes = (spec.heads, spec.kv_heads, spec.head_size)
         if self.head_norms:
-            grid = (model.heads + model.kv_heads, tokens)
-            norms = (PREPARATIONS.index(model.norm), *self.head_norms, float(model.norm_epsilon))
-            launches.append(work.gpu.bind("normalize_heads", grid, buffers["qkv"], *sizes, *norms))
-        positions = (self.rotated, work.context, work.packet.position)
-        heads = (buffers["qkv"], buffers["rotary"], cache, *sizes, *positions)
+            grid = (spec.heads + spec.kv_heads, tokens)
+            norms = (PREPARATIONS.index(spec.norm.kind), *self.head_norms, float(spec.norm.epsilon))
+            launches.append(work.gpu.bind("normalize_heads", grid, qkv, *sizes, *norms))
+        table = work.rotary_tables[spec.rotary] if spec.rotary else None
+        positions = (spec.rotated, state.capacity, work.packet.position)
+        heads = (qkv, table, state.halves, *sizes, *positions)
         fused = store and tokens == 1 and visible is not None
         if store and not fused:
-            launches.append(work.gpu.bind("store_heads", (model.kv_heads, tokens), *heads))
+            launches.append(work.gpu.bind("store_heads", (spec.kv_heads, tokens), *heads))
         if visible is None:
             return launches
-        scoring = (float(model.attention_scale), self.position_bias, model.max_distance)
-        attend = (*heads, fused, visible, self.window, *scoring, buffers["mixed"])
-        launches.append(work.gpu.bind("attend", (model.heads, tokens), *attend))
+        scoring = (float(spec.scale), self.position_bias, spec.max_distance)
+        attend = (*heads, fused, visible, spec.window, *scoring, work.buffers["mixed"])
+        launches.append(work.gpu.bind("attend", (spec.heads, tokens), *attend))
         return launches if self.deferred else launches + self._bind_output(tokens)
 
     def _bind_output(self, tokens: int) -> list[Launch]:
-        work, rows = self.work, range(self.work.model.hidden)
-        mixed = work.buffer_as_input("mixed", self.output.matrix.width)
+        work, rows = self.work, range(self.spec.hidden)
+        mixed = work.buffer_as_input("mixed", self.spec.query_rows)
         hidden = work.packet.hidden(tokens)
         return work.project(mixed, tokens, self.output, rows, hidden, len(rows), True)
 
@@ -101,12 +122,12 @@ class GpuPostNorm(_Block):
         super().__init__(work)
         self.source = work.normalized(norm)
 
-    def apply(self, tokens: int) -> None:
+    def apply(self, batch: Batch) -> None:
         def bind() -> list[Launch]:
-            unrounded, hidden = FORMATS.index("f16"), self.work.packet.hidden(tokens)
-            return [self.work.gpu.bind("prepare", (tokens,), *self.source, unrounded, hidden)]
+            floats, hidden = FORMATS.index("f16"), self.work.packet.hidden(len(batch))
+            return [self.work.gpu.bind("prepare", (len(batch),), *self.source, floats, hidden)]
 
-        self._launch(tokens, "apply", bind)
+        self._launch(len(batch), "apply", bind)
 
 
 class GpuHead(_Block):
@@ -116,18 +137,17 @@ class GpuHead(_Block):
         work.normalized(norm)  # uploads it now
         self.pinned = work.gpu.cupyx.empty_pinned(matrix.rows, np.float32)
 
-    def logits(self, tokens: int) -> np.ndarray:
+    def logits(self, batch: Batch) -> np.ndarray:
         work, rows, logits = self.work, range(len(self.pinned)), self.work.buffers["logits"]
 
         def bind() -> list[Launch]:
-            return work.project(
-                work.normalized(self.norm, tokens - 1), 1, self.linear, rows, logits
-            )
+            last = work.normalized(self.norm, len(batch) - 1)
+            return work.project(last, 1, self.linear, rows, logits)
 
-        self._launch(tokens, "logits", bind)
+        self._launch(len(batch), "logits", bind)
         logits.get(stream=work.gpu.stream, out=self.pinned, blocking=False)
         work.gpu.stream.synchronize()
-        return self.pinned * work.model.logit_scale
+        return self.pinned[None]
 
 
 class HotNeurons(_Block):
@@ -136,119 +156,117 @@ class HotNeurons(_Block):
     def __init__(self, work: Workspace, weights: FeedForwardWeights, cut: Cut, leads: bool) -> None:
         """If it `leads`, it also has any router and predictor."""
         super().__init__(work)
-        self.weights, self.cut, self.source = weights, cut, work.normalized(weights.norm)
+        self.spec, self.weights, self.cut = weights.spec, weights, cut
+        self.source, self.activation = work.normalized(weights.norm), activation_of(weights.spec)
         self.gate = work.linear(weights.gate, cut.gate_rows)
         self.up = work.linear(weights.up, cut.neurons) if weights.up else None
         self.down = work.linear(weights.down, cut.neurons)
         self.thresholds = work.gpu.vector(weights.gate_thresholds)
-        self.parts = 0  # how many partial sums are waiting
-        self.experts = weights.router and GpuExperts(work, weights.router, weights.norm, leads)
+        self.gates = work.packet.gates(self.spec.neurons)
+        self.scores = work.packet.scores(self.spec.neurons)
+        self.experts = GpuExperts(work, weights, leads) if weights.router else None
         if leads and (predictor := weights.predictor):
             self.predictor = work.linear(predictor.features), work.linear(predictor.scores)
 
-    def route(self, tokens: int) -> None:
+    def route(self, batch: Batch) -> None:
         assert self.experts
-        self._launch(tokens, "route", partial(self.experts.bind_route, tokens))
+        self._launch(len(batch), "route", partial(self.experts.bind_route, len(batch)))
 
-    def predict(self) -> None:
+    def predict(self, batch: Batch) -> None:
         work, (features, scores) = self.work, self.predictor
 
         def bind() -> list[Launch]:
-            width, neurons = scores.matrix.width, range(work.model.neurons)
-            source = self.source if self.weights.predictor_norm else work.normalized(None)
+            width, source = scores.matrix.width, work.normalized(self.weights.predictor_norm)
             first = work.project(source, 1, features, range(width), work.buffers["activations"])
             rectified = work.buffer_as_input("activations", width, "rectified")
             if self.experts:
                 return [*first, self._bind_routed_scores(rectified, scores)]
-            return first + work.project(rectified, 1, scores, neurons, work.packet.scores)
+            return first + work.project(rectified, 1, scores, range(self.spec.neurons), self.scores)
 
         self._launch(1, "predict", bind)
 
-    def gates_of_cold_neurons(self, sparse: bool) -> None:
-        rows = range(self.cut.neurons, self.cut.gate_rows)
-        self._launch(1, ("gates", sparse), lambda: [self._bind_fire(rows, sparse, None)])
+    def gates_of_cold_neurons(self, batch: Batch) -> None:
+        rows, sparse = range(self.cut.neurons, self.cut.gate_rows), batch.mode == "sparse"
+        self._launch(1, ("gates", sparse), lambda: [self._bind_activate(rows, sparse, None)])
 
-    def compute(self, tokens: int, sparse: bool, with_cold: bool = False) -> None:
-        """`with_cold` streams the other neurons of a prompt in from RAM."""
-        count = self.cut.neurons
-        if tokens > 1:
-            self._compute_prompt(tokens, with_cold)
-        elif count:
-            self.parts = min(PARTS, -(-count // 64))
-            self._launch(1, ("token", sparse), lambda: self._bind_token(sparse))
-        else:
-            self.parts = 0
+    def compute(self, batch: Batch, with_cold: bool = False) -> int:
+        """Returns how many partial sums it leaves. `with_cold` streams the other neurons in."""
+        if len(batch) > 1:
+            return self._prefill(len(batch), with_cold)
+        parts, sparse = min(PARTS, -(-self.cut.neurons // 64)), batch.mode == "sparse"
+        if parts:
+            self._launch(1, ("token", sparse), lambda: self._bind_token(sparse, parts))
+        return parts
 
-    def merge(self, tokens: int, keep: bool = True, with_bias: bool = False) -> None:
-        work, count = self.work, tokens * self.work.model.hidden
+    def merge(self, batch: Batch, parts: int, keep: bool = True, with_bias: bool = False) -> None:
+        work, tokens, width = self.work, len(batch), self.spec.hidden
 
         def bind() -> list[Launch]:
-            hidden = (work.packet.hidden(tokens), count, work.model.hidden, keep)
-            added = (self.down.bias if with_bias else None, work.buffers["sums"], self.parts)
-            return [work.gpu.bind("merge", (-(-count // THREADS),), *hidden, *added)]
+            hidden = (work.packet.hidden(tokens), tokens * width, width, keep)
+            added = (self.down.bias if with_bias else None, work.buffers["sums"], parts)
+            return [work.gpu.bind("merge", (-(-tokens * width // THREADS),), *hidden, *added)]
 
-        if self.parts or with_bias:
+        if parts or with_bias:
             self._launch(tokens, ("merge", keep, with_bias), bind)
 
-    def add_activity(self, activity: Activity, sparse: bool) -> None:
-        self.work.start_download(1, "gates")
+    def add_activity(self, batch: Batch, activity: Activity) -> None:
+        neurons, experts, sparse = self.spec.neurons, self.spec.expert_count, batch.mode == "sparse"
+        self.work.start_download(1, 2 * neurons, experts)
         packet, hot = self.work.finish_download(), slice(self.cut.neurons)
-        activity.activations[hot] = packet.gates[hot]
+        activity.activations[hot] = gates = packet.gates(neurons)[hot]
         predicted = sparse and self.weights.predictor
-        activity.selected[hot] = packet.scores[hot] > 0 if predicted else True
+        activity.selected[hot] = packet.scores(neurons)[hot] > 0 if predicted else True
         if router := self.weights.router:
-            activity.selected[hot] &= packet.routing(1)[router.expert_of[hot]] > 0
+            activity.selected[hot] &= packet.routing(1, experts)[router.expert_of[hot]] > 0
         thresholded = sparse and self.thresholds is not None
-        passed = packet.gates[hot].view(np.int32) != 0  # a negative zero did: see `up_factor`
+        passed = gates.view(np.int32) != 0  # a negative zero did: see `up_factor`
         activity.kept[hot] = passed if thresholded else activity.selected[hot]
 
     def _bind_routed_scores(self, features: Source, scores: DeviceLinear) -> Launch:
-        """As gates with a ReLU, since `fire` can skip rows and only a score's sign matters."""
+        """As gates with a ReLU, since that kernel skips rows and only a score's sign matters."""
         assert self.experts
-        work, relu = self.work, (ACTIVATIONS.index("relu"), 0.0)
         matrices = (*scores.matrix.arguments, scores.bias, None, None, None)
         selection = (None, None, *self.experts.selection)
-        output = (*relu, 0, work.model.neurons, work.packet.scores)
-        arguments = (*features, *matrices, *selection, *output)
-        return work.bind_rows("fire", work.model.neurons, scores.matrix, *arguments)
+        arguments = (*features, *matrices, *selection, *RELU, 0, self.spec.neurons, self.scores)
+        return self.work.bind_rows("activate_rows", self.spec.neurons, scores.matrix, *arguments)
 
-    def _bind_fire(self, rows: range, sparse: bool, up: DeviceLinear | None) -> Launch:
+    def _bind_activate(self, rows: range, sparse: bool, up: DeviceLinear | None) -> Launch:
         work, gate = self.work, self.gate
         ups = (up.matrix.payload, up.matrix.scales, up.bias) if up else (None, None, None)
-        scores = work.packet.scores if sparse and self.weights.predictor else None
+        scores = self.scores if sparse and self.weights.predictor else None
         routing = self.experts.selection if self.experts else (None, None)
         selection = (scores, self.thresholds if sparse else None, *routing)
-        output = (*work.activation, rows.start, rows.stop, work.packet.gates)
+        output = (*self.activation, rows.start, rows.stop, self.gates)
         arguments = (*self.source, *gate.matrix.arguments, gate.bias, *ups, *selection, *output)
-        return work.bind_rows("fire", len(rows), gate.matrix, *arguments)
+        return work.bind_rows("activate_rows", len(rows), gate.matrix, *arguments)
 
-    def _bind_token(self, sparse: bool) -> list[Launch]:
+    def _bind_token(self, sparse: bool, parts: int) -> list[Launch]:
         work, down, count = self.work, self.down.matrix, self.cut.neurons
         columns = 32 * {"f16": 8, "q8_0": 16, "q4_0": 32}[down.format]  # of one warp
-        grid = (-(-down.width // columns), self.parts)
+        grid = (-(-down.width // columns), parts)
         skip_zeros = sparse or self.experts is not None
-        arguments = (down.width, work.packet.gates, count, skip_zeros, work.buffers["sums"])
+        arguments = (down.width, self.gates, count, skip_zeros, work.buffers["sums"])
         return [
-            self._bind_fire(range(count), sparse, self.up),
+            self._bind_activate(range(count), sparse, self.up),
             work.gpu.bind("add_rows", grid, *down.arguments, *arguments),
         ]
 
-    def _compute_prompt(self, tokens: int, with_cold: bool) -> None:
-        work, weights, hot = self.work, self.weights, self.cut.neurons
-        step = work.streamed_rows(weights.gate)
-        starts = range(hot, work.model.neurons, step) if with_cold else []
+    def _prefill(self, tokens: int, with_cold: bool) -> int:
+        work, spec, hot = self.work, self.spec, self.cut.neurons
+        step = work.streamed_rows(self.weights.gate)
+        starts = range(hot, spec.neurons, step) if with_cold else []
         runs = [slice(0, hot)] * bool(hot)
-        runs += [slice(first, min(first + step, work.model.neurons)) for first in starts]
-        slots = weights.router.experts.routed if weights.router else 1
-        self.parts = slots if runs else 0
-        if runs:
-            work.prepare(self.source, tokens, self.gate.matrix)()
+        runs += [slice(first, min(first + step, spec.neurons)) for first in starts]
+        if not runs:
+            return 0
+        work.prepare(self.source, tokens, self.gate.matrix)()
         for index, run in enumerate(runs):
             self._multiply_run(tokens, run, ADD if index else SET)
+        return spec.experts.routed if spec.experts else 1
 
     def _multiply_run(self, tokens: int, run: slice, outcome: int) -> None:
         work, weights, count = self.work, self.weights, run.stop - run.start
-        width, activations = work.model.hidden, work.buffers["activations"]
+        width, activations = self.spec.hidden, work.buffers["activations"]
 
         def on_device(resident: DeviceLinear, stored: Linear) -> DeviceLinear:
             bias = None if resident.bias is None else resident.bias[run]
@@ -262,7 +280,8 @@ class HotNeurons(_Block):
                 factors, sums = (activations, count, tokens, count), work.buffers["sums"]
                 return work.multiply(factors, linear, range(width), outcome, sums, width, True)
             inputs = (work.buffers["inputs"], width, tokens, width)
-            return work.multiply(inputs, linear, range(count), outcome, activations, count)
+            output = (outcome, activations, count)
+            return work.multiply(inputs, linear, range(count), *output, activation=self.activation)
 
         multiply(on_device(self.gate, weights.gate), ACTIVATE)()
         if self.up and weights.up:

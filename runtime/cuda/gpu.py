@@ -57,6 +57,12 @@ class Gpu:
         self.used_bytes = end
         return self._memory[start:end].view(dtype)
 
+    def copy_in(self, target: DeviceArray, values: np.ndarray) -> None:
+        """Waits for the copy, since CuPy does not keep `values` alive."""
+        self.use()
+        target.set(values, stream=self.stream)
+        self.stream.synchronize()
+
     def _once(self, host: np.ndarray, upload: Callable[[], Any]) -> Any:
         """Layers share some arrays. Keeping `host` also keeps its address from being reused."""
         key = host.ctypes.data, host.nbytes

@@ -7,17 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from ..architecture import Architecture
-from ..model.backend import rotary_table
+from ..model.blocks import FeedForwardSpec, RotarySpec
 from ..model.formats import BLOCK, blocks_in, row_bytes, widened
+from ..model.spec import ModelSpec
 from ..model.weights import Linear, Norm
 from .gpu import DeviceArray, DeviceMatrix, Gpu, Launch
-from .memory import packet_floats, scratch_buffers
+from .memory import most_neurons, rotaries, scratch_buffers
 from .source import ACTIVATIONS, ADD, FORMATS, PREPARATIONS, SET, TILE, WARPS
 
 _ROWS_PER_WARP, _MOST_BLOCKS = 4, 512  # each block stages the input, so it should have work to do
 
 Source = tuple[Any, ...]  # the kernels' six arguments that describe an input
+Activation = tuple[int, float]  # and their two for an activation function
+
+RELU: Activation = ACTIVATIONS.index("relu"), 0.0
+
+
+def activation_of(spec: FeedForwardSpec) -> Activation:
+    return ACTIVATIONS.index(spec.activation), float(spec.activation_threshold)
 
 
 @dataclass(frozen=True)
@@ -28,55 +35,59 @@ class DeviceLinear:
 
 @dataclass(frozen=True)
 class Packet:
-    """Views of what crosses the bus, on either side of it."""
+    """Views of what crosses the bus, on either side of it.
+
+    It is [gates | scores | position | hidden states | routing], with no gaps whatever the FFN's
+    size, so that any transfer is one slice around the position and the hidden states.
+    """
 
     whole: Any
-    neurons: int
+    middle: int  # where the position is
     width: int
-    experts: int
 
-    @property
-    def gates(self) -> Any:
-        return self.whole[: self.neurons]
+    def gates(self, neurons: int) -> Any:
+        return self.whole[self.middle - 2 * neurons : self.middle - neurons]
 
-    @property
-    def scores(self) -> Any:
-        return self.whole[self.neurons : 2 * self.neurons]
+    def scores(self, neurons: int) -> Any:
+        return self.whole[self.middle - neurons : self.middle]
 
     @property
     def position(self) -> Any:
-        return self.whole[2 * self.neurons : 2 * self.neurons + 1]
+        return self.whole[self.middle : self.middle + 1]
 
     def hidden(self, tokens: int) -> Any:
-        return self.whole[2 * self.neurons + 1 :][: tokens * self.width]
+        return self.span(tokens)[1:]
 
-    def routing(self, tokens: int) -> Any:
-        return self.span("position", tokens)[1 + tokens * self.width :]
+    def routing(self, tokens: int, experts: int) -> Any:
+        return self.span(tokens, 0, experts)[1 + tokens * self.width :]
 
-    def span(self, first: str, tokens: int) -> Any:
-        """From the field `first` to the end of the routing, which goes wherever the states do."""
-        start = ("gates", "scores", "position").index(first) * self.neurons
-        return self.whole[start : 2 * self.neurons + 1 + tokens * (self.width + self.experts)]
+    def span(self, tokens: int, before: int = 0, experts: int = 0) -> Any:
+        """From `before` floats ahead of the position, to the end of the routing of `experts`."""
+        return self.whole[self.middle - before : self.middle + 1 + tokens * (self.width + experts)]
 
 
 class Workspace:
-    def __init__(self, gpu: Gpu, model: Architecture, context: int) -> None:
-        self.gpu, self.model, self.context = gpu, model, context
-        self.buffers: dict[str, Any] = {
-            name: gpu.allocate(*buffer) for name, buffer in scratch_buffers(model, context).items()
-        }
-        if model.positions == "rotary":
-            self._rotary = rotary_table(model, context).ravel()
-            self.buffers["rotary"].set(self._rotary, stream=gpu.stream)
-        self.activation = ACTIVATIONS.index(model.activation), float(model.activation_threshold)
-        pinned = [gpu.cupyx.empty_pinned(packet_floats(model), np.float32) for _ in range(2)]
+    def __init__(self, gpu: Gpu, spec: ModelSpec, context: int) -> None:
+        self.gpu, self.width, self.context = gpu, spec.hidden, context
+        sizes = scratch_buffers(spec, context)
+        self.buffers: dict[str, Any] = {name: gpu.allocate(*size) for name, size in sizes.items()}
+        self.rotary_tables = self._upload_tables(rotaries(spec))
+        pinned = [gpu.cupyx.empty_pinned(*sizes["packet"]) for _ in range(2)]
         self.packet, self._outgoing, self._incoming = (
-            Packet(whole, model.neurons, model.hidden, model.expert_count)
+            Packet(whole, 2 * most_neurons(spec), spec.hidden)
             for whole in (self.buffers["packet"], *pinned)
         )
         self._uploaded, self._downloaded = (
             gpu.cupy.cuda.Event(disable_timing=True) for _ in range(2)
         )
+
+    def _upload_tables(self, specs: list[RotarySpec]) -> dict[RotarySpec, DeviceArray]:
+        tables, free = {}, self.buffers["rotary"]
+        for spec in specs:
+            values = spec.table(self.context).ravel()
+            tables[spec], free = free[: values.size], free[values.size :]
+            self.gpu.copy_in(tables[spec], values)
+        return tables
 
     def upload(
         self,
@@ -86,18 +97,22 @@ class Workspace:
         routing: np.ndarray | None = None,
     ) -> None:
         self._uploaded.synchronize()  # the last upload may still be reading the pinned buffer
-        outgoing, first, tokens = self._outgoing, "position", len(hidden)
+        outgoing, tokens, neurons, experts = self._outgoing, len(hidden), 0, 0
         outgoing.hidden(tokens)[:], outgoing.position[0] = hidden.ravel(), start
-        if routing is not None:
-            outgoing.routing(tokens)[:] = routing.ravel()
         if scores is not None:
-            outgoing.scores[:], first = scores, "scores"
-        self.packet.span(first, tokens).set(outgoing.span(first, tokens), stream=self.gpu.stream)
+            neurons = scores.size
+            outgoing.scores(neurons)[:] = scores
+        if routing is not None:
+            experts = routing.shape[1]
+            outgoing.routing(tokens, experts)[:] = routing.ravel()
+        span = tokens, neurons, experts
+        self.packet.span(*span).set(outgoing.span(*span), stream=self.gpu.stream)
         self.gpu.stream.record(self._uploaded)
 
-    def start_download(self, tokens: int, first: str = "position") -> None:
-        stream, incoming = self.gpu.stream, self._incoming.span(first, tokens)
-        self.packet.span(first, tokens).get(stream=stream, out=incoming, blocking=False)
+    def start_download(self, tokens: int, before: int = 0, experts: int = 0) -> None:
+        """Of that `Packet.span`."""
+        stream, span = self.gpu.stream, (tokens, before, experts)
+        self.packet.span(*span).get(stream=stream, out=self._incoming.span(*span), blocking=False)
         stream.record(self._downloaded)
 
     def flush(self) -> None:
@@ -120,10 +135,11 @@ class Workspace:
 
     def normalized(self, norm: Norm | None, token: int = 0) -> Source:
         """The hidden states from `token` on."""
-        model, values = self.model, self.packet.hidden(token + 1)[token * self.model.hidden :]
-        gain, bias = self.norm_vectors(norm) if norm else (None, None)
-        preparation = PREPARATIONS.index(model.norm if norm else "plain")
-        return values, model.hidden, preparation, gain, bias, float(model.norm_epsilon)
+        values = self.packet.hidden(token + 1)[token * self.width :]
+        if norm is None:
+            return values, self.width, PREPARATIONS.index("plain"), None, None, 0.0
+        preparation, epsilon = PREPARATIONS.index(norm.spec.kind), float(norm.spec.epsilon)
+        return values, self.width, preparation, *self.norm_vectors(norm), epsilon
 
     def buffer_as_input(self, name: str, width: int, preparation: str = "plain") -> Source:
         return self.buffers[name], width, PREPARATIONS.index(preparation), None, None, 0.0
@@ -166,11 +182,12 @@ class Workspace:
         output: DeviceArray,
         stride: int,
         transposed: bool = False,
+        activation: Activation = RELU,  # if the outcome has one
     ) -> Launch:
         grid = (-(-len(columns) // TILE), -(-inputs[2] // TILE))
         matrix = (*linear.matrix.arguments, linear.bias, columns.start, columns.stop, transposed)
         return self.gpu.bind(
-            "multiply", grid, *inputs, *matrix, outcome, *self.activation, output, stride
+            "multiply", grid, *inputs, *matrix, outcome, *activation, output, stride
         )
 
     def streamed_rows(self, linear: Linear) -> int:

@@ -73,12 +73,15 @@ class ndarray:
         stream._queue.append(lambda: np.copyto(self._values, arr))
 
     def get(self, stream=None, order="C", out=None, blocking=True):
+        out = np.zeros_like(self._values) if out is None else out
         self._check_copy(out, stream)
-        assert any(np.shares_memory(out, pinned) for pinned in self._machine.pinned)
+        # CuPy copies to any memory, but only to pinned memory while the host goes on.
+        assert blocking or any(np.shares_memory(out, pinned) for pinned in self._machine.pinned)
         self._machine.counts["downloads"] += 1
         stream._queue.append(lambda: np.copyto(out, self._values))
         if blocking:
             stream.synchronize()
+        return out
 
     def _check_copy(self, host, stream):
         assert (host.dtype, host.shape) == (self.dtype, self._values.shape)

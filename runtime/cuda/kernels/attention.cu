@@ -1,4 +1,5 @@
 // Attention. The cache is [keys or values][KV head][position][head size in whole blocks], float16.
+// It is a ring of `capacity` positions, which only a windowed layer ever goes round.
 // The chunk's first position is read from device memory, so that a token's launches never change.
 
 constexpr int WIDEST_HEAD = 256, CAUSAL = -1;
@@ -6,7 +7,7 @@ constexpr int WIDEST_HEAD = 256, CAUSAL = -1;
 struct Heads {
     const float *qkv, *rotary;
     u16* cache;
-    int heads, kv_heads, size, rotated, context, position;
+    int heads, kv_heads, size, rotated, capacity, position;
 
     // Value `i` of one of this block's token's heads, counting queries, then keys, then values.
     INLINE float at(int head, int i) const {
@@ -20,7 +21,7 @@ struct Heads {
 
     // `index` counts the keys' heads, then the values'.
     INLINE u16* cached(int index, int where) const {
-        return cache + ((long long)index * context + where) * blocks_in(size) * BLOCK;
+        return cache + ((long long)index * capacity + where % capacity) * blocks_in(size) * BLOCK;
     }
 
     INLINE void store(int kv_head) const {
@@ -46,9 +47,9 @@ KERNEL void normalize_heads(float* qkv, int heads, int kv_heads, int size, int p
 
 // The grid is (KV heads, tokens).
 KERNEL void store_heads(const float* qkv, const float* rotary, u16* cache, int heads, int kv_heads,
-                        int size, int rotated, int context, const float* start) {
+                        int size, int rotated, int capacity, const float* start) {
     int position = (int)*start + (int)blockIdx.y;
-    Heads all = {qkv, rotary, cache, heads, kv_heads, size, rotated, context, position};
+    Heads all = {qkv, rotary, cache, heads, kv_heads, size, rotated, capacity, position};
     all.store(blockIdx.x);
 }
 
@@ -62,12 +63,12 @@ KERNEL void copy_heads(const u16* source, u16* target, int head_stride, int coun
 // The grid is (heads, tokens). Each warp keeps a running softmax over its share of positions.
 // With `store`, for one token, the heads that share a KV head each write the same values first.
 KERNEL void attend(const float* qkv, const float* rotary, u16* cache, int heads, int kv_heads,
-                   int size, int rotated, int context, const float* start, int store, int visible,
+                   int size, int rotated, int capacity, const float* start, int store, int visible,
                    int window, float scale, const float* position_bias, int reach, float* output) {
     constexpr int PER_LANE = WIDEST_HEAD / WARP;
     __shared__ float mixes[WARPS][WIDEST_HEAD], tops[WARPS], totals[WARPS];
     int position = (int)*start + (int)blockIdx.y;
-    Heads all = {qkv, rotary, cache, heads, kv_heads, size, rotated, context, position};
+    Heads all = {qkv, rotary, cache, heads, kv_heads, size, rotated, capacity, position};
     int head = blockIdx.x, kv_head = head / (heads / kv_heads);
     if (store) all.store(kv_head);
     __syncthreads();
@@ -78,7 +79,7 @@ KERNEL void attend(const float* qkv, const float* rotary, u16* cache, int heads,
         query[k] = k * WARP + lane() < size ? all.at(head, k * WARP + lane()) * scale : 0.0f;
 
     int length = visible == CAUSAL ? all.position + 1 : visible;
-    int oldest = visible == CAUSAL && window ? max(0, length - window) : 0;
+    int oldest = window ? max(0, length - window) : 0;
     for (int first = oldest + warp() * IN_FLIGHT; first < length; first += WARPS * IN_FLIGHT) {
         float scores[IN_FLIGHT] = {}, values[IN_FLIGHT][PER_LANE] = {};
 #pragma unroll

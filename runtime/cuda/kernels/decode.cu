@@ -84,12 +84,13 @@ KERNEL void project(const float* values, int width, int preparation, const float
 // Gate, activation and up in one. A neuron that is not selected, or stays under its threshold,
 // gives zero and reads no further row. Without `up_payload` the activated gates are the result.
 // With `routing`, only routed experts' neurons count, and their weight comes in together with up.
-KERNEL void fire(const float* values, int width, int preparation, const float* gain,
-                 const float* norm_bias, float epsilon, const u8* gate_payload,
-                 const u16* gate_scales, int format, const float* gate_bias, const u8* up_payload,
-                 const u16* up_scales, const float* up_bias, const float* scores,
-                 const float* thresholds, const int* expert_of, const float* routing,
-                 int activation, float activation_threshold, int first, int stop, float* output) {
+KERNEL void activate_rows(const float* values, int width, int preparation, const float* gain,
+                          const float* norm_bias, float epsilon, const u8* gate_payload,
+                          const u16* gate_scales, int format, const float* gate_bias,
+                          const u8* up_payload, const u16* up_scales, const float* up_bias,
+                          const float* scores, const float* thresholds, const int* expert_of,
+                          const float* routing, int activation, float activation_threshold,
+                          int first, int stop, float* output) {
     stage_input(read_input(values, width, preparation, gain, norm_bias, epsilon), format);
     Matrix gate = {gate_payload, gate_scales, format, blocks_in(width)};
     Matrix up = {up_payload, up_scales, format, blocks_in(width)};

@@ -16,10 +16,12 @@ KERNEL void score_experts(const float* values, int width, int preparation, const
     if (lane() == 0) logits[blockIdx.y * experts + expert] = total;
 }
 
-// A block for each token.
-KERNEL void route(const float* logits, int experts, int routed, int weighting, float* routing) {
+// A block for each token. It picks `chosen` of the `experts` that have logits. The `shared` ones,
+// which follow those, take every token.
+KERNEL void route(const float* logits, int experts, int chosen, int shared, int weighting,
+                  float* routing) {
     logits += blockIdx.x * experts;
-    routing += blockIdx.x * experts;
+    routing += blockIdx.x * (experts + shared);
     float total = 0;
     for (int expert = threadIdx.x; expert < experts; expert += THREADS) {
         float own = logits[expert], largest = own;
@@ -31,11 +33,12 @@ KERNEL void route(const float* logits, int experts, int routed, int weighting, f
         // The floor keeps a routed expert's weight above zero.
         float share = weighting == NORMALIZED_SIGMOID ? 1 / (1 + expf(-fmaxf(own, -40.0f)))
                                                       : expf(fmaxf(own - largest, -40.0f));
-        routing[expert] = ahead < routed ? share : 0.0f;
+        routing[expert] = ahead < chosen ? share : 0.0f;
         total += weighting == SOFTMAX ? share : routing[expert];
     }
     total = block_sum(total);
-    for (int expert = threadIdx.x; expert < experts; expert += THREADS) routing[expert] /= total;
+    for (int expert = threadIdx.x; expert < experts + shared; expert += THREADS)
+        routing[expert] = expert < experts ? routing[expert] / total : 1.0f;
 }
 
 INLINE int count_routed(const float* weights, int count, int stride) {
