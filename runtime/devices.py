@@ -15,6 +15,7 @@ from .cuda.source import WIDEST_HEAD
 from .errors import HotcoldError
 from .model.formats import widened
 from .model.forward import Model
+from .model.weights import FeedForwardWeights
 from .placement import Placement
 from .planning import (
     parse_budgets,
@@ -103,7 +104,7 @@ def _host(
 ) -> tuple[CpuBackend, str]:
     """The CPU's backend, and what to say of the disk."""
     if not placement or not placement.spills:
-        return CpuBackend(bundle.architecture, context, threads), ""
+        return CpuBackend(bundle.spec, context, threads), ""
     from .disk.backend import DiskBackend
 
     backend = DiskBackend(bundle, placement, threads)
@@ -115,14 +116,17 @@ def _host(
 
 
 def _check_supported(bundle: Bundle) -> None:
-    model = bundle.architecture
-    widths = [model.hidden, model.heads * model.head_size]
+    spec, weights = bundle.spec, bundle.weights
+    widths = [spec.hidden, *(attention.query_rows for attention in spec.attentions)]
     widths += [selector.width or 0 for selector in bundle.layout.selectors]
-    ffns = [layer.ffn for layer in bundle.weights.encoder + bundle.weights.decoder]
+    blocks = [block for layer in weights.encoder + weights.decoder for block in layer]
     mixed = any(
-        len({widened(m.matrix.format) for m in (f.gate, f.up, f.down) if m}) > 1 for f in ffns
+        len({widened(m.matrix.format) for m in (ffn.gate, ffn.up, ffn.down) if m}) > 1
+        for ffn in blocks
+        if isinstance(ffn, FeedForwardWeights)
     )
-    if model.head_size > WIDEST_HEAD or max(widths) > _WIDEST_INPUT or mixed:
+    widest_head = max(attention.head_size for attention in spec.attentions)
+    if widest_head > WIDEST_HEAD or max(widths) > _WIDEST_INPUT or mixed:
         raise CudaUnavailable(
             f"The CUDA kernels take heads up to {WIDEST_HEAD} wide, layers up to "
             f"{_WIDEST_INPUT:,}, and one format for each FFN. Use --device cpu for this model."

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from .architecture import Architecture, Experts
-from .model.backend import Activity, rotary_table
+from .model.backend import Activity
+from .model.batch import BATCH, Batch
+from .model.blocks import ExpertsSpec, FeedForwardSpec
 from .model.formats import BLOCK
+from .model.spec import ModelSpec
 from .model.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
 
 ACTIVATIONS = {
@@ -22,21 +25,22 @@ ACTIVATIONS = {
 }
 
 
-def activate(model: Architecture, x: np.ndarray) -> np.ndarray:
-    if model.activation == "fatrelu":
-        return np.where(x < model.activation_threshold, 0, x)
-    return ACTIVATIONS[model.activation](x)
+def activate(ffn: FeedForwardSpec, x: np.ndarray) -> np.ndarray:
+    if ffn.activation == "fatrelu":
+        return np.where(x < ffn.activation_threshold, 0, x)
+    return ACTIVATIONS[ffn.activation](x)
 
 
-def routing_weights(experts: Experts, logits: np.ndarray) -> np.ndarray:
+def routing_weights(experts: ExpertsSpec, logits: np.ndarray) -> np.ndarray:
     """[tokens, experts], and zero where a token is not routed."""
     ranks = np.argsort(-logits, kind="stable").argsort()
     if experts.weighting == "normalized-sigmoid":
         shares = np.exp(-np.logaddexp(0, -logits))
     else:
         shares = np.exp(logits - logits.max(-1, keepdims=True))
-    routed = np.where(ranks < experts.routed, shares, 0)
-    return routed / (shares if experts.weighting == "softmax" else routed).sum(-1, keepdims=True)
+    routed = np.where(ranks < experts.chosen, shares, 0)
+    total = (shares if experts.weighting == "softmax" else routed).sum(-1, keepdims=True)
+    return np.pad(routed / total, ((0, 0), (0, experts.shared)), constant_values=1)
 
 
 def round_inputs(x: np.ndarray) -> np.ndarray:
@@ -56,17 +60,24 @@ def _add_bias(x: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
     return x if bias is None else x + bias
 
 
+def normalize(norm: Norm | None, x: np.ndarray) -> np.ndarray:
+    if norm is None:
+        return x
+    if norm.spec.kind == "layer":
+        x = x - x.mean(-1, keepdims=True)
+    x = x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.spec.epsilon)
+    return _add_bias(x * norm.gain, norm.bias)
+
+
 class ReferenceBackend:
-    chunk = 64
+    def __init__(self, spec: ModelSpec, context: int) -> None:
+        self.context, self.hidden = context, np.zeros((1, spec.hidden), np.float32)
 
-    def __init__(self, architecture: Architecture, context: int) -> None:
-        self.architecture = architecture
-        self.context = context
-        self.load(np.zeros((1, architecture.hidden)), 0)
+    def split(self, batch: Batch) -> Iterator[Batch]:
+        return batch.split(64, BATCH)
 
-    def load(self, hidden: np.ndarray, start: int, prompt: bool = False) -> None:
+    def load(self, batch: Batch, hidden: np.ndarray) -> None:
         self.hidden = hidden.astype(np.float32)
-        self.positions = np.arange(start, start + len(hidden))
 
     def read(self) -> np.ndarray:
         return self.hidden.copy()
@@ -74,15 +85,8 @@ class ReferenceBackend:
     def synchronize(self) -> None:
         pass
 
-    def site(self, step: int) -> ReferenceBackend:
+    def device(self, step: int) -> ReferenceBackend:
         return self
-
-    def new_cache(self) -> np.ndarray:
-        shape = (2, self.context, self.architecture.kv_heads, self.architecture.head_size)
-        return np.zeros(shape, np.float16)
-
-    def copy_cache(self, source: np.ndarray, target: np.ndarray, length: int) -> None:
-        target[:, :length] = source[:, :length]
 
     def attention(self, weights: AttentionWeights) -> _Attention:
         return _Attention(self, weights)
@@ -96,15 +100,21 @@ class ReferenceBackend:
     def head(self, norm: Norm | None, matrix: Matrix) -> _Head:
         return _Head(self, norm, matrix)
 
-    def normalized(self, norm: Norm | None, x: np.ndarray | None = None) -> np.ndarray:
-        """`x`, or else the hidden states."""
-        x = self.hidden if x is None else x
-        if norm is None:
-            return x
-        if self.architecture.norm == "layer":
-            x = x - x.mean(-1, keepdims=True)
-        x = x / np.sqrt((x * x).mean(-1, keepdims=True) + self.architecture.norm_epsilon)
-        return _add_bias(x * norm.gain, norm.bias)
+
+@dataclass
+class _KeysAndValues:
+    """Every position, even behind a window, so that it can check the others' rings."""
+
+    halves: np.ndarray  # [keys or values, position, head, value]
+
+    def copy_from(self, other: _KeysAndValues, length: int) -> None:
+        self.load(other.save(length))
+
+    def save(self, length: int) -> np.ndarray:
+        return self.halves[:, :length].copy()
+
+    def load(self, saved: np.ndarray) -> None:
+        self.halves[:, : saved.shape[1]] = saved
 
 
 @dataclass
@@ -112,54 +122,55 @@ class _Attention:
     backend: ReferenceBackend
     weights: AttentionWeights
 
-    def store(self, cache: np.ndarray) -> None:
-        cache[:, self.backend.positions] = self._qkv()[1:]
+    def new_state(self) -> _KeysAndValues:
+        spec = self.weights.spec
+        shape = (2, self.backend.context, spec.kv_heads, spec.head_size)
+        return _KeysAndValues(np.zeros(shape, np.float16))
 
-    def attend(self, cache: np.ndarray, visible: int) -> None:
-        self._attend(cache[:, :visible], causal=False)
+    def store(self, batch: Batch) -> None:
+        _, keys, values = self._qkv(batch)
+        for row, (cache, position) in enumerate(zip(batch.caches, batch.positions, strict=True)):
+            cache.states[self.weights.name].halves[:, position] = keys[row], values[row]
 
-    def extend(self, cache: np.ndarray) -> None:
-        self.store(cache)
-        self._attend(cache[:, : self.backend.positions[-1] + 1], causal=True)
+    def attend(self, batch: Batch) -> None:
+        if self.weights.spec.causal:
+            self.store(batch)
+        mixed = [self._mix(batch, row, query) for row, query in enumerate(self._qkv(batch)[0])]
+        self.result = project(self.weights.output, np.array(mixed))
+        if not self.weights.deferred:
+            self.finish(batch)
 
-    def finish(self) -> None:
+    def finish(self, batch: Batch) -> None:
         self.backend.hidden += self.result
 
-    def _qkv(self) -> list[np.ndarray]:
-        model = self.backend.architecture
-        qkv = project(self.weights.qkv, self.backend.normalized(self.weights.norm))
-        heads = qkv.reshape(len(qkv), -1, model.head_size)
-        queries, keys, values = np.split(heads, [model.heads, model.heads + model.kv_heads], 1)
+    def _qkv(self, batch: Batch) -> list[np.ndarray]:
+        spec = self.weights.spec
+        qkv = project(self.weights.qkv, normalize(self.weights.norm, self.backend.hidden))
+        heads = qkv.reshape(len(qkv), -1, spec.head_size)
+        queries, keys, values = np.split(heads, [spec.heads, spec.heads + spec.kv_heads], 1)
         if norms := self.weights.head_norms:
-            queries, keys = map(self.backend.normalized, norms, (queries, keys))
-        return [self._rotate(queries), self._rotate(keys), values]
+            queries, keys = map(normalize, norms, (queries, keys))
+        return [self._rotate(batch, queries), self._rotate(batch, keys), values]
 
-    def _rotate(self, x: np.ndarray) -> np.ndarray:
-        backend = self.backend
-        if backend.architecture.positions != "rotary" or not self.weights.rotates:
+    def _rotate(self, batch: Batch, x: np.ndarray) -> np.ndarray:
+        if not (rotary := self.weights.spec.rotary):
             return x
-        table = rotary_table(backend.architecture, backend.context)[backend.positions, None]
+        table = rotary.table(max(batch.positions) + 1)[list(batch.positions), None]
         cos, sin = np.split(table, 2, -1)
         first, second, rest = np.split(x, [cos.shape[-1], table.shape[-1]], -1)
         return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
-    def _attend(self, cache: np.ndarray, causal: bool) -> None:
-        model = self.backend.architecture
-        keys, values = cache.astype(np.float32).repeat(model.heads // model.kv_heads, 2)
-        scores = np.einsum("qhd,khd->hqk", self._qkv()[0], keys) * model.attention_scale
-        distance = np.arange(len(keys)) - self.backend.positions[:, None]
+    def _mix(self, batch: Batch, row: int, query: np.ndarray) -> np.ndarray:
+        spec, cache, position = self.weights.spec, batch.caches[row], batch.positions[row]
+        seen = np.arange(position + 1 if spec.causal else cache.source_length)[-spec.window :]
+        stored = cache.states[self.weights.name].halves[:, seen]
+        keys, values = stored.astype(np.float32).repeat(spec.heads // spec.kv_heads, 2)
+        scores = np.einsum("hd,khd->hk", query, keys) * spec.scale
         if self.weights.position_bias is not None:
-            reach = model.max_distance
-            scores += self.weights.position_bias[:, distance.clip(-reach, reach) + reach]
-        if causal:
-            scores[:, distance > 0] = -np.inf
-            if self.weights.window:
-                scores[:, distance <= -self.weights.window] = -np.inf
+            reach = spec.max_distance
+            scores += self.weights.position_bias[:, (seen - position).clip(-reach, reach) + reach]
         shares = np.exp(scores - scores.max(-1, keepdims=True))
-        mixed = np.einsum("hqk,khd->qhd", shares / shares.sum(-1, keepdims=True), values)
-        self.result = project(self.weights.output, mixed.reshape(len(mixed), -1))
-        if not self.weights.deferred:
-            self.finish()
+        return np.einsum("hk,khd->hd", shares / shares.sum(-1, keepdims=True), values).ravel()
 
 
 @dataclass
@@ -167,44 +178,41 @@ class _FeedForward:
     backend: ReferenceBackend
     weights: FeedForwardWeights
 
-    def route(self) -> None:
+    def route(self, batch: Batch) -> None:
         router = self.weights.router
         assert router
-        x = self.backend.normalized(None if router.experts.early else self.weights.norm)
+        x = normalize(None if router.experts.early else self.weights.norm, self.backend.hidden)
         self.routing = routing_weights(router.experts, x @ router.matrix.T)
 
-    def dense(self) -> None:
-        self._apply(np.ones(self.weights.gate.matrix.rows, bool), None)
+    def predict(self, batch: Batch) -> None:
+        predictor, x = self.weights.predictor, self.backend.hidden
+        assert predictor
+        features = project(predictor.features, normalize(self.weights.predictor_norm, x))
+        self.predicted = project(predictor.scores, np.maximum(features, 0)) > 0
 
-    def predict(self) -> None:
-        self.selected = np.ones(self.weights.gate.matrix.rows, bool)
-        if predictor := self.weights.predictor:
-            x = self.backend.normalized(self.weights.predictor_norm)
-            features = project(predictor.features, x)
-            self.selected = project(predictor.scores, np.maximum(features, 0))[0] > 0
-
-    def sparse(self) -> None:
-        self._apply(self.selected, self.weights.gate_thresholds)
-
-    def activity(self, sequence: int = 0) -> Activity:
-        return self.last_activity
-
-    def _apply(self, selected: np.ndarray, thresholds: np.ndarray | None) -> None:
-        weights, x = self.weights, self.backend.normalized(self.weights.norm)
-        model = self.backend.architecture
-        activations = activate(model, project(weights.gate, x))
-        kept = selected if thresholds is None else selected & (np.abs(activations[0]) > thresholds)
+    def compute(self, batch: Batch) -> None:
+        weights, sparse = self.weights, batch.mode == "sparse"
+        x = normalize(weights.norm, self.backend.hidden)
+        activations = activate(weights.spec, project(weights.gate, x))
+        selected = kept = np.ones(activations.shape, bool)
+        if sparse and weights.predictor:
+            selected = kept = self.predicted
+        if sparse and weights.gate_thresholds is not None:
+            kept = selected & (np.abs(activations) > weights.gate_thresholds)
         if weights.up:
-            ups = project(weights.up, x)
-            activations = activations * (np.maximum(ups, 0) if model.activation == "drelu" else ups)
+            ups, rectified = project(weights.up, x), weights.spec.activation == "drelu"
+            activations = activations * (np.maximum(ups, 0) if rectified else ups)
         activations = activations * kept
         if weights.router:
             routing = self.routing[:, weights.router.expert_of]
             activations = activations * routing
-            selected, kept = selected & (routing[0] > 0), kept & (routing[0] > 0)
+            selected, kept = selected & (routing > 0), kept & (routing > 0)
         output = activations @ weights.down.matrix.floats()
         self.backend.hidden += _add_bias(output, weights.down.bias)
-        self.last_activity = Activity(selected, kept, activations[0])
+        self.activities = list(map(Activity, selected, kept, activations))
+
+    def activity(self, batch: Batch, row: int) -> Activity:
+        return self.activities[row]
 
 
 @dataclass
@@ -212,8 +220,8 @@ class _PostNorm:
     backend: ReferenceBackend
     norm: Norm
 
-    def apply(self) -> None:
-        self.backend.hidden = self.backend.normalized(self.norm)
+    def apply(self, batch: Batch) -> None:
+        self.backend.hidden = normalize(self.norm, self.backend.hidden)
 
 
 @dataclass
@@ -222,6 +230,6 @@ class _Head:
     norm: Norm | None
     matrix: Matrix
 
-    def logits(self) -> np.ndarray:
-        logits = project(Linear(self.matrix), self.backend.normalized(self.norm)[-1:])[0]
-        return logits * self.backend.architecture.logit_scale
+    def logits(self, batch: Batch) -> np.ndarray:
+        wanted = self.backend.hidden[-1 if batch.mode == "prefill" else 0 :]
+        return project(Linear(self.matrix), normalize(self.norm, wanted))

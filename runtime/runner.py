@@ -16,7 +16,7 @@ from .choosing import Chooser, Devices
 from .devices import load
 from .errors import HotcoldError
 from .generation import Completion, Event, Generation, Job, Token, prompt_tokens
-from .placement import choose_context, kv_bytes
+from .placement import choose_context
 from .sampling import Sampling
 from .scheduler import Scheduler
 
@@ -53,9 +53,9 @@ class Runner:
         self.bundle = Bundle(folder)
         self.bundle.check_unchanged()
         self.tokenizer, plan = self.bundle.tokenizer, self.bundle.placement
-        self.has_encoder = self.bundle.architecture.has_encoder
+        self.has_encoder = self.bundle.spec.has_encoder
         self.context = choose_context(
-            self.bundle.architecture, plan.context if context is None else context
+            self.bundle.spec, plan.context if context is None else context
         )
         devices = devices or Devices()
         if slots is None:
@@ -67,9 +67,7 @@ class Runner:
         self.slots = slots
         if not 1 <= self.slots <= _MOST_SLOTS:
             raise HotcoldError(f"Cannot have {self.slots} slots. Give from 1 to {_MOST_SLOTS}.")
-        model = self.bundle.architecture
-        caches = model.layers + self.has_encoder * (model.layers + 1)
-        self.kv_bytes = self.slots * caches * kv_bytes(model, self.context)
+        self.kv_bytes = self.slots * self.bundle.spec.state_bytes(self.context)
         loaded = load(self.bundle, self.context, threads, devices, self.slots)
         self.notice = loaded.notice
         self.scheduler = Scheduler(loaded, self.slots, partial(check_finite, bundle=self.bundle))

@@ -16,7 +16,10 @@ from .devices import Loaded
 from .errors import HotcoldError
 from .generation import Generation, LayerShares
 from .model.backend import Activity
-from .model.forward import State
+from .model.batch import Batch
+from .model.blocks import CHUNK
+from .model.cache import Cache, Snapshot
+from .model.forward import watching
 
 PIECE = 32  # prompt tokens computed between two steps, while anyone else is waiting
 _WORTH_WAITING = 16  # shared tokens, for which a prompt lets an earlier one go first
@@ -25,16 +28,19 @@ _WATCH_SECONDS = 0.2
 
 @dataclass(eq=False)
 class _Slot:
-    """One KV cache. It keeps its last prompt while it is free."""
+    """One cache. It keeps its last prompt while it is free."""
 
-    state: State
+    cache: Cache
     source: list[int] = field(default_factory=list)
     dense: list[int] = field(default_factory=list)  # the tokens whose KV can be reused
+    snapshot: Snapshot | None = None  # from after those, once it has gone on to decode
     turn: int = 0  # when it was last used
 
     def shared_with(self, generation: Generation) -> int:
-        same = self.source == generation.source
-        return _common(self.dense, generation.dense_prompt) if same else 0
+        prompt = generation.dense_prompt
+        shared = _common(self.dense, prompt) if self.source == generation.source else 0
+        held = min(shared, len(prompt) - 1) >= (self.snapshot or self.cache).shortest
+        return shared if held else 0  # a window may have moved on from it
 
 
 @dataclass(eq=False)
@@ -59,13 +65,13 @@ class Scheduler:
 
     def __init__(self, loaded: Loaded, slots: int, check: Callable[[np.ndarray], object]) -> None:
         self._model, self._check = loaded.model, check
-        self._slots = [_Slot(self._model.new_state()) for _ in range(slots)]
+        self._slots = [_Slot(self._model.new_cache()) for _ in range(slots)]
         self._turns = count(1)
         self.waiting: deque[Generation] = deque()
         self.running: list[_Running] = []
         self.totals = Totals()
-        placement, layers = loaded.placement, len(self._model.decoder)
-        self._gpu_neurons = placement.gpu_neurons if placement else [0] * layers
+        placement, ffns = loaded.placement, len(self._model.spec.ffns)
+        self._gpu_neurons = placement.gpu_neurons if placement else [0] * ffns
 
     @property
     def load(self) -> int:
@@ -86,12 +92,12 @@ class Scheduler:
         try:
             self._admit()
             if reading := [one for one in self.running if not one.decoding]:
-                self._read_piece(reading)
+                self._prefill_piece(reading)
             live = [one for one in self.running if one.decoding and not one.generation.finished]
             for dense in (False, True):
                 if batch := [one for one in live if one.generation.job.dense == dense]:
                     self._decode(batch, dense)
-        except BaseException as error:  # the states are now part of the way through a token
+        except BaseException as error:  # the caches are now part of the way through a token
             interrupted = HotcoldError("Generation was interrupted. Try again.")
             for one in self.running:
                 one.generation.end_with(error if isinstance(error, Exception) else interrupted)
@@ -125,7 +131,7 @@ class Scheduler:
         slot.turn = next(self._turns)
         return slot
 
-    def _read_piece(self, reading: list[_Running]) -> None:
+    def _prefill_piece(self, reading: list[_Running]) -> None:
         """Prompts take turns, so that a short one is not stuck behind a long one."""
         ready = [one for i, one in enumerate(reading) if not _follows(one, reading[:i])]
         one = min(ready, key=lambda one: one.slot.turn)
@@ -135,41 +141,44 @@ class Scheduler:
         best = max(self._slots, key=lambda other: (other.shared_with(generation), other is slot))
         shared = best.shared_with(generation)
         start = min(shared, len(prompt) - 1)  # the last token is needed for its logits
-        end = start + (PIECE if len(self.running) > 1 else self._model.backend.chunk)
-        piece = prompt[start:end]
-        slot.dense, slot.source = prompt[:start] if best is slot else [], generation.source
-        if shared and best is not slot:
-            self._model.copy_prefix(best.state, slot.state, start)
-        slot.state.length = start
-        if shared:
-            logits = self._model.extend(slot.state, piece)
+        end = start + (PIECE if len(self.running) > 1 else CHUNK)
+        piece, snapshot = prompt[start:end], best.snapshot
+        slot.dense, slot.source, slot.snapshot = [], generation.source, None
+        if not shared:
+            self._model.start(slot.cache, generation.source)
+        elif best is slot and not snapshot:
+            slot.cache.truncate(start)
         else:
-            logits = self._model.begin(slot.state, piece, generation.source)
+            slot.cache.restore(snapshot or best.cache.snapshot(), start)
+        slot.dense = prompt[:start]
+        logits = self._model.forward(Batch.prefill(slot.cache, piece, logits=end >= len(prompt)))
         slot.dense = prompt[:end]
         one.computed += len(piece)
 
         if end >= len(prompt):
+            slot.snapshot = slot.cache.snapshot()
             one.decoding, total = True, len(generation.source or prompt)
             encoded = len(generation.source) if shared else 0
             generation.cached_tokens = encoded or len(prompt) - one.computed
             self.totals.cached_tokens += generation.cached_tokens
             self.totals.prompt_tokens += total - generation.cached_tokens
-            self._advance(generation, logits)
+            self._advance(generation, logits[0])
 
     def _decode(self, batch: list[_Running], dense: bool) -> None:
-        watched: dict[int, list[LayerShares]] = {}
+        watched: dict[Cache, list[LayerShares]] = {}
         now = time.monotonic()
         if any(one.generation.job.watch and now > one.watched + _WATCH_SECONDS for one in batch):
-            for row, one in enumerate(batch):
+            for one in batch:
                 if one.generation.job.watch:
-                    one.watched, one.generation.layers = now, watched.setdefault(row, [])
+                    one.watched = now
+                    one.generation.layers = watched[one.slot.cache] = []
 
-        def watch(row: int, layer: int, activity: Activity) -> None:
-            if row in watched:
-                watched[row].append(_shares(activity, self._gpu_neurons[layer]))
+        def note(cache: Cache, ffn: int, activity: Activity) -> None:
+            if cache in watched:
+                watched[cache].append(_shares(activity, self._gpu_neurons[ffn]))
 
-        states, tokens = [o.slot.state for o in batch], [o.generation.history[-1] for o in batch]
-        logits = self._model.step_batch(states, tokens, dense, watch if watched else None)
+        tokens = Batch.decode({one.slot.cache: one.generation.history[-1:] for one in batch}, dense)
+        logits = self._model.forward(tokens, watching(note) if watched else None)
         self.totals.decoded_tokens += len(batch)
         self.totals.batches += 1
         for one, row_logits in zip(batch, logits, strict=True):

@@ -1,253 +1,134 @@
-"""The CPU backend: owns the buffers, and makes one native call for each block."""
+"""The CPU backend, which makes one native call for each block."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ...solver.cost import Cut
-from ..architecture import Architecture
-from ..model.backend import BATCH, CHUNK, Activity, rotary_table
-from ..model.formats import BLOCK, GROUP, blocks_in
+from ..model.backend import Activity
+from ..model.batch import BATCH, Batch
+from ..model.blocks import CHUNK
+from ..model.formats import BLOCK, blocks_in
+from ..model.spec import ModelSpec
 from ..model.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
 from . import attention, experts, feed_forward, linear, records
 from .elementwise import ACTIVATIONS
-from .groups import INPUT_BYTES_PER_GROUP
-from .kernels import kernel
-from .native import Native
-from .pool import Pool
 from .records import Structure, address_of, aligned_zeros, matrix_fields, norm_fields
-from .rows import COMBINE_ROWS
+from .workspace import Workspace
 
-Lists = tuple[np.ndarray, ...]  # each with a row for every part of every sequence
-
-
-def _buffer_shapes(model: Architecture, context: int, threads: int) -> dict[str, tuple[int, int]]:
-    def groups(width: int) -> int:
-        return -(-width // GROUP)
-
-    def as_input(width: int) -> int:
-        return groups(width) * INPUT_BYTES_PER_GROUP // 4
-
-    parts = feed_forward.count_parts(model.routed_neurons, model.hidden)
-    per_part = model.neurons // parts + feed_forward.STRIPE
-    if model.experts:
-        per_part = model.experts.routed * (model.expert_width // parts + experts.STRIPE)
-    input_size = as_input(max(model.hidden, model.heads * model.head_size))
-    slots, tiles = BATCH * parts, threads * attention.QUERY_TILE
-    scratch = max(COMBINE_ROWS * GROUP, CHUNK * linear.PROMPT_ROWS, BATCH * (per_part + 32))
-    shapes = {
-        "hidden": (CHUNK, model.hidden),
-        "inputs": (CHUNK, input_size),
-        "qkv": (CHUNK, (model.heads + 2 * model.kv_heads) * model.head_size),
-        "activations": (CHUNK, model.expert_width),
-        "outputs": (CHUNK, groups(model.hidden) * GROUP),
-        "held": (CHUNK if model.blocks == "parallel" else 1, model.hidden),
-        "router_logits": (CHUNK, model.expert_count),
-        "routing": (CHUNK, model.expert_count),
-        "gathered": (CHUNK if model.experts else 1, input_size),
-        "features": (BATCH, as_input(model.neurons)),
-        "scores": (BATCH, model.neurons),
-        "gates": (1, model.neurons),
-        "logits": (BATCH, model.vocabulary),
-        "counts": (slots, 3),
-        "selected": (slots, per_part),
-        "kept": (slots, per_part),
-        "factors": (slots, per_part),
-        "partial_sums": (slots, groups(model.hidden) * GROUP),
-        "scratch": (threads, scratch),
-        "queries": (tiles, blocks_in(model.head_size) * BLOCK),
-        "shares": (tiles, context),
-        "mixed": (tiles, groups(model.head_size) * GROUP),
-    }
-    # One more cache line takes the kernels' overrun, and keeps rows from sharing cache sets.
-    return {name: (rows, count + 16) for name, (rows, count) in shapes.items()}
-
-
-def _expert_settings(model: Architecture) -> dict[str, int]:
-    if model.experts is None:
-        return {}
-    return {
-        "experts": model.experts.count,
-        "routed": model.experts.routed,
-        "weighting": experts.WEIGHTINGS.index(model.experts.weighting),
-        "early_router": model.experts.early,
-    }
-
-
-def _function_addresses(model: Architecture) -> dict[str, int]:
-    functions = {
-        "pack_input": kernel("pack_input"),
-        "store_halves": kernel("store_halves"),
-        "dot_halves": kernel("dot"),
-        "add_halves": kernel("add"),
-        "combine_halves": kernel("combine"),
-        "project_rows": linear.project_rows,
-        "attend_head": attention.attend_head,
-        "run_part": feed_forward.run_part,
-        "activate_neurons": feed_forward.activate_neurons,
-        "combine_columns": feed_forward.combine_columns,
-    }
-    if model.experts:
-        functions |= {"score_experts": experts.score_experts, "score_part": feed_forward.score_part}
-    return {name: function.address for name, function in functions.items()}
+Lists = tuple[np.ndarray, ...]  # each with a row for every part of every token
 
 
 class CpuBackend:
-    chunk, batch = CHUNK, BATCH
+    def __init__(self, spec: ModelSpec, context: int, threads: int) -> None:
+        self.spec, self.context = spec, context
+        self.work = Workspace(spec, context, threads)
 
-    def __init__(self, architecture: Architecture, context: int, threads: int) -> None:
-        model = self.architecture = architecture
-        self.context = context
-        self.pool = Pool(threads)
-        self.parts = feed_forward.count_parts(model.routed_neurons, model.hidden)
-        shapes = _buffer_shapes(model, context, threads)
-        self.buffers = {name: aligned_zeros(*shape) for name, shape in shapes.items()}
-        longest = max(context, model.hidden, *(count for _, count in shapes.values()))
-        every_row = np.arange(longest, dtype=np.int32)
-        rotary = rotary_table(model, context) if model.positions == "rotary" else None
-        self.work = Structure(
-            records.WORKSPACE,
-            owner=(every_row, rotary),
-            pool=self.pool.address,
-            threads=threads,
-            width=model.hidden,
-            centred=model.norm == "layer",
-            epsilon=model.norm_epsilon,
-            heads=model.heads,
-            kv_heads=model.kv_heads,
-            head_size=model.head_size,
-            attention_scale=model.attention_scale,
-            max_distance=model.max_distance,
-            activation=ACTIVATIONS.index(model.activation),
-            activation_threshold=model.activation_threshold,
-            parts=self.parts,
-            every_row=address_of(every_row),
-            rotary=address_of(rotary),
-            rotated=model.rotated,
-            functions=_function_addresses(model),
-            **_expert_settings(model),
-            **{name: (address_of(rows), rows.strides[0]) for name, rows in self.buffers.items()},
-        )
-        self.tokens, self.stepping = 0, False
-        self._positions = np.zeros(BATCH, np.int64)
+    def split(self, batch: Batch) -> Iterator[Batch]:
+        return batch.split(CHUNK, BATCH)
 
-    def load(self, hidden: np.ndarray, start: int, prompt: bool = False) -> None:
-        self._check(start, start + len(hidden))
-        self._load(hidden, stepping=len(hidden) == 1 and not prompt, start=start, positions=0)
-
-    def load_batch(self, hidden: np.ndarray, positions: Sequence[int]) -> None:
-        self._check(min(positions), max(positions) + 1)
-        self._positions[: len(hidden)] = positions
-        self._load(hidden, stepping=True, start=0, positions=address_of(self._positions))
-
-    def _check(self, start: int, stop: int) -> None:
-        if not 0 <= start < stop <= self.context:
-            raise IndexError(f"positions up to {stop} are outside the KV cache")
-
-    def _load(self, hidden: np.ndarray, stepping: bool, start: int, positions: int) -> None:
-        self.buffers["hidden"][: len(hidden), : self.architecture.hidden] = hidden
-        self.tokens, self.stepping, fields = len(hidden), stepping, self.work.fields
-        fields["tokens"], fields["stepping"] = self.tokens, stepping
-        fields["start"], fields["positions"] = start, positions
-
-    def join_caches(self, caches: Sequence[Structure], visible: Sequence[int]) -> Structure:
-        pairs = zip(caches, visible, strict=True)
-        table = np.array([(c.fields["keys"], c.fields["values"], n) for c, n in pairs], np.int64)
-        joined = Structure(records.CACHE, owner=(table, caches))
-        joined.fields[...] = caches[0].fields
-        joined.fields["each"] = address_of(table)
-        return joined
+    def load(self, batch: Batch, hidden: np.ndarray) -> None:
+        self.work.load(batch, hidden)
 
     def read(self) -> np.ndarray:
-        return self.buffers["hidden"][: self.tokens, : self.architecture.hidden].copy()
-
-    def routing(self) -> np.ndarray:
-        """The last `route`'s weights [tokens, experts], zero if not routed. A writable view."""
-        return self.buffers["routing"][: self.tokens, : self.architecture.expert_count]
-
-    def bind(self, function: Native, block: Structure) -> Callable[..., None]:
-        """A block's native function, with the workspace and the block as its first arguments."""
-        run, wake, work = function.run, self.pool.wake, self.work.address
-
-        def bound(*arguments: int) -> None:
-            wake()
-            run(work, block.address, *arguments)
-
-        return bound
+        return self.work.read()
 
     def synchronize(self) -> None:
         pass
 
-    def site(self, step: int) -> CpuBackend:
-        return self
+    def device(self, step: int) -> CpuDevice:
+        return CpuDevice(self.work)
 
-    def new_cache(self) -> Structure:
-        heads, blocks = self.architecture.kv_heads, blocks_in(self.architecture.head_size)
-        halves = aligned_zeros(2 * heads, self.context * blocks * BLOCK, np.float16)
-        return Structure(
-            records.CACHE,
-            owner=halves,
-            keys=address_of(halves),
-            values=address_of(halves[heads:]),
-            head_stride=halves.strides[0],
-            stride=2 * BLOCK * blocks,
-            blocks=blocks,
-        )
 
-    def copy_cache(self, source: Structure, target: Structure, length: int) -> None:
-        filled = length * blocks_in(self.architecture.head_size) * BLOCK
-        target.owner[:, :filled] = source.owner[:, :filled]
+class CpuDevice:
+    def __init__(self, work: Workspace) -> None:
+        self.work = work
 
     def attention(self, weights: AttentionWeights) -> _Attention:
-        return _Attention(self, weights)
+        return _Attention(self.work, weights)
 
     def feed_forward(self, weights: FeedForwardWeights, cut: Cut | None = None) -> CpuFeedForward:
         """The neurons past a GPU's cut."""
         first, gate_rows = (cut.neurons, cut.gate_rows) if cut else (0, 0)
-        return CpuFeedForward(self, weights.between(first, None), first, gate_rows - first)
+        return CpuFeedForward(self.work, weights.between(first, None), first, gate_rows - first)
 
     def post_norm(self, norm: Norm) -> _PostNorm:
-        return _PostNorm(self, norm)
+        return _PostNorm(self.work, norm)
 
     def head(self, norm: Norm | None, matrix: Matrix) -> _Head:
-        return _Head(self, norm, matrix)
+        return _Head(self.work, norm, matrix)
+
+
+class _KeysAndValues:
+    def __init__(self, heads: int, capacity: int, width: int) -> None:
+        memory = aligned_zeros(2 * heads, capacity * width, np.float16)
+        self.halves, self.address = memory.reshape(-1, capacity, width), address_of(memory)
+
+    def copy_from(self, other: _KeysAndValues, length: int) -> None:
+        self.load(other.halves[:, :length])
+
+    def save(self, length: int) -> np.ndarray:
+        return self.halves[:, :length].copy()
+
+    def load(self, saved: np.ndarray) -> None:
+        self.halves[:, : saved.shape[1]] = saved
 
 
 class _Attention:
-    def __init__(self, backend: CpuBackend, weights: AttentionWeights) -> None:
-        query_norm, key_norm = weights.head_norms or (None, None)
+    def __init__(self, work: Workspace, weights: AttentionWeights) -> None:
+        spec, (query_norm, key_norm) = weights.spec, weights.head_norms or (None, None)
+        capacity, blocks = spec.capacity(work.context), blocks_in(spec.head_size)
+        self.shape = spec.kv_heads, capacity, blocks * BLOCK
         block = Structure(
             records.ATTENTION,
             owner=weights,
-            norm=norm_fields(weights.norm),
-            qkv=matrix_fields(weights.qkv, "dot"),
-            output=matrix_fields(weights.output, "dot"),
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            head_size=spec.head_size,
+            causal=spec.causal,
+            window=spec.window,
+            scale=spec.scale,
+            rotary=address_of(work.rotary_table(spec.rotary)),
+            rotated=spec.rotated,
             position_bias=address_of(weights.position_bias),
+            max_distance=spec.max_distance,
+            deferred=weights.deferred,
+            head_stride=2 * BLOCK * blocks * capacity,
+            stride=2 * BLOCK * blocks,
+            blocks=blocks,
+            capacity=capacity,
+            ring=address_of(work.ring(capacity)),
+            norm=norm_fields(weights.norm),
             query_norm=norm_fields(query_norm),
             key_norm=norm_fields(key_norm),
-            window=weights.window,
-            rotates=weights.rotates,
-            deferred=weights.deferred,
+            qkv=matrix_fields(weights.qkv, "dot"),
+            output=matrix_fields(weights.output, "dot"),
         )
-        self.backend = backend  # it owns the buffers
-        self.run = backend.bind(attention.run_attention, block)
+        self.work, self.name, self.causal = work, weights.name, spec.causal
+        self.run = work.bind(attention.run_attention, block)
         if weights.deferred:
-            self.add_held = backend.bind(attention.finish_attention, block)
+            self.add_held = work.bind(attention.finish_attention, block)
 
-    def store(self, cache: Structure) -> None:
-        self.run(cache.address, True, attention.NONE)
+    def new_state(self) -> _KeysAndValues:
+        return _KeysAndValues(*self.shape)
 
-    def attend(self, cache: Structure, visible: int) -> None:
-        self.run(cache.address, False, visible)
+    def store(self, batch: Batch) -> None:
+        self._list_states(batch)
+        self.run(True, False)
 
-    def extend(self, cache: Structure) -> None:
-        self.run(cache.address, True, attention.CAUSAL)
+    def attend(self, batch: Batch) -> None:
+        self._list_states(batch)
+        self.run(self.causal, True)
 
-    def finish(self) -> None:
+    def finish(self, batch: Batch) -> None:
         self.add_held()
+
+    def _list_states(self, batch: Batch) -> None:
+        for row, cache in enumerate(batch.caches):
+            self.work.states[row] = cache.states[self.name].address
 
 
 def _router_fields(weights: FeedForwardWeights, first: int) -> tuple[dict[str, Any], Any]:
@@ -259,6 +140,11 @@ def _router_fields(weights: FeedForwardWeights, first: int) -> tuple[dict[str, A
         is_whole = weights.gate.matrix.rows == len(router.expert_of)
         lists["scored_members"] = lists["members"] if is_whole else router.members()
     fields = {
+        "experts": router.experts.count,
+        "scored": router.experts.scored,
+        "chosen": router.experts.chosen,
+        "weighting": experts.WEIGHTINGS.index(router.experts.weighting),
+        "early_router": router.experts.early,
         "router": address_of(router.matrix),
         "expert_of": address_of(router.expert_of[first:]),
     }
@@ -269,14 +155,18 @@ class CpuFeedForward:
     """A layer's neurons from `first` on. A GPU supplies the gates of the first `given` of those."""
 
     def __init__(
-        self, backend: CpuBackend, weights: FeedForwardWeights, first: int, given: int = 0
+        self, work: Workspace, weights: FeedForwardWeights, first: int, given: int = 0
     ) -> None:
-        self.backend, self.first = backend, first
-        predictor, buffers = weights.predictor, backend.buffers
+        self.work, self.spec, self.first = work, weights.spec, first
+        spec, predictor, buffers = weights.spec, weights.predictor, work.buffers
+        self.parts = feed_forward.count_parts(spec.routed_neurons, spec.hidden)
         router_fields, lists = _router_fields(weights, self.first)
         block = Structure(
             records.FEED_FORWARD,
             owner=(weights, lists),
+            activation=ACTIVATIONS.index(spec.activation),
+            activation_threshold=spec.activation_threshold,
+            parts=self.parts,
             norm=norm_fields(weights.norm),
             predictor_norm=norm_fields(weights.predictor_norm),
             gate=matrix_fields(weights.gate, "dot"),
@@ -290,86 +180,91 @@ class CpuFeedForward:
             given_gates=address_of(buffers["gates"][0, self.first :]),
             **router_fields,
         )
-        self.run_step = backend.bind(feed_forward.run_step, block)
-        self.run_prompt = backend.bind(feed_forward.run_prompt, block)
-        self.run_predictor = predictor and backend.bind(feed_forward.run_predictor, block)
+        self.run_decode = work.bind(feed_forward.run_decode, block)
+        self.run_prefill = work.bind(feed_forward.run_prefill, block)
+        if predictor:
+            self.run_predictor = work.bind(feed_forward.run_predictor, block)
         if weights.router:
-            self.run_router = backend.bind(experts.run_router, block)
-        self.normalized, self.shares_input = False, weights.predictor_norm is weights.norm
+            self.run_router = work.bind(experts.run_router, block)
+        self.predictor_normalizes = bool(predictor) and weights.predictor_norm is weights.norm
 
-    def route(self) -> None:
-        """Into `CpuBackend.routing`, where it serves every part of this layer."""
+    def route(self, batch: Batch) -> None:
+        """Into `routing`, where it serves all of this layer's neurons."""
         self.run_router()
 
-    def dense(self, normalized: bool = False) -> None:
-        """`normalized` takes the inputs that another part of this FFN has just used."""
-        if self.backend.stepping:
-            self.run_step(feed_forward.DENSE, normalized)
-        else:
-            self.run_prompt(normalized)
+    def routing(self, batch: Batch) -> np.ndarray:
+        """Weights [rows, experts], zero if not routed. A writable view."""
+        return self.work.buffers["routing"][: len(batch), : self.spec.expert_count]
 
-    def predict(self) -> None:
-        if self.run_predictor:
+    def predict(self, batch: Batch) -> None:
+        if batch.mode == "sparse":
             self.run_predictor()
-            self.normalized = self.shares_input
 
-    def scores(self) -> np.ndarray:
-        return self.backend.buffers["scores"][0, : self.backend.architecture.neurons]
+    def scores(self, batch: Batch) -> np.ndarray:
+        """The predictor's, [rows, all the layer's neurons]. A writable view."""
+        return self.work.buffers["scores"][: len(batch), : self.spec.neurons]
 
-    def supply(self, scores: np.ndarray, gates: np.ndarray) -> None:
-        """In place of `predict`: a GPU's scores, and its activated gates up to the cut's."""
-        self.scores()[:] = scores
-        self.backend.buffers["gates"][0, : len(gates)] = gates
-        self.normalized = False
+    def supply(self, batch: Batch, scores: np.ndarray, gates: np.ndarray) -> None:
+        """For one row, in place of `predict`: a GPU's scores, and activated gates to its cut."""
+        self.scores(batch)[:] = scores
+        self.work.buffers["gates"][0, : len(gates)] = gates
 
-    def sparse(self, normalized: bool = False) -> None:
-        self.run_step(feed_forward.SPARSE, normalized or self.normalized)
+    def compute(self, batch: Batch) -> None:
+        self.run(batch, self.predictor_normalizes and batch.mode == "sparse")
+
+    def run(self, batch: Batch, normalized: bool = False) -> None:
+        """`compute`, for when a GPU has predicted. `normalized` reuses the workspace's inputs."""
+        if batch.mode == "prefill":
+            self.run_prefill(normalized)
+        else:
+            sparse = batch.mode == "sparse"
+            self.run_decode(feed_forward.SPARSE if sparse else feed_forward.DENSE, normalized)
 
     def run_gates(self) -> None:
-        """Only as much of `sparse` as shows in `activity` which neurons it would keep."""
-        self.run_step(feed_forward.GATES_ONLY, False)
+        """Only as much of a sparse `run` as shows in `activity` which neurons it would keep."""
+        self.run_decode(feed_forward.GATES_ONLY, False)
 
-    def lists(self) -> Lists:
-        """The last step's counts, selected neurons, kept neurons and factors, as views."""
-        buffers, slots = self.backend.buffers, self.backend.tokens * self.backend.parts
+    def lists(self, batch: Batch) -> Lists:
+        """The counts, selected neurons, kept neurons and factors of what it has decoded, as views."""
+        buffers, slots = self.work.buffers, len(batch) * self.parts
         counts = buffers["counts"][:slots, :2].view(np.int32)
         filled = np.s_[:slots, : counts.max()]
         selected, kept = (buffers[name][filled].view(np.int32) for name in ("selected", "kept"))
         return counts, selected, kept, buffers["factors"][filled]
 
-    def activity(self, sequence: int = 0, lists: Lists = ()) -> Activity:
-        backend, activity = self.backend, Activity.none(self.backend.architecture.neurons)
-        own = slice(sequence * backend.parts, (sequence + 1) * backend.parts)
-        counts, selected, kept, factors = (rows[own] for rows in lists or self.lists())
+    def activity(self, batch: Batch, row: int, lists: Lists = ()) -> Activity:
+        activity, own = Activity.none(self.spec.neurons), np.s_[row * self.parts :]
+        counts, selected, kept, factors = (
+            rows[own][: self.parts] for rows in lists or self.lists(batch)
+        )
         places = np.arange(kept.shape[1])
         activity.selected[self.first + selected[places < counts[:, :1]]] = True
         filled = places < counts[:, 1:]
-        activity.kept[fired := self.first + kept[filled]] = True
-        activity.activations[fired] = factors[filled]
+        activity.kept[active := self.first + kept[filled]] = True
+        activity.activations[active] = factors[filled]
         return activity
 
 
 class _PostNorm:
-    def __init__(self, backend: CpuBackend, norm: Norm) -> None:
+    def __init__(self, work: Workspace, norm: Norm) -> None:
         block = Structure(records.NORM, owner=norm, **norm_fields(norm))
-        self.backend, self.run = backend, backend.bind(linear.run_post_norm, block)
+        self.work, self.run = work, work.bind(linear.run_post_norm, block)
 
-    def apply(self) -> None:
+    def apply(self, batch: Batch) -> None:
         self.run()
 
 
 class _Head:
-    def __init__(self, backend: CpuBackend, norm: Norm | None, matrix: Matrix) -> None:
+    def __init__(self, work: Workspace, norm: Norm | None, matrix: Matrix) -> None:
         block = Structure(
             records.HEAD,
             owner=(norm, matrix),
             norm=norm_fields(norm),
             matrix=matrix_fields(Linear(matrix), "dot"),
         )
-        self.backend, self.run = backend, backend.bind(linear.run_head, block)
+        self.work, self.run = work, work.bind(linear.run_head, block)
+        self.rows = work.buffers["logits"][:, : matrix.rows]
 
-    def logits(self) -> np.ndarray:
-        model = self.backend.architecture
+    def logits(self, batch: Batch) -> np.ndarray:
         self.run()
-        rows = slice(self.backend.tokens) if self.backend.work.fields["positions"] else 0
-        return self.backend.buffers["logits"][rows, : model.vocabulary] * model.logit_scale
+        return self.rows[: 1 if batch.mode == "prefill" else len(batch)]

@@ -6,14 +6,14 @@ from ..model.formats import BLOCK, GROUP
 from .elementwise import add, clear, copy, multiply, standardize
 from .native import call, floats, helper, native
 from .pool import run_tasks
-from .records import BUFFER, HEAD, MATRIX, NORM, WORKSPACE, Record
+from .records import BUFFER, HEAD, MATRIX, NORM, WORKSPACE, Pointer
 
 PROMPT_ROWS = 64  # rows in one task of a prompt: they stay in the cache while the tokens pass
 _TASKS_PER_THREAD, _TASK_BYTES = 16, 2**17
 
 
 @helper
-def at(buffer: Record, row: int) -> int:
+def at(buffer: Pointer, row: int) -> int:
     return buffer.address + row * buffer.stride
 
 
@@ -23,45 +23,45 @@ def divide_up(count: int, size: int) -> int:
 
 
 @helper
-def pack(work: Record, address: int, width: int) -> None:
+def pack(work: Pointer, address: int, width: int) -> None:
     """Make `width` floats an input that any matrix can multiply."""
     clear(floats(address + 4 * width, -width % GROUP))
     call(work.functions.pack_input, (address, divide_up(width, BLOCK)))
 
 
 @helper
-def apply_norm(work: Record, norm: Record, source: np.ndarray, target: np.ndarray) -> None:
+def apply_norm(norm: Pointer, source: np.ndarray, target: np.ndarray) -> None:
     """`source` may be `target`."""
     if not norm.gain:
         copy(source, target)
         return
-    standardize(source, target, work.centred, work.epsilon)
+    standardize(source, target, norm.centred, norm.epsilon)
     multiply(target, floats(norm.gain, len(target)))
     if norm.bias:
         add(target, floats(norm.bias, len(target)))
 
 
 @helper
-def normalize(work: Record, norm: Record, token: int, row: int) -> None:
+def normalize(work: Pointer, norm: Pointer, token: int, row: int) -> None:
     """A token's hidden state, normalised, into a row of `inputs`."""
     target = floats(at(work.inputs, row), work.width)
-    apply_norm(work, norm, floats(at(work.hidden, token), work.width), target)
+    apply_norm(norm, floats(at(work.hidden, token), work.width), target)
     pack(work, at(work.inputs, row), work.width)
 
 
 @helper
-def normalize_chunk(work: Record, norm: Record) -> None:
+def normalize_chunk(work: Pointer, norm: Pointer) -> None:
     for token in range(work.tokens):
         normalize(work, norm, token, token)
 
 
 @helper
 def multiply_rows(
-    work: Record,
-    matrix: Record,
+    work: Pointer,
+    matrix: Pointer,
     first: int,
     count: int,
-    inputs: Record,
+    inputs: Pointer,
     tokens: int,
     outputs: int,
     output_stride: int,
@@ -85,14 +85,14 @@ def multiply_rows(
 def project_rows(
     task: int,
     thread: int,
-    work: Record,
-    matrix: Record,
+    work: Pointer,
+    matrix: Pointer,
     start: int,
     stop: int,
     step: int,
-    inputs: Record,
+    inputs: Pointer,
     tokens: int,
-    outputs: Record,
+    outputs: Pointer,
 ) -> None:
     first = start + task * step
     count, target = min(step, stop - first), outputs.address + 4 * first
@@ -101,13 +101,13 @@ def project_rows(
 
 @helper
 def project(
-    work: Record,
-    matrix: Record,
+    work: Pointer,
+    matrix: Pointer,
     start: int,
     stop: int,
-    inputs: Record,
+    inputs: Pointer,
     tokens: int,
-    outputs: Record,
+    outputs: Pointer,
 ) -> None:
     """outputs[t, start:stop] = those rows of the matrix times inputs[t], on all threads."""
     step = PROMPT_ROWS
@@ -122,22 +122,22 @@ def project(
 
 @helper
 def project_whole(
-    work: Record, matrix: Record, inputs: Record, tokens: int, outputs: Record
+    work: Pointer, matrix: Pointer, inputs: Pointer, tokens: int, outputs: Pointer
 ) -> None:
     project(work, matrix, np.int64(0), matrix.rows, inputs, tokens, outputs)
 
 
 @native(WORKSPACE, NORM)
-def run_post_norm(work: Record, norm: Record) -> None:
+def run_post_norm(work: Pointer, norm: Pointer) -> None:
     for token in range(work.tokens):
         hidden = floats(at(work.hidden, token), work.width)
-        apply_norm(work, norm, hidden, hidden)
+        apply_norm(norm, hidden, hidden)
 
 
 @native(WORKSPACE, HEAD)
-def run_head(work: Record, head: Record) -> None:
-    """For each token of a step, or for a prompt's last."""
-    count = work.tokens if work.stepping else 1
+def run_head(work: Pointer, head: Pointer) -> None:
+    """For each decoded token, or for a prefill's last."""
+    count = work.tokens if work.decoding else 1
     for row in range(count):
         normalize(work, head.norm, work.tokens - count + row, row)
     project_whole(work, head.matrix, work.inputs, count, work.logits)

@@ -8,7 +8,7 @@ from ..model.formats import blocks_in
 from ..model.weights import Linear, Norm
 from .kernels import kernel
 
-Record = Any  # inside native code, a pointer to one of the structures below
+Pointer = Any  # inside native code: to one of the structures below
 
 
 def _structure(words: str, **others: Any) -> np.dtype:
@@ -16,11 +16,14 @@ def _structure(words: str, **others: Any) -> np.dtype:
 
 
 BUFFER = _structure("address stride")  # rows of 32-bit values; the stride is in bytes
-NORM = _structure("gain bias")  # here and below, the address of something absent is zero
+# Here and below, the address of something absent is zero.
+NORM = _structure("gain bias centred", epsilon=np.float32)
 MATRIX = _structure("base stride blocks rows width bias dot add combine")
-CACHE = _structure("keys values head_stride stride blocks each")  # `each` is `join_caches`' table
 ATTENTION = _structure(
-    "position_bias window rotates deferred",
+    "heads kv_heads head_size causal window rotary rotated position_bias max_distance deferred "
+    # A state is an f16 matrix for each head's keys, then one for each head's values.
+    "head_stride stride blocks capacity ring",  # `ring` lists the rows in order, twice over
+    scale=np.float32,
     norm=NORM,
     query_norm=NORM,
     key_norm=NORM,
@@ -29,7 +32,9 @@ ATTENTION = _structure(
 )
 MEMBERS = _structure("neurons starts")  # the two arrays of `Router.members`
 FEED_FORWARD = _structure(
-    "thresholds mask given given_gates router expert_of",
+    "activation parts thresholds mask given given_gates "
+    "router expert_of experts scored chosen weighting early_router",
+    activation_threshold=np.float32,
     members=MEMBERS,  # among the rows of gate, up and down
     scored_members=MEMBERS,  # among those of the predictor, which has the whole layer's
     norm=NORM,
@@ -47,13 +52,10 @@ _FUNCTIONS = _structure(
     "project_rows attend_head run_part activate_neurons combine_columns score_experts score_part"
 )
 WORKSPACE = _structure(
-    "pool threads tokens start stepping positions width centred heads kv_heads head_size "
-    "max_distance activation parts every_row rotary rotated experts routed weighting early_router",
-    epsilon=np.float32,
-    attention_scale=np.float32,
-    activation_threshold=np.float32,
+    "pool threads width every_row tokens decoding "
+    "positions states source_lengths",  # a word for each token of the batch
     functions=_FUNCTIONS,
-    # A row for each token of the chunk
+    # A row for each token of a prefill
     hidden=BUFFER,
     inputs=BUFFER,
     qkv=BUFFER,
@@ -63,12 +65,12 @@ WORKSPACE = _structure(
     router_logits=BUFFER,
     routing=BUFFER,
     gathered=BUFFER,  # the inputs of one expert's tokens
-    # A row for each sequence of a batch
+    # A row for each token that is decoded
     features=BUFFER,
     scores=BUFFER,
     gates=BUFFER,
     logits=BUFFER,
-    # A row for each part of the FFN, for each sequence
+    # A row for each part of the FFN, for each such token
     counts=BUFFER,
     selected=BUFFER,
     kept=BUFFER,
@@ -112,8 +114,11 @@ def _fill(record: np.ndarray, fields: dict[str, Any]) -> None:
             record[name] = value
 
 
-def norm_fields(norm: Norm | None) -> dict[str, int]:
-    return {"gain": address_of(norm.gain), "bias": address_of(norm.bias)} if norm else {}
+def norm_fields(norm: Norm | None) -> dict[str, float]:
+    if norm is None:
+        return {}
+    vectors = {"gain": address_of(norm.gain), "bias": address_of(norm.bias)}
+    return vectors | {"centred": norm.spec.kind == "layer", "epsilon": norm.spec.epsilon}
 
 
 def matrix_fields(linear: Linear | None, *kernels: str) -> dict[str, int]:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ...solver.cost import Cut
 from ..bundle import Bundle
-from ..cpu.backend import CpuBackend, CpuFeedForward, Lists
+from ..cpu.backend import CpuBackend, CpuDevice, CpuFeedForward, Lists
 from ..model.backend import Activity
+from ..model.batch import Batch
 from ..model.weights import FeedForwardWeights, Linear
 from ..placement import Placement
 from . import neuron_files
@@ -19,12 +20,13 @@ from .store import ColdLayer, Store
 
 class DiskBackend(CpuBackend):
     def __init__(self, bundle: Bundle, placement: Placement, threads: int) -> None:
-        model, disk = bundle.architecture, placement.hardware.disk
-        super().__init__(model, placement.context, threads)
+        spec, disk = bundle.spec, placement.hardware.disk
+        super().__init__(spec, placement.context, threads)
         assert disk
         spills = {step: c.spill for step, c in enumerate(placement.choices) if c.spill}
-        parts = dict(enumerate(model.decoder_parts, model.has_encoder))
-        ffns = dict(enumerate((layer.ffn for layer in bundle.weights.decoder), model.has_encoder))
+        steps = [step for step, choice in enumerate(placement.choices) if choice.cut]
+        parts = dict(zip(steps, spec.ffn_parts, strict=True))
+        ffns = dict(zip(steps, bundle.weights.ffns, strict=True))
         files = neuron_files.provide(bundle, {parts[s]: spills[s].gates for s in spills})
         sizes = {
             step: sum(m.matrix.row_bytes for m in _on_disk(ffns[step], spill.gates).values())
@@ -32,7 +34,9 @@ class DiskBackend(CpuBackend):
         }
         self.store = Store(disk, max(sizes[step] * spills[step].neurons for step in spills))
         self.layers = {
-            step: ColdLayer(files[parts[step]], model.neurons, sizes[step], spill, self.store)
+            step: ColdLayer(
+                files[parts[step]], ffns[step].spec.neurons, sizes[step], spill, self.store
+            )
             for step, spill in spills.items()
         }
         self._ffns = ffns
@@ -41,17 +45,17 @@ class DiskBackend(CpuBackend):
     def is_direct(self) -> bool:
         return all(layer.file.direct for layer in self.layers.values())
 
-    def site(self, step: int) -> Any:
-        return _Site(self, step) if step in self.layers else self
+    def device(self, step: int) -> CpuDevice:
+        return _Device(self, step) if step in self.layers else super().device(step)
 
-    def read_ahead(self, after: int, sparse: bool) -> None:
+    def read_ahead(self, batch: Batch, after: int) -> None:
         """Start on the next layer, if it will need all its neurons whatever the token is."""
         later = [step for step in self.layers if step > after]
-        if not later and not self.stepping:
+        if not later and batch.mode == "prefill":
             return
         step = min(later or self.layers)
         layer, ffn = self.layers[step], self._ffns[step]
-        if not ffn.router and not (sparse and _chooses_late(ffn, layer)):
+        if not ffn.router and not (batch.mode == "sparse" and _chooses_late(ffn, layer)):
             self.store.start(layer, np.ones(len(layer.rows), bool), cached=False)
 
 
@@ -65,17 +69,13 @@ def _chooses_late(ffn: FeedForwardWeights, layer: ColdLayer) -> bool:
     return ffn.predictor is not None or not layer.spill.gates
 
 
-@dataclass
-class _Site:
-    backend: DiskBackend
-    step: int
+class _Device(CpuDevice):
+    def __init__(self, backend: DiskBackend, step: int) -> None:
+        super().__init__(backend.work)
+        self.backend, self.step = backend, step
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.backend, name)
-
-    def feed_forward(self, weights: FeedForwardWeights, cut: Cut | None = None) -> _FeedForward:
-        layer = self.backend.layers[self.step]
-        return _FeedForward(self.backend, self.step, layer, weights, cut.neurons if cut else 0)
+    def feed_forward(self, weights: FeedForwardWeights, cut: Cut | None = None) -> CpuFeedForward:
+        return _FeedForward(self.backend, self.step, weights, cut.neurons if cut else 0)
 
 
 def _in_buffer(whole: FeedForwardWeights, layer: ColdLayer) -> FeedForwardWeights:
@@ -89,69 +89,56 @@ def _in_buffer(whole: FeedForwardWeights, layer: ColdLayer) -> FeedForwardWeight
     return replace(cold, **matrices)
 
 
-class _FeedForward:
+class _FeedForward(CpuFeedForward):
     """Computes the resident neurons while the cold ones are read, and those afterwards."""
 
     def __init__(
-        self,
-        backend: DiskBackend,
-        step: int,
-        layer: ColdLayer,
-        weights: FeedForwardWeights,
-        first: int,
+        self, backend: DiskBackend, step: int, weights: FeedForwardWeights, first: int
     ) -> None:
+        layer = backend.layers[step]
+        super().__init__(backend.work, weights.between(first, layer.first), first)
         self.backend, self.step, self.layer, self.weights = backend, step, layer, weights
-        self.resident = CpuFeedForward(backend, weights.between(first, layer.first), first)
-        self.cold = CpuFeedForward(backend, _in_buffer(weights, layer), layer.first)
-        self.predict, self.scores = self.resident.predict, self.resident.scores
-        self.supply = self.resident.supply
+        self.cold = CpuFeedForward(backend.work, _in_buffer(weights, layer), layer.first)
         self.resident_lists: Lists = ()
 
-    def route(self) -> None:
-        self.resident.route()
-        if not self.backend.stepping or not _chooses_late(self.weights, self.layer):
-            self._start(self._routed())  # with an early router, this overlaps the attention
+    def route(self, batch: Batch) -> None:
+        super().route(batch)
+        if batch.mode != "sparse" or not _chooses_late(self.weights, self.layer):
+            self._start(batch, self._routed(batch))  # an early router's overlaps the attention
 
-    def dense(self) -> None:
-        self._run(self._routed(), sparse=False)
+    def run(self, batch: Batch, normalized: bool = False) -> None:
+        self._start(batch, self._wanted(batch))
+        super().run(batch, normalized)
+        if batch.mode != "prefill":  # the cold neurons' lists are about to replace these
+            self.resident_lists = tuple(rows.copy() for rows in self.lists(batch))
+        self.backend.store.finish()
+        self.cold.run(batch, normalized=True)
+        self.backend.read_ahead(batch, self.step)
 
-    def sparse(self) -> None:
-        backend, first, tokens = self.backend, self.layer.first, self.backend.tokens
-        if not self.layer.spill.gates:
-            self.cold.run_gates()
-            wanted = np.array([self.cold.activity(row).kept[first:] for row in range(tokens)])
-        else:
-            wanted = self._routed()
-            if self.weights.predictor:
-                wanted &= backend.buffers["scores"][:tokens, first : first + wanted.shape[1]] > 0
-        self._run(wanted, sparse=True)
-
-    def activity(self, sequence: int = 0) -> Activity:
-        one = self.resident.activity(sequence, self.resident_lists)
-        other = self.cold.activity(sequence)
+    def activity(self, batch: Batch, row: int, lists: Lists = ()) -> Activity:
+        one = super().activity(batch, row, self.resident_lists)
+        other = self.cold.activity(batch, row)
         return Activity(
             one.selected | other.selected,
             one.kept | other.kept,
             one.activations + other.activations,
         )
 
-    def _routed(self) -> np.ndarray:
-        """[tokens, cold neurons]"""
+    def _wanted(self, batch: Batch) -> np.ndarray:
+        """[rows, cold neurons]"""
+        sparse, first = batch.mode == "sparse", self.layer.first
+        if sparse and not self.layer.spill.gates:
+            self.cold.run_gates()
+            return np.array([self.cold.activity(batch, r).kept[first:] for r in range(len(batch))])
+        if sparse and self.weights.predictor:
+            return self._routed(batch) & (self.scores(batch)[:, first:] > 0)
+        return self._routed(batch)
+
+    def _routed(self, batch: Batch) -> np.ndarray:
         if router := self.weights.router:
-            return (self.backend.routing() > 0)[:, router.expert_of[self.layer.first :]]
-        return np.ones((self.backend.tokens, len(self.layer.rows)), bool)
+            return (self.routing(batch) > 0)[:, router.expert_of[self.layer.first :]]
+        return np.ones((len(batch), len(self.layer.rows)), bool)
 
-    def _start(self, wanted: np.ndarray) -> None:
-        self.backend.store.start(
-            self.layer, np.asarray(wanted.any(0)), cached=self.backend.stepping
-        )
-
-    def _run(self, wanted: np.ndarray, sparse: bool) -> None:
-        backend = self.backend
-        self._start(wanted)
-        (self.resident.sparse if sparse else self.resident.dense)()
-        if backend.stepping:  # the cold neurons' lists are about to replace these
-            self.resident_lists = tuple(rows.copy() for rows in self.resident.lists())
-        backend.store.finish()
-        (self.cold.sparse if sparse else self.cold.dense)(normalized=True)
-        backend.read_ahead(self.step, sparse)
+    def _start(self, batch: Batch, wanted: np.ndarray) -> None:
+        cached = batch.mode != "prefill"
+        self.backend.store.start(self.layer, np.asarray(wanted.any(0)), cached=cached)

@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from ..architecture import SEGMENT
 from ..bundle import Bundle
 from ..errors import HotcoldError
 from ..files import atomic, cache_root
 from ..manifest import part_file
+from ..model.blocks import SEGMENT
 from ..planning import show_size
 from ..progress import notify, track
 from ..watching import Watch, Watched
@@ -38,7 +38,7 @@ class _Copy:
     """A time of modification that comes from its name marks it as not written to since."""
 
     def __init__(self, bundle: Bundle, part: str, with_gate: bool) -> None:
-        matrices = stored_matrices(bundle.architecture.gated, with_gate)
+        matrices = stored_matrices(bundle.spec.ffn(part).gated, with_gate)
         self.name, self.source = part_file(part), bundle.mapped[part]
         self.matrices = [self.source.tensors[f"{SEGMENT}.{each}.weight"] for each in matrices]
         digest = bundle.manifest.files[self.name].sha256[:32]
