@@ -10,9 +10,11 @@ import msgspec
 import torch
 
 from ..predictors.ffn import Tensors
-from ..runtime.architecture import SEGMENT, SHARED
+from ..runtime.architecture import for_hashing
 from ..runtime.errors import HotcoldError
-from ..runtime.manifest import CHAT_TEMPLATE, HEAD, TextSettings
+from ..runtime.manifest import CHAT_TEMPLATE, TextSettings
+from ..runtime.model.blocks import DOWN
+from ..runtime.model.spec import EMBEDDING, HEAD, SHARED
 from ..runtime.progress import notify
 from .download import commit_of, find_model
 from .families import describe
@@ -57,17 +59,6 @@ def _join(*tensors: torch.Tensor) -> torch.Tensor:
     return torch.cat(tensors) if tensors[1:] else tensors[0]
 
 
-def _sources(spelling: Description, part: str, tensor: str) -> list[str]:
-    stack, _, layer = part.partition(".")
-    names = spelling.names[stack]
-    if tensor in names:
-        sources, suffix = names[tensor], "" if tensor.endswith(".weight") else ".weight"
-    else:
-        module, _, kind = tensor.rpartition(".")
-        sources, suffix = names[module], ".bias" if kind == "bias" else ".weight"
-    return [s.format(layer) + suffix for s in ([sources] if isinstance(sources, str) else sources)]
-
-
 class Checkpoint:
     def __init__(
         self, model: str, activation: str | None = None, revision: str | None = None
@@ -78,16 +69,16 @@ class Checkpoint:
         self.name, self.location = (self.folder.name, str(self.folder)) if local else (model, model)
         self.commit = commit_of(self.folder)
         self.config = read_settings(self.folder / "config.json")
-        self._description = describe(self.config, activation)
+        self.description = describe(self.config, activation)
         check_plain(self.folder)
         self._files = self._open_files(model)
         self.stored = find_tensors(self._files)  # in the end, only those that the model uses
-        self.architecture = self._description.architecture
+        self.spec = self.description.spec
         self._untie_or_share_embedding()
-        spellings = self._description, *self._description.other_spellings
+        spellings = self.description, *self.description.other_spellings
         self._spelling = max(spellings, key=lambda s: len(self._needed(s) & self.stored.keys()))
         self._check_names()
-        if ignored := self._description.ignored:
+        if ignored := self.description.ignored:
             _notify_once(
                 f"Ignoring these settings of {self.location}, as transformers does: "
                 f"{', '.join(ignored)}."
@@ -103,29 +94,29 @@ class Checkpoint:
                 readers[file] = file.open()[1]
             return check_finite(stored, readers[file](name).float())
 
-        tensors, converts = {}, self._spelling.convert
-        for name, shape in self.architecture.shapes(part).items():
-            sources = _sources(self._spelling, part, name)
-            convert = converts.get(f"{part}/{name}") or converts.get(name) or _join
+        tensors, scales = {}, self.description.scales
+        for name, shape in self.spec.tensors(part).items():
+            sources = self._spelling.sources(part, name)
             try:
-                tensor = convert(*map(read, sources))
-                tensor = tensor.T if name == f"{SEGMENT}.down.weight" else tensor
+                tensor = (self._spelling.converter(part, name) or _join)(*map(read, sources))
+                tensor = tensor.T if name == DOWN else tensor
             except (IndexError, RuntimeError):
                 tensor = torch.empty(0)
             if tensor.shape != shape:
                 raise self._mismatch(f"{sources[0]} has another shape than config.json says")
-            tensors[name] = tensor
+            tensors[name] = tensor * scales[name] if name in scales else tensor
         if part != SHARED:
-            fit_half_range(self.architecture, tensors)
+            fit_half_range(self.spec.layer(part), tensors)
         return tensors
 
     @cached_property
     def identity(self) -> str:
         """A hash of the settings, the tokenizer and samples from all through the weights."""
-        # Work folders and bundles record this hash, so it keeps to the context that is stated.
-        context = self._description.stated_context
-        stated = msgspec.structs.replace(self.architecture, max_context=context)
-        digest = hashlib.sha256(msgspec.json.encode(stated))
+        # Work folders and bundles record this hash, so what goes into it cannot change.
+        stated, scales = self.description.stated, self.description.scales
+        digest = hashlib.sha256(msgspec.json.encode(for_hashing(self.spec, **stated)))
+        if scales:
+            digest.update(msgspec.json.encode(scales, order="sorted"))
         for name in _TEXT_FILES:
             if (self.folder / name).is_file():
                 digest.update((self.folder / name).read_bytes())
@@ -140,7 +131,7 @@ class Checkpoint:
 
     def export_tokenizer(self, folder: Path) -> TextSettings:
         """Write the files that the runtime's tokenizer reads."""
-        return export_tokenizer(self.folder, self.config, self._description, folder)
+        return export_tokenizer(self.folder, self.config, self.description, folder)
 
     def _open_files(self, model: str) -> list[WeightFile]:
         names = file_names(self.folder)
@@ -153,27 +144,24 @@ class Checkpoint:
 
     def _untie_or_share_embedding(self) -> None:
         """Like transformers, believe a stored head over a config that calls it tied."""
-        head, embedding = (
-            _sources(self._description, SHARED, name)[0] for name in (HEAD, "embedding.weight")
-        )
-        copies = [*self._description.embedding_copies, *[head] * self.architecture.tied_head]
+        head, embedding = (self.description.sources(SHARED, name)[0] for name in (HEAD, EMBEDDING))
+        copies = [*self.description.embedding_copies, *[head] * self.spec.tied_head]
         for name in filter(self.stored.__contains__, copies):
             copy = self.stored[name]
             original = self.stored.setdefault(embedding, copy)
             if copy is original or torch.equal(copy.read(), original.read()):
                 del self.stored[name]
             elif name == head:
-                self.architecture = msgspec.structs.replace(self.architecture, tied_head=False)
+                self.spec = msgspec.structs.replace(self.spec, tied_head=False)
             else:
                 raise self._mismatch(f"{name} differs from {embedding}, to which it is tied")
 
     def _needed(self, spelling: Description) -> set[str]:
-        model = self.architecture
         return {
             source
-            for part in model.parts
-            for tensor in model.shapes(part)
-            for source in _sources(spelling, part, tensor)
+            for part in self.spec.parts
+            for tensor in self.spec.tensors(part)
+            for source in spelling.sources(part, tensor)
         }
 
     def _check_names(self) -> None:
@@ -186,7 +174,7 @@ class Checkpoint:
         # Anything else within the model's own modules was trained as a part of it.
         modules = {name.partition(".")[0] for name in needed} | {"lm_head"}
         for name in extra:
-            unsure = self._description.has_own_code or name.partition(".")[0] in modules
+            unsure = self.description.has_own_code or name.partition(".")[0] in modules
             if unsure and not self._is_other_head(name):
                 raise self._mismatch(f"{name} is not part of this architecture")
         if extra:
@@ -195,13 +183,13 @@ class Checkpoint:
         self.stored = {name: self.stored[name] for name in needed}
 
     def _is_idle(self, name: str) -> bool:
-        if _BUFFERS.fullmatch(name) or re.fullmatch(self._description.unused, name):
+        if _BUFFERS.fullmatch(name) or re.fullmatch(self.description.unused, name):
             return True
         return name.endswith("bias") and not self.stored[name].read().float().any()
 
     def _is_other_head(self, name: str) -> bool:
         """For values or labels, or a layer that predicts tokens after the next."""
-        layers, ahead = self.architecture.layers, self.config.get("num_nextn_predict_layers")
+        layers, ahead = len(self.spec.decoder), self.config.get("num_nextn_predict_layers")
         if isinstance(ahead, int) and (layer := re.match(r"layers\.(\d+)\.", name)):
             return layers <= int(layer[1]) < layers + ahead
         return bool(_OTHER_HEADS.fullmatch(name))

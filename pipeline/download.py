@@ -65,7 +65,7 @@ def download_needs(
         return {}
     config = read_config(model, revision)
     cache = Path(constants.HF_HUB_CACHE) / f"models--{model.replace('/', '--')}" / "blobs"
-    return {cache: checkpoint_bytes(describe(config, activation).architecture, config)}
+    return {cache: checkpoint_bytes(describe(config, activation).spec, config)}
 
 
 def read_config(model: str, revision: str | None = None) -> dict[str, Any]:

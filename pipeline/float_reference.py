@@ -26,7 +26,7 @@ def open_reference(model: str, manifest: Manifest) -> Checkpoint:
     checkpoint = Checkpoint(model, None, commit)
     if manifest.activation and checkpoint.config == manifest.source_config:
         checkpoint = Checkpoint(model, manifest.activation, commit)
-    ours, theirs = manifest.architecture, checkpoint.architecture
+    ours, theirs = manifest.spec, checkpoint.spec
     if (ours.vocabulary, ours.has_encoder) != (theirs.vocabulary, theirs.has_encoder):
         raise HotcoldError(
             f"{model} does not predict the same tokens as this bundle. "

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -10,15 +10,15 @@ from torch.nn import functional
 
 from ..data.traces import Sample
 from ..predictors.ffn import FeedForward, Inputs, linear, normalize, product
-from ..runtime.architecture import SHARED, Architecture
 from ..runtime.errors import HotcoldError, first_line
-from ..runtime.model.backend import rotary_table
+from ..runtime.model.blocks import AttentionSpec, CrossAttentionSpec, FeedForwardSpec
+from ..runtime.model.spec import EMBEDDING, HEAD, SHARED, ModelSpec
 from .checkpoint import Checkpoint, Tensors
 
 _LARGE = 1e9  # parameters
 _LOGIT_ROWS = 128
 
-# Takes a decoder layer's index, its FFN and what that is given; returns its output.
+# Takes an FFN's index in `spec.ffns`, that FFN and what it is given; returns its output.
 RunFeedForward = Callable[[int, FeedForward, Inputs], Tensor]
 
 
@@ -37,10 +37,10 @@ def choose_device(name: str) -> torch.device:
 
 
 @contextmanager
-def rough_products(model: Architecture) -> Iterator[None]:
+def rough_products(spec: ModelSpec) -> Iterator[None]:
     """Lets a large model's products round their inputs to bfloat16, where that is faster."""
     before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("medium" if model.parameters >= _LARGE else before)
+    torch.set_float32_matmul_precision("medium" if spec.parameters >= _LARGE else before)
     try:
         yield
     finally:
@@ -68,7 +68,7 @@ class FloatModel:
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self.checkpoint, self.device = checkpoint, device
-        self.architecture = checkpoint.architecture
+        self.spec = checkpoint.spec
 
     def load(self, part: str) -> Tensors:
         return {name: tensor.to(self.device) for name, tensor in self.checkpoint.load(part).items()}
@@ -79,7 +79,7 @@ class FloatModel:
 
     @cached_property
     def head(self) -> Tensor:
-        return self.shared["embedding.weight" if self.architecture.tied_head else "head.weight"]
+        return self.shared[EMBEDDING if self.spec.tied_head else HEAD]
 
     def final_states(
         self,
@@ -91,7 +91,7 @@ class FloatModel:
         """What the head reads, for every input. `memory` is `encode`'s result, if it is at hand."""
         memory = self.encode(samples) if memory is None else memory
         hidden = self.embed([sample.inputs for sample in samples])
-        for index, part in enumerate(self.architecture.decoder_parts):
+        for index, part in enumerate(self.spec.decoder_parts):
             hidden = self.run_layer(index, self.load(part), hidden, samples, memory, run_ffn)
             after_layer()
         return self.normalize_output(hidden)
@@ -105,37 +105,30 @@ class FloatModel:
         memory: Tensor | None,
         run_ffn: RunFeedForward = _run_dense,
     ) -> Tensor:
-        model, inputs = self.architecture, [sample.inputs for sample in samples]
-        before, ffn = hidden, FeedForward(model, layer)
-        hidden = hidden + self._self_attention("decoder", layer, hidden, inputs, index)
-        if memory is not None:
-            hidden = hidden + self._cross_attention(layer, hidden, memory, samples)
-        hidden = normalize(model, layer, "attention.post_norm", hidden)
-        residuals = before if model.blocks == "parallel" else hidden
-        hidden = hidden + run_ffn(index, ffn, ffn.inputs(residuals, before))
-        return normalize(model, layer, "ffn.post_norm", hidden)
+        """The decoder's layer of that index, whose tensors are `layer`."""
+        ffn_index = sum(bool(earlier.ffn) for earlier in self.spec.decoder[:index])
+        inputs, run = [sample.inputs for sample in samples], partial(run_ffn, ffn_index)
+        encoded = None if memory is None else (memory, [len(sample.source) for sample in samples])
+        return self._run_blocks(f"decoder.{index}", layer, hidden, inputs, run, encoded)
 
     def normalize_output(self, hidden: Tensor) -> Tensor:
         if not hidden.isfinite().all():
             raise HotcoldError(
                 "The model's activations are not finite. Check that the checkpoint is not damaged."
             )
-        return normalize(self.architecture, self.shared, "decoder.norm", hidden)
+        return normalize(self.spec.final_norm, self.shared, "decoder.norm", hidden)
 
     def encode(self, samples: list[Sample]) -> Tensor | None:
-        model, sources = self.architecture, [sample.source for sample in samples]
-        if not model.has_encoder:
+        if not self.spec.has_encoder:
             return None
+        sources = [sample.source for sample in samples]
         hidden = self.embed(sources)
-        for index, part in enumerate(model.encoder_parts):
-            layer, before = self.load(part), hidden
-            hidden = hidden + self._self_attention("encoder", layer, hidden, sources, index)
-            ffn = FeedForward(model, layer)
-            hidden = hidden + dense_output(ffn, ffn.inputs(hidden, before))
-        return normalize(model, self.shared, "encoder.norm", hidden)
+        for part in self.spec.encoder_parts:
+            hidden = self._run_blocks(part, self.load(part), hidden, sources, dense_output)
+        return normalize(self.spec.final_norm, self.shared, "encoder.norm", hidden)
 
     def logits(self, states: Tensor) -> Tensor:
-        return product(states * self.architecture.logit_scale, self.head)
+        return product(states * self.spec.logit_scale, self.head)
 
     def divergence(self, states: Tensor, other: "FloatModel", others: Tensor) -> float:
         """The KL of another model's final states from these, summed over the tokens."""
@@ -147,87 +140,114 @@ class FloatModel:
 
     def embed(self, sequences: list[list[int]]) -> Tensor:
         tokens = torch.tensor([token for sequence in sequences for token in sequence])
-        hidden = self.shared["embedding.weight"][tokens]
-        if "positions" in self.shared:
+        hidden = self.shared[EMBEDDING][tokens] * self.spec.embedding_scale
+        if self.spec.learned_positions:
             hidden += self.shared["positions"][positions_of(sequences)]
         return hidden
 
-    def _heads(self, layer: Tensors, name: str, x: Tensor) -> list[Tensor]:
-        """Queries, keys and values, each [1, heads, tokens, head_size]."""
-        model = self.architecture
-        heads = linear(layer, f"{name}.qkv", x).view(1, len(x), -1, model.head_size).transpose(1, 2)
-        queries, keys, values = heads.split([model.heads, model.kv_heads, model.kv_heads], 1)
-        queries = normalize(model, layer, f"{name}.query_norm", queries)
-        return [queries, normalize(model, layer, f"{name}.key_norm", keys), values]
-
-    def _self_attention(
+    def _run_blocks(
         self,
-        stack: str,
+        part: str,
         layer: Tensors,
         hidden: Tensor,
         sequences: list[list[int]],
-        index: int,
+        run_ffn: Callable[[FeedForward, Inputs], Tensor],
+        encoded: tuple[Tensor, list[int]] | None = None,
     ) -> Tensor:
-        model, lengths = self.architecture, [len(sequence) for sequence in sequences]
-        steps = torch.arange(max(lengths), device=self.device)
-        distance = steps - steps[:, None]
-        bias = torch.zeros(1, 1, *distance.shape, device=self.device)
-        if model.positions == "relative":
-            reach = model.max_distance
-            bias = (
-                bias
-                + self.shared[f"{stack}.position_bias"][:, distance.clamp(-reach, reach) + reach]
-            )
-        if stack == "decoder":
-            bias = bias.masked_fill(distance > 0, -torch.inf)
-            if window := model.window(index):
-                bias = bias.masked_fill(distance <= -window, -torch.inf)
+        """`encoded` is the encoder's output, and the length of each sequence in it."""
+        spec, before = self.spec.layer(part), hidden
+        for block in spec.blocks:
+            x = before if spec.parallel else hidden
+            match block:
+                case CrossAttentionSpec():
+                    assert encoded
+                    hidden = hidden + _cross_attention(block, layer, x, sequences, *encoded)
+                case AttentionSpec():
+                    table = self.shared.get(f"{part.partition('.')[0]}.position_bias")
+                    hidden = hidden + _self_attention(block, layer, x, sequences, table)
+                case FeedForwardSpec():
+                    ffn = FeedForward(block, layer)
+                    hidden = hidden + run_ffn(ffn, ffn.inputs(x, before))
+            hidden = normalize(block.norm, layer, f"{block.name}.post_norm", hidden)
+        return hidden
 
-        x = normalize(model, layer, "attention.norm", hidden)
-        queries, keys, values = self._heads(layer, "attention", x)
-        if model.rotates(index):
-            table = torch.from_numpy(rotary_table(model, max(lengths)))[positions_of(sequences)]
-            queries, keys = (_rotate(heads, table.to(self.device)) for heads in (queries, keys))
-        mixed = self._attend(queries, keys, values, lengths, lengths, bias)
-        return linear(layer, "attention.output", mixed)
 
-    def _cross_attention(
-        self, layer: Tensors, hidden: Tensor, memory: Tensor, samples: list[Sample]
-    ) -> Tensor:
-        x = normalize(self.architecture, layer, "cross_attention.norm", hidden)
-        queries, _, _ = self._heads(layer, "cross_attention", x)
-        _, keys, values = self._heads(layer, "cross_attention", memory)
-        lengths = [len(s.inputs) for s in samples], [len(s.source) for s in samples]
-        return linear(
-            layer, "cross_attention.output", self._attend(queries, keys, values, *lengths)
+def _self_attention(
+    spec: AttentionSpec,
+    layer: Tensors,
+    hidden: Tensor,
+    sequences: list[list[int]],
+    position_bias: Tensor | None,
+) -> Tensor:
+    lengths = [len(sequence) for sequence in sequences]
+    steps = torch.arange(max(lengths), device=hidden.device)
+    distance = steps - steps[:, None]
+    bias = torch.zeros(1, 1, *distance.shape, device=hidden.device)
+    if reach := spec.max_distance:
+        assert position_bias is not None
+        bias = bias + position_bias[:, distance.clamp(-reach, reach) + reach]
+    if spec.causal:
+        bias = bias.masked_fill(distance > 0, -torch.inf)
+    if spec.window:
+        bias = bias.masked_fill(distance <= -spec.window, -torch.inf)
+
+    x = normalize(spec.norm, layer, f"{spec.name}.norm", hidden)
+    queries, keys, values = _heads(spec, layer, x)
+    if spec.rotary:
+        table = torch.from_numpy(spec.rotary.table(max(lengths)))[positions_of(sequences)]
+        queries, keys = (_rotate(heads, table.to(hidden.device)) for heads in (queries, keys))
+    return _attend(spec, layer, queries, keys, values, lengths, lengths, bias)
+
+
+def _cross_attention(
+    spec: CrossAttentionSpec,
+    layer: Tensors,
+    hidden: Tensor,
+    sequences: list[list[int]],
+    memory: Tensor,
+    source_lengths: list[int],
+) -> Tensor:
+    queries, _, _ = _heads(spec, layer, normalize(spec.norm, layer, f"{spec.name}.norm", hidden))
+    _, keys, values = _heads(spec, layer, memory)
+    lengths = [len(sequence) for sequence in sequences]
+    return _attend(spec, layer, queries, keys, values, lengths, source_lengths)
+
+
+def _heads(spec: AttentionSpec, layer: Tensors, x: Tensor) -> list[Tensor]:
+    """Queries, keys and values, each [1, heads, tokens, head_size]."""
+    heads = linear(layer, f"{spec.name}.qkv", x).view(1, len(x), -1, spec.head_size).transpose(1, 2)
+    queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
+    queries = normalize(spec.norm, layer, f"{spec.name}.query_norm", queries)
+    return [queries, normalize(spec.norm, layer, f"{spec.name}.key_norm", keys), values]
+
+
+def _attend(
+    spec: AttentionSpec,
+    layer: Tensors,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    query_lengths: list[int],
+    key_lengths: list[int],
+    bias: Tensor | None = None,
+) -> Tensor:
+    split = (
+        queries.split(query_lengths, 2),
+        keys.split(key_lengths, 2),
+        values.split(key_lengths, 2),
+    )
+    mixed = [
+        functional.scaled_dot_product_attention(
+            q,
+            k,
+            v,
+            None if bias is None else bias[..., : q.shape[2], : k.shape[2]],
+            scale=spec.scale,
+            enable_gqa=True,
         )
-
-    def _attend(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        query_lengths: list[int],
-        key_lengths: list[int],
-        bias: Tensor | None = None,
-    ) -> Tensor:
-        split = (
-            queries.split(query_lengths, 2),
-            keys.split(key_lengths, 2),
-            values.split(key_lengths, 2),
-        )
-        mixed = [
-            functional.scaled_dot_product_attention(
-                q,
-                k,
-                v,
-                None if bias is None else bias[..., : q.shape[2], : k.shape[2]],
-                scale=self.architecture.attention_scale,
-                enable_gqa=True,
-            )
-            for q, k, v in zip(*split, strict=True)
-        ]
-        return torch.cat(mixed, 2)[0].transpose(0, 1).flatten(1)
+        for q, k, v in zip(*split, strict=True)
+    ]
+    return linear(layer, f"{spec.name}.output", torch.cat(mixed, 2)[0].transpose(0, 1).flatten(1))
 
 
 def _rotate(heads: Tensor, table: Tensor) -> Tensor:

@@ -8,24 +8,26 @@ import torch
 from torch import Tensor
 
 from ..predictors.ffn import Tensors
-from ..runtime.architecture import ROUTER, SEGMENT, Architecture
+from ..runtime.model.blocks import DOWN, GATE, ROUTER, SEGMENT, UP, AttentionSpec, FeedForwardSpec
+from ..runtime.model.spec import LayerSpec
 
 _LARGEST = torch.finfo(torch.float16).max
 _CACHED_BOUND = 1024.0  # what a rescaled key or value stays within
 
 
-def fit_half_range(model: Architecture, layer: Tensors) -> None:
+def fit_half_range(spec: LayerSpec, layer: Tensors) -> None:
     """Replaces tensors of `layer`, and leaves what it computes unchanged."""
-    for block in ("attention", "cross_attention"):
-        if f"{block}.qkv.weight" in layer:
-            _fit_cache(model, layer, block)
-    if model.gated:
-        _balance_neurons(layer)
-    _move_into_norm(layer, "attention.norm", ["attention.qkv.weight"])
-    readers = [f"{SEGMENT}.gate.weight"] + [f"{SEGMENT}.up.weight"] * model.gated
-    if model.experts and not model.experts.early:
-        readers.append(ROUTER)
-    _move_into_norm(layer, "ffn.norm", readers)
+    for block in spec.blocks:
+        match block:
+            case AttentionSpec():
+                _fit_cache(block, layer)
+                if block is spec.attention:  # keys from an encoder do not pass this norm
+                    _move_into_norm(layer, "attention.norm", ["attention.qkv.weight"])
+            case FeedForwardSpec():
+                if block.gated:
+                    _balance_neurons(layer)
+                routers = [ROUTER] if block.experts and not block.experts.early else []
+                _move_into_norm(layer, "ffn.norm", [GATE] + [UP] * block.gated + routers)
 
 
 def _overflows(*matrices: Tensor) -> bool:
@@ -42,24 +44,25 @@ def _scale_rows(layer: Tensors, linear: str, factors: Tensor) -> None:
         layer[f"{linear}.bias"] = layer[f"{linear}.bias"] * factors
 
 
-def _fit_cache(model: Architecture, layer: Tensors, block: str) -> None:
+def _fit_cache(spec: AttentionSpec, layer: Tensors) -> None:
     """Smaller keys are made up for by the queries, and smaller values by the output matrix."""
-    queries, keys = model.heads * model.head_size, model.kv_heads * model.head_size
+    block, queries, keys = spec.name, spec.query_rows, spec.kv_heads * spec.head_size
     rows = layer[f"{block}.qkv.weight"][queries:]
     # A standardised input is no longer than the root of its width, which bounds any row's result.
     own_norm = block == "attention" and "attention.norm.gain" in layer
     gained = rows * layer["attention.norm.gain"] if own_norm else rows
-    bounds = gained.norm(dim=1) * model.hidden**0.5
+    bounds = gained.norm(dim=1) * spec.hidden**0.5
     if own_norm and "attention.norm.bias" in layer:
         bounds += (rows @ layer["attention.norm.bias"]).abs()
     if f"{block}.qkv.bias" in layer:
         bounds += layer[f"{block}.qkv.bias"][queries:].abs()
-    key_bound = bounds[:keys].max() * 2**0.5 * model.rope_gain  # a rotation mixes two of them
+    gain = spec.rotary.gain if spec.rotary else 1.0
+    key_bound = bounds[:keys].max() * 2**0.5 * gain  # a rotation mixes two of them
     key, value = (
         float(_power_of_two(bound / _CACHED_BOUND)) if _LARGEST < bound < torch.inf else 1.0
         for bound in (key_bound, bounds[keys:].max())
     )
-    key = 1.0 if model.head_norms else key  # their norm has made the keys small
+    key = 1.0 if spec.head_norms else key  # their norm has made the keys small
     if key != 1 or value != 1:
         sizes = torch.tensor([queries, keys, keys])
         factors = torch.tensor([key, 1 / key, 1 / value]).repeat_interleave(sizes)
@@ -69,12 +72,12 @@ def _fit_cache(model: Architecture, layer: Tensors, block: str) -> None:
 
 def _balance_neurons(layer: Tensors) -> None:
     """Make each neuron's up and down rows about equally large."""
-    up, down = layer[f"{SEGMENT}.up.weight"], layer[f"{SEGMENT}.down.weight"]
+    up, down = layer[UP], layer[DOWN]
     if _overflows(up, down):
         ratios = down.abs().amax(1) / up.abs().amax(1)
         factors = _power_of_two(ratios.sqrt()).where(ratios.isfinite() & (ratios > 0), 1.0)
         _scale_rows(layer, f"{SEGMENT}.up", factors)
-        layer[f"{SEGMENT}.down.weight"] = down / factors[:, None]
+        layer[DOWN] = down / factors[:, None]
 
 
 def _move_into_norm(layer: Tensors, norm: str, names: list[str]) -> None:

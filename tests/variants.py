@@ -55,6 +55,7 @@ VARIANTS = {
     "mixtral": ("mixtral", _MIXTRAL),
     "qwen3-moe": ("qwen3_moe", _QWEN_MOE | _WINDOWS | {"head_dim": 24}),
     "qwen3-moe-normalized": ("qwen3_moe", _QWEN_MOE | {"norm_topk_prob": True}),
+    "mixed-layers": ("qwen3_moe", _QWEN_MOE | {"num_hidden_layers": 3, "mlp_only_layers": [1]}),
     "turbosparse-mixtral": ("mixtral", _MIXTRAL | {"intermediate_size": 256}),
     "smallthinker-4b": ("mixtral", _MIXTRAL | {"head_dim": 24, "tie_word_embeddings": True}),
     "smallthinker-21b": ("mixtral", _MIXTRAL | {"head_dim": 24}),

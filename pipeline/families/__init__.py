@@ -1,39 +1,33 @@
-"""One short description for each model family, found by its `model_type`. None needs torch."""
+"""One short file for each model family, found by its `model_type`. None needs torch.
 
+A file here adds families by listing them in its own `FAMILIES`.
+"""
+
+import pkgutil
+from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 import msgspec
 
-from ...runtime.architecture import Architecture, Size
 from ...runtime.errors import HotcoldError, first_line
-from . import falcon, gpt2, llama, mistral, opt, qwen, smallthinker, squared_relu, t5
+from ...runtime.model.blocks import Size
+from ...runtime.model.spec import ModelSpec
 from .family import Config, Description, refuse_quantised
 
 _LONGEST_CONTEXT = 2**24
 _QUANTISATION = ("quantization_config", "compression_config", "quantization")
 
-FAMILIES = {
-    "arcee": squared_relu.arcee,
-    "bamboo": mistral.bamboo,
-    "falcon": falcon.describe,
-    "gpt2": gpt2.describe,
-    "llama": llama.describe,
-    "mistral": mistral.describe,
-    "mixtral": mistral.mixtral,
-    "nemotron": squared_relu.nemotron,
-    "opt": opt.describe,
-    "persimmon": squared_relu.persimmon,
-    "qwen2": qwen.qwen2,
-    "qwen3": qwen.qwen3,
-    "qwen3_moe": qwen.qwen3_moe,
-    "RefinedWeb": falcon.describe,
-    "RefinedWebModel": falcon.describe,
-    "smallthinker": smallthinker.describe,
-    "sparsellama": llama.prosparse,
-    "t5": t5.describe,
-    "turbosparsemixtral": mistral.turbosparse_mixtral,
-}
+
+def _discover() -> dict[str, Callable[[Config], Description]]:
+    found = {}
+    for file in pkgutil.iter_modules(__path__):
+        found |= getattr(import_module(f"{__name__}.{file.name}"), "FAMILIES", {})
+    return {name: found[name] for name in sorted(found, key=str.lower)}
+
+
+FAMILIES = _discover()
 
 
 def describe(settings: dict[str, Any], activation: str | None = None) -> Description:
@@ -50,10 +44,10 @@ def describe(settings: dict[str, Any], activation: str | None = None) -> Descrip
     try:
         config.require("is_causal", True)
         description = FAMILIES[family](config)
-        # Only decoding checks the record's types and ranges.
-        checked = msgspec.convert(msgspec.to_builtins(description.architecture), Architecture)
-        checked, stated_context = _with_usable_context(config, checked), checked.max_context
-        _check_windows(config, checked)
+        # Only decoding checks a spec's types and ranges.
+        stated = msgspec.convert(msgspec.to_builtins(description.spec), ModelSpec)
+        spec = _with_usable_context(config, stated)
+        _check_windows(config, spec)
         own_code = description.stock_type not in (None, family) or any(
             name.startswith("AutoModel") for name in settings.get("auto_map") or ()
         )
@@ -70,29 +64,31 @@ def describe(settings: dict[str, Any], activation: str | None = None) -> Descrip
         )
     return replace(
         description,
-        architecture=checked,
-        stated_context=stated_context,
+        spec=spec,
+        stated=description.stated | {"max_context": stated.max_context},
+        activation_key=config.activation_key,
         ignored=tuple(ignored),
         has_own_code=own_code,
     )
 
 
-def _with_usable_context(config: Config, model: Architecture) -> Architecture:
-    context = min(max(model.max_context, config.scaled_context), _LONGEST_CONTEXT)
+def _with_usable_context(config: Config, spec: ModelSpec) -> ModelSpec:
+    context = min(max(spec.max_context, config.scaled_context), _LONGEST_CONTEXT)
     # Dual chunk attention is plain attention until the original context ends.
     if chunks := config.get("dual_chunk_attention_config", None):
         original = Config(chunks).get("original_max_position_embeddings|chunk_size")
         context = min(context, msgspec.convert(original, Size))
-    return msgspec.structs.replace(model, max_context=context)
+    return msgspec.structs.replace(spec, max_context=context)
 
 
-def _check_windows(config: Config, model: Architecture) -> None:
+def _check_windows(config: Config, spec: ModelSpec) -> None:
     """transformers' cache heeds these two, even where the model's class does not."""
     unread = config.unread()
-    if "sliding_window" in unread and config.get("sliding_window") < model.max_context:
+    if "sliding_window" in unread and config.get("sliding_window") < spec.max_context:
         config.refuse("sliding_window", config.get("sliding_window"))
     if "layer_types" in unread:
-        kinds = ("sliding" if model.window(layer) else "full" for layer in range(model.layers))
+        attentions = (layer.attention for layer in spec.decoder)
+        kinds = ("sliding" if each and each.window else "full" for each in attentions)
         config.require("layer_types", [f"{kind}_attention" for kind in kinds])
 
 

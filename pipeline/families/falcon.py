@@ -1,11 +1,12 @@
 """Falcon and ReluFalcon, also under their first names, RefinedWeb and RefinedWebModel."""
 
-from ...runtime.architecture import Architecture
-from .family import Config, Description, ungroup_qkv
+from ...runtime.model.blocks import AttentionSpec, FeedForwardSpec, NormSpec
+from ...runtime.model.spec import ModelSpec
+from .family import Config, Description, alike, even_heads, ungroup_qkv
 from .rope import rotary
 
 
-def describe(config: Config) -> Description:
+def falcon(config: Config) -> Description:
     hidden, heads = config.get("hidden_size|n_embed"), config.get("num_attention_heads|n_head")
     config.require("alibi", False)
     config.ignore("num_key_value_heads")  # transformers derives it from the settings below
@@ -19,29 +20,36 @@ def describe(config: Config) -> Description:
         config.refuse("parallel_attn", parallel)
     if norms not in (1, 2 if grouped else 1):
         config.refuse("num_ln_in_parallel_attn", norms)
-    architecture = Architecture(
-        vocabulary=config.get("vocab_size"),
+    norm = NormSpec(kind="layer", epsilon=config.get("layer_norm_epsilon", 1e-5))
+    rope, context = rotary(config, hidden // heads, 2048)
+    attention = AttentionSpec(
         hidden=hidden,
-        layers=config.get("num_hidden_layers|n_layer"),
-        norm="layer",
-        norm_epsilon=config.get("layer_norm_epsilon", 1e-5),
-        blocks="parallel" if parallel else "pre-norm",
-        heads=heads,
-        kv_heads=groups if grouped else ungrouped_heads,
-        head_size=hidden // heads,
-        attention_scale=(hidden // heads) ** -0.5,
+        norm=norm,
+        **even_heads(hidden, heads) | {"kv_heads": groups if grouped else ungrouped_heads},
+        rotary=rope,
         qkv_bias=bias,
         output_bias=bias,
+    )
+    ffn = FeedForwardSpec(
+        hidden=hidden,
+        norm=norm,
         neurons=config.get("ffn_hidden_size", config.get("ff_factor", 4) * hidden),
-        ffn_bias=bias,
-        tied_head=config.get("tie_word_embeddings", True),
-        **rotary(config, hidden // heads, 2048),
+        bias=bias,
         **config.activation("activation|hidden_act", "gelu", gated=False),
+    )
+    depth = config.layers("num_hidden_layers|n_layer")
+    spec = ModelSpec(
+        vocabulary=config.get("vocab_size"),
+        hidden=hidden,
+        max_context=context,
+        tied_head=config.get("tie_word_embeddings", True),
+        final_norm=norm,
+        decoder=alike(depth, attention, ffn, parallel=bool(parallel)),
     )
     one_norm = "input_layernorm", "input_layernorm" if parallel else "post_attention_layernorm"
     attention_norm, ffn_norm = ("ln_attn", "ln_mlp") if norms == 2 else one_norm
     return Description(
-        architecture,
+        spec,
         names={
             "shared": {"embedding": "word_embeddings", "decoder.norm": "ln_f", "head": "lm_head"},
             "decoder": {
@@ -53,6 +61,9 @@ def describe(config: Config) -> Description:
                 "ffn.0.down": "h.{}.mlp.dense_4h_to_h",
             },
         },
-        convert=ungroup_qkv(architecture),
+        convert=ungroup_qkv(attention),
         stock_type="falcon",
     )
+
+
+FAMILIES = dict.fromkeys(("falcon", "RefinedWeb", "RefinedWebModel"), falcon)

@@ -2,19 +2,20 @@
 
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import msgspec
 
-from ...runtime.architecture import Activation, Architecture, Depth
 from ...runtime.errors import HotcoldError
+from ...runtime.model.blocks import Activation, AttentionSpec, Block
+from ...runtime.model.spec import MOST_LAYERS, LayerSpec, ModelSpec
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Fields = dict[str, Any]  # some of an Architecture's
+Fields = dict[str, Any]  # some of a spec's
 Names = dict[str, str | tuple[str, ...]]
 Convert = Callable[..., "Tensor"]
 
@@ -49,6 +50,7 @@ _NEVER_IGNORED = re.compile(
     r"|pruned_heads|add_cross_attention|is_encoder_decoder|transformers_weights|.*shared_expert.*"
 )
 _REQUIRED: Any = object()
+_replace = msgspec.structs.replace
 
 
 def parse_activation(text: str) -> Fields:
@@ -83,6 +85,7 @@ class Config:
         self._read: set[str] = set()
         self._sections: list[Config] = []
         self.scaled_context = 0  # what RoPE scaling stretches the context to
+        self.activation_key = ""
         self.given_activation = None if activation is None else parse_activation(activation)
 
     def get(self, name: str, default: Any = _REQUIRED) -> Any:
@@ -109,9 +112,9 @@ class Config:
         missing = {name: value for name, value in defaults.items() if self.get(name, None) is None}
         self._settings = self._settings | missing
 
-    def layers(self) -> int:
-        """Checked at once, for a family that lists something for each layer."""
-        return msgspec.convert(self.get("num_hidden_layers"), Depth)
+    def layers(self, name: str = "num_hidden_layers") -> int:
+        """Checked at once, since something is listed for each."""
+        return msgspec.convert(self.get(name), Annotated[int, msgspec.Meta(ge=0, le=MOST_LAYERS)])
 
     def nullable(self, name: str, default: Any) -> Any:
         """For a setting that null turns off, and that is on when it is left out."""
@@ -126,7 +129,8 @@ class Config:
             self.refuse(name, value)
 
     def activation(self, name: str, default: str, gated: bool) -> Fields:
-        value = self.get(name, default)
+        """Of an FFN's spec."""
+        value, self.activation_key = self.get(name, default), name.partition("|")[0]
         self.ignore("hidden_act_param")
         if self.given_activation:
             fields = self.given_activation
@@ -157,38 +161,88 @@ class Config:
 
 @dataclass(frozen=True)
 class Description:
-    """One checkpoint's architecture, and where its tensors are.
+    """One checkpoint's spec, and where its tensors are.
 
     `names` maps `shared`, `decoder` and `encoder` to our module names and the checkpoint's, in
-    which `{}` is the layer. A norm's gain is its `weight`. Where our name ends in `.weight`,
-    the checkpoint's is a tensor's whole name. A tensor's sources are passed to its function in
-    `convert`, or if it has none are joined by rows.
+    which `{}` is the layer. An entry such as `decoder.3` has what differs in that layer. A norm's
+    gain is its `weight`. Where our name ends in `.weight`, the checkpoint's is a tensor's whole
+    name. A tensor's sources are passed to its function in `convert`, or if it has none are joined
+    by rows.
     """
 
-    architecture: Architecture
+    spec: ModelSpec
     names: dict[str, Names]
     # By our tensor name, or for one layer only as in `decoder.3/attention.qkv.weight`.
     convert: dict[str, Convert] = field(default_factory=dict)
+    # By our tensor name: constants of the model's formula, which are folded into its weights.
+    scales: dict[str, float] = field(default_factory=dict)
     unused: str = "$^"  # a pattern for the checkpoint's tensors that are not needed
     # Copies of the embedding, other than a tied head. Any one may be stored in its place.
     embedding_copies: tuple[str, ...] = ()
     needs_bos: bool = False  # trained with a first token that its tokenizer may leave out
     stock_type: str | None = None  # the nearest model_type in transformers, if it lacks this one
     other_spellings: tuple["Description", ...] = ()  # of which only `names` and `convert` count
+    # Fields of version 1's flat record that the spec does not give back. Identities hash them.
+    stated: Fields = field(default_factory=dict)
     # `describe` fills in the rest.
-    stated_context: int = 0  # before RoPE scaling or chunked attention is allowed for
+    activation_key: str = ""  # the setting that names the FFN's activation
     ignored: tuple[str, ...] = ()  # settings that the model's class does not read
     has_own_code: bool = False  # so that transformers' class is no guide to what it ignores
 
+    def changed(self, name: str, **fields: Any) -> "Description":
+        """With other fields in the decoder's blocks of that name. A list is by layer."""
+        layers = self.spec.decoder
+        for key, values in fields.items():
+            if isinstance(values, list) and len(values) != len(layers):
+                raise ValueError(f"{len(values)} values of {name} {key} for {len(layers)} layers")
 
-def ungroup_qkv(model: Architecture) -> dict[str, Convert]:
+        def change(index: int, layer: LayerSpec) -> LayerSpec:
+            own = {key: v[index] if isinstance(v, list) else v for key, v in fields.items()}
+            blocks = (_replace(b, **own) if b.name == name else b for b in layer.blocks)
+            return _replace(layer, blocks=tuple(blocks))
+
+        decoder = tuple(change(index, layer) for index, layer in enumerate(layers))
+        return replace(self, spec=_replace(self.spec, decoder=decoder))
+
+    def with_windows(self, windows: Sequence[int]) -> "Description":
+        """One for each layer, or none."""
+        windowed = self.changed("attention", window=list(windows)) if windows else self
+        return replace(windowed, stated=self.stated | {"windows": tuple(windows)})
+
+    def sources(self, part: str, tensor: str) -> list[str]:
+        """The checkpoint's tensors that one of ours is made from."""
+        stack, _, layer = part.partition(".")
+        names = self.names[stack] | self.names.get(part, {})
+        if tensor in names:
+            found, suffix = names[tensor], "" if tensor.endswith(".weight") else ".weight"
+        else:
+            module, _, kind = tensor.rpartition(".")
+            found, suffix = names[module], ".bias" if kind == "bias" else ".weight"
+        return [s.format(layer) + suffix for s in ([found] if isinstance(found, str) else found)]
+
+    def converter(self, part: str, tensor: str) -> Convert | None:
+        return self.convert.get(f"{part}/{tensor}") or self.convert.get(tensor)
+
+
+def alike(depth: int, *blocks: Block, parallel: bool = False) -> tuple[LayerSpec, ...]:
+    """So many layers of the same blocks."""
+    return (LayerSpec(blocks=blocks, parallel=parallel),) * depth
+
+
+def even_heads(hidden: int, heads: int) -> Fields:
+    """Of attention whose heads share the model's width, each with its own keys and values."""
+    size = hidden // heads
+    return {"heads": heads, "kv_heads": heads, "head_size": size, "scale": size**-0.5}
+
+
+def ungroup_qkv(attention: AttentionSpec) -> dict[str, Convert]:
     """For a fused matrix that has, for each KV head in turn, its queries, its key and its value."""
 
     def convert(fused: "Tensor") -> "Tensor":
         import torch
 
-        groups = fused.reshape(model.kv_heads, -1, *fused.shape[1:])
-        sizes = [model.heads // model.kv_heads * model.head_size, model.head_size, model.head_size]
+        groups = fused.reshape(attention.kv_heads, -1, *fused.shape[1:])
+        sizes = [attention.query_rows // attention.kv_heads, *[attention.head_size] * 2]
         return torch.cat([rows.flatten(0, 1) for rows in groups.split(sizes, 1)])
 
     return {"attention.qkv.weight": convert, "attention.qkv.bias": convert}

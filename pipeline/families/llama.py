@@ -3,18 +3,19 @@
 from dataclasses import replace
 from typing import Any
 
-from ...runtime.architecture import Architecture
-from .family import Config, Description, Names
+from ...runtime.model.blocks import AttentionSpec, FeedForwardSpec, NormSpec
+from ...runtime.model.spec import ModelSpec
+from .family import Config, Description, Names, alike
 from .rope import rotary
 
 
-def describe(config: Config) -> Description:
+def llama(config: Config) -> Description:
     config.ignore("max_sequence_length")  # left by early conversions; transformers ignores it
     return like_llama(config, **optional_biases(config))
 
 
 def prosparse(config: Config) -> Description:
-    return replace(describe(config), needs_bos=True, stock_type="llama")
+    return replace(llama(config), needs_bos=True, stock_type="llama")
 
 
 def optional_biases(config: Config) -> dict[str, Any]:
@@ -36,26 +37,39 @@ def like_llama(
     rotary_share: float | None = None,
     neurons_key: str = "intermediate_size",
     names: Names | None = None,
-    **changes: Any,
+    norm: NormSpec | None = None,
+    ffn_bias: bool = False,
+    **attention_fields: Any,
 ) -> Description:
-    """`names` are a layer's modules that are called otherwise; `changes` are the record's."""
+    """`names` are a layer's modules that are called otherwise."""
     hidden, heads = config.get("hidden_size"), config.get("num_attention_heads")
     head_size = config.get("head_dim", default_head_size or hidden // heads)
-    fields = {
-        "vocabulary": config.get("vocab_size"),
-        "hidden": hidden,
-        "layers": config.get("num_hidden_layers"),
-        "norm": "rms",
-        "norm_epsilon": config.get("rms_norm_eps", 1e-6),
-        "heads": heads,
-        "kv_heads": config.get("num_key_value_heads", heads),
-        "head_size": head_size,
-        "attention_scale": head_size**-0.5,
-        "neurons": config.get(neurons_key),
-        "tied_head": config.get("tie_word_embeddings", False),
-    }
-    fields |= rotary(config, head_size, default_context, rotary_share)
-    fields |= config.activation("hidden_act", default_activation, gated)
+    epsilon = config.get("rms_norm_eps", 1e-6)
+    norm = norm or NormSpec(kind="rms", epsilon=epsilon)
+    rope, context = rotary(config, head_size, default_context, rotary_share)
+    attention = AttentionSpec(
+        hidden=hidden,
+        norm=norm,
+        heads=heads,
+        kv_heads=config.get("num_key_value_heads", heads),
+        head_size=head_size,
+        **{"scale": head_size**-0.5, "rotary": rope} | attention_fields,
+    )
+    ffn = FeedForwardSpec(
+        hidden=hidden,
+        norm=norm,
+        neurons=config.get(neurons_key),
+        bias=ffn_bias,
+        **config.activation("hidden_act", default_activation, gated),
+    )
+    spec = ModelSpec(
+        vocabulary=config.get("vocab_size"),
+        hidden=hidden,
+        max_context=context,
+        tied_head=config.get("tie_word_embeddings", False),
+        final_norm=norm,
+        decoder=alike(config.layers(), attention, ffn),
+    )
     layer: Names = {
         "attention.norm": "layers.{}.input_layernorm",
         "attention.qkv": tuple(f"layers.{{}}.self_attn.{m}_proj" for m in "qkv"),
@@ -68,7 +82,7 @@ def like_llama(
         "ffn.0.down": "layers.{}.mlp.down_proj",
     }
     return Description(
-        Architecture(**fields | changes),
+        spec,
         names={
             "shared": {"embedding": "embed_tokens", "decoder.norm": "norm", "head": "lm_head"},
             "decoder": layer | (names or {}),
@@ -76,3 +90,6 @@ def like_llama(
         # Some sparse checkpoints carry their authors' predictors.
         unused=r".*\.predictor\..*",
     )
+
+
+FAMILIES = {"llama": llama, "sparsellama": prosparse}

@@ -1,35 +1,33 @@
 """OPT. The 350m size is post-norm, and has narrower embeddings that are projected."""
 
-from ...runtime.architecture import Architecture
-from .family import Config, Convert, Description, Names
+from ...runtime.model.blocks import AttentionSpec, FeedForwardSpec, NormSpec
+from ...runtime.model.spec import ModelSpec
+from .family import Config, Convert, Description, Names, alike, even_heads
 
 
-def describe(config: Config) -> Description:
+def opt(config: Config) -> Description:
     hidden, heads = config.get("hidden_size"), config.get("num_attention_heads")
     pre_norm, bias = config.get("do_layer_norm_before", True), config.get("enable_bias", True)
     projected = config.get("word_embed_proj_dim", hidden) != hidden
     tied = config.get("tie_word_embeddings", True)
     config.require("layer_norm_elementwise_affine", True)
-    architecture = Architecture(
+    norm = NormSpec(kind="layer", epsilon=1e-5)
+    block = {"hidden": hidden, "norm": norm, "post_norm": not pre_norm}
+    attention = AttentionSpec(**block, **even_heads(hidden, heads), qkv_bias=bias, output_bias=bias)
+    ffn = FeedForwardSpec(
+        **block,
+        neurons=config.get("ffn_dim"),
+        bias=bias,
+        **config.activation("activation_function", "relu", gated=False),
+    )
+    spec = ModelSpec(
         vocabulary=config.get("vocab_size"),
         hidden=hidden,
-        layers=config.get("num_hidden_layers"),
         max_context=config.get("max_position_embeddings", 2048),
-        norm="layer",
-        norm_epsilon=1e-5,
-        blocks="pre-norm" if pre_norm else "post-norm",
-        final_norm=pre_norm and not config.get("_remove_final_layer_norm", False),
-        positions="learned",
-        heads=heads,
-        kv_heads=heads,
-        head_size=hidden // heads,
-        attention_scale=(hidden // heads) ** -0.5,
-        qkv_bias=bias,
-        output_bias=bias,
-        neurons=config.get("ffn_dim"),
-        ffn_bias=bias,
         tied_head=tied and not projected,
-        **config.activation("activation_function", "relu", gated=False),
+        learned_positions=True,
+        final_norm=norm if pre_norm and not config.get("_remove_final_layer_norm", False) else None,
+        decoder=alike(config.layers(), attention, ffn),
     )
     shared: Names = {
         "embedding": "decoder.embed_tokens",
@@ -43,16 +41,16 @@ def describe(config: Config) -> Description:
         shared["head"] = ("decoder.embed_tokens" if tied else "lm_head", "decoder.project_out")
         convert["embedding.weight"] = lambda table, projection: table @ projection.T
         convert["head.weight"] = lambda table, projection: table @ projection
-    layer, norm = "decoder.layers.{}", "norm" if pre_norm else "post_norm"
+    layer, norm_name = "decoder.layers.{}", "norm" if pre_norm else "post_norm"
     return Description(
-        architecture,
+        spec,
         names={
             "shared": shared,
             "decoder": {
-                f"attention.{norm}": f"{layer}.self_attn_layer_norm",
+                f"attention.{norm_name}": f"{layer}.self_attn_layer_norm",
                 "attention.qkv": tuple(f"{layer}.self_attn.{m}_proj" for m in "qkv"),
                 "attention.output": f"{layer}.self_attn.out_proj",
-                f"ffn.{norm}": f"{layer}.final_layer_norm",
+                f"ffn.{norm_name}": f"{layer}.final_layer_norm",
                 "ffn.0.gate": f"{layer}.fc1",
                 "ffn.0.down": f"{layer}.fc2",
             },
@@ -61,3 +59,6 @@ def describe(config: Config) -> Description:
         unused=r"decoder\.version",
         embedding_copies=("lm_head.weight",) if tied and projected else (),
     )
+
+
+FAMILIES = {"opt": opt}

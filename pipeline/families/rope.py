@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ...runtime.model.blocks import RotarySpec
 from .family import Config, Fields
 
 
@@ -26,8 +27,13 @@ class _Rope:
         return self.settings.get("factor", self.context / self.original_context)
 
 
-def rotary(config: Config, head_size: int, context: int, share: float | None = None) -> Fields:
-    """`context` is the family's default. So is `share`, if it can rotate part of each head."""
+def rotary(
+    config: Config, head_size: int, context: int, share: float | None = None
+) -> tuple[RotarySpec, int]:
+    """With the model's context.
+
+    `context` is the family's default. So is `share`, if it can rotate part of each head.
+    """
     new, old = config.get("rope_parameters", {}), config.get("rope_scaling", {})
     settings = config.section(new | old)
     if any(isinstance(value, dict) for value in (new | old).values()):  # by the kind of layer
@@ -49,8 +55,9 @@ def rotary(config: Config, head_size: int, context: int, share: float | None = N
     scaling = _SCALINGS[kind](rope)
     if kind in ("linear", "yarn"):  # their configs may state the context from before the scaling
         config.scaled_context = int(rope.factor() * original_context)
-    fields = {"positions": "rotary", "max_context": context, "rope_theta": theta}
-    return fields | {"rope_size": None if size == head_size else size} | scaling
+    if kind == "longrope":  # past the original context, every cached key would change
+        context = min(context, original_context)
+    return RotarySpec(size=size, theta=theta, **scaling), context
 
 
 def _blend(factor: float, stretched: float) -> float:
@@ -60,7 +67,7 @@ def _blend(factor: float, stretched: float) -> float:
 
 
 def _linear(rope: _Rope) -> Fields:
-    return {"rope_stretch": (rope.settings.get("factor"),) * rope.pairs}
+    return {"stretch": (rope.settings.get("factor"),) * rope.pairs}
 
 
 def _dynamic(rope: _Rope) -> Fields:
@@ -72,7 +79,7 @@ def _dynamic(rope: _Rope) -> Fields:
 def _llama3(rope: _Rope) -> Fields:
     factor, low, high = map(rope.settings.get, ("factor", "low_freq_factor", "high_freq_factor"))
     shares = ((high - rope.turns(pair)) / (high - low or 1e-9) for pair in range(rope.pairs))
-    return {"rope_stretch": tuple(_blend(factor, share) for share in shares)}
+    return {"stretch": tuple(_blend(factor, share) for share in shares)}
 
 
 def _yarn(rope: _Rope) -> Fields:
@@ -89,19 +96,17 @@ def _yarn(rope: _Rope) -> Fields:
     over, under = get("mscale", 0), get("mscale_all_dim", 0)
     default_gain = gain(over) / gain(under) if over and under else gain(1)
     return {
-        "rope_stretch": tuple(_blend(factor, share) for share in shares),
-        "rope_gain": get("attention_factor", default_gain),
+        "stretch": tuple(_blend(factor, share) for share in shares),
+        "gain": get("attention_factor", default_gain),
     }
 
 
 def _longrope(rope: _Rope) -> Fields:
-    """Past the original context every cached key would change, so the context ends there."""
     rope.settings.ignore("long_factor")
     gain = math.sqrt(1 + math.log(max(rope.factor(), 1)) / math.log(rope.original_context))
     return {
-        "max_context": min(rope.context, rope.original_context),
-        "rope_stretch": tuple(rope.settings.get("short_factor")),
-        "rope_gain": rope.settings.get("attention_factor", gain),
+        "stretch": tuple(rope.settings.get("short_factor")),
+        "gain": rope.settings.get("attention_factor", gain),
     }
 
 

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from ...runtime.architecture import Experts
+from ...runtime.model.blocks import ExpertsSpec
 from .experts import with_experts
 from .family import Config, Description
 from .llama import like_llama
 
 
-def describe(config: Config) -> Description:
+def smallthinker(config: Config) -> Description:
     _refuse_unreleased_features(config)
     config.ignore("model_name")
     config.assume(rope_theta=1e6, tie_word_embeddings=True)
@@ -23,11 +23,14 @@ def describe(config: Config) -> Description:
         default_context=131_072,
         default_head_size=128,
         neurons_key="moe_ffn_hidden_size",
-        windows=tuple(window if flag else 0 for flag in windowed) if any(windowed) else (),
-        unrotated_layers=tuple(layer for layer, flag in enumerate(rotary) if not flag),
-    )
+    ).with_windows([window if flag else 0 for flag in windowed] if any(windowed) else ())
+    rope = dense.spec.attentions[0].rotary
+    dense = dense.changed("attention", rotary=[rope if flag else None for flag in rotary])
+    if rope and not any(rotary):
+        stretch, gain = tuple(map(float, rope.stretch)), float(rope.gain)
+        dense.stated.update(rope_theta=float(rope.theta), rope_stretch=stretch, rope_gain=gain)
     softmax = config.get("moe_primary_router_apply_softmax", False)
-    experts = Experts(
+    experts = ExpertsSpec(
         count=config.get("moe_num_primary_experts"),
         routed=config.get("moe_num_active_primary_experts"),
         weighting="normalized-softmax" if softmax else "normalized-sigmoid",
@@ -52,3 +55,6 @@ def _refuse_unreleased_features(config: Config) -> None:
     config.require("moe_enable_secondary_experts", False)
     config.require("use_qk_norm", False)
     config.ignore("dense_ffn_hidden_size", "moe_num_secondary_experts", "moe_secondary_expert_size")
+
+
+FAMILIES = {"smallthinker": smallthinker}

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from ...runtime.model.blocks import NormSpec
 from .family import Config, Description, ungroup_qkv
 from .llama import like_llama, optional_biases
 
@@ -10,8 +11,8 @@ _squared = partial(like_llama, gated=False, default_activation="relu2", default_
 
 
 def arcee(config: Config) -> Description:
-    epsilon = config.get("rms_norm_eps", 1e-5)
-    return _squared(config, norm_epsilon=epsilon, **optional_biases(config))
+    config.assume(rms_norm_eps=1e-5)
+    return _squared(config, **optional_biases(config))
 
 
 def nemotron(config: Config) -> Description:
@@ -19,8 +20,7 @@ def nemotron(config: Config) -> Description:
         config,
         default_head_size=config.get("kv_channels", None),
         rotary_share=0.5,
-        norm="layer",
-        norm_epsilon=config.get("norm_eps|layer_norm_eps", 1e-5),
+        norm=NormSpec(kind="layer", epsilon=config.get("norm_eps|layer_norm_eps", 1e-5)),
         **optional_biases(config),
     )
     gains = ("attention.norm.gain", "ffn.norm.gain", "decoder.norm.gain")
@@ -32,8 +32,7 @@ def persimmon(config: Config) -> Description:
         config,
         default_context=16_384,
         rotary_share=0.5,
-        norm="layer",
-        norm_epsilon=config.get("layer_norm_eps", 1e-5),
+        norm=NormSpec(kind="layer", epsilon=config.get("layer_norm_eps", 1e-5)),
         head_norms=config.get("qk_layernorm", True),
         qkv_bias=True,
         output_bias=True,
@@ -48,4 +47,7 @@ def persimmon(config: Config) -> Description:
         },
     )
     description.names["shared"]["decoder.norm"] = "final_layernorm"
-    return replace(description, convert=ungroup_qkv(description.architecture))
+    return replace(description, convert=ungroup_qkv(description.spec.attentions[0]))
+
+
+FAMILIES = {"arcee": arcee, "nemotron": nemotron, "persimmon": persimmon}

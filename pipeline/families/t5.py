@@ -4,14 +4,15 @@ import math
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ...runtime.architecture import Architecture
-from .family import Config, Description, Names
+from ...runtime.model.blocks import AttentionSpec, CrossAttentionSpec, FeedForwardSpec, NormSpec
+from ...runtime.model.spec import ModelSpec
+from .family import Config, Description, Names, alike
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-def describe(config: Config) -> Description:
+def t5(config: Config) -> Description:
     projection = config.get("feed_forward_proj", "relu")
     gated = config.get("is_gated_act", projection.startswith("gated-"))
     activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
@@ -22,25 +23,33 @@ def describe(config: Config) -> Description:
     )
     buckets = config.get("relative_attention_num_buckets", 32)
     reach = config.get("relative_attention_max_distance", 128)
+    if reach < 1:
+        raise ValueError(f"relative_attention_max_distance is {reach}")
     config.require("is_encoder_decoder", True)
-    architecture = Architecture(
+    norm = NormSpec(kind="rms", epsilon=config.get("layer_norm_epsilon", 1e-6))
+    block = {"hidden": hidden, "norm": norm}
+    each = block | {"heads": heads, "kv_heads": heads, "head_size": config.get("d_kv"), "scale": 1}
+    feed_forward = FeedForwardSpec(
+        **block, neurons=config.get("d_ff"), **config.activation("dense_act_fn", activation, gated)
+    )
+    spec = ModelSpec(
         vocabulary=config.get("vocab_size"),
         hidden=hidden,
-        layers=config.get("num_decoder_layers", config.get("num_layers")),
-        encoder_layers=config.get("num_layers"),
         max_context=config.get("n_positions", 512),
-        norm="rms",
-        norm_epsilon=config.get("layer_norm_epsilon", 1e-6),
-        positions="relative",
-        max_distance=reach,
-        heads=heads,
-        kv_heads=heads,
-        head_size=config.get("d_kv"),
-        attention_scale=1.0,
-        neurons=config.get("d_ff"),
         tied_head=tied,
         logit_scale=hidden**-0.5 if config.get("scale_decoder_outputs", tied) else 1.0,
-        **config.activation("dense_act_fn", activation, gated),
+        final_norm=norm,
+        encoder=alike(
+            config.layers("num_layers"),
+            AttentionSpec(**each, max_distance=reach, causal=False),
+            feed_forward,
+        ),
+        decoder=alike(
+            config.layers("num_decoder_layers|num_layers"),
+            AttentionSpec(**each, max_distance=reach),
+            CrossAttentionSpec(**each),
+            feed_forward,
+        ),
     )
 
     def attention(ours: str, block: str, kind: str) -> Names:
@@ -60,7 +69,7 @@ def describe(config: Config) -> Description:
 
     bias = "block.0.layer.0.SelfAttention.relative_attention_bias"
     return Description(
-        architecture,
+        spec,
         names={
             "shared": {
                 "embedding": "shared",
@@ -97,3 +106,6 @@ def _by_distance(buckets: int, reach: int, both_ways: bool, table: "Tensor") -> 
     far = (exact + (growth * (each_way - exact)).long()).clamp(max=each_way - 1)
     bucket = torch.where(distance < exact, distance, far) + both_ways * each_way * (offset > 0)
     return table[bucket].T
+
+
+FAMILIES = {"t5": t5}
