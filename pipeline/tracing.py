@@ -181,7 +181,7 @@ def _write_samples(work: Work, folder: Path, text: TraceText, drawn: Drawn) -> N
 def mend_trace(work: Work, device: torch.device, activations: bool = True) -> None:
     """Make again whatever is damaged or missing in the finished trace.
 
-    Without `activations`, only what quantising and scoring read: the samples and the head's Hessian.
+    Without `activations`, only the samples and the head's Hessian, which bundling reads.
     """
     folder, layers = work.trace_folder, len(work.spec.ffns)
     if not is_whole(folder / traces.SAMPLES):

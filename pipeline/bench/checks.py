@@ -7,11 +7,11 @@ from pathlib import Path
 
 import psutil
 
-from ...runtime.architecture import Architecture
 from ...runtime.errors import HotcoldError
 from ...runtime.manifest import Weights
-from ...runtime.placement import kv_bytes, stored_bytes
+from ...runtime.placement import stored_bytes
 from ...runtime.planning import show_size
+from ...runtime.spec.spec import ModelSpec
 from ..solving import check_weights
 from .bandwidth import BUFFER_BYTES
 from .worker import ENGINES, OWN_ENGINES, RANDOM
@@ -60,22 +60,22 @@ def check_peers(
 
 
 def check_size(
-    model: Architecture, weights: Weights, lengths: Lengths, peers: list[str], ram: int | None
+    spec: ModelSpec, weights: Weights, lengths: Lengths, peers: list[str], ram: int | None
 ) -> None:
     """An engine whose weights are paged out would be measuring the disk."""
-    if lengths.total > model.max_context:
+    if lengths.total > spec.max_context:
         raise HotcoldError(
             f"--depth, --prompt-tokens and -n come to {lengths.total:,} tokens, more than this "
-            f"model's context of {model.max_context:,}. Lower them."
+            f"model's context of {spec.max_context:,}. Lower them."
         )
-    stored = sum(stored_bytes(part, model.shapes(part), weights) for part in model.parts)
+    stored = sum(stored_bytes(part, spec.tensors(part), weights) for part in spec.parts)
     needed = stored
     for peer in peers:
         if bits := re.search(r":\D*(\d+)", peer):  # with about one more for scales
-            needed += model.parameters * (int(bits[1]) + 1) // 8
+            needed += spec.parameters * (int(bits[1]) + 1) // 8
         else:  # transformers holds float32 and bfloat16
-            needed += 6 * model.parameters if peer == "transformers" else stored
-    needed += BUFFER_BYTES + 2 * (1 + len(peers)) * model.layers * kv_bytes(model, lengths.total)
+            needed += 6 * spec.parameters if peer == "transformers" else stored
+    needed += BUFFER_BYTES + 2 * (1 + len(peers)) * spec.state_bytes(lengths.total)
     needed = needed if ram is None else min(needed, ram + BUFFER_BYTES)
     if needed > (available := psutil.virtual_memory().available):
         raise HotcoldError(

@@ -15,7 +15,7 @@ from ...runtime.cpu.target import KERNELS
 from ...runtime.devices import Loaded, load
 from ...runtime.disk.backend import DiskBackend
 from ...runtime.engine import load_model
-from ...runtime.model.forward import Model, run_dense, run_sparse
+from ...runtime.model.forward import Model
 from ...runtime.sampling import Sampler
 from ..evaluation import scoring_context
 from ..scoring import scored_together
@@ -50,54 +50,56 @@ class BenchEngine(Protocol):
 
 
 def time_round(
-    prefill: Callable[[], object], step: Callable[[int], object], tokens: Iterable[int]
+    prefill: Callable[[], object], decode: Callable[[int], object], tokens: Iterable[int]
 ) -> Timing:
     tokens, start = list(tokens), time.perf_counter()
     prefill()
     middle = time.perf_counter()
     for token in tokens:
-        step(token)
+        decode(token)
     return Timing(middle - start, (time.perf_counter() - middle) / len(tokens))
 
 
 class Hotcold:
-    run_ffn = staticmethod(run_sparse)
+    dense = False
 
     def __init__(self, job: Job) -> None:
         self.bundle, self.workload, self.threads = Bundle(job.bundle), job.workload, job.threads
         self.loaded = self.load(job)
         self.model, placement = self.loaded.model, self.loaded.placement
         self.vram_bytes = placement.vram_budgets if placement and placement.uses_gpu else None
-        self.state, self.sampler = self.model.new_state(), Sampler(SAMPLING)
+        self.cache, self.sampler = self.model.new_cache(), Sampler(SAMPLING)
         if job.workload.earlier:
-            self.model.begin(self.state, job.workload.earlier)
+            self.model.prefill(self.cache, job.workload.earlier)
+        self.earlier = self.cache.snapshot()
 
     def load(self, job: Job) -> Loaded:
-        dense = self.run_ffn is run_dense
-        return load(self.bundle, job.workload.context, job.threads, job.devices, dense=dense)
+        return load(self.bundle, job.workload.context, job.threads, job.devices, dense=self.dense)
+
+    def rewind(self) -> None:
+        if self.workload.earlier:
+            self.cache.restore(self.earlier)
 
     def prefill(self) -> None:
-        work = self.workload
-        if work.earlier:
-            self.state.length = len(work.earlier)
-            self.sampler.choose(self.model.extend(self.state, work.prompt), ())
-        else:
-            self.sampler.choose(self.model.begin(self.state, work.prompt, work.source), ())
+        if not self.workload.earlier:
+            self.model.start(self.cache, self.workload.source)
+        self.sampler.choose(self.model.prefill(self.cache, self.workload.prompt), ())
 
-    def step(self, token: int) -> None:
-        self.sampler.choose(self.model.step(self.state, token, self.run_ffn), ())
+    def decode(self, token: int) -> None:
+        self.sampler.choose(self.model.decode(self.cache, token, self.dense), ())
 
     def run(self) -> dict[str, Timing]:
-        return {KERNELS: time_round(self.prefill, self.step, self.workload.decoded)}
+        self.rewind()
+        return {KERNELS: time_round(self.prefill, self.decode, self.workload.decoded)}
 
     def score(self, samples: list[Sample]) -> Iterator[tuple[int, int, np.ndarray]]:
         model = load_model(self.bundle, scoring_context(self.bundle), self.threads)
-        return scored_together(model, samples, dense=self.run_ffn is run_dense)
+        return scored_together(model, samples, self.dense)
 
     def facts(self) -> dict[str, Any]:
-        """After a round, whose prompt is still in the cache."""
-        self.state.length -= len(self.workload.decoded)
-        facts = profile(self.bundle, self.loaded, self.state, self.workload.decoded, self.run_ffn)
+        self.rewind()
+        self.prefill()
+        facts = profile(self.bundle, self.loaded, self.cache, self.workload.decoded, self.dense)
         return facts | {"notice": self.loaded.notice}
 
 
@@ -105,7 +107,7 @@ class HotcoldDense(Hotcold):
     """On a GPU it is split by whole layers, as a dense engine would be. With too little RAM it
     keeps what fits, and streams the rest."""
 
-    run_ffn = staticmethod(run_dense)
+    dense = True
 
     def __init__(self, job: Job) -> None:
         budget = ",".join(f"{size}B" for size in job.vram_bytes or [0])

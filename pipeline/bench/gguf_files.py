@@ -7,34 +7,58 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from ...runtime.architecture import SEGMENT, SHARED, Architecture
 from ...runtime.errors import HotcoldError
-from ...runtime.manifest import HEAD
+from ...runtime.model.blocks import SEGMENT, AttentionSpec, FeedForwardSpec, RotarySpec
 from ...runtime.model.formats import encode, widened
+from ...runtime.model.spec import EMBEDDING, HEAD, SHARED, LayerSpec, ModelSpec
 from ...runtime.model.weights import FeedForwardWeights, Matrix, Tensors, arrange
 from ..exchange.gguf_writing import Deferred, Named, renamed, write_file
 
 
-def _is_plain_llama(model: Architecture) -> bool:
-    biases = model.qkv_bias or model.output_bias or model.ffn_bias
-    scaled = model.rope_stretch or model.rope_gain != 1
-    return (
-        (model.norm, model.blocks, model.rotated) == ("rms", "pre-norm", model.head_size)
-        and model.gated
-        and model.activation in ("relu", "silu")
-        and not (biases or scaled or model.head_norms or any(model.windows))
+def _is_plain_llama(spec: ModelSpec) -> bool:
+    """It is rebuilt from all that the file can state, so that anything else shows."""
+    attention, ffn, norm = spec.attentions[0], spec.ffns[0], spec.final_norm
+    if not (norm and norm.kind == "rms" and attention.rotated == attention.head_size):
+        return False
+    assert attention.rotary
+    plain_attention = AttentionSpec(
+        hidden=spec.hidden,
+        norm=norm,
+        heads=attention.heads,
+        kv_heads=attention.kv_heads,
+        head_size=attention.head_size,
+        scale=attention.head_size**-0.5,
+        rotary=RotarySpec(size=attention.head_size, theta=attention.rotary.theta),
+    )
+    plain_ffn = FeedForwardSpec(
+        hidden=spec.hidden,
+        norm=norm,
+        neurons=ffn.neurons,
+        activation="relu" if ffn.activation == "relu" else "silu",
+        gated=True,
+        experts=ffn.experts,
+    )
+    return spec == ModelSpec(
+        vocabulary=spec.vocabulary,
+        hidden=spec.hidden,
+        max_context=spec.max_context,
+        tied_head=spec.tied_head,
+        final_norm=norm,
+        decoder=(LayerSpec(blocks=(plain_attention, plain_ffn)),) * len(spec.decoder),
     )
 
 
-def check_shape(model: Architecture, peer: str) -> None:
-    widths = (model.hidden, model.expert_width, model.heads * model.head_size)
-    if not _is_plain_llama(model) or any(width % 32 for width in widths):
+def check_shape(spec: ModelSpec, peer: str) -> None:
+    attention, ffn = spec.attentions[0], spec.ffns[0]
+    widths = (spec.hidden, ffn.expert_width, attention.query_rows)
+    if not _is_plain_llama(spec) or any(width % 32 for width in widths):
         raise HotcoldError(
-            f"The {peer} peer takes only plain Llama models (no biases, windows, head norms or "
-            "RoPE scaling) whose widths are multiples of 32. "
+            f"The {peer} peer takes only plain Llama models (layers all alike, with no biases, "
+            "windows, head norms, multipliers or RoPE scaling) whose widths are multiples of 32. "
             "Compare this one with --peer transformers."
         )
-    if (experts := model.experts) and (experts.early or experts.weighting != "normalized-softmax"):
+    experts = ffn.experts
+    if experts and (experts.early or experts.shared or experts.weighting != "normalized-softmax"):
         raise HotcoldError(
             f"The {peer} peer takes only experts that are routed as Mixtral's are. "
             "Compare this shape with --synthetic moe."
@@ -42,54 +66,56 @@ def check_shape(model: Architecture, peer: str) -> None:
 
 
 def write_gguf(
-    model: Architecture, parts: dict[str, Tensors], path: Path, powerinfer: bool = False
+    spec: ModelSpec, parts: dict[str, Tensors], path: Path, powerinfer: bool = False
 ) -> None:
-    head = {HEAD: parts[SHARED]["embedding.weight"]} if powerinfer else {}
-    tensors = renamed("llama", model, SHARED, head | parts[SHARED])
-    for index, layer in enumerate(arrange(model, parts).decoder):
-        part = model.decoder_parts[index]
+    """Of a model that `check_shape` has passed."""
+    head = {HEAD: parts[SHARED][EMBEDDING]} if powerinfer else {}
+    tensors = renamed("llama", spec, SHARED, head | parts[SHARED])
+    for index, weights in enumerate(arrange(spec, parts).ffns):
+        part = spec.ffn_parts[index]
         own = {n: t for n, t in parts[part].items() if powerinfer or not n.startswith(SEGMENT)}
-        tensors |= renamed("llama", model, part, own)
+        tensors |= renamed("llama", spec, part, own)
         if not powerinfer:
-            ffn = _llama_cpp_ffn(model, layer.ffn)
+            ffn = _llama_cpp_ffn(weights)
             tensors |= {f"blk.{index}.{name}.weight": tensor for name, tensor in ffn.items()}
-    write_file(path, "llama", model, tensors, partial(_add_settings, model), powerinfer)
+    write_file(path, "llama", spec, tensors, partial(_add_settings, spec), powerinfer)
 
 
-def _add_settings(model: Architecture, writer: gguf.GGUFWriter) -> None:
-    if model.experts:
-        writer.add_expert_count(model.experts.count)
-        writer.add_expert_used_count(model.experts.routed)
-    writer.add_key_length(model.head_size)
-    writer.add_value_length(model.head_size)
+def _add_settings(spec: ModelSpec, writer: gguf.GGUFWriter) -> None:
+    if experts := spec.ffns[0].experts:
+        writer.add_expert_count(experts.count)
+        writer.add_expert_used_count(experts.routed)
+    writer.add_key_length(spec.attentions[0].head_size)
+    writer.add_value_length(spec.attentions[0].head_size)
     # Peers are fed token numbers, so the vocabulary need only load: controls, bytes, fillers.
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    kinds = [2, 3, 3] + [6] * 256 + [1] * (model.vocabulary - len(tokens))
+    kinds = [2, 3, 3] + [6] * 256 + [1] * (spec.vocabulary - len(tokens))
     writer.add_tokenizer_model("llama")
-    writer.add_token_list(tokens + [f"[{i}]" for i in range(len(tokens), model.vocabulary)])
-    writer.add_token_scores([0.0] * model.vocabulary)
+    writer.add_token_list(tokens + [f"[{i}]" for i in range(len(tokens), spec.vocabulary)])
+    writer.add_token_scores([0.0] * spec.vocabulary)
     writer.add_token_types(kinds)
 
 
-def _llama_cpp_ffn(model: Architecture, ffn: FeedForwardWeights) -> Named:
+def _llama_cpp_ffn(ffn: FeedForwardWeights) -> Named:
     """With experts, each matrix is a stack of theirs."""
     assert ffn.up
-    order = ffn.router.members()[0] if ffn.router else np.arange(model.neurons)
-    stack, suffix = ((model.expert_count,), "_exps") if ffn.router else ((), "")
+    spec = ffn.spec
+    order = ffn.router.members()[0] if ffn.router else np.arange(spec.neurons)
+    stack, suffix = ((spec.expert_count,), "_exps") if ffn.router else ((), "")
     down, format = ffn.down.matrix, widened(ffn.down.matrix.format)
 
     def by_neuron(matrix: Matrix) -> Deferred:
-        shape = (*stack, model.expert_width, model.hidden)
+        shape = (*stack, spec.expert_width, spec.hidden)
         return replace(Deferred.rows_of(matrix, order), shape=shape)
 
     def turned() -> np.ndarray:
-        """Its blocks then run the other way, so it is rounded a second time."""
-        experts = order.reshape(-1, model.expert_width)
+        """Its blocks then run the other way, so it is quantised a second time."""
+        experts = order.reshape(-1, spec.expert_width)
         return np.concatenate([encode(down.floats(rows).T, format) for rows in experts])
 
     named: Named = {
         f"ffn_gate{suffix}": by_neuron(ffn.gate.matrix),
         f"ffn_up{suffix}": by_neuron(ffn.up.matrix),
-        f"ffn_down{suffix}": Deferred((*stack, model.hidden, model.expert_width), format, turned),
+        f"ffn_down{suffix}": Deferred((*stack, spec.hidden, spec.expert_width), format, turned),
     }
     return named | ({"ffn_gate_inp": ffn.router.matrix} if ffn.router else {})

@@ -30,13 +30,13 @@ def check_format(name: str) -> int:
 
 
 def quantized_file(folder: Path, checkpoint: Checkpoint, format: str) -> Path:
-    model, stem = checkpoint.architecture, checkpoint.identity[:32]
+    spec, stem = checkpoint.spec, checkpoint.identity[:32]
     halves, path = (folder / f"{stem}.{name}.gguf" for name in ("F16", format.upper()))
     if not halves.is_file():
-        check_disk({folder / stem: 4 * model.parameters})
+        check_disk({folder / stem: 4 * spec.parameters})
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
-            write_gguf(model, dense_parts(Encoder(checkpoint, "f16"), Path(scratch)), halves)
+            write_gguf(spec, dense_parts(Encoder(checkpoint, "f16"), Path(scratch)), halves)
     if not path.is_file():
         notify(f"llama.cpp is quantising to {format.upper()}.")
         silence_log()

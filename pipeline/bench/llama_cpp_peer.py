@@ -13,7 +13,6 @@ from ...data.traces import Sample
 from ...runtime.bundle import Bundle
 from ...runtime.cpu.target import FEATURES, X86
 from ...runtime.errors import HotcoldError
-from ...runtime.placement import kv_bytes
 from .engine import Job, Timing, time_round
 from .workload import SAMPLING
 
@@ -59,10 +58,10 @@ def _layers_that_fit(job: Job) -> int:
             "cpu, or build it again with CMAKE_ARGS=-DGGML_CUDA=on."
         )
     bundle = Bundle(job.bundle)
-    model, stored = bundle.architecture, gguf.GGUFReader(str(job.peer_file)).tensors
+    spec, stored = bundle.spec, gguf.GGUFReader(str(job.peer_file)).tensors
     sizes = {tensor.name: int(tensor.n_bytes) for tensor in stored}
-    layer = sum(size for name, size in sizes.items() if name.startswith("blk.")) // model.layers
-    layer += kv_bytes(model, job.workload.context)
+    layers = sum(size for name, size in sizes.items() if name.startswith("blk."))
+    layer = (layers + spec.state_bytes(job.workload.context)) // len(spec.decoder)  # all alike
     head = sizes.get("output.weight", sizes["token_embd.weight"])
     room = sum(size - bundle.placement.hardware.reserve_bytes for size in job.vram_bytes)
     return max(0, 1 + (room - head) // layer)

@@ -9,7 +9,6 @@ from statistics import median
 import numpy as np
 from msgspec.structs import replace
 
-from ...runtime.architecture import Architecture
 from ...runtime.cpu.backend import CpuBackend
 from ...runtime.cpu.target import choose_threads
 from ...runtime.cuda import driver
@@ -17,8 +16,12 @@ from ...runtime.cuda.hybrid import HybridBackend
 from ...runtime.cuda.memory import SLACK, scratch_bytes
 from ...runtime.disk.speed import disk_speed
 from ...runtime.errors import HotcoldError
-from ...runtime.model.backend import CHUNK, Backend
+from ...runtime.model.backend import Backend
+from ...runtime.model.batch import Batch
+from ...runtime.model.blocks import CHUNK, AttentionSpec, FeedForwardSpec, NormSpec, RotarySpec
+from ...runtime.model.cache import Cache
 from ...runtime.model.formats import encode
+from ...runtime.model.spec import LayerSpec, ModelSpec
 from ...runtime.model.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
 from ...runtime.planning import find_hardware
 from ...runtime.progress import notify
@@ -44,9 +47,9 @@ def measure_machine(threads: int | None) -> Hardware:
     ffns = [_random_ffn(width, neurons) for _ in range(layers)]
     size, cpu = (
         sum(ffn.dense_bytes for ffn in ffns),
-        CpuBackend(_model(width, neurons), CHUNK, threads),
+        CpuBackend(_spec(width, neurons), CHUNK, threads),
     )
-    small = CpuBackend(_model(64, 64), CHUNK, threads)
+    small = CpuBackend(_spec(64, 64), CHUNK, threads)
     profile = replace(
         PROFILES[DEFAULT_PROFILE],
         name=f"measured CPU, with {DEFAULT_PROFILE} figures for the GPU",
@@ -106,9 +109,11 @@ def _vram_in_use() -> int:
 
 
 def _all_on_gpu(cpu: CpuBackend, weight_bytes: int, hardware: Hardware) -> HybridBackend:
-    model = cpu.architecture
-    choice = Choice(True, Cut(model.neurons, model.neurons))
-    return HybridBackend(cpu, [choice], {0: weight_bytes + scratch_bytes(model, CHUNK)}, hardware)
+    neurons = cpu.spec.ffns[0].neurons
+    choice = Choice(True, Cut(neurons, neurons))
+    return HybridBackend(
+        cpu, [choice], {0: weight_bytes + scratch_bytes(cpu.spec, CHUNK)}, hardware
+    )
 
 
 def _seconds(action: Callable[[], None], repeats: int = _REPEATS) -> float:
@@ -120,23 +125,21 @@ def _seconds(action: Callable[[], None], repeats: int = _REPEATS) -> float:
     return median(times[1:])
 
 
-def _model(width: int, neurons: int) -> Architecture:
-    return Architecture(
+def _spec(width: int, neurons: int) -> ModelSpec:
+    norm, rotary = NormSpec(kind="rms", epsilon=1e-5), RotarySpec(size=8)
+    blocks = (
+        AttentionSpec(
+            hidden=width, norm=norm, heads=8, kv_heads=8, head_size=8, scale=1.0, rotary=rotary
+        ),
+        FeedForwardSpec(hidden=width, norm=norm, neurons=neurons, activation="relu", gated=True),
+    )
+    return ModelSpec(
         vocabulary=1,
         hidden=width,
-        layers=1,
         max_context=CHUNK,
-        norm="rms",
-        norm_epsilon=1e-5,
-        positions="rotary",
-        heads=8,
-        kv_heads=8,
-        head_size=8,
-        attention_scale=1.0,
-        neurons=neurons,
-        activation="relu",
-        gated=True,
         tied_head=True,
+        final_norm=norm,
+        decoder=(LayerSpec(blocks=blocks),),
     )
 
 
@@ -147,19 +150,25 @@ def _random_linear(rows: int, width: int) -> Linear:
 
 def _random_ffn(width: int, neurons: int) -> FeedForwardWeights:
     gate, up, down = (_random_linear(neurons, width) for _ in range(3))
-    return FeedForwardWeights(Norm(np.ones(width, np.float32)), gate, up, down)
+    (spec,) = _spec(width, neurons).ffns
+    return FeedForwardWeights(spec, Norm(spec.norm, np.ones(width, np.float32)), gate, up, down)
+
+
+def _batch(cache: Cache, tokens: int) -> Batch:
+    return Batch.prefill(cache, [0] * tokens) if tokens > 1 else Batch.decode({cache: [0]}, True)
 
 
 def _runner(
     backend: Backend, ffns: list[FeedForwardWeights], width: int, tokens: int
 ) -> Callable[[], None]:
-    blocks = [backend.site(0).feed_forward(ffn) for ffn in ffns]
+    blocks = [backend.device(0).feed_forward(ffn) for ffn in ffns]
     hidden = np.random.default_rng(0).standard_normal((tokens, width))
+    batch = _batch(Cache({}, CHUNK), tokens)
 
     def run() -> None:
-        backend.load(hidden, 0)
+        backend.load(batch, hidden)
         for block in blocks:
-            block.dense()
+            block.compute(batch)
         backend.synchronize()
 
     return run
@@ -167,15 +176,16 @@ def _runner(
 
 def _empty_layer_seconds(backend: Backend, layers: int = 16) -> float:
     """A layer so small that only its fixed costs show."""
-    site, ffn = backend.site(0), _random_ffn(64, 64)
-    weights = AttentionWeights(ffn.norm, _random_linear(192, 64), _random_linear(64, 64))
-    attention, block, cache = site.attention(weights), site.feed_forward(ffn), site.new_cache()
+    device, ffn, (spec,) = backend.device(0), _random_ffn(64, 64), _spec(64, 64).attentions
+    weights = AttentionWeights(spec, ffn.norm, _random_linear(192, 64), _random_linear(64, 64))
+    attention, block = device.attention(weights), device.feed_forward(ffn)
+    batch = _batch(Cache({weights.name: (spec, attention.new_state())}, CHUNK), 1)
 
     def token() -> None:
-        backend.load(np.ones((1, 64)), 0)
+        backend.load(batch, np.ones((1, 64)))
         for _ in range(layers):
-            attention.extend(cache)
-            block.dense()
+            attention.attend(batch)
+            block.compute(batch)
         backend.synchronize()
 
     return _seconds(token, repeats=21) / layers

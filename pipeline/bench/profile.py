@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,87 +12,70 @@ from ...runtime.cuda.hybrid import HybridBackend, Waits
 from ...runtime.devices import Loaded
 from ...runtime.disk.backend import DiskBackend
 from ...runtime.disk.store import Traffic
-from ...runtime.model.backend import FeedForward
-from ...runtime.model.forward import Model, RunFeedForward, State, run_sparse
-from ...runtime.placement import Placement, kv_bytes
+from ...runtime.model.backend import Activity
+from ...runtime.model.batch import Batch
+from ...runtime.model.cache import Cache
+from ...runtime.model.forward import Intercept, Model, Operation, watching
+from ...runtime.placement import Placement, stored_bytes
 from ...runtime.plan_report import planned_activation_share
 from ...runtime.sampling import Sampler
 from ...solver.cost import total_cost
 from .workload import SAMPLING
 
-PARTS = ("attention", "predictor", "ffn", "head", "overhead")
-_PART_OF = {"extend": "attention", "attend": "attention", "predict": "predictor"} | {
-    "finish": "attention",
-    "route": "ffn",
-    "sparse": "ffn",
-    "dense": "ffn",
-    "logits": "head",
-}
+USES = ("attention", "predictor", "ffn", "head", "overhead")  # of time and of bytes
+_USE_OF = {"router": "ffn", "norm": "overhead"}  # other operations are named as their uses are
 
 
-class _Timed:
-    """Stands in for a backend or one of its blocks, and adds up the time in each operation."""
+class _Replay:
+    """Decodes the same tokens from the same point, as often as it is asked."""
 
-    def __init__(self, inner: Any, seconds: dict[str, float], wait: Callable[[], None]) -> None:
-        self._inner, self._seconds, self._wait = inner, seconds, wait
+    def __init__(self, model: Model, cache: Cache, tokens: list[int], dense: bool) -> None:
+        self.model, self.cache, self.tokens, self.dense = model, cache, tokens, dense
+        self.start = cache.snapshot()
 
-    def __getattr__(self, name: str) -> Any:
-        target, seconds = getattr(self._inner, name), self._seconds
-        if name in ("site", "attention", "feed_forward", "head"):
-            return lambda *weights: _Timed(target(*weights), seconds, self._wait)
-        if name not in _PART_OF:
-            return target
-
-        def timed(*arguments: Any) -> Any:
-            start = time.perf_counter()
-            result = target(*arguments)
-            self._wait()
-            seconds[_PART_OF[name]] += time.perf_counter() - start
-            return result
-
-        setattr(self, name, timed)
-        return timed
+    def run(self, intercept: Intercept | None = None) -> float:
+        """The seconds that it took, with sampling."""
+        self.cache.restore(self.start)
+        sampler, start = Sampler(SAMPLING), time.perf_counter()
+        for token in self.tokens:
+            sampler.choose(self.model.decode(self.cache, token, self.dense, intercept), ())
+        return time.perf_counter() - start
 
 
 def profile(
-    bundle: Bundle, loaded: Loaded, state: State, tokens: list[int], run_ffn: RunFeedForward
+    bundle: Bundle, loaded: Loaded, cache: Cache, tokens: list[int], dense: bool
 ) -> dict[str, Any]:
-    start, model = state.length, loaded.model
-    gpu = _gpu_facts(bundle, loaded, state, tokens, run_ffn)
-    state.length = start
+    model, attention = loaded.model, _attention_bytes(bundle, cache, len(tokens) // 2)
+    replay = _Replay(model, cache, tokens, dense)
+    gpu = _gpu_facts(bundle, loaded, replay)
     host = model.backend.cpu if isinstance(model.backend, HybridBackend) else model.backend
     if isinstance(host, DiskBackend):
         host.store.traffic = Traffic()
-    seconds = _time_parts(model, state, tokens, run_ffn)
-    disk = None
+    seconds, disk = _time_uses(replay), None
     if isinstance(host, DiskBackend) and loaded.placement:
-        disk = _disk_facts(bundle, loaded.placement, host, len(tokens), run_ffn)
-    state.length = start
-    shares, ffn_bytes = _count_neurons(bundle, model, state, tokens, run_ffn)
-    architecture, weights = bundle.architecture, bundle.weights
-    predictors = sum(layer.ffn.predictor_bytes for layer in weights.decoder)
-    positions = start + len(tokens) // 2 + state.source_length
+        disk = _disk_facts(bundle, loaded.placement, host, len(tokens), dense)
+    shares, ffn_bytes = _count_neurons(replay)
+    predictors = sum(ffn.predictor_bytes for ffn in model.weights.ffns)
     read = {
-        "attention": _attention_bytes(bundle)
-        + architecture.layers * kv_bytes(architecture, positions),
-        "predictor": predictors if run_ffn is run_sparse else 0,
+        "attention": attention,
+        "predictor": 0 if dense else predictors,
         "ffn": ffn_bytes - predictors,
-        "head": weights.head.data.nbytes,
+        "head": model.weights.head.data.nbytes,
         "overhead": 0,
     }
     return shares | {
         "gpu": gpu,
         "disk": disk,
         "bytes_per_token": sum(read.values()),
-        "parts": {part: {"seconds": seconds[part], "bytes": read[part]} for part in PARTS},
-        "bottleneck": max(PARTS, key=seconds.__getitem__),
+        "parts": {use: {"seconds": seconds[use], "bytes": read[use]} for use in USES},
+        "bottleneck": max(USES, key=seconds.__getitem__),
     }
 
 
 def _disk_facts(
-    bundle: Bundle, placement: Placement, host: DiskBackend, tokens: int, run_ffn: RunFeedForward
+    bundle: Bundle, placement: Placement, host: DiskBackend, tokens: int, dense: bool
 ) -> dict[str, Any]:
-    layout = bundle.layout if run_ffn is run_sparse else bundle.layout.as_dense()
+    layout = bundle.layout.as_dense() if dense else bundle.layout
     cost, traffic = total_cost(layout.problem_of(placement), placement.choices), host.store.traffic
     return {
         "ram_budget": placement.ram_limit,
@@ -108,82 +91,69 @@ def _disk_facts(
     }
 
 
-def _gpu_facts(
-    bundle: Bundle, loaded: Loaded, state: State, tokens: list[int], run_ffn: RunFeedForward
-) -> dict[str, float] | None:
-    backend, placement, start = loaded.model.backend, loaded.placement, state.length
+def _gpu_facts(bundle: Bundle, loaded: Loaded, replay: _Replay) -> dict[str, float] | None:
+    backend, placement = loaded.model.backend, loaded.placement
     if placement is None or not isinstance(backend, HybridBackend):
         return None
     waits = backend.waits = Waits()
-    for token in tokens:
-        loaded.model.step(state, token, run_ffn)
-    backend.waits, state.length = None, start
+    replay.run()
+    backend.waits = None
     hot, counts = placement.gpu_neurons, Counter[str]()
 
-    def run_and_count(index: int, ffn: FeedForward) -> None:
-        run_ffn(index, ffn)
-        kept = ffn.activity().kept
-        counts.update(all=int(kept.sum()), gpu=int(kept[: hot[index]].sum()))
+    def count(_: Cache, index: int, activity: Activity) -> None:
+        counts.update(all=int(activity.kept.sum()), gpu=int(activity.kept[: hot[index]].sum()))
 
-    for token in tokens:
-        loaded.model.step(state, token, run_and_count)
+    replay.run(watching(count))
     problem = bundle.layout.problem_of(placement)
     return {
         "activation_share": counts["gpu"] / max(1, counts["all"]),
         "planned_activation_share": planned_activation_share(problem, placement),
-        "cpu_wait_seconds": waits.cpu / len(tokens),
-        "gpu_wait_seconds": waits.gpu / len(tokens),
+        "cpu_wait_seconds": waits.cpu / len(replay.tokens),
+        "gpu_wait_seconds": waits.gpu / len(replay.tokens),
     }
 
 
-def _time_parts(
-    model: Model, state: State, tokens: list[int], run_ffn: RunFeedForward
-) -> dict[str, float]:
-    seconds, sampler = dict.fromkeys(PARTS, 0.0), Sampler(SAMPLING)
-    backend: Any = _Timed(model.backend, seconds, model.backend.synchronize)
-    timed = Model(model.weights, backend)
-    start = time.perf_counter()
-    for token in tokens:
-        sampler.choose(timed.step(state, token, run_ffn), ())
-    overhead = time.perf_counter() - start - sum(seconds.values())
-    return {
-        part: (overhead if part == "overhead" else seconds[part]) / len(tokens) for part in PARTS
-    }
+def _time_uses(replay: _Replay) -> dict[str, float]:
+    seconds = dict.fromkeys(USES, 0.0)
+
+    def timed(operation: Operation, batch: Batch) -> None:
+        start = time.perf_counter()
+        operation.run(batch)
+        replay.model.backend.synchronize()
+        seconds[_USE_OF.get(operation.kind, operation.kind)] += time.perf_counter() - start
+
+    untimed = replay.run(timed) - sum(seconds.values())
+    seconds["overhead"] += untimed
+    return {use: total / len(replay.tokens) for use, total in seconds.items()}
 
 
-def _count_neurons(
-    bundle: Bundle, model: Model, state: State, tokens: list[int], run_ffn: RunFeedForward
-) -> tuple[dict[str, float], float]:
-    counts, previous = Counter[str](), dict[int, np.ndarray]()
+def _count_neurons(replay: _Replay) -> tuple[dict[str, float], float]:
+    counts, previous, ffns = Counter[str](), dict[int, np.ndarray](), replay.model.weights.ffns
 
-    def run_and_count(index: int, ffn: FeedForward) -> None:
-        run_ffn(index, ffn)
-        activity = ffn.activity()
+    def count(_: Cache, index: int, activity: Activity) -> None:
         selected, kept = int(activity.selected.sum()), int(activity.kept.sum())
-        counts.update(selected=selected, firing=int(np.count_nonzero(activity.activations)))
-        counts.update(bytes=bundle.weights.decoder[index].ffn.bytes_read(selected, kept))
+        counts.update(selected=selected, active=int(np.count_nonzero(activity.activations)))
+        counts.update(bytes=ffns[index].bytes_read(selected, kept))
         if index in previous:
             counts.update(again=int((previous[index] & activity.selected).sum()), later=selected)
         previous[index] = activity.selected
 
-    for token in tokens:
-        model.step(state, token, run_and_count)
-    architecture = bundle.architecture
-    neurons = len(tokens) * architecture.layers * architecture.routed_neurons
+    replay.run(watching(count))
+    routed, tokens = sum(ffn.spec.routed_neurons for ffn in ffns), len(replay.tokens)
     shares = {
-        "routed_share": architecture.routed_neurons
-        / architecture.neurons,  # the next two are of these
-        "selected_share": counts["selected"] / neurons,
-        "firing_share": counts["firing"] / neurons,
+        "routed_share": routed / sum(ffn.spec.neurons for ffn in ffns),  # the next two are of these
+        "selected_share": counts["selected"] / (tokens * routed),
+        "firing_share": counts["active"] / (tokens * routed),
         "overlap": counts["again"] / max(1, counts["later"]),
     }
-    return shares, counts["bytes"] / len(tokens)
+    return shares, counts["bytes"] / tokens
 
 
-def _attention_bytes(bundle: Bundle) -> int:
-    total, query_rows = 0, bundle.architecture.heads * bundle.architecture.head_size
-    for layer in bundle.weights.decoder:
-        total += layer.attention.qkv.bytes + layer.attention.output.bytes
-        if cross := layer.cross_attention:
-            total += query_rows * cross.qkv.matrix.row_bytes + cross.output.bytes
+def _attention_bytes(bundle: Bundle, cache: Cache, ahead: int) -> int:
+    """For the token that is so many after the cache's last."""
+    manifest, total = bundle.manifest, 0
+    for part, layer in zip(bundle.spec.decoder_parts, bundle.spec.decoder, strict=True):
+        stored = partial(stored_bytes, part, weights=manifest.weights, narrowed=manifest.narrowed)
+        for block in (block for block in layer.blocks if block is not layer.ffn):
+            total += block.read_bytes(stored, block.held(cache.length + ahead, cache.source_length))
     return total

@@ -49,7 +49,7 @@ def set_exams(
         samples = scoring_samples(bundle, model, [source], tokens)
         path = folder / f"{fingerprint(checkpoint.identity, samples)}.logits.npy"
         if not path.is_file():
-            shape = sum(sample.scored for sample in samples), bundle.architecture.vocabulary
+            shape = sum(sample.scored for sample in samples), bundle.spec.vocabulary
             with atomic(path) as partial, progress("Running the float model", shape[0]) as advance:
                 stored, filled = np.lib.format.open_memmap(partial, "w+", np.float16, shape), 0
                 for logits in float_logits(checkpoint, samples):

@@ -17,7 +17,6 @@ from ...runtime.disk.speed import disk_speed
 from ...runtime.errors import HotcoldError
 from ...runtime.files import cache_root
 from ...runtime.memory import PROCESS_BYTES, ram_at_hand
-from ...runtime.placement import kv_bytes
 from ...runtime.planning import parse_size
 from ...runtime.progress import notify
 from ..estimates import SCORED_TOKENS
@@ -66,20 +65,20 @@ def bench(
     folder, threads = cache_root() / "bench", choose_threads(threads)
     if bundle:
         opened = Bundle(bundle)
-        check_size(opened.architecture, opened.manifest.weights, lengths, peers, ram)
+        check_size(opened.spec, opened.manifest.weights, lengths, peers, ram)
         workload = text_workload(opened, sources[0] if sources else None, lengths)
     else:
-        from .synthetic import shape_architecture, synthetic_bundle  # imports torch
+        from .synthetic import shape_spec, synthetic_bundle  # imports torch
 
         shape, format = str(synthetic).lower(), check_uncalibrated_weights(weights) or "q4_0"
-        planned = shape_architecture(shape, layers)
-        if planned.experts and "powerinfer" in peers:
+        planned = shape_spec(shape, layers)
+        if planned.has_experts and "powerinfer" in peers:
             raise HotcoldError(
                 "PowerInfer's `main` runs no experts. Compare with --peer llama.cpp."
             )
         check_size(planned, format, lengths, peers, ram)
         opened = synthetic_bundle(folder, shape, format, layers)
-        workload = random_workload(opened.architecture.vocabulary, lengths)
+        workload = random_workload(opened.spec.vocabulary, lengths)
 
     if synthetic or reference or "llama.cpp" in peers:
         notify(f"Synthetic weights, peers' files and reference logits are kept in {folder}.")
@@ -108,8 +107,6 @@ def bench(
     # Engines that do not fit side by side finish one after another.
     apart = ram is not None and len(jobs) * (ram + PROCESS_BYTES) > ram_at_hand()
     results, bandwidth = take_turns(jobs, workload, exams, rounds, threads, apart)
-    model = opened.architecture
-    caches = model.layers * (1 + model.has_encoder)
     return {
         "model": opened.manifest.model,
         "synthetic": bool(synthetic),
@@ -122,7 +119,7 @@ def bench(
         "prompt_tokens": workload.prefilled,
         "decoded_tokens": len(workload.decoded),
         "bundle_bytes": opened.bytes,
-        "kv_cache_bytes": caches * kv_bytes(model, workload.context),
+        "kv_cache_bytes": opened.spec.state_bytes(workload.context),
         "read_bytes_per_second": bandwidth,
         "results": results,
     }
@@ -156,12 +153,12 @@ def _peer_file(
     if format and reference:
         from .llama_cpp_formats import quantized_file
 
-        check_shape(reference.architecture, name)
+        check_shape(reference.spec, name)
         return quantized_file(folder, reference, format)
-    check_shape(bundle.architecture, name)
+    check_shape(bundle.spec, name)
     path = folder / f"{bundle.manifest.fingerprint}.{name}.gguf"
     if not path.is_file():
-        write_gguf(bundle.architecture, bundle.parts, path, powerinfer=name == "powerinfer")
+        write_gguf(bundle.spec, bundle.parts, path, powerinfer=name == "powerinfer")
     return path
 
 

@@ -23,7 +23,7 @@ def shuffled_bundle(root: Path, bundle: Bundle, placement: Placement) -> Path:
 
     Those on either side stay hottest first, so that their reads still merge well.
     """
-    model, manifest = bundle.architecture, bundle.manifest
+    spec, manifest = bundle.spec, bundle.manifest
     on_disk = [choice.disk_neurons for choice in placement.choices if choice.cut]
     wanted, folder = fingerprint(manifest.fingerprint, on_disk), root / "shuffled"
     with claim(folder, "bundle", MANIFEST):
@@ -33,15 +33,15 @@ def shuffled_bundle(root: Path, bundle: Bundle, placement: Placement) -> Path:
                 return folder
         with staged(folder, wanted, MANIFEST) as partial:
             files, random = dict(manifest.files), np.random.default_rng(0)
-            layers = dict(zip(map(part_file, model.decoder_parts), on_disk, strict=True))
+            layers = zip(spec.ffn_parts, spec.ffns, on_disk, strict=True)
+            spilled = {part_file(part): (ffn, count) for part, ffn, count in layers if count}
             for name in track(manifest.files, "Choosing resident neurons at random"):
-                if not layers.get(name):
+                if name not in spilled:
                     copyfile(bundle.folder / name, partial / name)
                     continue
-                runs = np.arange(model.neurons).reshape(
-                    -1, model.expert_run if model.experts else 1
-                )
-                cold = random.permutation(len(runs)) < layers[name] // runs.shape[1]
+                ffn, count = spilled[name]
+                runs = np.arange(ffn.neurons).reshape(-1, ffn.expert_run)
+                cold = random.permutation(len(runs)) < count // ffn.expert_run
                 order = np.concatenate([runs[~cold], runs[cold]]).ravel()
                 write_tensors(partial / name, reordered(map_tensors(bundle.folder / name), order))
                 size, digest = (partial / name).stat().st_size, sha256(partial / name)

@@ -6,7 +6,7 @@ from typing import Any
 
 import tokenizers
 
-from ...runtime.architecture import Architecture
+from ...runtime.architecture import summarize
 from ...runtime.bundle import Bundle
 from ...runtime.errors import HotcoldError
 from ...runtime.files import write_bytes, write_json
@@ -19,6 +19,7 @@ from ...runtime.manifest import (
     Weights,
     part_file,
 )
+from ...runtime.model.spec import ModelSpec
 from ...runtime.planning import Budget, place
 from ...runtime.progress import track
 from ...runtime.tensor_files import write_tensors
@@ -64,36 +65,37 @@ def _config(shape: str, layers: int | None) -> dict[str, Any]:
     return SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {})
 
 
-def shape_architecture(shape: str, layers: int | None) -> Architecture:
-    return describe(_config(shape, layers)).architecture
+def shape_spec(shape: str, layers: int | None) -> ModelSpec:
+    return describe(_config(shape, layers)).spec
 
 
 def synthetic_bundle(root: Path, shape: str, weights: Weights, layers: int | None) -> Bundle:
-    config, model = _config(shape, layers), shape_architecture(shape, layers)
+    config, spec = _config(shape, layers), shape_spec(shape, layers)
     wanted = fingerprint(config, weights, _RECIPE)
-    folder = root / f"synthetic-{shape}-{model.layers}-layers-{weights}"
+    folder = root / f"synthetic-{shape}-{len(spec.decoder)}-layers-{weights}"
     with claim(folder, "bundle", MANIFEST):
         with suppress(HotcoldError):
             if (existing := Bundle(folder)).manifest.fingerprint == wanted:
                 return existing
         with staged(folder, wanted, MANIFEST) as partial:
-            source = (RandomExperts if model.experts else RandomWeights)(model, weights)
-            for index, part in track(enumerate(model.parts), "Writing synthetic weights"):
+            source = (RandomExperts if spec.has_experts else RandomWeights)(spec, weights)
+            for index, part in track(enumerate(spec.parts), "Writing synthetic weights"):
                 if not (path := partial / part_file(part)).is_file():
                     write_tensors(path, source.part(part, seed=index))
-            words = {f"t{token}": token for token in range(model.vocabulary)}
+            words = {f"t{token}": token for token in range(spec.vocabulary)}
             tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "t0"))
             write_bytes(partial / TOKENIZER, tokenizer.to_str().encode())
             manifest = Manifest(
-                model=f"synthetic {shape} (random weights, {model.layers} layers)",
+                model=f"synthetic {shape} (random weights, {len(spec.decoder)} layers)",
                 identity=wanted,
                 fingerprint=wanted,
                 source_config=config,
                 weights=weights,
-                architecture=model,
+                architecture=summarize(spec),
+                spec=spec,
                 text=TextSettings(end_tokens=(), special_tokens={}),
-                selectors=[source.selector] * model.layers,
-                files=list_files(partial, model, weights),
+                selectors=[source.selector] * len(spec.ffns),
+                files=list_files(partial, spec, weights),
             )
             write_json(partial / MANIFEST, manifest)
             write_json(partial / PLACEMENT, place(Bundle(partial).layout, weights, Budget.parse()))

@@ -10,19 +10,25 @@ import transformers
 
 from ...runtime.bundle import Bundle
 from ...runtime.errors import HotcoldError
+from ...runtime.model.spec import ModelSpec
 from ...runtime.sampling import Sampler
 from ..families import describe
 from .engine import Job, Timing, time_round
 from .workload import SAMPLING
 
 
+def _activations(spec: ModelSpec) -> set[str]:
+    return {ffn.activation for ffn in spec.ffns}
+
+
 def _stock_config(bundle: Bundle) -> Any:
-    settings, activation = bundle.manifest.source_config, bundle.architecture.activation
+    settings, activations = bundle.manifest.source_config, _activations(bundle.spec)
     known = settings["model_type"] in transformers.CONFIG_MAPPING
-    if known and activation not in ("fatrelu", "drelu"):
+    if known and not activations & {"fatrelu", "drelu"}:
         with suppress(HotcoldError):  # --activation replaced one that hotcold does not know
-            if describe(settings).architecture.activation == activation:
+            if _activations(describe(settings).spec) == activations:
                 return transformers.AutoConfig.for_model(**settings)
+    activation = " and ".join(sorted(activations))
     raise HotcoldError(
         f"transformers cannot build a {settings['model_type']} model with {activation} from this "
         "model's config. Leave out --peer transformers."

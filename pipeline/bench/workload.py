@@ -13,7 +13,7 @@ from ...runtime.errors import HotcoldError
 from ...runtime.sampling import Sampling
 from ..samples import Author, encode_document, passages, text_of
 
-# llama.cpp's defaults. Each step samples with them, and the choice is then set aside.
+# llama.cpp's defaults. Each decoded token is sampled with them, and the choice is then set aside.
 SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05, seed=0)
 
 
@@ -61,7 +61,7 @@ def text_workload(bundle: Bundle, data: Source | None, lengths: Lengths) -> Work
         if len(tokens) >= lengths.total:
             break
     tokens = list(islice(cycle(tokens), lengths.total))
-    if not bundle.architecture.has_encoder:
+    if not bundle.spec.has_encoder:
         return lengths.split((tokenizer.encode("")[:1] + tokens)[: lengths.total])
 
     if lengths.depth:

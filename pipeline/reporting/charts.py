@@ -29,7 +29,7 @@ def draw_all(findings: Findings) -> dict[str, str]:
     charts = {
         "speed": _speed,
         "vram": _vram,
-        "firing": _firing,
+        "firing": _activity,
         "skew": _skew,
         "sparsity": _sparsity,
         "placement": _placement,
@@ -84,7 +84,7 @@ def _vram(axes: Axes, findings: Findings) -> None:
     _legend_below(axes, 2)
 
 
-def _firing(axes: Axes, findings: Findings) -> None:
+def _activity(axes: Axes, findings: Findings) -> None:
     used = max(1, int(np.count_nonzero(findings.frequencies)))
     ranks = np.unique(np.geomspace(1, used, _POINTS).round().astype(int))
     axes.loglog(ranks, findings.frequencies[ranks - 1].clip(1e-6), color=_HOT)
@@ -116,7 +116,7 @@ def _by_layer(axes: Axes, label: str) -> None:
 
 def _sparsity(axes: Axes, findings: Findings) -> None:
     layers = findings.layers()
-    numbers = range(len(layers))
+    numbers = [each.number for each in layers]
     axes.bar(numbers, [each.selected for each in layers], color=_WARM, label="Selected")
     axes.bar(numbers, [each.kept for each in layers], color=_HOT, label="Kept")
     axes.set_ylim(0, 1)
@@ -125,16 +125,21 @@ def _sparsity(axes: Axes, findings: Findings) -> None:
 
 
 def _placement(axes: Axes, findings: Findings) -> None:
-    choices, total = [c for c in findings.placement.choices if c.cut], findings.layout.model.neurons
-    numbers = np.arange(len(choices))
-    ends = [(0, c.gpu_neurons, c.gpu_gate_rows, total - c.disk_neurons, total) for c in choices]
-    edges = np.array(ends).T / total
+    spec = findings.layout.spec
+    choices = findings.placement.choices[spec.has_encoder : -1]
+    numbers, edges = np.arange(len(choices)), np.zeros((5, len(choices)))
+    for number, (layer, choice) in enumerate(zip(spec.decoder, choices, strict=True)):
+        if layer.ffn:
+            total = layer.ffn.neurons
+            ends = 0, choice.gpu_neurons, choice.gpu_gate_rows, total - choice.disk_neurons, total
+            edges[:, number] = np.array(ends) / total
     tiers = {"GPU": _HOT, "Gate rows on GPU": _WARM, "RAM": _COLD, "Disk": _GREY}
     for (name, colour), low, high in zip(tiers.items(), edges, edges[1:], strict=False):
         if (high > low).any():
             axes.bar(numbers, high - low, 0.92, low, color=colour, label=name)
     colours = [_HOT if choice.dense_on_gpu else _COLD for choice in choices]
-    axes.bar(numbers, 0.08, 0.92, -0.12, color=colours)
+    heights = [0.08 if layer.attention else 0 for layer in spec.decoder]
+    axes.bar(numbers, heights, 0.92, -0.12, color=colours)
     _by_layer(axes, "Neurons, hottest first")
     axes.set_yticks([-0.08, 0, 0.5, 1], ["Attention", "", "50%", "100%"])
     axes.set_ylim(-0.14, 1)

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...runtime.manifest import Manifest, Selector
-from ...runtime.placement import Layout, Placement, kv_bytes, stored_bytes
+from ...runtime.manifest import Manifest
+from ...runtime.model.selector import Selector
+from ...runtime.placement import Layout, Placement, stored_bytes
 from ...runtime.plan_report import baseline_speeds
 from ...runtime.planning import WORTHWHILE_SPEEDUP, Budget, place, show_size
 from ...runtime.progress import track
@@ -15,12 +16,15 @@ from ...solver.strategies import BASELINES
 
 OURS, DENSE = "hotcold", "dense, whole layers"
 USES = ("CUDA reserve and scratch", "KV cache", "Attention", "Predictors", "Neurons", "Head")
-HOT_SHARE = 0.8  # of the firings
+HOT_SHARE = 0.8  # of all that is active
 _BUDGETS, _NEARLY = 8, 0.9
 
 
 @dataclass(frozen=True)
 class LayerFacts:
+    """Of a layer that has an FFN."""
+
+    number: int
     selector: Selector
     selected: float
     kept: float
@@ -50,7 +54,7 @@ class Findings:
 
     @property
     def hot_neurons(self) -> float:
-        """The least share of the neurons that does `HOT_SHARE` of the firing."""
+        """The least share of the neurons that does `HOT_SHARE` of the work."""
         totals = self.frequencies.cumsum()
         return float(np.searchsorted(totals, HOT_SHARE * totals[-1]) + 1) / len(totals)
 
@@ -91,49 +95,60 @@ class Findings:
             "times the dense speed on a CPU."
         )
 
+    @property
+    def shape(self) -> str:
+        """The layers in a few words."""
+        spec = self.layout.spec
+        kinds = Counter(f"{ffn.neurons:,} {ffn.activation} neurons" for ffn in spec.ffns)
+        words = [f"{count} layer{'s' * (count > 1)} of {kind}" for kind, count in kinds.items()]
+        without = len(spec.decoder) - len(spec.ffns)
+        return ", ".join(words + [f"{without} without an FFN"] * (without > 0))
+
     def layers(self) -> list[LayerFacts]:
         layout, hardware, found = self.layout, self.problem.hardware, []
-        for index, selector in enumerate(layout.selectors):
+        numbers = [number for number, layer in enumerate(layout.spec.decoder) if layer.ffn]
+        for index, (number, selector) in enumerate(zip(numbers, layout.selectors, strict=True)):
             sparse, dense = (
                 step_cost(step, whole_on(step, gpu=False), hardware).seconds
                 for problem in (self.problem, self.dense_problem)
-                for step in [problem.steps[index + layout.model.has_encoder]]
+                for step in [problem.steps[number + layout.spec.has_encoder]]
             )
             shares = float(layout.selected[index].mean()), float(layout.kept[index].mean())
             recall = self.manifest.recalls[index] if self.manifest.recalls else None
-            size = self._predictor_bytes(index)
-            found.append(LayerFacts(selector, *shares, recall, size, sparse / dense))
+            size = self._predictor_bytes(layout.spec.ffn_parts[index])
+            found.append(LayerFacts(number, selector, *shares, recall, size, sparse / dense))
         return found
 
     def vram_uses(self, choices: list[Choice]) -> dict[str, int]:
         """They add up to what the solver charges."""
-        problem, model = self.problem, self.layout.model
+        problem, spec, placement = self.problem, self.layout.spec, self.placement
         reserve, cache, attention, predictors, neurons, head = USES
         uses = Counter({reserve: len(vram_by_gpu(problem, choices)) * problem.gpu_overhead})
-        one_cache = self.placement.slots * kv_bytes(model, self.placement.context)
         pairs = zip(problem.steps, choices, strict=True)
-        for index, (step, choice) in enumerate(pairs, -model.has_encoder):
+        for number, (step, choice) in enumerate(pairs, -spec.has_encoder):
             dense = step.vram_bytes * choice.dense_on_gpu
             uses[neurons] += step_cost(step, choice, problem.hardware).vram_bytes - dense
-            if step.segment and choice.dense_on_gpu:
-                own = {cache: one_cache * (1 + model.has_encoder)}
-                own[predictors] = self._predictor_bytes(index)
+            if not 0 <= number < len(spec.decoder):
+                uses["Encoder" if number < 0 else head] += dense
+            elif choice.dense_on_gpu:
+                own = {cache: placement.slots * spec.decoder[number].state_bytes(placement.context)}
+                own[predictors] = self._predictor_bytes(spec.decoder_parts[number])
                 uses.update(own | {attention: dense - sum(own.values())})
-            else:
-                uses[head if index == model.layers else "Encoder"] += dense
-        return {name: uses[name] for name in (*USES, *["Encoder"] * model.has_encoder)}
+        return {name: uses[name] for name in (*USES, *["Encoder"] * spec.has_encoder)}
 
-    def _predictor_bytes(self, layer: int) -> int:
-        model = self.layout.model
-        shapes = self.layout.selectors[layer].shapes(model)
-        own = {name: shape for name, shape in shapes.items() if ".predictor." in name}
-        return stored_bytes(model.decoder_parts[layer], own, self.placement.weights)
+    def _predictor_bytes(self, part: str) -> int:
+        spec = self.layout.spec
+        if not (ffn := spec.layer(part).ffn):
+            return 0
+        selector = self.layout.selectors[spec.ffn_parts.index(part)]
+        shapes = selector.predictor(ffn.hidden, ffn.neurons)
+        return stored_bytes(part, shapes, self.placement.weights)
 
     def _sweep(self) -> Sweep:
         """With no limit on RAM."""
         placement, dense = self.placement, self.layout.as_dense()
-        steps = np.linspace(self.problem.gpu_overhead, self.full_vram, _BUDGETS + 1)
-        budgets = [0, *(round(step) for step in steps)]
+        sizes = np.linspace(self.problem.gpu_overhead, self.full_vram, _BUDGETS + 1)
+        budgets = [0, *(round(size) for size in sizes)]
         base = Budget((0,), None, placement.hardware, placement.context, placement.slots)
         speeds: dict[str, list[float]] = {name: [] for name in (OURS, *BASELINES.values(), DENSE)}
         for vram in track(budgets, "Solving for each budget"):
