@@ -11,7 +11,7 @@ import numpy as np
 
 from ...solver.cost import Choice, Cut
 from ...solver.hardware import Hardware
-from ..cpu.backend import CpuBackend, CpuFeedForward
+from ..cpu.backend import CpuBackend, CpuDevice, CpuFeedForward
 from ..model.backend import Activity, Attention, FeedForward, Head, PostNorm
 from ..model.batch import Batch
 from ..model.blocks import CHUNK
@@ -85,7 +85,7 @@ class HybridBackend:
 
 
 class _Device:
-    def __init__(self, backend: HybridBackend, choice: Choice, cpu: CpuBackend) -> None:
+    def __init__(self, backend: HybridBackend, choice: Choice, cpu: CpuDevice) -> None:
         self.backend, self.choice, self.cpu = backend, choice, cpu
         self.work = backend.workspaces[choice.gpu] if choice.dense_on_gpu else None
 
@@ -134,7 +134,7 @@ class _FeedForward:
     """The device with the layer's dense parts leads: it routes, predicts and adds up the result."""
 
     def __init__(
-        self, backend: HybridBackend, weights: FeedForwardWeights, choice: Choice, cpu: CpuBackend
+        self, backend: HybridBackend, weights: FeedForwardWeights, choice: Choice, cpu: CpuDevice
     ) -> None:
         self.backend, self.spec, self.predicted = backend, weights.spec, bool(weights.predictor)
         self.work, self.led_by_gpu = backend.workspaces[choice.gpu], choice.dense_on_gpu
@@ -195,8 +195,9 @@ class _FeedForward:
         backend.cpu.load(batch, backend.hidden_in(packet))
         if experts:
             self.cold.routing(batch)[:] = packet.routing(tokens, experts).reshape(tokens, -1)
-        self.cold.supply(packet.scores(neurons), packet.gates(neurons))
-        self._compute_cold(batch)
+        if before:
+            self.cold.supply(batch, packet.scores(neurons), packet.gates(neurons))
+        self._compute_cold(batch, self.cold.run)
         backend.send(work)
         self.hot.merge(batch, parts)
 
@@ -204,21 +205,21 @@ class _FeedForward:
         backend, work, cpu = self.backend, self.work, self.backend.cpu
         backend.move_to(None)
         work.gpu.use()
-        scores = self.cold.scores() if batch.mode == "sparse" and self.predicted else None
+        scores = self.cold.scores(batch)[0] if batch.mode == "sparse" and self.predicted else None
         backend.send(work, scores, self._cpu_routing(batch))
         self.hot.merge(batch, self.hot.compute(batch), keep=False)
         work.start_download(len(batch))
-        self._compute_cold(batch)
+        self._compute_cold(batch, self.cold.compute)
         cpu.load(batch, cpu.read() + backend.hidden_in(self._wait_for_download()))
 
-    def _compute_cold(self, batch: Batch) -> None:
+    def _compute_cold(self, batch: Batch, compute: Callable[[Batch], None]) -> None:
         waits, gpu = self.backend.waits, self.work.gpu
         self.work.flush()
         if waits is None:
-            return self.cold.compute(batch)
+            return compute(batch)
         # The second event passes right behind the first unless the GPU has run out of work.
         hot_done = gpu.stream.record(gpu.cupy.cuda.Event())
-        self.cold.compute(batch)
+        compute(batch)
         cold_done, start = gpu.stream.record(gpu.cupy.cuda.Event()), time.perf_counter()
         cold_done.synchronize()
         waits.cpu += time.perf_counter() - start
