@@ -9,7 +9,7 @@ from ..data.sources import Document, Source, read_source
 from ..data.traces import Sample
 from ..runtime.errors import HotcoldError
 from ..runtime.progress import notify, progress, track
-from ..runtime.spec.spec import ModelSpec
+from ..runtime.model.spec import ModelSpec
 from ..runtime.tokenizer import Tokenizer
 from .estimates import FEWEST_TOKENS, SCORED_TOKENS
 from .samples import (

@@ -8,9 +8,9 @@ import numpy as np
 from ..runtime.errors import HotcoldError
 from ..runtime.manifest import Weights, as_stored
 from ..runtime.placement import stored_bytes
-from ..runtime.spec.blocks import FeedForwardSpec, Shapes
-from ..runtime.spec.formats import row_bytes
-from ..runtime.spec.spec import HEAD, SHARED, ModelSpec
+from ..runtime.model.blocks import FeedForwardSpec, Shapes
+from ..runtime.model.formats import row_bytes
+from ..runtime.model.spec import HEAD, SHARED, ModelSpec
 
 FEWEST_TOKENS = 64
 SCORED_TOKENS = 4096  # positions behind a quality figure

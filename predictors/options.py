@@ -9,8 +9,8 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from ..runtime.spec.formats import BLOCK, Format, row_bytes
-from ..runtime.spec.selector import Selector
+from ..runtime.model.formats import BLOCK, Format, row_bytes
+from ..runtime.model.selector import Selector
 from ..solver.cost import read_cost
 from .ffn import FeedForward, Inputs, Selection, Tensors, predict
 from .mlp import PredictorFitter

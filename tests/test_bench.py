@@ -18,6 +18,7 @@ from hotcold.pipeline.estimates import selection_frequencies
 from hotcold.runtime import Devices, HotcoldError
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model
+from hotcold.runtime.model.forward import watching
 
 needs_llama_cpp = pytest.mark.skipif(not find_spec("llama_cpp"), reason="needs the bench extra")
 
@@ -27,7 +28,7 @@ def private_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(run, "cache_root", lambda: tmp_path)
 
 
-def test_the_synthetic_shape_selects_and_fires_as_stated(hotcold):
+def test_the_synthetic_shape_is_selected_and_active_as_stated(hotcold):
     report = hotcold(
         "bench", "--synthetic", "tiny", "--rounds", 2, "--device", "cpu", "--json"
     ).json
@@ -52,7 +53,7 @@ def test_the_synthetic_shape_selects_and_fires_as_stated(hotcold):
         assert result["peak_memory_bytes"] > report["bundle_bytes"]
 
 
-def test_the_synthetic_experts_are_routed_and_fire_as_stated(tmp_path):
+def test_the_synthetic_experts_are_routed_and_active_as_stated(tmp_path):
     bundle = synthetic_bundle(tmp_path, "tiny-moe", "q4_0", None)
     job = Job(
         bundle.folder, random_workload(1024, Lengths(0, 2, 400)), 1, devices=Devices(device="cpu")
@@ -64,9 +65,9 @@ def test_the_synthetic_experts_are_routed_and_fire_as_stated(tmp_path):
     assert facts["firing_share"] == pytest.approx(0.4, abs=0.01)
     assert dense.facts()["parts"]["ffn"]["bytes"] == 2 * (3 * 2 * 256 * 256 * 18 / 32 + router)
 
-    kept, state = [], sparse.model.new_state()
+    kept, cache = [], sparse.model.new_cache()
     for token in job.workload.decoded:
-        sparse.model.step_batch([state], [token], watch=lambda *seen: kept.append(seen[2].kept))
+        sparse.model.decode(cache, token, intercept=watching(lambda *on: kept.append(on[2].kept)))
     found, stated = (np.reshape(k, (-1, 16, 128)).mean((0, 2)) for k in (kept, bundle.layout.kept))
     np.testing.assert_allclose(found, stated, atol=0.03)
     assert stated[0] > 3 * stated[-1]
@@ -126,13 +127,13 @@ def test_each_measure_takes_the_median_of_its_best_setting():
 @pytest.mark.parametrize("weights", ["f16", "q8_0", "q4_0"])
 def test_a_peer_gets_the_same_weights(tmp_path, weights):
     bundle = synthetic_bundle(tmp_path, "tiny", weights, 1)
-    write_gguf(bundle.architecture, bundle.parts, tmp_path / "file", powerinfer=True)
+    write_gguf(bundle.spec, bundle.parts, tmp_path / "file", powerinfer=True)
     content = (tmp_path / "file").read_bytes()
     assert content.startswith(b"PWRI")
     (tmp_path / "plain").write_bytes(b"GGUF" + content[4:])
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "plain").tensors}
     assert len(tensors) == 3 + 11
-    ffn = bundle.weights.decoder[0].ffn
+    ffn = bundle.weights.ffns[0]
     for name, linear in (
         ("ffn_gate", ffn.gate),
         ("ffn_down_t", ffn.down),
@@ -148,17 +149,17 @@ def test_a_peer_gets_the_same_weights(tmp_path, weights):
 @pytest.mark.parametrize("shape", ["tiny", "tiny-moe"])
 def test_llama_cpp_computes_the_same_model(tmp_path, shape):
     import llama_cpp
-    import msgspec
     from hotcold.pipeline.bench.llama_cpp_peer import LlamaCpp
+    from hotcold.pipeline.families import describe
 
     bundle = Bundle(synthetic_bundle(tmp_path, shape, "f16", None).folder)
     # llama.cpp always applies SiLU, which costs the same as ReLU.
-    bundle.architecture = msgspec.structs.replace(bundle.architecture, activation="silu")
-    write_gguf(bundle.architecture, bundle.parts, tmp_path / "file")
+    bundle.spec = describe(bundle.manifest.source_config, "silu").spec
+    write_gguf(bundle.spec, bundle.parts, tmp_path / "file")
     work = random_workload(1024, Lengths(depth=5, prompt=20, decoded=3))
     peer, model = LlamaCpp(Job(bundle.folder, work, 2, tmp_path / "file")), load_model(bundle, 64)
     peer.run(), peer.run()
-    wanted = model.begin(model.new_state(), work.earlier + work.prompt + work.decoded)
+    wanted = model.prefill(model.new_cache(), work.earlier + work.prompt + work.decoded)
     for context in peer.contexts.values():
         np.testing.assert_allclose(
             llama_cpp.llama_get_logits_ith(context, -1)[:1024], wanted, atol=3e-3

@@ -17,10 +17,10 @@ from hotcold.pipeline import evaluation, tracing
 from hotcold.pipeline.bench.synthetic import SHAPES
 from hotcold.pipeline.evaluation import scoring_samples
 from hotcold.pipeline.free_space import check_disk
+from hotcold.pipeline.scoring import scored_logits
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model
-from hotcold.runtime.model.forward import run_dense
 from same_weights import SameWeights, recorded
 from test_stages import contents
 
@@ -76,7 +76,7 @@ def check_scores(prepared, texts):
     bundle = Bundle(prepared("llama-relu").bundle)
     model, same = load_model(bundle, 256), SameWeights("llama-relu", bundle.folder)
     (sample,) = scoring_samples(bundle, model, [str(texts[1])], 128)
-    run = recorded(model, model.new_state(), sample.inputs, prompt=128)
+    run = recorded(model, model.new_cache(), sample.inputs, prompt=128)
     original = torch.tensor(tiny.reference_logits(tiny.make_model("llama-silu"), sample.inputs))
     original, dense, sparse = (
         logits[128:].double().log_softmax(-1)
@@ -123,7 +123,10 @@ def test_the_total_kl_is_what_transformers_computes(
 def test_a_total_kl_without_the_sparse_path_is_caught(
     checkpoint, prepared, texts, check_scores, monkeypatch
 ):
-    monkeypatch.setattr(evaluation, "run_sparse", run_dense)
+    def always_dense(*arguments, dense=False, intercept=None):
+        return scored_logits(*arguments, True, intercept)
+
+    monkeypatch.setattr(evaluation, "scored_logits", always_dense)
     folder, reference = prepared("llama-relu").bundle, checkpoint("llama-silu")
     found = pipeline.evaluate(folder, texts[1], tokens=128, reference=reference)
     with pytest.raises(AssertionError, match="total_kl"):

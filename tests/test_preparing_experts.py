@@ -75,7 +75,7 @@ def test_the_router_follows_a_rescaled_norm(tmp_path):
     assert_logits_match(model, reference, 30)
 
 
-def test_the_trace_holds_the_routing_and_what_fires(made):
+def test_the_trace_holds_the_routing_and_what_is_active(made):
     prepared, model, calls = made("smallthinker-21b"), variants.make_model("smallthinker-21b"), []
     experts = model.model.layers[1].mlp.experts
     with experts.register_forward_pre_hook(lambda _, arguments: calls.append(arguments)):
@@ -84,13 +84,13 @@ def test_the_trace_holds_the_routing_and_what_fires(made):
     x, chosen, weights = map(torch.cat, zip(*calls, strict=True))
     shares = torch.zeros(len(x), 5).scatter(1, chosen, weights).numpy()
     gates = (x @ experts.gate_up_proj[:, :50].flatten(0, 1).T).numpy()
-    firing = (gates > 0) & (shares > 0).repeat(50, 1)
+    active = (gates > 0) & (shares > 0).repeat(50, 1)
 
     rows = pd.read_parquet(prepared.work / "trace/activations").query("layer == 1")
     stored = np.zeros_like(shares)
     np.put_along_axis(stored, np.stack(rows["experts"]), np.stack(rows["expert_weights"]), 1)
     np.testing.assert_allclose(stored, shares, atol=1e-4)
-    same = [np.array_equal(a, b.nonzero()[0]) for a, b in zip(rows["active"], firing, strict=True)]
+    same = [np.array_equal(a, b.nonzero()[0]) for a, b in zip(rows["active"], active, strict=True)]
     assert np.mean(same) > 0.995
 
     # Training reads the routing back, and its frequencies are over all tokens.
@@ -98,7 +98,7 @@ def test_the_trace_holds_the_routing_and_what_fires(made):
     counted = Work(prepared.work).selector_arrays("decoder.1")
     routed = (shares[later] > 0).mean(0).repeat(50)
     np.testing.assert_allclose(counted["ffn.0.selected"], routed, atol=1e-6)
-    np.testing.assert_allclose(counted["ffn.0.kept"], firing[later].mean(0), atol=0.005)
+    np.testing.assert_allclose(counted["ffn.0.kept"], active[later].mean(0), atol=0.005)
 
 
 def test_exact_selectors_lose_nothing_with_an_early_router(made, texts):
@@ -125,7 +125,7 @@ def test_runs_of_one_experts_neurons_are_stored_hottest_first(made):
     stored = load_file(bundle.folder / "decoder.0.safetensors")
     experts, heat = stored["ffn.0.expert"], stored["ffn.0.selected"] + stored["ffn.0.kept"]
     assert (experts == stored["ffn.0.original_index"] // 256).all()
-    assert (np.diff(heat.reshape(-1, bundle.architecture.expert_run).sum(1)) <= 0).all()
+    assert (np.diff(heat.reshape(-1, bundle.spec.ffns[0].expert_run).sum(1)) <= 0).all()
     assert all((np.diff(heat[experts == expert]) <= 0).all() for expert in range(5))
     assert np.count_nonzero(np.diff(experts)) > 4  # so they do take turns
     assert_logits_match(load_model(bundle, CONTEXT), variants.make_model("turbosparse-mixtral"), 30)
@@ -142,34 +142,36 @@ def test_a_gpu_takes_the_hottest_runs(gpus, made, hardware):  # noqa: F811
 )
 def test_logits_from_the_disk_match_the_reference(saved, tmp_path, name):
     bundle = Bundle(pipeline.prepare(saved(name), tmp_path / "b", dense=True, weights="f16").bundle)
-    model = bundle.architecture
-    spills = [Spill(model.neurons - 17 * layer, True, 30) for layer in range(model.layers)]
+    spills = [Spill(ffn.neurons - 17 * i, True, 30) for i, ffn in enumerate(bundle.spec.ffns)]
     assert_logits_match(spilled(bundle, spills), variants.make_model(name), 30)
 
 
 @pytest.mark.parametrize("name", ["turbosparse-mixtral", "smallthinker-21b"])
 def test_neurons_are_skipped_on_the_disk_as_in_ram(made, name):
     bundle = Bundle(made(name).bundle)
-    model = bundle.architecture
-    spills = [Spill(model.neurons - 41, layer % 2 == 0, 30) for layer in range(model.layers)]
+    spills = [Spill(ffn.neurons - 41, i % 2 == 0, 30) for i, ffn in enumerate(bundle.spec.ffns)]
     assert_same_logits(bundle, spilled(bundle, spills))
 
 
 def test_an_early_router_starts_reading_its_experts_before_attention(made):
     bundle = Bundle(made("smallthinker-21b").bundle)
-    shape = bundle.architecture
-    model = spilled(bundle, [Spill(shape.neurons, True)] + [None] * (shape.layers - 1))
-    traffic, attention, seen = model.backend.store.traffic, model.decoder[0].attention, []
-    extend = attention.extend
-    attention.extend = lambda cache: seen.append(traffic.neurons) or extend(cache)
-    model.step(model.new_state(), 5)
-    assert seen == [shape.routed_neurons] == [traffic.neurons]
+    first, *others = bundle.spec.ffns
+    model = spilled(bundle, [Spill(first.neurons, True)] + [None] * len(others))
+    traffic, seen = model.backend.store.traffic, []
+
+    def note_before_attention(operation, batch):
+        if operation.kind == "attention":
+            seen.append(traffic.neurons)
+        operation.run(batch)
+
+    model.decode(model.new_cache(), 5, intercept=note_before_attention)
+    assert seen[0] == first.routed_neurons == traffic.neurons
 
 
 @torch.no_grad()
 def test_rare_experts_are_gate_first_under_every_option(saved, tmp_path):
     checkpoint = Checkpoint(str(saved("turbosparse-mixtral")))
-    ffn = FeedForward(checkpoint.architecture, checkpoint.load("decoder.0"))
+    ffn = FeedForward(checkpoint.spec.ffns[0], checkpoint.load("decoder.0"))
     generator = torch.Generator().manual_seed(0)
 
     def inputs(tokens, likelihoods):

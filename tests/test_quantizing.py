@@ -15,6 +15,7 @@ from hotcold.pipeline.work import Work
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.model.formats import decode, encode
+from hotcold.runtime.placement import cpu_scratch_bytes
 from same_weights import SameWeights, assert_computes_the_same
 from test_hybrid import budget, hardware, load  # noqa: F401 - a fixture
 from test_stages import Interrupted, contents
@@ -94,7 +95,7 @@ def test_a_mixed_bundle_keeps_its_budget_and_its_plan_counts_its_bytes(mixed, ch
     held = sum(np.asarray(getattr(tensor, "data", tensor)).nbytes for tensor in stored)
     for folder in (work.folder, narrow.folder):
         planned = pipeline.solve(folder, context=1)["ram_bytes"]
-        assert planned - narrow.layout.cpu_scratch_bytes(1) == held + 2 * (2 * 2 * 64)  # and KV
+        assert planned - cpu_scratch_bytes(narrow.spec, 1) == held + 2 * (2 * 2 * 64)  # and KV
 
 
 def test_the_cpu_and_a_gpu_run_a_mixed_bundle_as_transformers_does(gpus, mixed, hardware):  # noqa: F811

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from hotcold import pipeline
 from hotcold.runtime.bundle import Bundle
-from hotcold.runtime.placement import kv_bytes
 from test_cli import edit_json
 from test_hybrid import budget, hardware  # noqa: F401 - a fixture
 
@@ -41,7 +40,7 @@ def test_its_figures_are_the_solvers(hotcold, prepared, hardware, tmp_path, name
     assert sum(uses.values()) == shown["vram_bytes"] > 0
     assert min(uses.values()) >= 0
     assert uses["KV cache"] > 0
-    assert uses["KV cache"] % kv_bytes(bundle.architecture, bundle.placement.context) == 0
+    assert uses["KV cache"] % bundle.spec.decoder[0].state_bytes(bundle.placement.context) == 0
     speeds = report["estimated_tokens_per_second"]
     assert speeds["hotcold"][5] == swept["estimated_tokens_per_second"]
     assert speeds["PowerInfer's objective"][5] == swept["estimated_baselines"]["powerinfer"]
@@ -49,7 +48,7 @@ def test_its_figures_are_the_solvers(hotcold, prepared, hardware, tmp_path, name
 
     page, kept = Page(path), np.sort(np.concatenate(bundle.layout.kept))[::-1]
     assert page.tags.count("svg") == 6
-    assert page.tags.count("tr") == 1 + bundle.architecture.layers
+    assert page.tags.count("tr") == 1 + len(bundle.spec.ffns)
     assert all(f"{layer.recall:.1%}" in page.text for layer in made.trained.layers)
     hot = next(n for n in range(len(kept)) if kept[:n].sum() >= 0.8 * kept.sum()) / len(kept)
     assert f"{hot:.0%} do 80%" in page.text

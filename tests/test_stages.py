@@ -17,7 +17,8 @@ from hotcold.pipeline.staging import claim
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model
-from hotcold.runtime.model.forward import run_sparse
+from hotcold.runtime.model.forward import watching
+from hotcold.runtime.placement import cpu_scratch_bytes
 from hotcold.runtime.reference import project
 from safetensors.numpy import load_file
 
@@ -34,8 +35,8 @@ def test_the_trace_holds_what_transformers_computes(prepared):
     assert rows["sample"].nunique() == len(inputs)
     stored = np.stack(rows["input"]) * rows["scale"].to_numpy()[:, None]
     np.testing.assert_allclose(stored, torch.cat(inputs), rtol=1e-3, atol=1e-4)
-    firing = [np.flatnonzero(row).tolist() for row in torch.cat(activations).numpy()]
-    assert np.mean([list(a) == b for a, b in zip(rows["active"], firing, strict=True)]) > 0.995
+    active = [np.flatnonzero(row).tolist() for row in torch.cat(activations).numpy()]
+    assert np.mean([list(a) == b for a, b in zip(rows["active"], active, strict=True)]) > 0.995
 
     statistics = pd.read_parquet(folder / "statistics.parquet").query("layer == 1")
     later = torch.cat([rows[1:] for rows in activations])
@@ -114,19 +115,15 @@ def test_eval_matches_masking_the_neurons_in_transformers(prepared, texts):
     )
     dense = torch.tensor(tiny.reference_logits(model, sample.inputs)[128:]).log_softmax(-1)
 
-    counts = np.zeros(4)  # firing, computed, bytes read, dense bytes
+    counts = np.zeros(4)  # active, computed, bytes read, dense bytes
 
     # The runtime's own selections: a score near zero can fall either way in another program.
     selections, runtime = ([], []), load_model(bundle, 256)
-
-    def run_and_note(index, ffn):
-        run_sparse(index, ffn)
-        selections[index].append(ffn.activity().selected)
-
-    list(scored_logits(runtime, runtime.new_state(), sample, run_and_note))
+    note = watching(lambda _, index, activity: selections[index].append(activity.selected))
+    list(scored_logits(runtime, runtime.new_cache(), sample, intercept=note))
 
     def masker(index):
-        predictor = bundle.weights.decoder[index].ffn.predictor
+        predictor = bundle.weights.ffns[index].predictor
         order = load_file(bundle.folder / f"decoder.{index}.safetensors")["ffn.0.original_index"]
 
         def mask(_, inputs, gates):
@@ -134,11 +131,11 @@ def test_eval_matches_masking_the_neurons_in_transformers(prepared, texts):
             chosen = np.stack(selections[index])
             assert (chosen == (project(predictor.scores, features) > 0)).mean() > 0.998
             selected = torch.tensor(chosen)[:, np.argsort(order)]
-            firing, row = gates[128:] > 0, 96 * 2
-            computed = (firing & selected).sum()
+            active, row = gates[128:] > 0, 96 * 2
+            computed = (active & selected).sum()
             read = row * (selected.sum() + computed)
             read += 128 * (predictor.features.bytes + predictor.scores.bytes)
-            counts[:] += [firing.sum(), computed, read, 2 * row * firing.numel()]
+            counts[:] += [active.sum(), computed, read, 2 * row * active.numel()]
             gates[128:] *= selected
 
         return mask
@@ -169,7 +166,7 @@ def test_coarser_formats_are_smaller_and_record_their_cost(work, tmp_path):
         kls.append(pipeline.bundle(work, tmp_path / weights).against_float.kl)
         bundle = Bundle(tmp_path / weights)
         sizes.append(bundle.bytes)
-        scratch = bundle.layout.cpu_scratch_bytes(1)
+        scratch = cpu_scratch_bytes(bundle.spec, 1)
         stored = [t for part in bundle.parts.values() for t in part.values()]
         weight_bytes = sum(np.asarray(getattr(t, "data", t)).nbytes for t in stored)
         assert plan["ram_bytes"] - scratch == weight_bytes + 2 * (

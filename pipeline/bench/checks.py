@@ -11,7 +11,7 @@ from ...runtime.errors import HotcoldError
 from ...runtime.manifest import Weights
 from ...runtime.placement import stored_bytes
 from ...runtime.planning import show_size
-from ...runtime.spec.spec import ModelSpec
+from ...runtime.model.spec import ModelSpec
 from ..solving import check_weights
 from .bandwidth import BUFFER_BYTES
 from .worker import ENGINES, OWN_ENGINES, RANDOM

@@ -5,10 +5,10 @@ from statistics import NormalDist
 import numpy as np
 
 from ...runtime.manifest import Weights, matrix_format
-from ...runtime.spec.blocks import ROUTER
-from ...runtime.spec.formats import Format, encode
-from ...runtime.spec.selector import EXPERT, KEPT, SELECTED, Selector
-from ...runtime.spec.spec import ModelSpec
+from ...runtime.model.blocks import ROUTER
+from ...runtime.model.formats import Format, encode
+from ...runtime.model.selector import EXPERT, KEPT, SELECTED, Selector
+from ...runtime.model.spec import ModelSpec
 from ..estimates import selection_frequencies
 from ..work import hottest_first
 
