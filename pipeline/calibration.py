@@ -8,8 +8,8 @@ from ..data.builtin import builtin_documents, builtin_prompts
 from ..data.sources import Document, Source, read_source
 from ..data.traces import Sample
 from ..runtime.errors import HotcoldError
-from ..runtime.progress import notify, progress, track
 from ..runtime.model.spec import ModelSpec
+from ..runtime.progress import notify, progress, track
 from ..runtime.tokenizer import Tokenizer
 from .estimates import FEWEST_TOKENS, SCORED_TOKENS
 from .samples import (

@@ -7,10 +7,10 @@ import numpy as np
 
 from ..runtime.errors import HotcoldError
 from ..runtime.manifest import Weights, as_stored
-from ..runtime.placement import stored_bytes
 from ..runtime.model.blocks import FeedForwardSpec, Shapes
 from ..runtime.model.formats import row_bytes
 from ..runtime.model.spec import HEAD, SHARED, ModelSpec
+from ..runtime.placement import stored_bytes
 
 FEWEST_TOKENS = 64
 SCORED_TOKENS = 4096  # positions behind a quality figure

@@ -72,6 +72,5 @@ class Routing:
         """[tokens, routed neurons] times each one's expert's weight."""
         if self.count == 1:
             return values
-        return (values.unflatten(1, (self.weights.shape[1], -1)) * self.weights[..., None]).flatten(
-            1
-        )
+        by_expert = values.unflatten(1, (self.weights.shape[1], -1))
+        return (by_expert * self.weights[..., None]).flatten(1)

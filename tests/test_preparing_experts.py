@@ -214,10 +214,12 @@ def test_narrowing_all_the_experts_costs_what_is_estimated(made):
     inputs = torch.tensor([sample.inputs for sample in read_samples(work.trace_folder, "test")])
     ups = model.model.layers[1].mlp.experts.gate_up_proj[:, 40:]  # no router comes after them
     wanted, original, kls = model(inputs).logits.log_softmax(-1), ups.flatten(0, 1).clone(), []
-    rounder = sensitivity.read_rounder(work, torch.device("cpu"), "decoder.1", "ffn.0.up.weight")
+    quantizer = sensitivity.read_quantizer(
+        work, torch.device("cpu"), "decoder.1", "ffn.0.up.weight"
+    )
     for format in "q4_0", "q3":
         ups.copy_(
-            torch.from_numpy(decode(rounder.encode(original, format), format, 72)).view_as(ups)
+            torch.from_numpy(decode(quantizer.quantize(original, format), format, 72)).view_as(ups)
         )
         found = model(inputs).logits.log_softmax(-1)
         kls.append(float((wanted.exp() * (wanted - found)).sum(-1).mean()))

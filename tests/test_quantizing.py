@@ -1,4 +1,4 @@
-"""Calibrated rounding, the sensitivities behind it, and bundles of mixed weights."""
+"""Calibrated quantisation, the sensitivities behind it, and bundles of mixed weights."""
 
 import shutil
 
@@ -10,7 +10,7 @@ from hotcold import pipeline
 from hotcold.data.traces import read_samples
 from hotcold.pipeline.forward import FloatModel
 from hotcold.pipeline.quantizing import sensitivity
-from hotcold.pipeline.quantizing.rounding import Rounder
+from hotcold.pipeline.quantizing.gptq import Gptq
 from hotcold.pipeline.work import Work
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle import Bundle
@@ -25,25 +25,25 @@ MAX_KL = 0.02
 
 @pytest.mark.parametrize("format", ["q8_0", "q4_0", "q3"])
 @pytest.mark.parametrize("width", [7, 300])
-def test_calibrated_rounding_harms_unseen_inputs_less_and_about_as_estimated(format, width):
+def test_gptq_harms_unseen_inputs_less_and_about_as_estimated(format, width):
     torch.manual_seed(0)
     mixing = torch.randn(width, width) / torch.arange(1, width + 1)[:, None] ** 0.7
     seen, unseen = torch.randn(2, 4000, width) @ mixing
-    weights, rounder = torch.randn(200, width), Rounder(seen.T @ seen)
+    weights, quantizer = torch.randn(200, width), Gptq(seen.T @ seen)
 
     def harm(encoded):
         errors = torch.from_numpy(decode(encoded, format, width)) - weights
         return float((unseen @ errors.T).square().sum())
 
-    found = harm(rounder.encode(weights, format))
+    found = harm(quantizer.quantize(weights, format))
     assert found < 0.7 * harm(encode(weights.numpy(), format))
     # The estimate includes the damping, so on inputs as correlated as these it runs high.
-    assert 0.3 < found / rounder.expected_cost(weights, torch.ones(200), format) < 1.5
+    assert 0.3 < found / quantizer.expected_cost(weights, torch.ones(200), format) < 1.5
 
 
 def test_zero_weights_and_inputs_stay_zero():
     for format in ("q4_0", "q3"):
-        encoded = Rounder(torch.zeros(40, 40)).encode(torch.zeros(3, 40), format)
+        encoded = Gptq(torch.zeros(40, 40)).quantize(torch.zeros(3, 40), format)
         assert not decode(encoded, format, 40).any()
 
 
@@ -71,10 +71,10 @@ def test_a_narrowings_estimate_is_near_its_kl_in_transformers(mixed, name, modul
         return model(torch.tensor(inputs)).logits.log_softmax(-1)
 
     wanted, original, kls = predictions(), stored.clone(), []
-    rounder = sensitivity.read_rounder(work, torch.device("cpu"), "decoder.0", key)
+    quantizer = sensitivity.read_quantizer(work, torch.device("cpu"), "decoder.0", key)
     for format in ("q4_0", "q3"):
         stored.copy_(
-            torch.from_numpy(decode(rounder.encode(original, format), format, len(stored.T)))
+            torch.from_numpy(decode(quantizer.quantize(original, format), format, len(stored.T)))
         )
         kls.append(float((wanted.exp() * (wanted - predictions())).sum(-1).mean()))
     estimate = sensitivity.read_sensitivity(work, "decoder.0").narrowing[key]

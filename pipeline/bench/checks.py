@@ -9,9 +9,9 @@ import psutil
 
 from ...runtime.errors import HotcoldError
 from ...runtime.manifest import Weights
+from ...runtime.model.spec import ModelSpec
 from ...runtime.placement import stored_bytes
 from ...runtime.planning import show_size
-from ...runtime.model.spec import ModelSpec
 from ..solving import check_weights
 from .bandwidth import BUFFER_BYTES
 from .worker import ENGINES, OWN_ENGINES, RANDOM

@@ -1,1 +1,1 @@
-"""Rounding weights to few bits where it harms the output least."""
+"""Quantising weights to few bits where it harms the output least."""

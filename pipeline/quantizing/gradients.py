@@ -26,16 +26,16 @@ _HEAVIEST_TOKEN = 100  # times the median
 
 @dataclass
 class Sums:
-    """Over tokens. An error E in a matrix costs about sum(rows[r] * E[r]' moment E[r]) / 2."""
+    """Over tokens. An error E in a matrix costs about sum(rows[r] * E[r]' hessian E[r]) / 2."""
 
-    moments: Tensors = field(default_factory=dict)  # up shares the gate's
+    hessians: Tensors = field(default_factory=dict)  # up shares the gate's
     rows: Tensors = field(default_factory=dict)
     ffn_outputs: float = 0  # |gradient|² times |residual|²
 
     def add(self, name: str, along: Tensor, across: Tensor, routing: Routing | None = None) -> None:
         """A token's gradient for the matrix is the outer product of `across` and `along`.
 
-        Experts share a moment, so that one which few tokens reach is still rounded well.
+        Experts share a Hessian, so that one which few tokens reach is still quantised well.
         """
         squares, sizes = across.square(), along.square().sum(1)
         weights = squares.sum(1)
@@ -44,13 +44,13 @@ class Sums:
         # A first token can outweigh all the others together, and would leave them no say.
         heaviest = _HEAVIEST_TOKEN * (weights * sizes).median()
         weights = weights.minimum(heaviest / sizes.clamp(min=1e-30))
-        scaled, key = along * weights.sqrt()[:, None], moment_name(name)
-        if key not in self.moments:
-            self.moments[key] = along.new_zeros(along.shape[1], along.shape[1])
-        self.moments[key].addmm_(scaled.T, scaled)
+        scaled, key = along * weights.sqrt()[:, None], hessian_name(name)
+        if key not in self.hessians:
+            self.hessians[key] = along.new_zeros(along.shape[1], along.shape[1])
+        self.hessians[key].addmm_(scaled.T, scaled)
 
 
-def moment_name(matrix: str) -> str:
+def hessian_name(matrix: str) -> str:
     return GATE if matrix == UP else matrix
 
 

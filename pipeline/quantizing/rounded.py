@@ -1,4 +1,4 @@
-"""A work folder's calibrated matrices. Each is rounded when first wanted, and then kept."""
+"""A work folder's calibrated matrices. Each is quantised when first wanted, and then kept."""
 
 import shutil
 
@@ -14,7 +14,7 @@ from ...runtime.tensor_files import write_tensors
 from ..checksums import is_whole, seal
 from ..forward import FloatModel, rough_products
 from ..work import Work, read_arrays
-from .sensitivity import read_rounder
+from .sensitivity import read_quantizer
 
 _ROWS_AT_ONCE = 512
 
@@ -33,10 +33,10 @@ class Rounded:
             return None
         path = self.folder / f"{part}.{name}.{format}.safetensors"
         if not is_whole(path):
-            if not (rounder := read_rounder(self.work, self.device, part, name)):
+            if not (quantizer := read_quantizer(self.work, self.device, part, name)):
                 return None
             with rough_products(self.work.spec):
-                write_tensors(path, {name: rounder.encode(matrix, format)})
+                write_tensors(path, {name: quantizer.quantize(matrix, format)})
             seal(path)
         return read_arrays(path)[name]
 
@@ -47,15 +47,16 @@ class MixedModel(FloatModel):
     def __init__(self, original: FloatModel, rounded: Rounded, narrowed: frozenset[str]) -> None:
         super().__init__(original.checkpoint, original.device)
         self.rounded, self.narrowed, self.shared = rounded, narrowed, original.shared
-        self.head = self._round(SHARED, HEAD, original.head.clone())
+        self.head = self._quantize(SHARED, HEAD, original.head.clone())
 
     def load(self, part: str) -> Tensors:
         tensors = super().load(part)
         return {
-            n: self._round(part, n, t) if n.endswith(".weight") else t for n, t in tensors.items()
+            n: self._quantize(part, n, t) if n.endswith(".weight") else t
+            for n, t in tensors.items()
         }
 
-    def _round(self, part: str, name: str, matrix: Tensor) -> Tensor:
+    def _quantize(self, part: str, name: str, matrix: Tensor) -> Tensor:
         """In place, unless it is transposed."""
         format = matrix_format(part, name, "mixed", self.narrowed)
         if (encoded := self.rounded.encoded(part, name, matrix, format)) is None:

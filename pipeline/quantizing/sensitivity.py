@@ -1,4 +1,4 @@
-"""The sensitivity stage, run when first needed: what rounding and skipping cost in each part."""
+"""The sensitivity stage, run when first needed: what quantising and skipping cost in each part."""
 
 from pathlib import Path
 
@@ -22,8 +22,8 @@ from ..forward import FloatModel, rough_products
 from ..free_space import check_disk
 from ..samples import take
 from ..work import HEAD_HESSIAN, Work, filling, read_arrays
-from .gradients import MATRICES, Sums, moment_name, through_head, through_layer
-from .rounding import Rounder, largest
+from .gptq import Gptq, largest
+from .gradients import MATRICES, Sums, hessian_name, through_head, through_layer
 
 
 class Sensitivity(Record, frozen=True, kw_only=True):
@@ -57,18 +57,18 @@ def read_sensitivity(work: Work, part: str) -> Sensitivity:
     return read_json(path, Sensitivity, 1, "Delete it, and run this again.")
 
 
-def read_rounder(work: Work, device: torch.device, part: str, matrix: str) -> Rounder | None:
+def read_quantizer(work: Work, device: torch.device, part: str, matrix: str) -> Gptq | None:
     if part == SHARED:
-        moment = torch.from_numpy(read_arrays(work.trace_folder / HEAD_HESSIAN)[HEAD])
-        return Rounder(moment.to(device))
+        hessian = torch.from_numpy(read_arrays(work.trace_folder / HEAD_HESSIAN)[HEAD])
+        return Gptq(hessian.to(device))
     if part not in work.spec.decoder_parts or matrix not in MATRICES:
         return None
-    packed = read_arrays(work.sensitivity_folder / part_file(part)).get(moment_name(matrix))
+    packed = read_arrays(work.sensitivity_folder / part_file(part)).get(hessian_name(matrix))
     if packed is None:
         return None
-    moment = torch.zeros(size := int((2 * len(packed)) ** 0.5), size)
-    moment[_lower_half(size)] = torch.from_numpy(packed)
-    return Rounder((moment + moment.tril(-1).T).to(device))
+    hessian = torch.zeros(size := int((2 * len(packed)) ** 0.5), size)
+    hessian[_lower_half(size)] = torch.from_numpy(packed)
+    return Gptq((hessian + hessian.tril(-1).T).to(device))
 
 
 def _lower_half(size: int) -> Tensor:
@@ -105,12 +105,8 @@ class _Passes:
         return [self.model.run_layer(index - 1, layer, x, [s], memory) for s, memory, x in each]
 
     def _backward(self, index: int, keep: bool) -> None:
-        model, part, inputs, sums = (
-            self.model,
-            self.parts[index],
-            self._read("input", index),
-            Sums(),
-        )
+        model, part = self.model, self.parts[index]
+        inputs, sums = self._read("input", index), Sums()
         if part == SHARED:
             tensors = {HEAD: model.head}
             gradients = [through_head(model, x, sums, seed) for seed, x in enumerate(inputs)]
@@ -121,11 +117,8 @@ class _Passes:
         self._write("gradient", index, gradients)
         if not keep:
             return
-        moments = {name: moment.cpu() for name, moment in sums.moments.items()}
-        packed = {
-            name: moment[_lower_half(len(moment))].numpy() for name, moment in moments.items()
-        }
         if part != SHARED:
+            packed = {n: h.cpu()[_lower_half(len(h))].numpy() for n, h in sums.hessians.items()}
             write_tensors(self.folder / part_file(part), packed)
         write_json(self.folder / f"{part}.json", _summarize(part, tensors, sums, sum(self.lengths)))
         seal(*_files(self.folder, part))
@@ -145,21 +138,21 @@ class _Passes:
 
 def _summarize(part: str, tensors: Tensors, sums: Sums, tokens: int) -> Sensitivity:
     narrowing = {}
-    for key, moment in sums.moments.items():
-        rounder, total = Rounder(moment), moment.trace().clamp(min=1e-30)
-        for name in (name for name in sums.rows if moment_name(name) == key):
+    for key, hessian in sums.hessians.items():
+        quantizer, total = Gptq(hessian), hessian.trace().clamp(min=1e-30)
+        for name in (name for name in sums.rows if hessian_name(name) == key):
             formats: list[Format] = [
                 matrix_format(part, name, "mixed", narrowed)
                 for narrowed in ((), {f"{part}/{name}"})
             ]
             wide, narrow = (
-                rounder.expected_cost(tensors[name], sums.rows[name] / total, f) for f in formats
+                quantizer.expected_cost(tensors[name], sums.rows[name] / total, f) for f in formats
             )
             if largest(tensors[name]) <= LARGEST[formats[1]]:
                 narrowing[name] = (narrow - wide) / (2 * tokens)
     if DOWN not in tensors:
         return Sensitivity(narrowing=narrowing)
     # Skipped neurons leave errors along rows of down, so only those directions count.
-    moment, rows = sums.moments[DOWN], tensors[DOWN][::8]
-    alignment = ((rows @ moment) * rows).sum() / (rows.square().sum() * moment.trace() + 1e-30)
+    hessian, rows = sums.hessians[DOWN], tensors[DOWN][::8]
+    alignment = ((rows @ hessian) * rows).sum() / (rows.square().sum() * hessian.trace() + 1e-30)
     return Sensitivity(narrowing=narrowing, ffn=float(alignment) * sums.ffn_outputs / (2 * tokens))

@@ -1,7 +1,6 @@
-"""Calibrated rounding: each weight's error is passed on to those in its row that are still free.
+"""GPTQ (Frantar et al., 2022): a weight's error is passed on to the free ones in its row.
 
-This is the method of GPTQ (Frantar et al., 2022). A matrix's `moment` says what an error `e` in one
-of its rows costs: e' moment e.
+A matrix's Hessian H says what an error e in one of its rows costs: e' H e.
 """
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch.nn import functional
 
 from ...runtime.model.formats import BLOCK, LEVELS, Format, check_range, from_levels, nearest_scales
 
-DAMPING = 0.1  # the moment is only a sample, so correlations are not fully trusted
+DAMPING = 0.1  # the Hessian is only a sample, so correlations are not fully trusted
 _ROWS_AT_ONCE, _BLOCKS_AT_ONCE = 4096, 4
 # A block's largest weight is tried at these multiples of the lowest level.
 _STRETCHES = {
@@ -23,12 +22,12 @@ _STRETCHES = {
 _NOISE = {"q8_0": 5.2e-6, "q4_0": 1.2e-3, "q3": 4.8e-3}
 
 
-class Rounder:
-    def __init__(self, moment: Tensor) -> None:
-        self.width = len(moment)
+class Gptq:
+    def __init__(self, hessian: Tensor) -> None:
+        self.width = len(hessian)
         padding = -self.width % BLOCK
-        moment = functional.pad(moment.double(), (0, padding, 0, padding))
-        costs = moment.diagonal()
+        hessian = functional.pad(hessian.double(), (0, padding, 0, padding))
+        costs = hessian.diagonal()
         costs.mul_(1 + DAMPING).add_(DAMPING * costs[: self.width].median() + 1e-30)
         # Costly weights go first, while others can still make up for them. Blocks stay whole.
         within = costs.view(-1, BLOCK).argsort(descending=True, stable=True)
@@ -36,24 +35,24 @@ class Rounder:
         self.order = (within[self.blocks] + BLOCK * self.blocks[:, None]).flatten()
         # With the order reversed, a Cholesky factor gives each column's pull towards earlier ones.
         backwards = self.order.flip(0)
-        root = torch.linalg.cholesky(moment[backwards][:, backwards]).flip(0, 1)
+        root = torch.linalg.cholesky(hessian[backwards][:, backwards]).flip(0, 1)
         self.pull = (root / root.diagonal()).float()
         self.costs = root.diagonal().square().float()  # once later weights have done their best
 
-    def encode(self, weights: Tensor, format: Format) -> np.ndarray:
+    def quantize(self, weights: Tensor, format: Format) -> np.ndarray:
         check_range(largest(weights), format)
         chunks = weights.split(_ROWS_AT_ONCE)
         return np.concatenate(
-            [self._encode(chunk.to(self.pull.device), format) for chunk in chunks]
+            [self._quantize(chunk.to(self.pull.device), format) for chunk in chunks]
         )
 
     def expected_cost(self, weights: Tensor, row_shares: Tensor, format: Format) -> float:
-        """What `encode` is estimated to cost, if each row counts by its share."""
+        """What `quantize` is estimated to cost, if each row counts by its share."""
         costs = self.costs.view(-1, BLOCK).sum(1)[self.blocks.argsort()]
         peaks = torch.cat([_blocks(rows).abs().amax(-1) for rows in weights.split(_ROWS_AT_ONCE)])
         return _NOISE[format] * float(row_shares @ peaks.square() @ costs)
 
-    def _encode(self, weights: Tensor, format: Format) -> np.ndarray:
+    def _quantize(self, weights: Tensor, format: Format) -> np.ndarray:
         wanted = _blocks(weights).flatten(1).T[self.order]  # [column, row], as are the others
         errors, levels = torch.empty_like(wanted), torch.empty_like(wanted)
         scales = wanted.new_empty(len(self.blocks), len(weights))
