@@ -11,7 +11,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from hotcold.pipeline.bench.synthetic import shape_architecture
+from hotcold.pipeline.bench.synthetic import shape_spec
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.cuda import driver
 from hotcold.runtime.cuda.memory import scratch_bytes
@@ -89,8 +89,8 @@ def main(folder, pytest_options):
         share = json.loads(measured)["gpu_bytes_per_second"] / peak_bandwidth()
         report.target("The decode kernels' share of peak bandwidth", share, 0.8)
 
-    shape = shape_architecture("7b", None)
-    size = sum(stored_bytes(part, shape.shapes(part), "q4_0") for part in shape.parts)
+    shape = shape_spec("7b", None)
+    size = sum(stored_bytes(part, shape.tensors(part), "q4_0") for part in shape.parts)
     overhead = PROFILES[DEFAULT_PROFILE].reserve_bytes + scratch_bytes(shape, 256)
     options = ("--hardware", profile, "--vram-budget")
     part = f"{overhead + int(0.4 * size)}B"

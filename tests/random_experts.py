@@ -3,34 +3,41 @@
 from dataclasses import replace
 
 import numpy as np
-from hotcold.runtime.architecture import Experts
-from hotcold.runtime.model.weights import LayerWeights, ModelWeights, Router
-from test_kernels import architecture
+from hotcold.runtime.model.blocks import ExpertsSpec
+from hotcold.runtime.model.weights import ModelWeights, Router
+from test_kernels import model_spec
 
 
-def mixture(hidden, width, count=6, routed=2, weighting="softmax", early=False, **changes):
-    experts = Experts(count=count, routed=routed, weighting=weighting, early=early)
-    return architecture(hidden, count * width, experts=experts, **changes)
+def mixture(
+    hidden, width, count=6, routed=2, weighting="softmax", early=False, shared=0, **changes
+):
+    experts = ExpertsSpec(
+        count=count, routed=routed, weighting=weighting, early=early, shared=shared
+    )
+    return model_spec(hidden, count * width, experts=experts, **changes)
 
 
 def expert_ffn(random, model, predicted=True):
     """Its experts' runs are shuffled, as a bundle's are."""
-    ffn, run = random.ffn(model), model.expert_run
-    runs = random.rng.permutation(np.arange(0, model.neurons, run) // model.expert_width)
-    matrix = 2 * random.floats(model.experts.count, model.hidden) / model.hidden**0.5
+    ffn, spec = random.ffn(model), model.ffns[0]
+    runs = random.rng.permutation(np.arange(0, spec.neurons, spec.expert_run) // spec.expert_width)
+    matrix = 2 * random.floats(spec.experts.scored, spec.hidden) / spec.hidden**0.5
     return replace(
         ffn,
         **{name: replace(getattr(ffn, name), bias=None) for name in ("gate", "up", "down")},
         predictor=ffn.predictor if predicted else None,
-        router=Router(model.experts, matrix, runs.repeat(run).astype(np.int32)),
+        router=Router(spec.experts, matrix, runs.repeat(spec.expert_run).astype(np.int32)),
     )
 
 
 def expert_model(random, model):
     """Every other layer has a predictor."""
     layers = [
-        LayerWeights(random.attention(model), None, expert_ffn(random, model, index % 2 == 0))
-        for index in range(model.layers)
+        [random.attention(layer.attention, str(index)), expert_ffn(random, model, index % 2 == 0)]
+        for index, layer in enumerate(model.decoder)
     ]
-    embedding = random.linear(model.vocabulary, model.hidden).matrix
-    return ModelWeights(embedding, None, [], None, layers, random.norm(model.hidden), embedding)
+    embedding, norm = (
+        random.linear(model.vocabulary, model.hidden).matrix,
+        random.norm(model.hidden),
+    )
+    return ModelWeights(model, embedding, None, [], None, layers, norm, embedding)

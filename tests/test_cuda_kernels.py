@@ -23,11 +23,16 @@ from test_kernels import (
     CONTEXT,
     FORMATS,
     HEAD_FEATURES,
+    LAYER,
     OTHER_ACTIVATIONS,
+    RELATIVE,
     Random,
-    architecture,
     assert_close,
+    attention_model,
     compare_ffn,
+    model_spec,
+    run_attention,
+    run_head,
 )
 
 
@@ -60,7 +65,8 @@ def hybrid(gpus, monkeypatch):
         )
 
     def make(model, cut=None, dense_on_gpu=True, streams=False):
-        choice = Choice(dense_on_gpu, cut or Cut(model.neurons, model.neurons))
+        neurons = model.ffns[0].neurons
+        choice = Choice(dense_on_gpu, cut or Cut(neurons, neurons))
         hardware = replace(PROFILES["rtx3060"], cpu_multiplies_per_second=1e6 if streams else 1e15)
         backend = HybridBackend(
             CpuBackend(model, CONTEXT, 2), [choice], {0: 16 if machine else 2**27}, hardware
@@ -76,19 +82,19 @@ def hybrid(gpus, monkeypatch):
 )
 @pytest.mark.parametrize("chosen", ["empty", "single", "full", "predicted"])
 def test_sparse_ffn(hybrid, format, hidden, neurons, chosen):
-    model, random = architecture(hidden, neurons), Random(format)
+    model, random = model_spec(hidden, neurons), Random(format)
     sets = {"empty": [], "single": [neurons - 1], "full": range(neurons), "predicted": None}
     compare_ffn(
-        hybrid(model), random.ffn(model, sets[chosen]), random.floats(1, hidden), True, format
+        hybrid(model), random.ffn(model, sets[chosen]), random.floats(1, hidden), "sparse", format
     )
 
 
 @pytest.mark.parametrize("changes", OTHER_ACTIVATIONS)
-@pytest.mark.parametrize(("tokens", "sparse"), [(1, True), (1, False), (9, False)])
-def test_other_activations(hybrid, changes, tokens, sparse):
-    model, random = architecture(96, 150, **changes), Random("f16")
+@pytest.mark.parametrize(("tokens", "mode"), [(1, "sparse"), (1, "dense"), (9, "prefill")])
+def test_other_activations(hybrid, changes, tokens, mode):
+    model, random = model_spec(96, 150, **changes), Random("f16")
     backends = hybrid(model, Cut(70, 100))
-    compare_ffn(backends, random.ffn(model), random.floats(tokens, 96), sparse, "f16")
+    compare_ffn(backends, random.ffn(model), random.floats(tokens, 96), mode, "f16")
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -98,22 +104,23 @@ def test_other_activations(hybrid, changes, tokens, sparse):
      (Cut(0, 0), True), (Cut(41, 41), False), (Cut(150, 150), False)],
 )  # fmt: skip
 @pytest.mark.parametrize(
-    ("tokens", "sparse", "streams", "changes"),
+    ("tokens", "mode", "streams", "changes"),
     [
-        (1, True, False, {}),
-        (1, True, False, {"activation": "gelu_tanh", "gated": False, "norm": "layer"}),
-        (1, False, False, {"activation": "silu"}),
-        (5, False, False, {"gated": False, "norm": "layer"}),
-        (70, False, True, {"activation": "silu"}),
+        (1, "sparse", False, {}),
+        (1, "sparse", False, {"activation": "gelu_tanh", "gated": False, "norm": LAYER}),
+        (1, "dense", False, {"activation": "silu"}),
+        (1, "prefill", False, {}),
+        (5, "prefill", False, {"gated": False, "norm": LAYER}),
+        (70, "prefill", True, {"activation": "silu"}),
     ],
 )
 def test_ffn_however_it_is_split(
-    hybrid, monkeypatch, format, cut, dense_on_gpu, tokens, sparse, streams, changes
+    hybrid, monkeypatch, format, cut, dense_on_gpu, tokens, mode, streams, changes
 ):
     monkeypatch.setattr("hotcold.runtime.cuda.memory._STAGING_BYTES", 9000)  # several runs of rows
-    model, random = architecture(290, 150, **changes), Random(format)
+    model, random = model_spec(290, 150, **changes), Random(format)
     backends = hybrid(model, cut, dense_on_gpu, streams)
-    compare_ffn(backends, random.ffn(model), random.floats(tokens, 290), sparse, format)
+    compare_ffn(backends, random.ffn(model), random.floats(tokens, 290), mode, format)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -123,31 +130,38 @@ def test_ffn_however_it_is_split(
         {"heads": 3, "kv_heads": 3, "head_size": 6},
         {"heads": 4, "kv_heads": 2, "head_size": 64},
         {"heads": 2, "kv_heads": 1, "head_size": 256},
-        {"heads": 2, "kv_heads": 2, "head_size": 33, "positions": "relative", "max_distance": 20},
+        RELATIVE,
         *HEAD_FEATURES,
     ],
 )
-def test_attention_and_head(hybrid, format, changes):
-    model, random = architecture(70, logit_scale=0.5, **changes), Random(format)
-    weights = random.attention(model)
-    x, head = random.floats(90, 70), (random.norm(70), random.linear(101, 70).matrix)
+@pytest.mark.parametrize("causal", [True, False])
+def test_attention(hybrid, format, changes, causal):
+    model, random = attention_model(causal, **changes), Random(format)
+    weights, x = random.attention(model.attentions[0]), random.floats(90, 70)
+    passes = [("dense", 1), ("prefill", 69), ("dense", 2), ("prefill", 1), ("prefill", 17)]
+    assert_close(*(run_attention(backend, weights, x, passes) for backend in hybrid(model)), format)
 
-    def run(backend):
-        site, results = backend.site(0), []
-        block, cache = site.attention(weights), site.new_cache()
-        for start, stop in ((0, 1), (1, 70), (70, 71), (71, 72)):
-            backend.load(x[start:stop], start)
-            block.extend(cache)
-            results.append(backend.read() - x[start:stop])
-        backend.load(x[72:], 72)
-        block.store(cache)
-        block.attend(cache, 81)
-        results.append(backend.read() - x[72:])
-        backend.load(x[:3], 0)
-        return np.concatenate(results), site.head(*head).logits()
 
-    for got, wanted in zip(*map(run, hybrid(model)), strict=True):
-        assert_close(got, wanted, format)
+@pytest.mark.parametrize("window", [1, 20])
+def test_a_windows_ring_wraps(hybrid, window):
+    """In decoding with one window, and in a whole chunk with the other. Neither writes outside."""
+    model, random = attention_model(True, window=window), Random("f16")
+    weights, x = random.attention(model.attentions[0]), random.floats(CONTEXT, 70)
+    passes = [("prefill", 102), ("prefill", 192), ("dense", 6)]
+    if window == 1:
+        passes = [("prefill", 190), ("dense", 4), ("prefill", 106)]
+    assert weights.spec.capacity(CONTEXT) == window + 191
+    got, wanted = (run_attention(backend, weights, x, passes) for backend in hybrid(model))
+    np.testing.assert_allclose(got, wanted, atol=0.003)
+    assert_close(got, wanted, "f16")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("mode", ["prefill", "dense"])
+def test_head(hybrid, format, mode):
+    model, random = model_spec(70), Random(format)
+    norm, matrix, x = random.norm(70), random.linear(101, 70).matrix, random.floats(3, 70)
+    assert_close(*(run_head(backend, norm, matrix, x, mode) for backend in hybrid(model)), format)
 
 
 def test_launch_arguments_are_checked(emulate):
@@ -183,14 +197,14 @@ def test_planted_kernel_faults_are_caught(emulate, monkeypatch, right, wrong):
     machine = emulate(2**30)
     monkeypatch.setattr(driver, "source", lambda: source.source().replace(right, wrong))
     monkeypatch.setattr(Gpu, "allocate", lambda _, n, kind: machine.empty(n, kind) if n else None)
-    model, random = architecture(300, 50), Random("f16")
+    model, random = model_spec(300, 50), Random("f16")
     cpu, choices = CpuBackend(model, CONTEXT, 1), [Choice(True, Cut(50, 50))]
     backends = (
         HybridBackend(cpu, choices, {0: 16}, PROFILES["rtx3060"]),
         ReferenceBackend(model, CONTEXT),
     )
     with pytest.raises((AssertionError, fake_cupy.KernelFault)):
-        compare_ffn(backends, random.ffn(model), random.floats(1, 300), False, "f16")
+        compare_ffn(backends, random.ffn(model), random.floats(1, 300), "dense", "f16")
 
 
 def parameters(function):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hotcold.runtime.cpu.backend import CpuBackend
 from hotcold.runtime.cuda.hybrid import HybridBackend
-from hotcold.runtime.model.forward import Model, run_dense
+from hotcold.runtime.model.forward import Model
 from hotcold.runtime.reference import ReferenceBackend
 from hotcold.solver.cost import Choice, Cut
 from hotcold.solver.hardware import PROFILES
@@ -15,18 +15,18 @@ from test_kernels import CONTEXT, FORMATS, Random, assert_close, compare_ffn, ru
 
 # For three experts of 200 neurons, stored in runs of 100.
 WHOLE, GPU_LED, CPU_LED = (Cut(600, 600), True), (Cut(241, 430), True), (Cut(241, 241), False)
-# Tokens, whether it is sparse, and whether cold rows are streamed.
-STEP, PROMPT, STREAMED = (1, True, False), (5, False, False), (5, False, True)
+# Tokens, their mode, and whether cold rows are streamed.
+STEP, PROMPT, STREAMED = (1, "sparse", False), (5, "prefill", False), (5, "prefill", True)
 
 
 @pytest.fixture
 def compare(hybrid, monkeypatch):  # noqa: F811
     monkeypatch.setattr("hotcold.runtime.cuda.memory._STAGING_BYTES", 20_000)  # several runs
 
-    def run(model, format, placed, tokens, sparse, streams, predicted=True):
+    def run(model, format, placed, tokens, mode, streams, predicted=True):
         random = Random(format)
         weights, x = expert_ffn(random, model, predicted), 3 * random.floats(tokens, model.hidden)
-        compare_ffn(hybrid(model, *placed, streams), weights, x, sparse, format)
+        compare_ffn(hybrid(model, *placed, streams), weights, x, mode, format)
 
     return run
 
@@ -35,7 +35,9 @@ def compare(hybrid, monkeypatch):  # noqa: F811
     "placed",
     [WHOLE, GPU_LED, CPU_LED, (Cut(0, 600), True), (Cut(0, 0), True), (Cut(600, 600), False)],
 )
-@pytest.mark.parametrize("work", [STEP, (*STEP, False), (1, False, False), PROMPT, STREAMED])
+@pytest.mark.parametrize(
+    "work", [STEP, (*STEP, False), (1, "dense", False), (1, "prefill", False), PROMPT, STREAMED]
+)
 def test_however_it_is_split(compare, placed, work):
     compare(mixture(72, 200, count=3), "f16", placed, *work)
 
@@ -56,21 +58,35 @@ def test_any_formula(compare, weighting, early, activation, work):
     compare(model, "f16", GPU_LED, *work)
 
 
+@pytest.mark.parametrize("placed", [WHOLE, GPU_LED, CPU_LED])
+@pytest.mark.parametrize("work", [STEP, (3, "dense", False), PROMPT, STREAMED])
+@pytest.mark.parametrize("weighting", WEIGHTINGS)
+def test_shared_experts(compare, placed, work, weighting):
+    compare(mixture(40, 100, 6, 4, weighting, shared=2), "f16", placed, *work)
+
+
 @pytest.mark.parametrize(("count", "routed", "tokens"), [(300, 7, 1), (300, 7, 2), (3, 2, 192)])
 def test_more_experts_or_tokens_than_a_block_takes_at_once(compare, count, routed, tokens):
     whole = Cut(2 * count, 2 * count), True
-    compare(mixture(20, 2, count, routed), "f16", whole, tokens, False, False)
+    compare(
+        mixture(20, 2, count, routed),
+        "f16",
+        whole,
+        tokens,
+        "prefill" if tokens > 1 else "dense",
+        False,
+    )
 
 
-@pytest.mark.parametrize(("tokens", "sparse"), [(1, True), (1, False), (2, False)])
-def test_only_routed_experts_are_read(hybrid, tokens, sparse):  # noqa: F811
+@pytest.mark.parametrize(("tokens", "mode"), [(1, "sparse"), (1, "dense"), (2, "prefill")])
+def test_only_routed_experts_are_read(hybrid, tokens, mode):  # noqa: F811
     model, random = mixture(40, 50), Random("f16")
     weights, x, (fast, plain) = expert_ffn(random, model), random.floats(tokens, 40), hybrid(model)
-    wanted, ffn = run_ffn(plain, weights, x, sparse)
-    idle = ~ffn.routing.any(0)[weights.router.expert_of]
+    wanted = run_ffn(plain, weights, x, mode)
+    idle = ~wanted.ffn.routing.any(0)[weights.router.expert_of]
     for linear in weights.gate, weights.up, weights.down:
         linear.matrix.data[idle] = 0xFF  # NaNs
-    assert_close(run_ffn(fast, weights, x, sparse)[0], wanted, "f16")
+    assert_close(run_ffn(fast, weights, x, mode).added, wanted.added, "f16")
 
 
 @pytest.mark.parametrize("weighting", WEIGHTINGS)
@@ -79,16 +95,17 @@ def test_no_input_routes_more_experts_than_the_buffers_hold(hybrid, weighting, v
     model, x = mixture(40, 8, weighting=weighting, early=True), np.full((2, 40), value, np.float32)
     backend, _ = hybrid(model)
     with np.errstate(invalid="ignore"):
-        result, _ = run_ffn(backend, expert_ffn(Random("f16"), model), x, False)
-    routed = (backend.cpu.routing() > 0).sum(1)
+        ran = run_ffn(backend, expert_ffn(Random("f16"), model), x, "prefill")
+    work = backend.workspaces[0]
+    routed = (work.packet.routing(2, 6).get(stream=work.gpu.stream).reshape(2, 6) > 0).sum(1)
     assert all(routed == 2 if np.isfinite(value) else routed <= 2)
-    assert np.isfinite(result).all() == np.isfinite(value)
+    assert np.isfinite(ran.added).all() == np.isfinite(value)
 
 
 @pytest.mark.parametrize("early", [False, True])
 def test_the_routing_follows_the_hidden_states_between_devices(gpus, early):
     gpus(2)
-    architecture = mixture(40, 50, early=early, layers=4)
+    spec = mixture(40, 50, early=early, layers=4)
     choices = [
         Choice(False, Cut(120, 120)),
         Choice(True, Cut(70, 170)),
@@ -96,16 +113,16 @@ def test_the_routing_follows_the_hidden_states_between_devices(gpus, early):
         Choice(False, Cut(0, 0)),
         Choice(True),
     ]
-    weights, cpu = expert_model(Random("f16"), architecture), CpuBackend(architecture, CONTEXT, 2)
+    weights, cpu = expert_model(Random("f16"), spec), CpuBackend(spec, CONTEXT, 2)
 
     def logits(backend):
         model = Model(weights, backend)
-        state = model.new_state()
+        cache = model.new_cache()
         return [
-            model.begin(state, [1, 2, 3]),
-            model.step(state, 4),
-            model.step(state, 5, run_dense),
+            model.prefill(cache, [1, 2, 3]),
+            model.decode(cache, 4),
+            model.decode(cache, 5, True),
         ]
 
     got = logits(HybridBackend(cpu, choices, {0: 2**21, 1: 2**21}, PROFILES["rtx3060"]))
-    assert_close(np.array(got), np.array(logits(ReferenceBackend(architecture, CONTEXT))), "q8_0")
+    assert_close(np.array(got), np.array(logits(ReferenceBackend(spec, CONTEXT))), "q8_0")

@@ -1,8 +1,8 @@
 """Whole models on the hybrid backend: the same logits as the CPU's, inside the planned memory."""
 
+import functools
 import os
 import shutil
-from functools import cache
 
 import numpy as np
 import pytest
@@ -13,14 +13,14 @@ from hotcold.pipeline.bench.engine import Hotcold, HotcoldDense, Job
 from hotcold.pipeline.bench.workload import Lengths, random_workload
 from hotcold.runtime import Devices, Engine, HotcoldError, choosing, devices
 from hotcold.runtime.bundle import Bundle
-from hotcold.runtime.cpu.backend import CpuBackend
+from hotcold.runtime.cpu.backend import CpuBackend, CpuFeedForward
 from hotcold.runtime.cuda import driver
 from hotcold.runtime.cuda.hybrid import HybridBackend
 from hotcold.runtime.cuda.memory import SLACK, scratch_bytes
 from hotcold.runtime.cuda.workspace import Workspace
 from hotcold.runtime.engine import load_model
 from hotcold.runtime.files import write_json
-from hotcold.runtime.model.forward import Model, run_dense
+from hotcold.runtime.model.forward import Model
 from hotcold.runtime.planning import find_hardware
 from hotcold.solver.cost import Choice, Cut, total_cost, vram_by_gpu, whole_on
 from hotcold.solver.hardware import MIB, PROFILES
@@ -58,10 +58,11 @@ def load(bundle, hardware, budgets, slots=1, **options):
 
 def logits_of(model, prompt_tokens=7):
     tokens = np.random.default_rng(0).integers(3, tiny.VOCABULARY, prompt_tokens + 4).tolist()
-    state, source = model.new_state(), tokens[::-1] if model.encoder else ()
-    logits = [model.begin(state, tokens[:-4], source)]
-    logits += [model.step(state, token) for token in tokens[-4:-1]]
-    return np.array([*logits, model.step(state, tokens[-1], run_dense)])
+    cache = model.new_cache()
+    model.start(cache, tokens[::-1])
+    logits = [model.prefill(cache, tokens[:-4])]
+    logits += [model.decode(cache, token) for token in tokens[-4:-1]]
+    return np.array([*logits, model.decode(cache, tokens[-1], dense=True)])
 
 
 def assert_same_logits(bundle, model, prompt_tokens=7):
@@ -85,7 +86,7 @@ def test_every_budget_gives_the_cpus_logits(gpus, prepared, hardware, name, shar
 
 @pytest.fixture(scope="module")
 def quantised(prepared, tmp_path_factory):
-    @cache
+    @functools.cache
     def make(weights):
         folder = tmp_path_factory.mktemp(weights)
         work = shutil.copytree(prepared("llama-relu").work, folder / "work")
@@ -136,7 +137,7 @@ def test_allocations_equal_the_plan_and_stay_within_the_budget(emulate, prepared
     budgets = budget(bundle, hardware, *rng.uniform(0.1, 1.1, rng.integers(1, 3)), slots=slots)
     loaded = load(bundle, hardware, budgets, slots)
     for _ in range(slots):
-        loaded.model.new_state()
+        loaded.model.new_cache()
     planned = vram_by_gpu(bundle.layout.problem_of(loaded.placement), loaded.placement.choices)
     assert {gpu: size + MIB for gpu, size in machine.allocated.items()} == planned
     for gpu, work in loaded.model.backend.workspaces.items():
@@ -161,10 +162,10 @@ def test_the_driver_sees_no_more_than_the_planned_memory(prepared, hardware):
 def test_decoding_allocates_nothing_and_transfers_once_each_way(emulate, bundle, choice, transfers):
     machine, opened = emulate(2**30), Bundle(bundle)
     model = placed(opened, choice)
-    state = model.new_state()
-    model.begin(state, [5])
+    cache = model.new_cache()
+    model.prefill(cache, [5])
     machine.counts.clear()
-    model.step(state, 6)
+    model.decode(cache, 6)
     ends = choice != "led by the CPU"  # the token goes up, and the logits come down
     assert machine.counts["uploads"] == machine.counts["downloads"] == 2 * transfers + ends
     assert machine.counts["allocations"] == 0
@@ -174,19 +175,22 @@ def test_decoding_allocates_nothing_and_transfers_once_each_way(emulate, bundle,
 def placed(bundle, choice):
     count, on_gpu = 330 if choice == "whole" else 100, choice != "led by the CPU"
     choices = [Choice(on_gpu, Cut(count, count))] * 2 + [Choice(on_gpu)]
-    planned = {0: scratch_bytes(bundle.architecture, CONTEXT) + 2 * MIB}
-    cpu = CpuBackend(bundle.architecture, CONTEXT, 2)
+    planned = {0: scratch_bytes(bundle.spec, CONTEXT) + 2 * MIB}
+    cpu = CpuBackend(bundle.spec, CONTEXT, 2)
     return Model(bundle.weights, HybridBackend(cpu, choices, planned, PROFILES["rtx3060"]))
 
 
 @pytest.mark.parametrize("choice", ["led by the GPU", "led by the CPU"])
 def test_hot_neurons_are_in_flight_while_the_cpu_computes(emulate, bundle, monkeypatch, choice):
     machine, queued = emulate(2**30), []
-    model = placed(Bundle(bundle), choice)
-    for layer in model.decoder:
-        real = layer.ffn.cold.sparse
-        spy = lambda real=real: queued.append(len(machine.streams[0]._queue)) or real()  # noqa: E731
-        monkeypatch.setattr(layer.ffn.cold, "sparse", spy)
+    model, real = placed(Bundle(bundle), choice), CpuFeedForward.run
+
+    def spy(ffn, batch, *arguments):
+        if batch.mode == "sparse":
+            queued.append(len(machine.streams[0]._queue))
+        real(ffn, batch, *arguments)
+
+    monkeypatch.setattr(CpuFeedForward, "run", spy)
     logits_of(model)
     assert len(queued) == 6 and min(queued) >= 2
 
@@ -244,7 +248,7 @@ def test_bench_reports_the_gpus_share_and_the_waits(gpus, bundle, hardware):
         return sum(kept[:count].sum() for kept, count in hot) / np.sum(layers)
 
     on_cpu = load_model(opened, CONTEXT)
-    run = recorded(on_cpu, on_cpu.new_state(), work.prompt + work.decoded, prompt=8)
+    run = recorded(on_cpu, on_cpu.new_cache(), work.prompt + work.decoded, prompt=8)
     counted = share_on_gpu([kept[8:].sum(0).numpy() for *_, kept in run.layers])
     planned = share_on_gpu([opened.parts[f"decoder.{index}"]["ffn.0.kept"] for index in (0, 1)])
     assert 0.1 < planned < 0.99

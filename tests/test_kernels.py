@@ -4,14 +4,18 @@ import mmap
 import os
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+import msgspec
 import numpy as np
 import pytest
-from hotcold.runtime.architecture import Architecture
 from hotcold.runtime.cpu import target
 from hotcold.runtime.cpu.backend import CpuBackend
+from hotcold.runtime.model.batch import Batch
+from hotcold.runtime.model.blocks import AttentionSpec, FeedForwardSpec, NormSpec, RotarySpec
+from hotcold.runtime.model.cache import Cache
 from hotcold.runtime.model.formats import encode
+from hotcold.runtime.model.spec import LayerSpec, ModelSpec
 from hotcold.runtime.model.weights import (
     AttentionWeights,
     FeedForwardWeights,
@@ -31,30 +35,41 @@ OTHER_ACTIVATIONS = [
     {"activation": "fatrelu", "activation_threshold": 0.3},
     {"activation": "drelu"},
 ]
+RMS, LAYER = (NormSpec(kind=kind, epsilon=1e-5) for kind in ("rms", "layer"))
+RELATIVE = {"heads": 2, "kv_heads": 2, "head_size": 33, "rotary": None, "max_distance": 20}
 # These rotate part of each head, normalise heads, and look through a window.
 HEAD_FEATURES = [
-    {"head_size": 20, "rope_size": 6, "head_norms": True, "norm": "layer", "windows": (1,)},
-    {"head_norms": True, "rope_stretch": (1, 2, 3, 4), "rope_gain": 1.3, "windows": (53,)},
+    {"head_size": 20, "rotary": RotarySpec(size=6), "head_norms": True, "norm": LAYER, "window": 1},
+    {
+        "head_norms": True,
+        "rotary": RotarySpec(size=8, stretch=(1, 2, 3, 4), gain=1.3),
+        "window": 53,
+    },
 ]
 
 
-def architecture(hidden, neurons=8, **changes):
-    settings = {
-        "vocabulary": 101,
-        "layers": 1,
-        "max_context": CONTEXT,
-        "norm": "rms",
-        "norm_epsilon": 1e-5,
-        "positions": "rotary",
-        "heads": 2,
-        "kv_heads": 1,
-        "head_size": 8,
-        "attention_scale": 0.3,
-        "activation": "relu",
-        "gated": True,
-        "tied_head": True,
-    }
-    return Architecture(hidden=hidden, neurons=neurons, **settings | changes)
+def attention_spec(hidden, head_size=8, **changes):
+    rotary = RotarySpec(size=head_size - head_size % 2)
+    settings = {"norm": RMS, "heads": 2, "kv_heads": 1, "scale": 0.3, "rotary": rotary}
+    return AttentionSpec(hidden=hidden, head_size=head_size, **settings | changes)
+
+
+def model_spec(hidden, neurons=8, layers=1, attention=None, **ffn_changes):
+    settings = {"norm": RMS, "activation": "relu", "gated": True} | ffn_changes
+    ffn = FeedForwardSpec(hidden=hidden, neurons=neurons, **settings)
+    layer = LayerSpec(blocks=(attention or attention_spec(hidden), ffn))
+    sizes = {"vocabulary": 101, "hidden": hidden, "max_context": CONTEXT}
+    return ModelSpec(**sizes, tied_head=True, final_norm=RMS, decoder=(layer,) * layers)
+
+
+def attention_model(causal, **changes):
+    """Its first attention block has the changes. Unless causal, that is an encoder's."""
+    attention = attention_spec(70, **changes)
+    model = model_spec(70, attention=attention)
+    if causal:
+        return model
+    blocks = msgspec.structs.replace(attention, causal=False, window=0), model.ffns[0]
+    return msgspec.structs.replace(model, encoder=(LayerSpec(blocks=blocks),))
 
 
 class Random:
@@ -70,25 +85,27 @@ class Random:
         )
         return Linear(matrix, 0.3 * self.floats(outputs or rows))
 
-    def norm(self, width):
-        return Norm(1 + 0.2 * self.floats(width), 0.1 * self.floats(width))
+    def norm(self, width, spec=RMS):
+        return Norm(spec, 1 + 0.2 * self.floats(width), 0.1 * self.floats(width))
 
-    def attention(self, model):
-        size, relative = model.head_size, model.positions == "relative"
+    def attention(self, spec, name="attention"):
+        reach, head_norms = spec.max_distance, None
+        if spec.head_norms:
+            head_norms = self.norm(spec.head_size, spec.norm), self.norm(spec.head_size, spec.norm)
         return AttentionWeights(
-            self.norm(model.hidden),
-            qkv=self.linear((model.heads + 2 * model.kv_heads) * size, model.hidden),
-            output=self.linear(model.hidden, model.heads * size),
-            position_bias=self.floats(model.heads, 2 * model.max_distance + 1)
-            if relative
-            else None,
-            head_norms=(self.norm(size), self.norm(size)) if model.head_norms else None,
-            window=model.window(0),
+            spec,
+            self.norm(spec.hidden, spec.norm),
+            qkv=self.linear(spec.qkv_rows, spec.hidden),
+            output=self.linear(spec.hidden, spec.query_rows),
+            position_bias=self.floats(spec.heads, 2 * reach + 1) if reach else None,
+            head_norms=head_norms,
+            name=name,
         )
 
     def ffn(self, model, chosen=None):
-        """With `chosen`, a predictor that selects exactly those neurons."""
-        hidden, neurons = model.hidden, model.neurons
+        """The model's first. With `chosen`, a predictor that selects exactly those neurons."""
+        spec = model.ffns[0]
+        hidden, neurons = spec.hidden, spec.neurons
         predictor = Predictor(
             self.linear(min(40, neurons), hidden), self.linear(neurons, min(40, neurons))
         )
@@ -96,9 +113,10 @@ class Random:
             bias = np.where(np.isin(np.arange(neurons), chosen), 1e4, -1e4).astype(np.float32)
             predictor = replace(predictor, scores=replace(predictor.scores, bias=bias))
         return FeedForwardWeights(
-            self.norm(hidden),
+            spec,
+            self.norm(hidden, spec.norm),
             gate=self.linear(neurons, hidden),
-            up=self.linear(neurons, hidden) if model.gated else None,
+            up=self.linear(neurons, hidden) if spec.gated else None,
             down=self.linear(neurons, hidden, outputs=hidden),
             predictor=predictor,
             gate_thresholds=np.abs(0.1 * self.floats(neurons)),
@@ -115,56 +133,102 @@ def assert_close(got, wanted, format):
     assert error < (2e-4 if format == "f16" else 1e-3)
 
 
-def run_ffn(backend, weights, hidden, sparse):
-    ffn = backend.site(0).feed_forward(weights)
-    backend.load(hidden, 0)
-    if weights.router:
-        ffn.route()
-    if sparse:
-        ffn.predict()
-        ffn.sparse()
-    else:
-        ffn.dense()
-    return backend.read() - hidden, ffn
+def batch_of(mode, rows, first=0, cache=None):
+    cache = cache or Cache({}, CONTEXT)
+    return Batch(mode, [cache] * rows, range(first, first + rows), [0] * rows)
 
 
-def compare_ffn(backends, weights, x, sparse, format):
-    (got, fast), (wanted, plain) = (run_ffn(backend, weights, x, sparse) for backend in backends)
-    assert_close(got, wanted, format)
-    if len(x) == 1:
-        assert (fast.activity().selected == plain.activity().selected).all()
-        assert (fast.activity().kept == plain.activity().kept).all()
-        assert_close(fast.activity().activations, plain.activity().activations, format)
+@dataclass
+class Ran:
+    added: np.ndarray  # to the hidden states
+    activities: list  # for each row, unless in prefill
+    ffn: object
+
+
+def run_ffn(backend, weights, hidden, mode):
+    ffn, results, activities = backend.device(0).feed_forward(weights), [], []
+    for batch in backend.split(batch_of(mode, len(hidden))):
+        backend.load(batch, hidden[batch.positions])
+        if weights.router:
+            ffn.route(batch)
+        if weights.predictor:
+            ffn.predict(batch)
+        ffn.compute(batch)
+        activities += [ffn.activity(batch, row) for row in range(len(batch)) if mode != "prefill"]
+        results.append(backend.read())
+    return Ran(np.concatenate(results) - hidden, activities, ffn)
+
+
+def compare_ffn(backends, weights, x, mode, format):
+    fast, plain = (run_ffn(backend, weights, x, mode) for backend in backends)
+    assert_close(fast.added, plain.added, format)
+    for got, wanted in zip(fast.activities, plain.activities, strict=True):
+        assert (got.selected == wanted.selected).all()
+        assert (got.kept == wanted.kept).all()
+        assert_close(got.activations, wanted.activations, format)
+    return fast
+
+
+def run_attention(backend, weights, x, passes):
+    """What it adds. Each pass is a mode and a number of tokens. An encoder's first stores all."""
+    block, batches, first, results = backend.device(0).attention(weights), [], 0, []
+    cache = Cache({weights.name: (weights.spec, block.new_state())}, CONTEXT)
+    cache.set_source(len(x) - 9)  # so some that are stored are not to be seen
+    for mode, count in passes:
+        batches += backend.split(batch_of(mode, count, first, cache))
+        first += count
+    for batch in [] if weights.spec.causal else batches:
+        backend.load(batch, x[batch.positions])
+        block.store(batch)
+    for batch in batches:
+        backend.load(batch, x[batch.positions])
+        block.attend(batch)
+        results.append(backend.read())
+    return np.concatenate(results) - x
+
+
+def run_head(backend, norm, matrix, x, mode):
+    head, logits = backend.device(0).head(norm, matrix), []
+    for batch in backend.split(batch_of(mode, len(x))):
+        backend.load(batch, x[batch.positions])
+        logits.append(head.logits(batch).copy())
+    return np.concatenate(logits)
 
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(("hidden", "neurons"), SIZES)
 @pytest.mark.parametrize("chosen", ["empty", "single", "full", "predicted"])
 def test_sparse_ffn(format, hidden, neurons, chosen):
-    model, random = architecture(hidden, neurons), Random(format)
+    model, random = model_spec(hidden, neurons), Random(format)
     sets = {"empty": [], "single": [neurons - 1], "full": range(neurons), "predicted": None}
     weights, x = random.ffn(model, sets[chosen]), random.floats(1, hidden)
-    (got, fast), (wanted, plain) = (run_ffn(backend, weights, x, True) for backend in twins(model))
-    assert_close(got, wanted, format)
-    assert (fast.activity().selected == plain.activity().selected).all()
-    assert (fast.activity().kept == plain.activity().kept).all()
-    assert_close(fast.activity().activations, plain.activity().activations, format)
+    (activity,) = compare_ffn(twins(model), weights, x, "sparse", format).activities
     if sets[chosen] is not None:
-        assert list(np.flatnonzero(fast.activity().selected)) == list(sets[chosen])
+        assert list(np.flatnonzero(activity.selected)) == list(sets[chosen])
 
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(("hidden", "neurons"), SIZES)
 @pytest.mark.parametrize(
-    ("tokens", "activation", "gated", "norm"),
-    [(1, "silu", True, "rms"), (5, "gelu_tanh", True, "layer"), (61, "relu", False, "rms")],
+    ("tokens", "mode", "changes"),
+    [
+        (1, "dense", {"activation": "silu"}),
+        (5, "prefill", {"activation": "gelu_tanh", "norm": LAYER}),
+        (61, "prefill", {"gated": False}),
+    ],
 )
-def test_dense_ffn(format, hidden, neurons, tokens, activation, gated, norm):
-    model = architecture(hidden, neurons, activation=activation, gated=gated, norm=norm)
-    random = Random(format)
-    weights, x = random.ffn(model), random.floats(tokens, hidden)
-    got, wanted = (run_ffn(backend, weights, x, False)[0] for backend in twins(model))
-    assert_close(got, wanted, format)
+def test_dense_ffn(format, hidden, neurons, tokens, mode, changes):
+    model, random = model_spec(hidden, neurons, **changes), Random(format)
+    compare_ffn(twins(model), random.ffn(model), random.floats(tokens, hidden), mode, format)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("mode", ["sparse", "dense"])
+@pytest.mark.parametrize("predicted", [False, True])
+def test_each_decoded_row_has_its_own_neurons(format, mode, predicted):
+    model, random = model_spec(96, 301), Random(format)
+    weights = random.ffn(model) if predicted else replace(random.ffn(model), predictor=None)
+    compare_ffn(twins(model), weights, random.floats(19, 96), mode, format)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -174,78 +238,69 @@ def test_dense_ffn(format, hidden, neurons, tokens, activation, gated, norm):
         {"heads": 3, "kv_heads": 3, "head_size": 6},
         {"heads": 9, "kv_heads": 3, "head_size": 64},
         {"heads": 2, "kv_heads": 1, "head_size": 290},
-        {"heads": 2, "kv_heads": 2, "head_size": 33, "positions": "relative", "max_distance": 20},
+        RELATIVE,
         *HEAD_FEATURES,
     ],
 )
-def test_attention(format, changes):
-    model, random = architecture(70, **changes), Random(format)
-    weights = random.attention(model)
-    x = random.floats(200, 70)
-
-    def run(backend):
-        block, cache, results = backend.attention(weights), backend.new_cache(), []
-        for start, stop in ((0, 1), (1, 150), (150, 153), (153, 154)):
-            backend.load(x[start:stop], start)
-            block.extend(cache)
-            results.append(backend.read() - x[start:stop])
-        backend.load(x[154:], 154)
-        block.store(cache)
-        block.attend(cache, 171)
-        return np.concatenate([*results, backend.read() - x[154:]])
-
-    assert_close(*map(run, twins(model)), format)
+@pytest.mark.parametrize("causal", [True, False])
+def test_attention(format, changes, causal):
+    model, random = attention_model(causal, **changes), Random(format)
+    weights, x = random.attention(model.attentions[0]), random.floats(CONTEXT, 70)
+    passes = [("dense", 1), ("prefill", 149), ("dense", 3), ("prefill", 1), ("prefill", 140)]
+    passes += [("dense", 1), ("prefill", 5)]
+    assert_close(*(run_attention(backend, weights, x, passes) for backend in twins(model)), format)
 
 
 def test_positions_before_the_window_are_not_read():
-    model, random = architecture(70, windows=(20,)), Random("f16")
+    model, random = attention_model(True, window=20), Random("f16")
     backend, x = CpuBackend(model, CONTEXT, 2), random.floats(61, 70)
-    block, cache, results = backend.attention(random.attention(model)), backend.new_cache(), []
-    backend.load(x[:60], 0)
-    block.extend(cache)
+    block, results = backend.device(0).attention(random.attention(model.attentions[0])), []
+    cache = Cache({"attention": (model.attentions[0], block.new_state())}, CONTEXT)
+    prompt, step = batch_of("prefill", 60, 0, cache), batch_of("dense", 1, 60, cache)
+    backend.load(prompt, x[:60])
+    block.attend(prompt)
     for poisoned in (0, 41, 42):
-        cache.owner[:, : poisoned * 32] = np.nan
-        backend.load(x[60:], 60)
-        block.extend(cache)
+        cache.states["attention"].halves[:, :poisoned] = np.nan
+        backend.load(step, x[60:])
+        block.attend(step)
         results.append(backend.read())
     assert np.array_equal(results[0], results[1]) and not np.array_equal(results[0], results[2])
 
 
 @pytest.mark.parametrize("changes", OTHER_ACTIVATIONS)
-@pytest.mark.parametrize(("tokens", "sparse"), [(1, True), (1, False), (9, False)])
-def test_other_activations(changes, tokens, sparse):
-    model, random = architecture(96, 301, **changes), Random("f16")
-    compare_ffn(twins(model), random.ffn(model), random.floats(tokens, 96), sparse, "f16")
+@pytest.mark.parametrize(("tokens", "mode"), [(1, "sparse"), (1, "dense"), (9, "prefill")])
+def test_other_activations(changes, tokens, mode):
+    model, random = model_spec(96, 301, **changes), Random("f16")
+    compare_ffn(twins(model), random.ffn(model), random.floats(tokens, 96), mode, "f16")
 
 
 def test_drelu_skips_the_down_row_where_up_gives_zero():
-    model, random = architecture(96, 301, activation="drelu"), Random("f16")
+    model, random = model_spec(96, 301, activation="drelu"), Random("f16")
     weights, x, (fast, plain) = random.ffn(model), random.floats(1, 96), twins(model)
-    wanted, ffn = run_ffn(plain, weights, x, True)
-    idle = ffn.activity().activations == 0
-    assert (idle & ffn.activity().kept).any()
+    wanted = run_ffn(plain, weights, x, "sparse")
+    idle = wanted.activities[0].activations == 0
+    assert (idle & wanted.activities[0].kept).any()
     weights.down.matrix.data[idle] = 0xFF  # NaNs
-    assert_close(run_ffn(fast, weights, x, True)[0], wanted, "f16")
+    assert_close(run_ffn(fast, weights, x, "sparse").added, wanted.added, "f16")
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_head(format):
-    model, random = architecture(300, logit_scale=0.5), Random(format)
+@pytest.mark.parametrize(("mode", "rows"), [("prefill", 1), ("dense", 3)])
+def test_head(format, mode, rows):
+    model, random = model_spec(300), Random(format)
     norm, matrix, x = random.norm(300), random.linear(101, 300).matrix, random.floats(3, 300)
-    logits = []
-    for backend in twins(model):
-        backend.load(x, 0)
-        logits.append(backend.head(norm, matrix).logits())
-    assert_close(*logits, format)
+    got, wanted = (run_head(backend, norm, matrix, x, mode) for backend in twins(model))
+    assert got.shape == (rows, 101)
+    assert_close(got, wanted, format)
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("tokens", [1, 70])
-def test_thread_count_changes_no_bit(format, tokens):
-    model, random = architecture(576, 1030), Random(format)
+@pytest.mark.parametrize(("tokens", "mode"), [(1, "sparse"), (70, "prefill")])
+def test_thread_count_changes_no_bit(format, tokens, mode):
+    model, random = model_spec(576, 1030), Random(format)
     weights, x = random.ffn(model), random.floats(tokens, 576)
     backends = [CpuBackend(model, CONTEXT, threads) for threads in (1, 2, 5)]
-    first, *others = (run_ffn(backend, weights, x, tokens == 1)[0] for backend in backends)
+    first, *others = (run_ffn(backend, weights, x, mode).added for backend in backends)
     assert all(np.array_equal(first, other) for other in others)
 
 
@@ -255,7 +310,7 @@ def test_unselected_rows_and_bytes_past_a_row_are_never_read(format):
     """Each row ends at a page that cannot be read, and unselected rows cannot be read at all."""
     import ctypes
 
-    model, random, chosen = architecture(288, 40), Random(format), [0, 5, 6, 17, 39]
+    model, random, chosen = model_spec(288, 40), Random(format), [0, 5, 6, 17, 39]
     weights, x = random.ffn(model, chosen), random.floats(1, 288)
 
     def fenced(linear):
@@ -272,12 +327,14 @@ def test_unselected_rows_and_bytes_past_a_row_are_never_read(format):
         weights, gate=fenced(weights.gate), up=fenced(weights.up), down=fenced(weights.down)
     )
     fast, plain = twins(model)
-    assert_close(run_ffn(fast, guarded, x, True)[0], run_ffn(plain, weights, x, True)[0], format)
+    wanted = run_ffn(plain, weights, x, "sparse").added
+    assert_close(run_ffn(fast, guarded, x, "sparse").added, wanted, format)
 
 
 def test_positions_outside_the_cache_are_refused():
+    backend = CpuBackend(model_spec(8), CONTEXT, 1)
     with pytest.raises(IndexError):
-        CpuBackend(architecture(8), CONTEXT, 1).load(np.zeros((2, 8)), CONTEXT - 1)
+        backend.load(batch_of("prefill", 2, CONTEXT - 1), np.zeros((2, 8)))
 
 
 @pytest.mark.parametrize(
