@@ -4,13 +4,12 @@ Nothing here decodes or computes with hotcold's code, so the two differ only by 
 """
 
 from dataclasses import dataclass
-from unittest.mock import patch
 
 import numpy as np
 import tiny
 import torch
 import transformers
-from hotcold.runtime.model.forward import run_dense, run_sparse
+from hotcold.runtime.model.batch import Batch
 from safetensors.numpy import load_file
 
 _FORMATS = {64: "f16", 34: "q8_0", 18: "q4_0", 13: "q3"}  # by the bytes for 32 weights
@@ -163,20 +162,24 @@ class Run:
     layers: list  # the hidden states before and after each FFN, and what it kept
 
 
-def recorded(model, state, tokens, prompt, dense_steps=0):
-    seen = [[] for _ in model.decoder]
+def recorded(model, cache, tokens, prompt, dense_steps=0):
+    seen, entering = [[] for _ in model.spec.ffns], []
     sparse = slice(prompt, len(tokens) - dense_steps)
 
-    def run_and_note(index, ffn):
-        before, is_sparse = model.backend.read(), sparse.start <= state.length < sparse.stop
-        (run_sparse if is_sparse else run_dense)(index, ffn)
-        every = np.ones((len(before), model.weights.decoder[index].ffn.gate.matrix.rows), bool)
-        kept = every & ffn.activity().kept if is_sparse else every
-        seen[index].append((before, model.backend.read(), kept))
+    def run_and_note(operation, batch):
+        if operation.ffn and not entering:  # before its predictor, if it has one
+            entering.append(model.backend.read())
+        operation.run(batch)
+        if operation.kind == "ffn":
+            kept = np.ones((len(batch), model.spec.ffns[operation.index].neurons), bool)
+            if batch.mode == "sparse":
+                kept &= operation.ffn.activity(batch, 0).kept
+            seen[operation.index].append((entering.pop(), model.backend.read(), kept))
 
-    with patch("hotcold.runtime.model.forward.run_dense", run_and_note):
-        logits = [model.begin(state, tokens[:prompt])]
-    logits += [model.step(state, token, run_and_note) for token in tokens[prompt:]]
+    model.start(cache)
+    logits = [model.forward(Batch.prefill(cache, tokens[:prompt]), run_and_note)[0]]
+    for token in tokens[prompt:]:
+        logits.append(model.decode(cache, token, cache.length >= sparse.stop, run_and_note))
     layers = [[torch.tensor(np.vstack(c)) for c in zip(*calls, strict=True)] for calls in seen]
     return Run(tokens, sparse, torch.tensor(np.array(logits)), layers)
 
@@ -187,8 +190,8 @@ def assert_computes_the_same(model, reference):
     That happens at one position in a hundred, and moves its block by up to 0.01. So each position
     is tried with three texts, and only the best has to be exact.
     """
-    texts, state = np.random.default_rng(0).integers(3, tiny.VOCABULARY, (3, 8)), model.new_state()
-    runs = (recorded(model, state, text.tolist(), prompt=5, dense_steps=1) for text in texts)
+    texts, cache = np.random.default_rng(0).integers(3, tiny.VOCABULARY, (3, 8)), model.new_cache()
+    runs = (recorded(model, cache, text.tolist(), prompt=5, dense_steps=1) for text in texts)
     errors = torch.stack([reference.block_errors(run) for run in runs])
     assert errors.amin(0).max() < 2e-4, "a block is off in every text"
     assert errors.max() < 0.05, "a block is far off in one text"

@@ -111,7 +111,7 @@ def test_ignored_settings_and_yarns_whole_context_match_transformers(tmp_path, c
         use_qk_norm=True,
         rope_scaling={"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.5},
     )
-    assert Checkpoint(str(folder)).architecture.max_context == 256
+    assert Checkpoint(str(folder)).spec.max_context == 256
     assert "use_qk_norm, attn_factor" in capsys.readouterr().err
     np.testing.assert_allclose(logits(folder, TOKENS), their_logits(folder, TOKENS), atol=2e-4)
 

@@ -93,7 +93,7 @@ ORIGINAL = {"original_max_position_embeddings": 512}
 )
 def test_old_spellings_and_defaults_read_as_transformers_reads_them(old):
     resaved = transformers.AutoConfig.for_model(**json.loads(json.dumps(old))).to_json_string()
-    assert describe(old | LEFTOVERS).architecture == describe(json.loads(resaved)).architecture
+    assert describe(old | LEFTOVERS).spec == describe(json.loads(resaved)).spec
 
 
 @pytest.mark.parametrize(
@@ -109,12 +109,12 @@ def test_old_spellings_and_defaults_read_as_transformers_reads_them(old):
 def test_falcons_first_spellings(first, stock):
     old = {"vocab_size": 320, "hidden_size": 128, "n_layer": 2, "n_head": 4} | first
     found, wanted = describe(old), describe(FALCON | stock)
-    assert (found.architecture, found.names) == (wanted.architecture, wanted.names)
+    assert (found.spec, found.names) == (wanted.spec, wanted.names)
 
 
 def test_longrope_ends_where_its_short_factors_do():
     scaling = {"type": "longrope", "short_factor": [1] * 16, "long_factor": [4] * 16}
-    assert describe(LLAMA | ORIGINAL | {"rope_scaling": scaling}).architecture.max_context == 512
+    assert describe(LLAMA | ORIGINAL | {"rope_scaling": scaling}).spec.max_context == 512
 
 
 @pytest.mark.parametrize(
@@ -139,13 +139,13 @@ def test_longrope_ends_where_its_short_factors_do():
 )
 def test_rope_scaling_stretches_the_original_context_once(stated, scaling, context):
     settings = LLAMA | {"max_position_embeddings": stated, "rope_scaling": scaling}
-    assert describe(settings).architecture.max_context == context
+    assert describe(settings).spec.max_context == context
 
 
 def test_dual_chunk_attention_ends_with_the_original_context():
     chunks = {"chunk_size": 512, "local_size": 32} | ORIGINAL
     settings = LLAMA | {"model_type": "qwen2", "dual_chunk_attention_config": chunks}
-    assert describe(settings).architecture.max_context == 512
+    assert describe(settings).spec.max_context == 512
 
 
 @pytest.mark.parametrize("family", [f for f in FAMILIES if f in transformers.CONFIG_MAPPING])
@@ -215,12 +215,12 @@ def test_describing_imports_no_torch():
 
 
 def as_bundle(settings, activation=None):
-    model = describe(settings, activation).architecture
-    return SimpleNamespace(architecture=model, manifest=SimpleNamespace(source_config=settings))
+    model = describe(settings, activation).spec
+    return SimpleNamespace(spec=model, manifest=SimpleNamespace(source_config=settings))
 
 
 def test_peers_refuse_what_they_would_compute_wrongly():
-    check_shape(describe(LLAMA).architecture, "llama.cpp")
+    check_shape(describe(LLAMA).spec, "llama.cpp")
     others = [{"model_type": name} for name in ("mistral", "qwen2", "qwen3", "arcee", "nemotron")]
     for changes in (
         *others,
@@ -228,7 +228,7 @@ def test_peers_refuse_what_they_would_compute_wrongly():
         {"rope_scaling": {"type": "linear", "factor": 2}},
     ):
         with pytest.raises(HotcoldError, match="only plain Llama"):
-            check_shape(describe(LLAMA | changes).architecture, "llama.cpp")
+            check_shape(describe(LLAMA | changes).spec, "llama.cpp")
     assert _stock_config(as_bundle(FALCON)).model_type == "falcon"
     for bundle in as_bundle(FALCON, "relu"), as_bundle(LLAMA | {"model_type": "sparsellama"}):
         with pytest.raises(HotcoldError, match="transformers cannot build"):

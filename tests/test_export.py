@@ -161,4 +161,4 @@ def test_a_model_that_it_would_run_wrongly_is_refused(name, activation, reason):
     kind, settings = variants.VARIANTS[name]
     config = transformers.AutoConfig.for_model(kind, **settings).to_dict()
     with pytest.raises(HotcoldError, match=f"wrongly: .*{reason}"):
-        powerinfer_family(describe(config, activation).architecture)
+        powerinfer_family(describe(config, activation).spec)

@@ -13,7 +13,7 @@ from hotcold.pipeline.forward import FloatModel
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model
-from hotcold.runtime.model.forward import Model, run_dense
+from hotcold.runtime.model.forward import Model
 from hotcold.runtime.reference import ReferenceBackend
 from safetensors.torch import load_file, save_file
 from variants import edit_config
@@ -32,10 +32,11 @@ def test_dense_f16_logits_match_transformers(prepared, name, backend):
     bundle, sample = Bundle(prepared(name).bundle), random_sample(name, 230)
     model = load_model(bundle, 256)
     if backend == "reference":
-        model = Model(bundle.weights, ReferenceBackend(bundle.architecture, 256))
-    state = model.new_state()
-    logits = [model.begin(state, sample.inputs[: sample.prompt], sample.source)]
-    logits += [model.step(state, token, run_dense) for token in sample.inputs[sample.prompt :]]
+        model = Model(bundle.weights, ReferenceBackend(bundle.spec, 256))
+    state = model.new_cache()
+    model.start(state, sample.source)
+    logits = [model.prefill(state, sample.inputs[: sample.prompt])]
+    logits += [model.decode(state, token, dense=True) for token in sample.inputs[sample.prompt :]]
     wanted = tiny.reference_logits(tiny.make_model(name), sample.inputs, sample.source)
     np.testing.assert_allclose(logits, wanted[sample.prompt - 1 :], atol=0.01 * wanted.std())
 
@@ -84,7 +85,7 @@ def test_storage_forms_give_the_same_logits(checkpoint, folder, storage):
 def test_a_stored_head_wins_over_a_config_that_says_tied(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("llama-relu"), tmp_path / "model")
     edit_config(folder, tie_word_embeddings=True)
-    assert not Checkpoint(str(folder)).architecture.tied_head
+    assert not Checkpoint(str(folder)).spec.tied_head
 
 
 def test_a_bin_file_runs_no_code(folder, tmp_path):

@@ -1,5 +1,7 @@
 """The parts of `finetune`: a model taken apart, the text, the budget and the rectifier."""
 
+from contextlib import suppress
+
 import numpy as np
 import pytest
 import tiny
@@ -8,13 +10,15 @@ import transformers
 import variants
 from hotcold import pipeline
 from hotcold.pipeline.checkpoint import Checkpoint
+from hotcold.pipeline.families import FAMILIES
 from hotcold.pipeline.finetuning import budget, export, text
 from hotcold.pipeline.finetuning.end_to_end import l1_weight
 from hotcold.pipeline.finetuning.ffn import Activation, Ffn
-from hotcold.pipeline.finetuning.layouts import LAYOUTS
+from hotcold.pipeline.finetuning.layouts import check_convertible
 from hotcold.pipeline.finetuning.network import Network
 from hotcold.pipeline.finetuning.sensitivity import share_out
 from hotcold.pipeline.finetuning.text import Text
+from hotcold.runtime import HotcoldError
 from stock_scores import assert_reports, held_out_windows, stock_scores
 
 CPU = torch.device("cpu")
@@ -24,7 +28,14 @@ NAMES += ["mistral", "qwen2", "qwen3", "arcee", "nemotron", "persimmon", "yarn"]
 
 
 def test_every_family_is_covered():
-    assert {variants.VARIANTS[name][0] for name in NAMES} == set(LAYOUTS)
+    convertible = set()
+    for kind, settings in variants.VARIANTS.values():
+        with suppress(HotcoldError):
+            check_convertible(transformers.AutoConfig.for_model(kind, **settings).to_dict())
+            convertible.add(kind)
+    assert {variants.VARIANTS[name][0] for name in NAMES} == convertible
+    stock = {family for family in FAMILIES if family in transformers.CONFIG_MAPPING}
+    assert stock - {kind for kind, _ in variants.VARIANTS.values()} == {"t5"}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -36,7 +47,9 @@ def test_a_model_taken_apart_computes_the_same_and_is_put_back(name, tmp_path, m
     for block in blocks:
         x, rest = block.around_ffn(hidden)
         hidden = block(hidden)
-        torch.testing.assert_close(block.finish(rest + block.ffn(x)), hidden, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            block.finish(rest + block.layout.scale * block.ffn(x)), hidden, atol=1e-4, rtol=1e-4
+        )
     np.testing.assert_allclose(network.logits(hidden), reference(tokens).logits, atol=2e-4)
 
     monkeypatch.setattr(text, "_TOP_K", 1)
@@ -49,8 +62,8 @@ def test_a_model_taken_apart_computes_the_same_and_is_put_back(name, tmp_path, m
     assert len(list((tmp_path / "copy").glob("*.safetensors"))) > 1
     copy = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "copy")
     torch.testing.assert_close(copy.state_dict(), reference.state_dict(), atol=0, rtol=0)
-    assert getattr(copy.config, network.layout.activation_key) == "relu"
-    assert Checkpoint(str(tmp_path / "copy")).architecture.activation == "relu"
+    assert getattr(copy.config, checkpoint.description.activation_key) == "relu"
+    assert Checkpoint(str(tmp_path / "copy")).spec.ffns[0].activation == "relu"
 
 
 MAX_KLS = {"opt-350m": 0.008, "falcon-7b": 0.02, "gpt2": 0.013, "qwen3": 0.14, "nemotron": 0.4}

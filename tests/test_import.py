@@ -14,7 +14,7 @@ from hotcold.pipeline.exchange.gguf_model import GgufModel
 from hotcold.pipeline.exchange.vocabulary import Vocabulary
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model
-from hotcold.runtime.model.forward import Model, run_sparse
+from hotcold.runtime.model.forward import Model, watching
 from hotcold.runtime.reference import ReferenceBackend
 from hotcold.solver.cost import Choice, Cut, Spill
 from on_disk import with_choices
@@ -29,15 +29,14 @@ TOKENS, PROMPT = np.random.default_rng(0).integers(3, tiny.VOCABULARY, 40).tolis
 def assert_follows_powerinfer(folder, family, predictors, threshold=0):
     """The runtime's own selections are applied, as a score near the threshold can go either way."""
     model, reference = load_model(Bundle(folder), 64), exportable.make_model(family)
-    state, masks = model.new_state(), torch.ones(len(predictors), len(TOKENS), 1024, dtype=bool)
+    cache, masks = model.new_cache(), torch.ones(len(predictors), len(TOKENS), 1024, dtype=bool)
     orders = [neuron_order(folder, layer) for layer in range(len(predictors))]
 
-    def run_and_note(layer, ffn):
-        run_sparse(layer, ffn)
-        masks[layer, state.length, orders[layer]] = torch.tensor(ffn.activity().selected)
+    def note(cache, layer, activity):
+        masks[layer, cache.length - 1, orders[layer]] = torch.tensor(activity.selected)
 
-    model.begin(state, TOKENS[:PROMPT])
-    found = [model.step(state, token, run_and_note) for token in TOKENS[PROMPT:]]
+    model.prefill(cache, TOKENS[:PROMPT])
+    found = [model.decode(cache, token, intercept=watching(note)) for token in TOKENS[PROMPT:]]
     wanted, selected, _ = exportable.masked_logits(reference, TOKENS, predictors, threshold, masks)
     np.testing.assert_allclose(found, wanted[PROMPT:], atol=0.01 * wanted.std())
     assert (selected != masks)[:, PROMPT:].sum() < 0.06 * selected[:, PROMPT:].sum()
@@ -78,7 +77,7 @@ def test_quantised_blocks_are_kept_exactly(exported, tmp_path):
     pipeline.export(work, tmp_path / "e", weights="q4_0")
     assert pipeline.import_model(tmp_path / "e", tmp_path / "b").manifest.weights == "q4_0"
     _, tensors = read_with_gguf(tmp_path / "e/model.q4.powerinfer.gguf", tmp_path)
-    ffn, order = Bundle(tmp_path / "b").weights.decoder[1].ffn, neuron_order(tmp_path / "b", 1)
+    ffn, order = Bundle(tmp_path / "b").weights.ffns[1], neuron_order(tmp_path / "b", 1)
     for name, linear in ("ffn_gate", ffn.gate), ("ffn_down_t", ffn.down):
         stored = tensors[f"blk.1.{name}.weight"]
         assert stored.tensor_type.name == "Q4_0"
@@ -91,7 +90,7 @@ def test_every_backend_gives_the_predictor_the_raw_residual(gpus, exported, tmp_
     gpus()
     pipeline.import_model(exported(family) / "export", tmp_path / "b", threshold=0.3)
     bundle = Bundle(tmp_path / "b")
-    assert_same_logits(bundle, Model(bundle.weights, ReferenceBackend(bundle.architecture, 64)))
+    assert_same_logits(bundle, Model(bundle.weights, ReferenceBackend(bundle.spec, 64)))
     choices = [Choice(True, Cut(200, 200)), Choice(False, Cut(0, 0), spill=Spill(500, True))]
     assert_same_logits(bundle, with_choices(bundle, choices))
 
@@ -99,9 +98,9 @@ def test_every_backend_gives_the_predictor_the_raw_residual(gpus, exported, tmp_
 def rewritten(source, tmp_path, settings=None, change=lambda tensors: None):
     """By the gguf library, without what only our exports have."""
     reader, tensors = read_with_gguf(source, tmp_path)
-    skipped = ("GGUF.", "general.architecture", "tokenizer.huggingface", "tokenizer.chat")
+    skipped = ("GGUF.", "general.spec", "tokenizer.huggingface", "tokenizer.chat")
     values = {k: f.contents() for k, f in reader.fields.items() if not k.startswith(skipped)}
-    path, family = tmp_path / "published.gguf", reader.fields["general.architecture"].contents()
+    path, family = tmp_path / "published.gguf", reader.fields["general.spec"].contents()
     writer = gguf.GGUFWriter(path, family)
     for key, value in (values | (settings or {})).items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
@@ -184,17 +183,18 @@ def test_a_falcon_with_one_norm_uses_it_for_both_blocks(exported, tmp_path):
     pipeline.import_model(path, tmp_path / "b")
     pipeline.import_model(path, tmp_path / "b", activation="fatrelu:0.01")
     bundle, wanted = Bundle(tmp_path / "b"), exportable.make_model("falcon").transformer.h[1].ln_mlp
-    assert bundle.architecture.activation_threshold == 0.01
-    for block in bundle.weights.decoder[1].attention, bundle.weights.decoder[1].ffn:
+    assert bundle.spec.ffns[1].activation_threshold == 0.01
+    for block in bundle.weights.decoder[1]:
         assert np.array_equal(block.norm.gain, wanted.weight)
 
 
 def test_rope_scaling_leaves_the_files_context_as_it_is(exported, tmp_path):
     source = exported("bamboo") / "export" / FILE
     scaling = {"bamboo.rope.scaling.type": "linear", "bamboo.rope.scaling.factor": 4.0}
-    plain = GgufModel(source, None).architecture
-    scaled = GgufModel(rewritten(source, tmp_path, scaling), None).architecture
-    assert set(scaled.rope_stretch) == {4} and scaled.max_context == plain.max_context
+    plain = GgufModel(source, None).spec
+    scaled = GgufModel(rewritten(source, tmp_path, scaling), None).spec
+    assert set(scaled.attentions[0].rotary.stretch) == {4}
+    assert scaled.max_context == plain.max_context
 
 
 @pytest.mark.parametrize(

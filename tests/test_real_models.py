@@ -66,8 +66,8 @@ def test_distilgpt2_logits_match_transformers(tmp_path):
         tiny.TEXT[:600]
     )
     model = dense_model(checkpoint, "f16", tmp_path, len(tokens))
-    state = model.new_state()
-    logits = [model.begin(state, tokens[:-5]), *(model.step(state, t) for t in tokens[-5:])]
+    cache = model.new_cache()
+    logits = [model.prefill(cache, tokens[:-5]), *(model.decode(cache, t) for t in tokens[-5:])]
     theirs = transformers.AutoModelForCausalLM.from_pretrained(checkpoint.folder)
     wanted = torch.from_numpy(tiny.reference_logits(theirs, tokens)[-6:]).log_softmax(-1)
     found = torch.from_numpy(np.stack(logits)).log_softmax(-1)
@@ -77,14 +77,14 @@ def test_distilgpt2_logits_match_transformers(tmp_path):
 def test_smollm2_keeps_spaces_together_before_a_digit(tmp_path):
     checkpoint = Checkpoint(SMOL)
     settings = checkpoint.export_tokenizer(tmp_path)
-    tokenizer = Tokenizer(tmp_path, settings, checkpoint.architecture.vocabulary)
+    tokenizer = Tokenizer(tmp_path, settings, checkpoint.spec.vocabulary)
     assert tokenizer.encode("x =  5") == [104, 446, 256, 37]
 
 
 def test_nested_free_text_goes_on_with_smollm2s_vocabulary(tmp_path):
     checkpoint = Checkpoint(SMOL)
     settings = checkpoint.export_tokenizer(tmp_path)
-    writer = Writer(Tokenizer(tmp_path, settings, checkpoint.architecture.vocabulary))
+    writer = Writer(Tokenizer(tmp_path, settings, checkpoint.spec.vocabulary))
     constraint = writer.compile('root ::= "<p>" (text | root)* "</p>"\ntext ::= [^<]+')
     assert writer.can_write(constraint, f"<p>{PROSE * 4}<p>{PROSE * 4}</p>{PROSE}</p>")
     assert not writer.can_write(constraint, f"<p>{PROSE}<p></p>")
@@ -93,7 +93,7 @@ def test_nested_free_text_goes_on_with_smollm2s_vocabulary(tmp_path):
 def test_smollm2_greedy_text_matches_transformers(tmp_path):
     checkpoint, chat = Checkpoint(SMOL), [{"role": "user", "content": "Why is the sky blue?"}]
     settings = checkpoint.export_tokenizer(tmp_path)
-    tokenizer = Tokenizer(tmp_path, settings, checkpoint.architecture.vocabulary)
+    tokenizer = Tokenizer(tmp_path, settings, checkpoint.spec.vocabulary)
     prompt = tokenizer.encode_chat(chat, add_generation_prompt=True)
     theirs = transformers.AutoTokenizer.from_pretrained(checkpoint.folder)
     assert prompt == theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]

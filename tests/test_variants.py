@@ -18,7 +18,7 @@ from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.cpu.backend import CpuBackend
 from hotcold.runtime.cuda.hybrid import HybridBackend
 from hotcold.runtime.model import formats
-from hotcold.runtime.model.forward import Model, run_dense
+from hotcold.runtime.model.forward import Model
 from hotcold.runtime.reference import ACTIVATIONS, ReferenceBackend
 from hotcold.solver.cost import Choice, Cut
 from hotcold.solver.hardware import PROFILES
@@ -37,9 +37,9 @@ def saved(tmp_path_factory):
 
 
 def assert_logits_match(model, reference, length):
-    sample, state = random_sample("", length), model.new_state()
-    logits = [model.begin(state, sample.inputs[: sample.prompt])]
-    logits += [model.step(state, token, run_dense) for token in sample.inputs[sample.prompt :]]
+    sample, state = random_sample("", length), model.new_cache()
+    logits = [model.prefill(state, sample.inputs[: sample.prompt])]
+    logits += [model.decode(state, token, dense=True) for token in sample.inputs[sample.prompt :]]
     wanted = tiny.reference_logits(reference, sample.inputs)
     np.testing.assert_allclose(logits, wanted[sample.prompt - 1 :], atol=0.01 * wanted.std())
 
@@ -55,7 +55,7 @@ def test_float_cpu_and_numpy_logits_match_transformers(saved, tmp_path, name):
     checkpoint, reference = Checkpoint(str(saved(name))), variants.make_model(name)
     assert_float_logits_match(saved(name), reference)
     cpu = dense_model(checkpoint, "f16", tmp_path, CONTEXT)
-    for model in cpu, Model(cpu.weights, ReferenceBackend(checkpoint.architecture, CONTEXT)):
+    for model in cpu, Model(cpu.weights, ReferenceBackend(checkpoint.spec, CONTEXT)):
         assert_logits_match(model, reference, 230)
 
 
@@ -67,7 +67,7 @@ def test_gpu_logits_match_transformers(gpus, saved, tmp_path, name):
     weights = dense_model(checkpoint, "f16", tmp_path, CONTEXT).weights
     # Qwen2 has its window in the second layer, and the others in the first.
     choices = [Choice(name != "qwen2", cut), Choice(name == "qwen2", cut), Choice(True)]
-    cpu = CpuBackend(checkpoint.architecture, CONTEXT, 1)
+    cpu = CpuBackend(checkpoint.spec, CONTEXT, 1)
     model = Model(weights, HybridBackend(cpu, choices, {0: 2**22}, PROFILES["rtx3060"]))
     assert_logits_match(model, variants.make_model(name), 36)
 
@@ -137,7 +137,7 @@ def test_the_activation_option_is_kept_through_the_stages(hotcold, saved, tmp_pa
     assert hotcold(*trace, work, "--activation", "relu").status == 0
     for stage in ("train", work), ("solve", work), ("bundle", work, "-o", tmp_path / "bundle"):
         assert hotcold(*stage).status == 0
-    assert Bundle(tmp_path / "bundle").architecture.activation == "relu"
+    assert Bundle(tmp_path / "bundle").spec.ffns[0].activation == "relu"
     hotcold(*trace, work).assert_refused("with --activation relu")
     hotcold(*trace, work, "--activation", "drelu").assert_refused("needs an up matrix")
     for wrong in "mish", "fatrelu", "fatrelu:-1", "fatrelu:nan", "relu:1", "":

@@ -15,12 +15,13 @@ from torch import Tensor
 from ...data import traces
 from ...predictors.bias_free import BiasFree, fit_bias_free
 from ...predictors.ffn import FeedForward, Inputs
-from ...runtime.architecture import SHARED, Architecture
 from ...runtime.bundle import Bundle, is_bundle
 from ...runtime.errors import HotcoldError
 from ...runtime.files import read_json, sha256, write_bytes, write_json
-from ...runtime.manifest import HEAD, Weights, default_weights
+from ...runtime.manifest import Weights, default_weights
 from ...runtime.model.formats import Format, encode
+from ...runtime.model.selector import FEATURES, SCORES
+from ...runtime.model.spec import EMBEDDING, HEAD, SHARED, ModelSpec
 from ...runtime.model.weights import Matrix, Tensors
 from ...runtime.progress import notify, progress, track
 from ..checksums import is_whole, seal
@@ -38,7 +39,7 @@ from ..work import WORK, Stage, Work, work_beside
 from .compatibility import cautions, powerinfer_family, usable_context
 from .gguf_model import SUFFIX
 from .gguf_writing import Named, renamed, write_file
-from .tensor_names import FEATURES, OPT_CONTEXT, OPT_SHIFT, POSITIONS, SCORES
+from .tensor_names import OPT_CONTEXT, OPT_SHIFT, POSITIONS
 from .torch_files import COUNTS, PREDICTORS, PredictorFolder, write_counts
 from .vocabulary import Vocabulary
 
@@ -74,12 +75,12 @@ def export(
     if not 0 < recall <= 1:
         raise HotcoldError(f"{recall} is not a recall. Give a share such as 0.97.")
     opened, output = _find_work(Path(work).expanduser()), Path(output).expanduser()
-    model, chosen_device = opened.architecture, choose_device(device)
-    family, vocabulary = powerinfer_family(model), Vocabulary(opened.tokenizer)
-    chosen = check_weights(weights) or ("f16" if default_weights(model) == "q8_0" else "q4_0")
+    spec, chosen_device = opened.spec, choose_device(device)
+    family, vocabulary = powerinfer_family(spec), Vocabulary(opened.tokenizer)
+    chosen = check_weights(weights) or ("f16" if default_weights(spec) == "q8_0" else "q4_0")
     if chosen not in ("f16", "q4_0"):
         raise HotcoldError(f"PowerInfer would misread {chosen} weights. Choose f16 or q4_0.")
-    for caution in (*cautions(model, chosen), *vocabulary.cautions()):
+    for caution in (*cautions(spec, chosen), *vocabulary.cautions()):
         notify(caution)
 
     with opened.locked(), torch.no_grad():
@@ -118,10 +119,10 @@ def _find_work(folder: Path) -> Work:
 
 
 def _check_room(work: Work, folder: Path, weights: Weights) -> None:
-    model, tokens = work.architecture, work.traced().tokens
-    needs = {folder: 2 * bundle_bytes(model, weights) + predictor_bytes(model, tokens)}
+    spec, tokens = work.spec, work.traced().tokens
+    needs = {folder: 2 * bundle_bytes(spec, weights) + predictor_bytes(spec, tokens)}
     if is_calibrated(weights):
-        needs[work.folder] = work_bytes(model, tokens, weights)
+        needs[work.folder] = work_bytes(spec, tokens, weights)
     check_disk(needs)
 
 
@@ -153,16 +154,15 @@ def _hashes(folder: Path, file: str) -> dict[str, str]:
 class _Exporter:
     def __init__(self, work: Work, model: FloatModel, folder: Path) -> None:
         self.work, self.model, self.folder = work, model, folder
-        self.architecture, self.traced = work.architecture, work.traced()
-        self.predictors = PredictorFolder(folder / PREDICTORS, work.architecture)
+        self.spec, self.traced = work.spec, work.traced()
+        self.predictors = PredictorFolder(folder / PREDICTORS, work.spec)
 
     def fit_predictors(self, recall: float) -> None:
-        model = self.architecture
-        for layer, part in track(enumerate(model.decoder_parts), "Fitting predictors"):
+        for layer, part in track(enumerate(self.spec.ffn_parts), "Fitting predictors"):
             if not is_whole(self.predictors.path(layer)):
-                ffn = FeedForward(model, self.model.load(part))
+                ffn = FeedForward(self.spec.ffn(part), self.model.load(part))
                 openings = torch.cat(list(self._residuals(layer, first=True)))
-                with rough_products(model):
+                with rough_products(self.spec):
                     shards = partial(self._residuals, layer)
                     found = fit_bias_free(ffn, shards, openings, recall, self.folder)
                 self.predictors.write(layer, found.first, found.second)
@@ -171,9 +171,9 @@ class _Exporter:
     def finish(
         self, family: str, vocabulary: Vocabulary, weights: Weights, fingerprint: str, fitted: str
     ) -> Exported:
-        model, origin = self.architecture, self.work.origin
-        frequencies = traces.read_frequencies(self.work.trace_folder, model.layers)
-        write_counts(self.folder / COUNTS, np.rint(frequencies * self.traced.tokens))
+        origin, frequencies = self.work.origin, traces.read_frequencies(self.work.trace_folder)
+        counts = (np.rint(row * self.traced.tokens) for row in frequencies)
+        write_counts(self.folder / COUNTS, counts)
         name = re.sub(r"[^\w.-]", "_", origin.model.rpartition("/")[2]).lstrip(".") or "model"
         file = f"{name}{'.q4' * (weights == 'q4_0')}{SUFFIX}"  # as PowerInfer's own are named
         self._write_gguf(self.folder / file, family, vocabulary, weights)
@@ -203,8 +203,7 @@ class _Exporter:
             sensitivity.measure(self.work, self.model)
         rounded = Rounded(self.work, self.model.device)
         encoder = Encoder(self.work.checkpoint, weights, rounded=rounded)
-        model = self.architecture
-        model = msgspec.structs.replace(model, max_context=usable_context(model))
+        spec = msgspec.structs.replace(self.spec, max_context=usable_context(self.spec))
 
         def add_settings(writer: gguf.GGUFWriter) -> None:
             writer.add_name(self.work.origin.model)
@@ -213,11 +212,11 @@ class _Exporter:
             vocabulary.add_to(writer)
 
         parts = dense_parts(encoder, self.folder / ".encoded")
-        tensors = _shared_tensors(family, model, parts[SHARED])
-        for layer, part in enumerate(model.decoder_parts):
+        tensors = _shared_tensors(family, spec, parts[SHARED])
+        for layer, part in enumerate(spec.decoder_parts):
             own = parts[part] | self._predictor(layer, "f16" if weights == "f16" else "q8_0")
-            tensors |= renamed(family, model, part, own)
-        write_file(path, family, model, tensors, add_settings, powerinfer=True)
+            tensors |= renamed(family, spec, part, own)
+        write_file(path, family, spec, tensors, add_settings, powerinfer=True)
 
     def _predictor(self, layer: int, format: Format) -> Tensors:
         pairs = zip((FEATURES, SCORES), self.predictors.predictor(layer), strict=True)
@@ -235,28 +234,28 @@ class _Exporter:
             predictor, outputs = BiasFree(*stored), []
             for chunk in inputs.chunks():
                 activations = ffn.activations(ffn.normalize(chunk.residuals), chunk.routing)
-                firing, selected = activations != 0, predictor.scores(chunk.residuals) >= 0
-                masks = firing, firing & selected, selected, torch.ones_like(selected)
+                active, selected = activations != 0, predictor.scores(chunk.residuals) >= 0
+                masks = active, active & selected, selected, torch.ones_like(selected)
                 sums[:] += [int(mask.sum()) for mask in masks]
                 outputs.append(ffn.down(activations * selected, chunk.routing))
             return torch.cat(outputs)
 
         samples, total = traces.read_samples(self.work.trace_folder, "test"), 0.0
         shards = list(in_shards(samples))
-        with progress("Scoring", 2 * len(shards) * self.architecture.layers) as advance:
+        with progress("Scoring", 2 * len(shards) * len(self.spec.decoder)) as advance:
             for shard in shards:
                 scored, step = scored_rows(shard), partial(advance, 1)
                 dense = model.final_states(shard, after_layer=step)[scored]
                 sparse = model.final_states(shard, run_sparse, step)[scored]
                 total += model.divergence(dense, model, sparse)
-        firing, computed, selected, neurons = sums.tolist()
+        active, computed, selected, neurons = sums.tolist()
         kl = max(0.0, total / sum(sample.scored for sample in samples))
-        return computed / firing if firing else 1.0, selected / neurons, kl
+        return computed / active if active else 1.0, selected / neurons, kl
 
 
-def _shared_tensors(family: str, model: Architecture, shared: Tensors) -> Named:
+def _shared_tensors(family: str, spec: ModelSpec, shared: Tensors) -> Named:
     if family != "opt":  # it wants a head even if that is the embedding again
-        return renamed(family, model, SHARED, {HEAD: shared["embedding.weight"]} | shared)
-    table = np.zeros((OPT_CONTEXT + OPT_SHIFT, model.hidden), np.float32)
-    table[OPT_SHIFT:][: model.max_context] = np.asarray(shared["positions"])[: model.max_context]
-    return renamed(family, model, SHARED, shared) | {POSITIONS: table}
+        return renamed(family, spec, SHARED, {HEAD: shared[EMBEDDING]} | shared)
+    table = np.zeros((OPT_CONTEXT + OPT_SHIFT, spec.hidden), np.float32)
+    table[OPT_SHIFT:][: spec.max_context] = np.asarray(shared["positions"])[: spec.max_context]
+    return renamed(family, spec, SHARED, shared) | {POSITIONS: table}

@@ -12,16 +12,17 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from ...runtime.architecture import SHARED
 from ...runtime.errors import HotcoldError
 from ...runtime.files import write_bytes
-from ...runtime.manifest import CHAT_TEMPLATE, HEAD, TOKENIZER, TextSettings, Weights
+from ...runtime.manifest import CHAT_TEMPLATE, TOKENIZER, TextSettings, Weights
 from ...runtime.model.formats import BLOCK_BYTES, Format, from_plain_blocks
+from ...runtime.model.selector import FEATURES, SCORES
+from ...runtime.model.spec import EMBEDDING, HEAD, SHARED
 from ..checkpoint import samples_of
 from ..families import describe
 from .gguf_reading import GgufFile, Kind, StoredTensor
 from .gguf_writing import KINDS
-from .tensor_names import FAMILIES, FEATURES, OPT_CONTEXT, OPT_SHIFT, POSITIONS, SCORES, pieces
+from .tensor_names import FAMILIES, OPT_CONTEXT, OPT_SHIFT, POSITIONS, pieces
 from .vocabulary import read_tokenizer
 
 SUFFIX = ".powerinfer.gguf"
@@ -46,7 +47,7 @@ class GgufModel:
         except HotcoldError as error:
             raise HotcoldError(str(error).replace("config.json", str(path))) from None
         # The file's context already allows for any RoPE scaling.
-        self.architecture = replace(described.architecture, max_context=described.stated_context)
+        self.spec = replace(described.spec, max_context=described.stated["max_context"])
         self.threshold = self.file.get("powerinfer.sparse_threshold", float, 0.0)
         self._check_tensors()
 
@@ -75,7 +76,7 @@ class GgufModel:
             )
 
     def load(self, part: str) -> dict[str, torch.Tensor]:
-        shapes = self.architecture.shapes(part)
+        shapes = self.spec.tensors(part)
         return {name: self._floats(part, name, shape) for name, shape in shapes.items()}
 
     def predictor(self, layer: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -87,8 +88,8 @@ class GgufModel:
         self, part: str, name: str, matrix: torch.Tensor, format: Format
     ) -> np.ndarray | None:
         """The file's own blocks if they are in that format, since rounding twice loses more."""
-        if name == HEAD and self.architecture.tied_head:
-            name = "embedding.weight"
+        if name == HEAD and self.spec.tied_head:
+            name = EMBEDDING
         stored = self._pieces(part, name, tuple(matrix.shape))
         if format == "f16" or any(tensor.kind != KINDS[format] for tensor, _ in stored):
             return None
@@ -153,10 +154,10 @@ class GgufModel:
         return {"rope_scaling": {"rope_type": kind, "factor": factor}}
 
     def _predictor_shapes(self, layer: int) -> dict[str, tuple[int, ...]]:
-        model, width = self.architecture, self._stored(f"blk.{layer}.fc1.weight").shape[0]
+        ffn, width = self.spec.ffns[layer], self._stored(f"blk.{layer}.fc1.weight").shape[0]
         return {
-            f"{FEATURES}.weight": (width, model.hidden),
-            f"{SCORES}.weight": (model.neurons, width),
+            f"{FEATURES}.weight": (width, ffn.hidden),
+            f"{SCORES}.weight": (ffn.neurons, width),
         }
 
     def _stored(self, name: str, shape: tuple[int, ...] | None = None) -> StoredTensor:
@@ -172,7 +173,7 @@ class GgufModel:
     def _pieces(
         self, part: str, name: str, shape: tuple[int, ...]
     ) -> list[tuple[StoredTensor, np.ndarray]]:
-        found = pieces(self.family, self.architecture, part, name, shape[0]).items()
+        found = pieces(self.family, self.spec, part, name, shape[0]).items()
         return [(self._stored(theirs, (len(rows), *shape[1:])), rows) for theirs, rows in found]
 
     def _floats(self, part: str, name: str, shape: tuple[int, ...]) -> torch.Tensor:
@@ -186,16 +187,16 @@ class GgufModel:
         return torch.from_numpy(values)
 
     def _position_table(self) -> StoredTensor:
-        return self._stored(POSITIONS, (OPT_CONTEXT + OPT_SHIFT, self.architecture.hidden))
+        return self._stored(POSITIONS, (OPT_CONTEXT + OPT_SHIFT, self.spec.hidden))
 
     def _check_tensors(self) -> None:
         """Before anything of the sizes that its settings claim is allocated."""
-        model = self.architecture
-        self._stored("token_embd.weight", (model.vocabulary, model.hidden))
-        self._stored("blk.0.ffn_down_t.weight", (model.neurons, model.hidden))
-        used = {id(self._position_table())} if model.positions == "learned" else set()
-        for layer, part in enumerate(model.parts, -1):
-            shapes = model.shapes(part) | ({} if part == SHARED else self._predictor_shapes(layer))
+        spec = self.spec
+        self._stored("token_embd.weight", (spec.vocabulary, spec.hidden))
+        self._stored("blk.0.ffn_down_t.weight", (spec.ffns[0].neurons, spec.hidden))
+        used = {id(self._position_table())} if spec.learned_positions else set()
+        for layer, part in enumerate(spec.parts, -1):
+            shapes = spec.tensors(part) | ({} if part == SHARED else self._predictor_shapes(layer))
             for name, shape in shapes.items():
                 used |= {id(tensor) for tensor, _ in self._pieces(part, name, shape)}
         spare = ("rope_freqs.weight", "output.weight")  # derived, and a copy of OPT's embedding

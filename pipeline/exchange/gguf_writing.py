@@ -7,9 +7,9 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from ...runtime.architecture import Architecture
 from ...runtime.files import atomic
 from ...runtime.model.formats import Format, plain_blocks, row_bytes, widened
+from ...runtime.model.spec import ModelSpec
 from ...runtime.model.weights import Matrix, Tensors
 from ...runtime.progress import track
 from .gguf_reading import MAGIC, Kind
@@ -34,12 +34,12 @@ class Deferred:
 Named = dict[str, Deferred | np.ndarray]
 
 
-def renamed(family: str, model: Architecture, part: str, tensors: Tensors) -> Named:
+def renamed(family: str, spec: ModelSpec, part: str, tensors: Tensors) -> Named:
     """Those of a part's tensors that PowerInfer has a name for."""
     named: Named = {}
     for name, tensor in tensors.items():
         count = tensor.rows if isinstance(tensor, Matrix) else len(tensor)
-        for theirs, rows in pieces(family, model, part, name, count).items():
+        for theirs, rows in pieces(family, spec, part, name, count).items():
             named[theirs] = (
                 Deferred.rows_of(tensor, rows) if isinstance(tensor, Matrix) else tensor[rows]
             )
@@ -49,14 +49,14 @@ def renamed(family: str, model: Architecture, part: str, tensors: Tensors) -> Na
 def write_file(
     path: Path,
     family: str,
-    model: Architecture,
+    spec: ModelSpec,
     tensors: Named,
     add_settings: Callable[[gguf.GGUFWriter], None],
     powerinfer: bool,
 ) -> None:
     with atomic(path) as partial:
         writer = gguf.GGUFWriter(partial, family)
-        _describe(writer, model)
+        _describe(writer, spec)
         add_settings(writer)
         for name, tensor in tensors.items():
             if isinstance(tensor, np.ndarray):
@@ -85,19 +85,20 @@ def _as_stored(tensor: Deferred | np.ndarray) -> np.ndarray:
     return tensor.make() if tensor.format == "f16" else plain_blocks(tensor.make(), tensor.format)
 
 
-def _describe(writer: gguf.GGUFWriter, model: Architecture) -> None:
-    writer.add_context_length(model.max_context)
-    writer.add_embedding_length(model.hidden)
-    writer.add_feed_forward_length(model.expert_width)
-    writer.add_block_count(model.layers)
-    writer.add_head_count(model.heads)
-    writer.add_head_count_kv(model.kv_heads)
-    if model.norm == "rms":
-        writer.add_layer_norm_rms_eps(model.norm_epsilon)
+def _describe(writer: gguf.GGUFWriter, spec: ModelSpec) -> None:
+    attention, ffn = spec.attentions[0], spec.ffns[0]  # the format has one of each for all layers
+    writer.add_context_length(spec.max_context)
+    writer.add_embedding_length(spec.hidden)
+    writer.add_feed_forward_length(ffn.expert_width)
+    writer.add_block_count(len(spec.decoder))
+    writer.add_head_count(attention.heads)
+    writer.add_head_count_kv(attention.kv_heads)
+    if attention.norm.kind == "rms":
+        writer.add_layer_norm_rms_eps(attention.norm.epsilon)
     else:
-        writer.add_layer_norm_eps(model.norm_epsilon)
-    if model.positions == "rotary":
-        writer.add_rope_freq_base(model.rope_theta)
-    if model.rope_stretch:
-        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
-        writer.add_rope_scaling_factor(model.rope_stretch[0])
+        writer.add_layer_norm_eps(attention.norm.epsilon)
+    if rotary := attention.rotary:
+        writer.add_rope_freq_base(rotary.theta)
+        if rotary.stretch:
+            writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+            writer.add_rope_scaling_factor(rotary.stretch[0])

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ...runtime.architecture import SEGMENT, Architecture
 from ...runtime.errors import HotcoldError
-from ...runtime.manifest import MANIFEST, Manifest, Selector, default_weights
+from ...runtime.manifest import MANIFEST, Manifest, default_weights
+from ...runtime.model.selector import FEATURES, KEPT, SCORES, SELECTED, THRESHOLDS, Selector
+from ...runtime.model.spec import ModelSpec
 from ...runtime.planning import Budget, place
 from ...runtime.progress import notify, track
 from ..bundling import bundle_untraced, check_replaceable
@@ -21,10 +22,9 @@ from ..solving import check_uncalibrated_weights, with_baselines
 from ..staging import check_ours
 from ..work import layout_of
 from .gguf_model import SUFFIX, GgufModel
-from .tensor_names import FEATURES, SCORES
 from .torch_files import COUNTS, PredictorFolder, read_counts
 
-_TYPICAL_FIRING = 0.2
+_TYPICALLY_ACTIVE = 0.2
 _TIE = 1e-20  # PowerInfer also selects a score that equals the threshold
 
 
@@ -70,42 +70,42 @@ def import_model(
     else:
         if str(model).lower().endswith(".gguf"):
             raise HotcoldError(f"{model} has its own predictors. Leave out --predictors.")
-        described = describe(read_config(str(model), revision), activation).architecture
-        _check_architecture(described)
+        described = describe(read_config(str(model), revision), activation).spec
+        _check_model(described)
         selecting = PredictorFolder(predictors, described)
         selecting.check()
         checkpoint = Checkpoint(str(model), activation, revision)
         encoder = Encoder(checkpoint, wanted or default_weights(described))
         beside = predictors.parent / COUNTS
-    found = encoder.model
-    _check_architecture(found)
+    spec = encoder.spec
+    _check_model(spec)
     check_replaceable(output, encoder.source.identity, traced=False)
     _check_threshold(threshold := selecting.threshold if threshold is None else threshold)
-    frequencies = _frequencies(found, counts, beside)
+    frequencies = _frequencies(spec, counts, beside)
 
     def arrays(part: str) -> Arrays:
-        layer = found.decoder_parts.index(part)
+        layer = spec.ffn_parts.index(part)
         first, second = (tensor.numpy() for tensor in selecting.predictor(layer))
         return frequencies[layer] | {
             f"{FEATURES}.weight": first,
             f"{FEATURES}.bias": np.zeros(len(first), np.float32),
             f"{SCORES}.weight": second,
             f"{SCORES}.bias": np.full(len(second), _TIE - threshold, np.float32),
-            f"{SEGMENT}.gate_thresholds": np.zeros(len(second), np.float32),
+            THRESHOLDS: np.zeros(len(second), np.float32),
         }
 
     digest, selectors = hashlib.sha256(), []
-    for part in track(found.decoder_parts, "Checking the predictors"):
-        own = arrays(part)
+    for part in track(spec.ffn_parts, "Checking the predictors"):
+        own, neurons = arrays(part), spec.ffn(part).neurons
         for array in own.values():
             digest.update(array.tobytes())
-        if not 0 < (width := len(own[f"{FEATURES}.bias"])) <= found.neurons:
+        if not 0 < (width := len(own[f"{FEATURES}.bias"])) <= neurons:
             raise HotcoldError(
-                f"The predictor of {part} has a width of {width}, for {found.neurons} neurons. "
+                f"The predictor of {part} has a width of {width}, for {neurons} neurons. "
                 "Give the predictors that were made for this model."
             )
         selectors.append(Selector(kind="predicted", width=width, input="residual"))
-    layout = layout_of(found, selectors, frequencies)
+    layout = layout_of(spec, selectors, frequencies)
     placement = place(layout, encoder.weights, budget)
     manifest = bundle_untraced(encoder, layout, arrays, digest.hexdigest(), output, placement)
     return Imported(manifest, with_baselines(layout, placement))
@@ -136,26 +136,27 @@ def _check_threshold(threshold: float) -> None:
         raise HotcoldError(f"{threshold} is not a threshold. Give --threshold a number such as 0.")
 
 
-def _check_architecture(model: Architecture) -> None:
-    if model.experts or model.has_encoder:
+def _check_model(spec: ModelSpec) -> None:
+    if spec.has_experts or spec.has_encoder:
         raise HotcoldError(
             "PowerInfer has no predictors for experts or encoders. Use `hotcold prepare`."
         )
-    if not model.exact_zeros:
+    for ffn in (ffn for ffn in spec.ffns if not ffn.exact_zeros):
         raise HotcoldError(
-            f"Its config or --activation says {model.activation}, and PowerInfer's predictors "
+            f"Its config or --activation says {ffn.activation}, and PowerInfer's predictors "
             "are for ReLU. If it is a ReLU model, give --activation relu."
         )
 
 
-def _frequencies(model: Architecture, given: Path | None, beside: Path) -> list[Arrays]:
-    """Estimates. The hottest neuron is taken always to fire, and a cold one to be selected twice
-    as often as it fires."""
+def _frequencies(spec: ModelSpec, given: Path | None, beside: Path) -> list[Arrays]:
+    """Estimates. The hottest neuron is taken to be always active, and a cold one to be selected
+    twice as often as it is active."""
     if given or beside.is_dir():
-        counts = read_counts(given or beside, model)
+        counts = read_counts(given or beside, spec)
         notify(f"Neurons are ranked by the counts in {given or beside}.")
-        kept = counts / counts.max()
+        most = max(row.max() for row in counts)
+        kept = [row / most for row in counts]
     else:
         notify(f"There is no {beside}, so hot neurons cannot be told from cold. Give --counts.")
-        kept = np.full((model.layers, model.neurons), _TYPICAL_FIRING, np.float32)
-    return [{f"{SEGMENT}.selected": row * (2 - row), f"{SEGMENT}.kept": row} for row in kept]
+        kept = [np.full(ffn.neurons, _TYPICALLY_ACTIVE, np.float32) for ffn in spec.ffns]
+    return [{SELECTED: row * (2 - row), KEPT: row} for row in kept]

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from ...runtime.architecture import SEGMENT, SHARED, Architecture
+from ...runtime.spec.blocks import SEGMENT, AttentionSpec
+from ...runtime.spec.selector import FEATURES, SCORES
+from ...runtime.spec.spec import SHARED, ModelSpec
 
 FAMILIES = ("llama", "bamboo", "falcon", "opt")
-FEATURES, SCORES = f"{SEGMENT}.predictor.features", f"{SEGMENT}.predictor.scores"
 POSITIONS = "position_embd.weight"
 OPT_CONTEXT, OPT_SHIFT = 2048, 2  # its table has both's rows, and position 0 is row 2
 
@@ -33,9 +34,7 @@ _CHANGES = {
 }
 
 
-def pieces(
-    family: str, model: Architecture, part: str, name: str, rows: int
-) -> dict[str, np.ndarray]:
+def pieces(family: str, spec: ModelSpec, part: str, name: str, rows: int) -> dict[str, np.ndarray]:
     """Their tensors that make up one of ours, each with our numbers of its rows."""
     module, _, kind = name.rpartition(".")
     theirs = (_MODULES | _CHANGES.get(family, {})).get(module)
@@ -43,18 +42,20 @@ def pieces(
         return {}
     found = {theirs: np.arange(rows)}
     if theirs == "attn_qkv" and family != "falcon":
-        found = _split_qkv(model, np.arange(rows))
+        attention = spec.layer(part).attention
+        assert attention
+        found = _split_qkv(attention, np.arange(rows))
     prefix = "" if part == SHARED else f"blk.{part.partition('.')[2]}."
     suffix = "bias" if kind == "bias" else "weight"
     return {f"{prefix}{piece}.{suffix}": numbers for piece, numbers in found.items()}
 
 
-def _split_qkv(model: Architecture, rows: np.ndarray) -> dict[str, np.ndarray]:
-    ends = np.cumsum([model.heads, model.kv_heads]) * model.head_size
+def _split_qkv(spec: AttentionSpec, rows: np.ndarray) -> dict[str, np.ndarray]:
+    ends = np.cumsum([spec.heads, spec.kv_heads]) * spec.head_size
     queries, keys, values = np.split(rows, ends)
-    if model.positions == "rotary":  # it rotates neighbouring rows, not rows half a head apart
+    if spec.rotary:  # it rotates neighbouring rows, not rows half a head apart
         queries, keys = (
-            each.reshape(-1, 2, model.head_size // 2).swapaxes(1, 2).ravel()
+            each.reshape(-1, 2, spec.head_size // 2).swapaxes(1, 2).ravel()
             for each in (queries, keys)
         )
     return {"attn_q": queries, "attn_k": keys, "attn_v": values}

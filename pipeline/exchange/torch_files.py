@@ -1,6 +1,7 @@
 """PowerInfer's folders of predictors and of activation counts: a torch file for each layer."""
 
 import io
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...runtime.architecture import Architecture
 from ...runtime.errors import HotcoldError, first_line
 from ...runtime.files import write_bytes
+from ...runtime.model.spec import ModelSpec
 from ..model_files import read_settings
 
 PREDICTORS, COUNTS = "predictors", "activation"  # the folders' names in an export
@@ -18,14 +19,14 @@ _WEIGHTS = ("fc1.weight", "fc2.weight")
 
 
 class PredictorFolder:
-    def __init__(self, folder: Path, model: Architecture) -> None:
-        self.folder, self.model = folder, model
+    def __init__(self, folder: Path, spec: ModelSpec) -> None:
+        self.folder, self.spec = folder, spec
 
     def path(self, layer: int) -> Path:
         return self.folder / f"model_{layer}.pt"
 
     def check(self) -> None:
-        _check_layers(self.folder, "model_", self.model)
+        _check_layers(self.folder, "model_", self.spec)
 
     @property
     def threshold(self) -> float:
@@ -41,36 +42,37 @@ class PredictorFolder:
             raise HotcoldError(
                 f"{path} does not hold just {' and '.join(_WEIGHTS)}. Give PowerInfer's predictors."
             )
-        first = _checked(path, state[_WEIGHTS[0]], (None, self.model.hidden))
-        return first, _checked(path, state[_WEIGHTS[1]], (self.model.neurons, len(first)))
+        ffn = self.spec.ffns[layer]
+        first = _checked(path, state[_WEIGHTS[0]], (None, ffn.hidden))
+        return first, _checked(path, state[_WEIGHTS[1]], (ffn.neurons, len(first)))
 
     def write(self, layer: int, first: Tensor, second: Tensor) -> None:
         halves = (tensor.cpu().half().contiguous() for tensor in (first, second))
         _save(self.path(layer), dict(zip(_WEIGHTS, halves, strict=True)))
 
 
-def read_counts(folder: Path, model: Architecture) -> np.ndarray:
-    """[layer, neuron], on no particular scale."""
-    _check_layers(folder, "activation_", model)
-    paths = [folder / f"activation_{layer}.pt" for layer in range(model.layers)]
-    counts = np.stack([_checked(path, _load(path), (model.neurons,)).numpy() for path in paths])
-    if counts.min() < 0 or not counts.any():
+def read_counts(folder: Path, spec: ModelSpec) -> list[np.ndarray]:
+    """For each layer's neurons, on no particular scale."""
+    _check_layers(folder, "activation_", spec)
+    paths = {folder / f"activation_{layer}.pt": ffn for layer, ffn in enumerate(spec.ffns)}
+    counts = [_checked(path, _load(path), (ffn.neurons,)).numpy() for path, ffn in paths.items()]
+    if any(row.min() < 0 for row in counts) or not any(row.any() for row in counts):
         raise HotcoldError(f"The counts in {folder} are negative or all zero. Give the real ones.")
     return counts
 
 
-def write_counts(folder: Path, counts: np.ndarray) -> None:
+def write_counts(folder: Path, counts: Iterable[np.ndarray]) -> None:
     for layer, row in enumerate(counts):
         _save(folder / f"activation_{layer}.pt", torch.tensor(row, dtype=torch.float32))
 
 
-def _check_layers(folder: Path, prefix: str, model: Architecture) -> None:
+def _check_layers(folder: Path, prefix: str, spec: ModelSpec) -> None:
     found = {path.name for path in folder.glob(f"{prefix}*.pt")}
-    wanted = [f"{prefix}{layer}.pt" for layer in range(model.layers)]
+    wanted = [f"{prefix}{layer}.pt" for layer in range(len(spec.ffns))]
     if odd := [name for name in wanted if name not in found] or sorted(found - set(wanted)):
         raise HotcoldError(
             f"{folder} has {'an extra' if odd[0] in found else 'no'} {odd[0]}, and the model has "
-            f"{model.layers} layers. Give the whole folder that was made for this model."
+            f"{len(wanted)} layers. Give the whole folder that was made for this model."
         )
 
 

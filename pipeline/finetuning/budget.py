@@ -7,7 +7,7 @@ from itertools import count
 import psutil
 import torch
 
-from ...runtime.architecture import Architecture
+from ...runtime.model.spec import ModelSpec
 from .network import Network
 from .recipe import Recipe
 
@@ -67,12 +67,12 @@ def memory_of(device: torch.device) -> int:
     return psutil.virtual_memory().total
 
 
-def training_bytes(model: Architecture) -> int:
-    return _TRAINING_BYTES * model.parameters
+def training_bytes(spec: ModelSpec) -> int:
+    return _TRAINING_BYTES * spec.parameters
 
 
-def fits_whole(model: Architecture, device: torch.device) -> bool:
-    return training_bytes(model) < 0.6 * memory_of(device)
+def fits_whole(spec: ModelSpec, device: torch.device) -> bool:
+    return training_bytes(spec) < 0.6 * memory_of(device)
 
 
 def plan_tokens(recipe: Recipe, network: Network, at_once: int) -> tuple[int, int]:
@@ -85,7 +85,7 @@ def plan_tokens(recipe: Recipe, network: Network, at_once: int) -> tuple[int, in
         layers = max(_FEWEST_TIMED_TOKENS, shares[0] * forward / _LAYER_COST)
         end_to_end = at_once * shares[1] * forward / _END_TO_END_COST
     # A token has four vectors: in each model's residual stream, and the FFN's input and target.
-    token_bytes = 4 * network.architecture.hidden * network.dtype.itemsize
+    token_bytes = 4 * network.spec.hidden * network.dtype.itemsize
     layers = min(layers, memory_of(network.device) / 4 / token_bytes)
     readable = psutil.virtual_memory().total / _TEXT_BYTES
     return int(layers), int(min(layers + end_to_end, readable))
@@ -99,4 +99,4 @@ def _tokens_per_second(network: Network) -> float:
         start = time.perf_counter()
         block(hidden)[0, 0, 0].item()
         fastest = min(fastest, time.perf_counter() - start)
-    return network.window / fastest / network.architecture.layers
+    return network.window / fastest / network.depth

@@ -8,9 +8,9 @@ from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.state import is_initialized
 
 from ...data.sources import Source, Sources, checked_sources
-from ...runtime.architecture import Architecture
 from ...runtime.errors import HotcoldError
 from ...runtime.files import read_json, write_json
+from ...runtime.model.spec import ModelSpec
 from ...runtime.planning import show_size
 from ...runtime.progress import notify
 from ..checkpoint import Checkpoint
@@ -20,7 +20,7 @@ from ..forward import choose_device
 from ..processes import PATIENCE
 from ..staging import check_ours, claim, drop_unfinished, fingerprint, staged
 from . import budget
-from .layouts import layout_of
+from .layouts import check_convertible
 from .phases import Conversion
 from .recipe import KIND, RECORD, Converted, Recipe, Training, choose_activation
 from .text import draw
@@ -59,16 +59,16 @@ def finetune(
         accumulate=accumulate,
     )
     accelerator, chosen_device = _start_processes(device)
-    layout_of(read_config(str(model), revision))  # refuse before any weights arrive
+    check_convertible(read_config(str(model), revision))  # refuse before any weights arrive
     checkpoint = Checkpoint(str(model), revision=revision)
     _check_apart(folder, checkpoint.folder)
-    architecture = checkpoint.architecture
+    spec = checkpoint.spec
     recipe = Recipe(
-        activation=choose_activation(activation, architecture),
-        sparsity=_SPARSITY if sparsity is None and not architecture.exact_zeros else sparsity,
+        activation=choose_activation(activation, spec.ffns[0]),
+        sparsity=_SPARSITY if sparsity is None and not spec.exact_zeros else sparsity,
         tokens=tokens,
         minutes=_MINUTES if tokens is None and minutes is None else minutes,
-        end_to_end=_choose_share(end_to_end, architecture, chosen_device),
+        end_to_end=_choose_share(end_to_end, spec, chosen_device),
     )
     conversion = Conversion(
         checkpoint=checkpoint,
@@ -117,14 +117,14 @@ def _start_processes(name: str) -> tuple[Accelerator, torch.device]:
     return accelerator, accelerator.device if accelerator.num_processes > 1 else device
 
 
-def _choose_share(asked: float | None, model: Architecture, device: torch.device) -> float:
-    needed, present = budget.training_bytes(model), budget.memory_of(device)
+def _choose_share(asked: float | None, spec: ModelSpec, device: torch.device) -> float:
+    needed, present = budget.training_bytes(spec), budget.memory_of(device)
     cause = f"End-to-end training takes about {show_size(needed)}, of {show_size(present)} here"
     if asked and needed > present:
         raise HotcoldError(f"{cause}. Give --end-to-end 0 to convert a layer at a time only.")
     if asked is not None:
         return asked
-    if budget.fits_whole(model, device):
+    if budget.fits_whole(spec, device):
         return _END_TO_END
     notify(f"{cause}, so it is left out.")
     return 0.0

@@ -71,7 +71,7 @@ class EndToEnd:
         self.network, self.recipe, self.clock = layers.network, layers.recipe, layers.clock
         self.training, self.accelerator, self.firing = training, accelerator, layers.firing()
         self.path: Path = layers.folder / STATE
-        indices = range(self.network.architecture.layers)
+        indices = range(self.network.depth)
         self.teacher = Stack([self.network.block(index) for index in indices])
         self.student = Stack([layers.block(index) for index in indices], recompute).float()
         self.optimizer, self.position = adam(self.student, {}), Position(self.clock.seconds)

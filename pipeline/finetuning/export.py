@@ -41,7 +41,7 @@ def export(
     # neither fatrelu nor drelu, so it fails on those and cannot compute something else.
     dropped = ("auto_map", "hidden_act", "hidden_act_param", "_name_or_path")
     config = {name: value for name, value in checkpoint.config.items() if name not in dropped}
-    config[network.layout.activation_key] = activation.name
+    config[checkpoint.description.activation_key] = activation.name
     if activation.name == "fatrelu":
         config["hidden_act_param"] = activation.threshold
     write_json(folder / "config.json", config)

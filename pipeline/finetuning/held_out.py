@@ -47,7 +47,7 @@ class HeldOut:
         self._sources = [name for name, rows in text.held_out.items() for _ in rows]
         self._windows = torch.cat(list(text.held_out.values())).long().to(network.device)
         self.start = Passage(network, [network.embed(row[None]) for row in self._windows], [])
-        self.original = self.start.through(map(network.block, range(network.architecture.layers)))
+        self.original = self.start.through(map(network.block, range(network.depth)))
         if not self.original.finite:
             raise HotcoldError(
                 "The model's activations are not finite. Check that the checkpoint is not damaged."

@@ -45,7 +45,7 @@ class Layerwise:
         return load_state(self._path("shares"))["firing"]
 
     def run(self, windows: Tensor, held_out: HeldOut) -> None:
-        network, layers = self.network, self.network.architecture.layers
+        network, layers = self.network, self.network.depth
         left = [index for index in range(layers) if not self._path("layer", index).is_file()]
         needed = [self._path("shares"), *(self._path("metric", index) for index in left)]
         if all(map(Path.is_file, needed)):
@@ -111,7 +111,7 @@ class Layerwise:
             )
         ffn.to(self.network.dtype)
         for rest, x in zip(converted, examples.inputs.view_as(converted), strict=True):
-            rest.copy_(block.finish(rest + ffn(x)))
+            rest.copy_(block.finish(rest + block.layout.scale * ffn(x)))
         save_state(self._path("layer", index), ffn=ffn.state_dict(), seconds=self.clock.seconds)
         return block
 
@@ -119,7 +119,7 @@ class Layerwise:
         share = 1 - self.recipe.end_to_end
         if self.recipe.tokens:  # text that memory or the sources lack is made up for in passes
             return by_steps(int(PASSES * share * self.recipe.tokens) // BATCH)
-        end, layers = share * 60 * (self.recipe.minutes or 0), self.network.architecture.layers
+        end, layers = share * 60 * (self.recipe.minutes or 0), self.network.depth
         start = load_state(self._path("shares"))["seconds"]
         return by_clock(self.clock, start + (end - start) * (index + 1) / layers)
 
@@ -139,7 +139,7 @@ def _examples(block: Block, metric: Tensor, original: Tensor, converted: Tensor)
         inputs[index], converted[index] = (
             t[0] for t in block.around_ffn(converted[index : index + 1])
         )
-        targets[index] = (wanted - converted[index]) @ metric
+        targets[index] = (wanted - converted[index]) / block.layout.scale @ metric
         # The next norm divides an error by the residual's size, which for a few tokens is huge.
         sizes[index] = torch.maximum(wanted.norm(dim=1), converted[index].norm(dim=1))
         original[index] = block.finish(wanted)

@@ -1,61 +1,51 @@
-"""Where each family keeps its layers and its FFN, in transformers."""
+"""Where transformers keeps a family's layers and its FFN, going by the family's tensor names."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ...runtime.errors import HotcoldError
+from ...runtime.model.blocks import DOWN, GATE
+from ..families import describe
+from ..families.family import Description
 
 
 @dataclass(frozen=True)
 class Layout:
-    layers: str = "model.layers"
-    slot: str = "mlp"  # the module of a layer that our FFN replaces
-    absorbed: tuple[str, ...] = ()  # others, whose work it then does too
-    matrices: dict[str, str] = field(
-        default_factory=lambda: {name: f"mlp.{name}_proj" for name in ("gate", "up", "down")}
+    layers: str  # the list of them, in the base model
+    slot: str  # the module of this layer that our FFN replaces
+    absorbed: tuple[str, ...]  # others, whose work it then does too
+    post_norm: str  # the norm that follows the FFN, if one does
+    scale: float  # what the layer multiplies the FFN's output by
+
+
+def layout_of(description: Description, index: int) -> Layout:
+    part = description.spec.decoder_parts[index]
+
+    def module(tensor: str) -> tuple[str, str]:
+        layers, _, inside = description.sources(part, tensor)[0].partition(f".{index}.")
+        return layers, inside.partition(".")[0]
+
+    (layers, slot), (_, last) = module(GATE), module(DOWN)
+    return Layout(
+        layers=layers,
+        slot=slot,
+        absorbed=() if slot == last else ("activation_fn", last),  # OPT's FFN is not one module
+        post_norm=module("ffn.post_norm.gain")[1] if description.spec.ffn(part).post_norm else "",
+        scale=description.scales.get(DOWN, 1.0),
     )
-    transposed: bool = False  # stored [inputs, outputs]
-    activation_key: str = "hidden_act"
-    post_norm: str = ""  # the norm that follows the FFN, in a model with post-norm blocks
 
 
-_UNGATED = {"gate": "mlp.up_proj", "down": "mlp.down_proj"}
-_FOURFOLD = {"gate": "mlp.dense_h_to_4h", "down": "mlp.dense_4h_to_h"}
-LAYOUTS = {
-    "arcee": Layout(matrices=_UNGATED),
-    "falcon": Layout("transformer.h", matrices=_FOURFOLD, activation_key="activation"),
-    "gpt2": Layout(
-        "transformer.h",
-        matrices={"gate": "mlp.c_fc", "down": "mlp.c_proj"},
-        transposed=True,
-        activation_key="activation_function",
-    ),
-    "llama": Layout(),
-    "mistral": Layout(),
-    "nemotron": Layout(matrices=_UNGATED),
-    "opt": Layout(
-        "model.decoder.layers",
-        slot="fc1",
-        absorbed=("activation_fn", "fc2"),
-        matrices={"gate": "fc1", "down": "fc2"},
-        activation_key="activation_function",
-        post_norm="final_layer_norm",
-    ),
-    "persimmon": Layout(matrices=_FOURFOLD),
-    "qwen2": Layout(),
-    "qwen3": Layout(),
-}
-
-
-def layout_of(settings: dict[str, Any]) -> Layout:
-    if (family := settings.get("model_type")) not in LAYOUTS:
-        if any(value and "experts" in name for name, value in settings.items()):
-            raise HotcoldError(
-                f"finetune does not convert mixtures of experts, such as this {family!r} model. "
-                "Give it to `hotcold prepare` as it is: only its routed experts are read."
-            )
+def check_convertible(settings: dict[str, Any]) -> None:
+    description, family = describe(settings, "relu"), settings["model_type"]
+    spec = description.spec
+    if spec.has_experts:
+        raise HotcoldError(
+            f"finetune does not convert mixtures of experts, such as this {family!r} model. "
+            "Give it to `hotcold prepare` as it is: only its routed experts are read."
+        )
+    stock = description.stock_type in (None, family)
+    if spec.has_encoder or not stock or spec.ffn_parts != spec.decoder_parts:
         raise HotcoldError(
             f"finetune does not convert the family {family!r}: it needs a decoder-only model that "
-            f"transformers can run. Choose one whose model_type is one of: {', '.join(LAYOUTS)}."
+            "transformers can run, with an FFN in each layer. Give it to `hotcold prepare` as it is."
         )
-    return LAYOUTS[family]

@@ -9,12 +9,14 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from ...predictors.ffn import Tensors
+from ...runtime.model.blocks import SEGMENT
 from ..checkpoint import Checkpoint
 from .attention import IN_STRIPS
 from .ffn import Activation, Ffn
-from .layouts import layout_of
+from .layouts import Layout, layout_of
 from .weights import StoredWeights
 
 
@@ -43,13 +45,13 @@ class _StandIn(nn.Module):
 class Block(nn.Module):
     """One layer with our FFN in it, which maps [windows, tokens, hidden] to the same."""
 
-    def __init__(self, layer: nn.Module, slot: str, post_norm: str, call: Any) -> None:
+    def __init__(self, layer: nn.Module, layout: Layout, call: Any) -> None:
         super().__init__()
-        self.layer, self._slot, self._post_norm, self._call = layer, slot, post_norm, call
+        self.layer, self.layout, self._call = layer, layout, call
 
     @property
     def ffn(self) -> Ffn:
-        return getattr(self.layer, self._slot)
+        return getattr(self.layer, self.layout.slot)
 
     def forward(self, hidden: Tensor) -> Tensor:
         arguments, options = self._call
@@ -58,17 +60,18 @@ class Block(nn.Module):
 
     def summed(self, hidden: Tensor) -> Tensor:
         """The residual once the FFN's output is added. `finish` makes that the layer's output."""
-        if not self._post_norm:
+        if not self.layout.post_norm:
             return self(hidden)
-        with replaced(self.layer, self._post_norm, nn.Identity()):
+        with replaced(self.layer, self.layout.post_norm, nn.Identity()):
             return self(hidden)
 
     def finish(self, summed: Tensor) -> Tensor:
-        return self.layer.get_submodule(self._post_norm)(summed) if self._post_norm else summed
+        norm = self.layout.post_norm
+        return self.layer.get_submodule(norm)(summed) if norm else summed
 
     def around_ffn(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The FFN's input, and the residual that its output is added to."""
-        with replaced(self.layer, self._slot, absent := _StandIn()):
+        with replaced(self.layer, self.layout.slot, absent := _StandIn()):
             rest = self.summed(hidden)
         return absent.hidden.view_as(rest), rest
 
@@ -79,22 +82,22 @@ class Network:
     def __init__(
         self, checkpoint: Checkpoint, window: int, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self.architecture, self.device, self.dtype = checkpoint.architecture, device, dtype
+        self.spec, self.device, self.dtype = checkpoint.spec, device, dtype
         self.window, self._tied = window, "lm_head.weight" not in checkpoint.stored
-        self.layout, self.stored = layout_of(checkpoint.config), StoredWeights(checkpoint)
-        self.activation = Activation(
-            self.architecture.activation, self.architecture.activation_threshold
-        )
+        self.stored, self._description = StoredWeights(checkpoint), checkpoint.description
+        self.depth, self._layers = len(self.spec.decoder), layout_of(self._description, 0).layers
+        ffn = self.spec.ffns[0]  # a config names one activation for all
+        self.activation = Activation(ffn.activation, ffn.activation_threshold)
         # transformers may not know the activation, and our FFN replaces its own anyway.
-        settings = checkpoint.config | {self.layout.activation_key: "relu", "auto_map": {}}
+        settings = checkpoint.config | {self._description.activation_key: "relu", "auto_map": {}}
         with init_empty_weights(include_buffers=False):
             self.model = transformers.AutoModelForCausalLM.from_config(
                 transformers.AutoConfig.for_model(**settings), trust_remote_code=False
             )
         if device.type == "cpu" and self.model._supports_attention_backend:
             self.model.set_attn_implementation(IN_STRIPS)
-        self._empty_layers = self.model.get_submodule(self.layout.layers)
-        self.model.set_submodule(self.layout.layers, nn.ModuleList())
+        self._empty_layers = self.model.base_model.get_submodule(self._layers)
+        self.model.base_model.set_submodule(self._layers, nn.ModuleList())
         self._load_shared()
         self._calls: list[Any] = []
         _, stand_ins = self._run_around(torch.zeros(1, window, dtype=torch.long), None)
@@ -106,52 +109,60 @@ class Network:
     def logits(self, hidden: Tensor) -> Tensor:
         """From the last layer's output."""
         states, _ = self._run_around(torch.zeros(hidden.shape[:2], dtype=torch.long), hidden)
-        return self.model.lm_head(states)
+        return self.model.lm_head(states * self.spec.logit_scale)
 
     def block(self, index: int, activation: Activation | None = None) -> Block:
         """The original's layer, or that with another activation."""
-        model, layout = self.architecture, self.layout
+        ffn, layout = self.spec.ffns[index], layout_of(self._description, index)
         layer = copy.deepcopy(self._empty_layers[index])
-        shape = (model.hidden, model.neurons, model.gated, model.ffn_bias)
+        shape = (ffn.hidden, ffn.neurons, ffn.gated, ffn.bias)
         layer.set_submodule(layout.slot, Ffn(*shape, activation or self.activation))
         for name in layout.absorbed:
             layer.set_submodule(name, nn.Identity())
-        post_norm = layout.post_norm if model.blocks == "post-norm" else ""
-        block = Block(layer, layout.slot, post_norm, self._calls[index])
-        block.ffn.constant = torch.zeros(model.hidden)
+        block = Block(layer, layout, self._calls[index])
+        block.ffn.constant = torch.zeros(ffn.hidden)
         tensors = {}
-        for name, _ in block.named_parameters():
-            source, transposed = self._source(index, name)
-            tensor = self.stored.read(source)
-            tensors[name] = (tensor.T if transposed else tensor).to(self.dtype, copy=True)
+        for source, names in self._sources(index, block).items():
+            pieces = self._turned(block, source, self.stored.read(source)).chunk(len(names))
+            for name, piece in zip(names, pieces, strict=True):
+                tensors[name] = piece.to(self.dtype, copy=True)
         block.load_state_dict({n: t.contiguous() for n, t in tensors.items()}, False, assign=True)
         return block.to(self.device).eval().requires_grad_(False)
 
     def as_stored(self, index: int, block: Block) -> Tensors:
         """A block's FFN and whatever else is trained, under the checkpoint's own names."""
         tensors = {}
-        for name, tensor in block.named_parameters():
-            if tensor.requires_grad or name.startswith(f"layer.{self.layout.slot}."):
-                source, transposed = self._source(index, name)
-                tensors[self.stored.name(source)] = (tensor.T if transposed else tensor).detach()
+        for source, names in self._sources(index, block).items():
+            pieces = [block.get_parameter(name) for name in names]
+            if pieces[0].requires_grad or names[0].startswith(f"layer.{block.layout.slot}."):
+                joined = torch.cat(pieces).detach()
+                tensors[self.stored.name(source)] = self._turned(block, source, joined)
         return tensors
 
     @contextmanager
     def whole(self) -> Iterator[Any]:
         """The original with all of its layers in memory."""
-        layers = nn.ModuleList(self.block(i).layer for i in range(self.architecture.layers))
-        with replaced(self.model, self.layout.layers, layers):
+        layers = nn.ModuleList(self.block(i).layer for i in range(self.depth))
+        with replaced(self.model.base_model, self._layers, layers):
             yield self.model
 
-    def _source(self, index: int, name: str) -> tuple[str, bool]:
-        """The name in transformers of a block's tensor, and whether it is transposed there."""
-        layout, name = self.layout, name.removeprefix("layer.")
-        module, _, rest = name.partition(".")
-        if module != layout.slot:
-            return f"{layout.layers}.{index}.{name}", False
-        matrix, kind = rest.split(".")
-        transposed = layout.transposed and kind == "weight"
-        return f"{layout.layers}.{index}.{layout.matrices[matrix]}.{kind}", transposed
+    def _sources(self, index: int, block: Block) -> dict[str, list[str]]:
+        """Each stored tensor, and the block's that it holds: two if gate and up are fused."""
+        sources, ffn = dict[str, list[str]](), f"layer.{block.layout.slot}"
+        for name, _ in block.named_parameters():
+            source = f"{self._layers}.{index}.{name.removeprefix('layer.')}"
+            if name.startswith(f"{ffn}."):
+                ours = SEGMENT + name.removeprefix(ffn)
+                (source,) = self._description.sources(self.spec.decoder_parts[index], ours)
+            sources.setdefault(source, []).append(name)
+        return sources
+
+    def _turned(self, block: Block, source: str, tensor: Tensor) -> Tensor:
+        """Between our FFN's orientation and the checkpoint's. A Conv1D is [inputs, outputs]."""
+        module = source.removeprefix(f"{self._layers}.").rpartition(".")[0]
+        in_ffn = module.split(".")[1] == block.layout.slot
+        turns = in_ffn and isinstance(self._empty_layers.get_submodule(module), Conv1D)
+        return tensor.t() if turns else tensor
 
     def _load_shared(self) -> None:
         embedding = self.model.get_input_embeddings()
@@ -168,10 +179,10 @@ class Network:
     def _run_around(self, tokens: Tensor, result: Tensor | None) -> tuple[Tensor, list[_StandIn]]:
         """Run what comes before and after the layers, as if those gave `result`."""
         if result is None:
-            result = torch.zeros(*tokens.shape, self.architecture.hidden, dtype=self.dtype)
+            result = torch.zeros(*tokens.shape, self.spec.hidden, dtype=self.dtype)
         result = result.to(self.device)
         given = (result, None) if self.model.config.model_type == "falcon" else result
         stand_ins = [_StandIn(given) for _ in self._empty_layers]
-        with replaced(self.model, self.layout.layers, nn.ModuleList(stand_ins)):
+        with replaced(self.model.base_model, self._layers, nn.ModuleList(stand_ins)):
             output = self.model.base_model(tokens.to(self.device), use_cache=False)
         return output.last_hidden_state, stand_ins

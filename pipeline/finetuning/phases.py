@@ -46,7 +46,7 @@ class Conversion:
     def lead(self, folder: Path, sources: list[Source], name: str, fingerprint: str) -> Converted:
         drop_damaged_states(folder)
         layers = self._layers(folder)
-        network, indices = layers.network, range(self.checkpoint.architecture.layers)
+        network, indices = layers.network, range(layers.network.depth)
         if (folder / _TEXT).is_file():
             notify("Resuming from the last checkpoint.")
         else:
@@ -102,18 +102,18 @@ class Conversion:
         phase.run(_read_text(folder)[0], None, self.save_seconds)
 
     def _layers(self, folder: Path) -> Layerwise:
-        window = min(WINDOW, self.checkpoint.architecture.max_context)
+        window = min(WINDOW, self.checkpoint.spec.max_context)
         network = Network(self.checkpoint, window, self.device, budget.choose_dtype(self.device))
         return Layerwise(network, self.recipe, folder, self.clock)
 
     def _gather_text(self, folder: Path, network: Network, sources: list[Source]) -> None:
-        model, files = self.checkpoint.architecture, folder / ".tokenizer"
-        tokenizer = Tokenizer(files, self.checkpoint.export_tokenizer(files), model.vocabulary)
+        spec, files = self.checkpoint.spec, folder / ".tokenizer"
+        tokenizer = Tokenizer(files, self.checkpoint.export_tokenizer(files), spec.vocabulary)
         at_once = self.accelerator.num_processes * self.training.batch
         layer_tokens, total = budget.plan_tokens(self.recipe, network, at_once)
         text = cut_text(tokenizer, draw(sources, total), network.window, total)
         own = int(_OWN_SHARE * layer_tokens)
-        if own >= _FEWEST_OWN and budget.fits_whole(model, self.device):
+        if own >= _FEWEST_OWN and budget.fits_whole(spec, self.device):
             text.fit[OWN] = write_own_text(network, tokenizer, text.mixed(1000), own)
         if (found := sum(rows.numel() for rows in text.fit.values())) < 0.7 * total:
             notify(

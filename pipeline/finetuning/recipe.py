@@ -3,8 +3,9 @@
 import math
 from typing import Literal
 
-from ...runtime.architecture import Architecture, Record
 from ...runtime.errors import HotcoldError
+from ...runtime.files import Record
+from ...runtime.model.blocks import FeedForwardSpec
 from ..families.family import parse_activation
 from .ffn import RECTIFIERS, Activation
 
@@ -83,14 +84,14 @@ class Converted(Record, frozen=True, kw_only=True):
     layer_sparsity: list[float]
 
 
-def choose_activation(text: str | None, model: Architecture) -> Activation:
+def choose_activation(text: str | None, ffn: FeedForwardSpec) -> Activation:
     if text is None:
-        own = Activation(model.activation, model.activation_threshold)
+        own = Activation(ffn.activation, ffn.activation_threshold)
         return own if own.name in RECTIFIERS else Activation("relu")
     name, _, threshold = text.lower().partition(":")
     if name not in ("relu", "fatrelu", "drelu"):
         raise HotcoldError(f"finetune does not make {text!r}. Choose relu, fatrelu or drelu.")
-    if name == "drelu" and not model.gated:
+    if name == "drelu" and not ffn.gated:
         raise HotcoldError("drelu needs an up matrix, and this model has none. Choose relu.")
     if name == "fatrelu" and not threshold:
         return Activation(name, _FATRELU_THRESHOLD)

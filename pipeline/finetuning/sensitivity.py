@@ -21,7 +21,7 @@ def measure(network: Network, windows: Tensor) -> Iterator[tuple[int, Tensor, fl
 
     This is the Fisher information, from one backward pass with a layer in memory at a time.
     """
-    layers, generator = network.architecture.layers, torch.Generator().manual_seed(0)
+    layers, generator = network.depth, torch.Generator().manual_seed(0)
     with progress("Weighing the layers", 3 * layers) as advance:
         inputs = [[network.embed(tokens[None]) for tokens in windows]]
         for block in map(network.block, range(layers)):

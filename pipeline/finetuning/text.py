@@ -106,12 +106,14 @@ def write_own_text(network: Network, tokenizer: Tokenizer, seeds: Tensor, tokens
             fits = 0 < len(opening) < length // 2
             prompts = [opening if fits else choose.choice(seeds)[:8].tolist() for _ in rows]
             start = torch.tensor(prompts, device=network.device)
-            written += sample(model, start, length, generator).tolist()
+            written += sample(model, start, length, generator, network.spec.logit_scale).tolist()
             advance(length * len(rows))
     return _pack(tokenizer, iter(written), network.window, len(written))
 
 
-def sample(model: Any, start: Tensor, length: int, generator: torch.Generator) -> Tensor:
+def sample(
+    model: Any, start: Tensor, length: int, generator: torch.Generator, logit_scale: float = 1
+) -> Tensor:
     """Does not stop at an end token, so a chat goes on to further turns.
 
     `generate` gives the head a strided input, for which torch on a CPU copies the head for each
@@ -123,7 +125,7 @@ def sample(model: Any, start: Tensor, length: int, generator: torch.Generator) -
     for end in range(start.shape[1], length):
         states = model.base_model(tokens[:, fed:end], **cache).last_hidden_state
         best = model.lm_head(states[:, -1]).topk(_TOP_K)
-        chances = best.values.float().nan_to_num().softmax(-1)
+        chances = (logit_scale * best.values.float()).nan_to_num().softmax(-1)
         chosen = torch.multinomial(chances, 1, generator=generator)
         tokens[:, end], fed = best.indices.gather(1, chosen)[:, 0], end
     return tokens
