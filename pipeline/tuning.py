@@ -55,7 +55,7 @@ def _ffn_bytes(spec: ModelSpec) -> list[int]:
 def _mixed_frontier(work: Work, layers: list[list[Option]], shares: list[float]) -> list[Plan]:
     spec, largest, narrowings = work.spec, max(_ffn_bytes(work.spec)), []
     found = {p: sensitivity.read_sensitivity(work, p) for p in [*spec.decoder_parts, SHARED]}
-    read = {}  # the share of a matrix that a token reads: rows that are skipped save nothing
+    read: dict[str, float] = {}  # the share of a matrix that a token reads; only that can shrink
     for part, ffn, options in zip(spec.ffn_parts, spec.ffns, layers, strict=True):
         share = min(o.time for o in options if o.is_exact) * ffn.routed_neurons / ffn.neurons
         read |= {f"{part}/{name}": share for name in ffn.rows(0)}

@@ -71,6 +71,12 @@ def test_a_checkpoint_keeps_its_identity(model):
     assert manifest["identity"] == RECORDED["identities"][model]
 
 
+def test_a_dense_bundle_is_up_to_date():
+    pipeline.prepare("models/llama", "bundles/dense", dense=True, weights="q8_0", vram_budget=0)
+    assert_untouched("bundles/dense", "*.safetensors")
+    assert_recorded_tokens("bundles/dense", device="cpu")
+
+
 def test_a_hardware_profile_is_solved_for(hotcold):
     succeeded(hotcold("solve", "bundles/dense", "--hardware", "hardware.json"))
     profile = json.loads(Path("hardware.json").read_text())
