@@ -36,7 +36,7 @@ def layout_of(description: Description, index: int) -> Layout:
 
 
 def check_convertible(settings: dict[str, Any]) -> None:
-    description, family = describe(settings, "relu"), settings["model_type"]
+    description, family = describe(settings), settings["model_type"]
     spec = description.spec
     if spec.has_experts:
         raise HotcoldError(
@@ -47,5 +47,5 @@ def check_convertible(settings: dict[str, Any]) -> None:
     if spec.has_encoder or not stock or spec.ffn_parts != spec.decoder_parts:
         raise HotcoldError(
             f"finetune does not convert the family {family!r}: it needs a decoder-only model that "
-            "transformers can run, with an FFN in each layer. Give it to `hotcold prepare` as it is."
+            "transformers can run, with an FFN in each layer. `hotcold prepare` takes it as it is."
         )

@@ -160,7 +160,7 @@ class Network:
     def _turned(self, block: Block, source: str, tensor: Tensor) -> Tensor:
         """Between our FFN's orientation and the checkpoint's. A Conv1D is [inputs, outputs]."""
         module = source.removeprefix(f"{self._layers}.").rpartition(".")[0]
-        in_ffn = module.split(".")[1] == block.layout.slot
+        in_ffn = block.layout.slot in module.split(".")
         turns = in_ffn and isinstance(self._empty_layers.get_submodule(module), Conv1D)
         return tensor.t() if turns else tensor
 
