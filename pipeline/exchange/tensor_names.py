@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ...runtime.spec.blocks import SEGMENT, AttentionSpec
-from ...runtime.spec.selector import FEATURES, SCORES
-from ...runtime.spec.spec import SHARED, ModelSpec
+from ...runtime.model.blocks import SEGMENT, AttentionSpec
+from ...runtime.model.selector import FEATURES, SCORES
+from ...runtime.model.spec import SHARED, ModelSpec
 
 FAMILIES = ("llama", "bamboo", "falcon", "opt")
 POSITIONS = "position_embd.weight"
