@@ -52,7 +52,7 @@ def inspect(
 ) -> None:
     """Describe a bundle: its model, selectors, quality and placement."""
     opened = Bundle(bundle)
-    manifest, layout, model = opened.manifest, opened.layout, opened.architecture
+    manifest, layout = opened.manifest, opened.layout
     plan = describe(layout, opened.placement)
     if verify:
         opened.verify()
@@ -66,10 +66,11 @@ def inspect(
     if json:
         facts = {"model": manifest.model, "version": manifest.version, "bytes": opened.bytes}
         stated = {"commit": manifest.commit, "sampling": manifest.sampling}
-        details = {"architecture": model, "layers": layers, "against_float": manifest.against_float}
-        return show.as_json(facts | stated | details | plan)
+        model = {"architecture": manifest.architecture, "spec": opened.spec}
+        details = {"layers": layers, "against_float": manifest.against_float}
+        return show.as_json(facts | stated | model | details | plan)
     show.bundled(manifest, bundle)
-    show.layers(model, layers)
+    show.layers(opened.spec, layers)
     print()
     show.placement(plan)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +19,10 @@ if TYPE_CHECKING:
     from ..pipeline.evaluation import Evaluation
     from ..pipeline.preparing import Prepared
     from ..pipeline.work import Traced, Trained
-    from ..runtime.architecture import Architecture
-    from ..runtime.manifest import Manifest, Selector
+    from ..runtime.manifest import Manifest
+    from ..runtime.model.blocks import FeedForwardSpec
+    from ..runtime.model.selector import Selector
+    from ..runtime.model.spec import ModelSpec
 
 
 def as_json(value: object) -> None:
@@ -64,7 +67,7 @@ def trained(result: Trained) -> None:
 
 
 def outlook(plan: dict[str, Any]) -> None:
-    model, sizes = plan["architecture"], plan["bundle_bytes"]
+    model, sizes = plan["spec"], plan["bundle_bytes"]
     print(f"{plan['model']} is supported ({plan['family']}). {_model_facts(model)}")
     print("\nAll that follows is estimated from its config.\n")
     minutes = max(1, round(plan["prepare_seconds"] / 60))
@@ -79,7 +82,7 @@ def outlook(plan: dict[str, Any]) -> None:
         f"\nLikely gain on a CPU: {plan['speedup']:.1f}x its dense speed. "
         f"That assumes {plan['assumption']}."
     )
-    if not (model.exact_zeros or model.experts):
+    if not (model.exact_zeros or model.has_experts):
         print("`hotcold finetune` can make it sparse, at a cost in quality.")
     print()
     placement(plan)
@@ -173,23 +176,33 @@ def bundled(manifest: Manifest, folder: object) -> None:
         )
 
 
-def _model_facts(model: Architecture) -> str:
-    encoder = f"{model.encoder_layers} dense encoder layers and " if model.has_encoder else ""
+def _model_facts(model: ModelSpec) -> str:
+    encoder = f"{len(model.encoder)} dense encoder layers and " if model.has_encoder else ""
+    kinds = Counter(map(_ffn_facts, model.ffns))
+    alike = list(kinds.values()) == [len(model.decoder)]
+    ffns = " and ".join(f"{'each' if alike else n} with {kind}" for kind, n in kinds.items())
     facts = (
-        f"{model.parameters / 1e6:,.0f}M parameters: {encoder}{model.layers} layers of width "
-        f"{model.hidden:,}, each with {model.neurons:,} {model.activation} neurons"
+        f"{model.parameters / 1e6:,.0f}M parameters: {encoder}{len(model.decoder)} layers of "
+        f"width {model.hidden:,}, {ffns}."
     )
-    if not (experts := model.experts):
-        return f"{facts}."
+    routed = {ffn.experts.routed for ffn in model.ffns if ffn.experts}
+    if not routed:
+        return facts
     return (
-        f"{facts} in {experts.count} experts. A token is routed to {experts.routed} of them, "
+        f"{facts} A token is routed to {' or '.join(map(str, sorted(routed)))} of them, "
         f"which leaves {model.active_parameters / 1e6:,.0f}M parameters."
     )
 
 
-def layers(model: Architecture, facts: list[dict[str, Any]]) -> None:
+def _ffn_facts(ffn: FeedForwardSpec) -> str:
+    experts = f" in {ffn.experts.count} experts" if ffn.experts else ""
+    return f"{ffn.neurons:,} {ffn.activation} neurons{experts}"
+
+
+def layers(model: ModelSpec, facts: list[dict[str, Any]]) -> None:
     print(_model_facts(model), end="\n\n")
-    rows = (_layer_row(index, *layer.values()) for index, layer in enumerate(facts))
+    indices = (index for index, layer in enumerate(model.decoder) if layer.ffn)
+    rows = (_layer_row(i, *layer.values()) for i, layer in zip(indices, facts, strict=True))
     table(("Layer", "Selector", "Selected", "Kept"), rows)
 
 

@@ -54,6 +54,7 @@ def plan(
         "family": config["model_type"],
         "supported": True,
         "architecture": summarize(spec),
+        "spec": spec,
         "parameters": spec.parameters,
         "active_parameters": spec.active_parameters,
         "bundle_bytes": {f: estimates.bundle_bytes(spec, f) for f in [*formats, chosen]},

@@ -77,7 +77,8 @@ def expand(flat: Architecture) -> ModelSpec:
     block: dict[str, Any] = {"hidden": flat.hidden, "norm": norm}
     block["post_norm"] = flat.blocks == "post-norm"
     shared = ("heads", "kv_heads", "head_size", "qkv_bias", "output_bias", "head_norms")
-    heads = block | {name: getattr(flat, name) for name in shared} | {"scale": flat.attention_scale}
+    heads: dict[str, Any] = {name: getattr(flat, name) for name in shared}
+    heads |= block | {"scale": flat.attention_scale}
     rotary = None
     if flat.positions == "rotary":
         size, stretch = flat.rope_size or flat.head_size, flat.rope_stretch
@@ -92,7 +93,7 @@ def expand(flat: Architecture) -> ModelSpec:
         activation_threshold=flat.activation_threshold,
         gated=flat.gated,
         bias=flat.ffn_bias,
-        experts=flat.experts and ExpertsSpec(**msgspec.structs.asdict(flat.experts)),
+        experts=ExpertsSpec(**msgspec.structs.asdict(flat.experts)) if flat.experts else None,
     )
 
     def decoder_layer(index: int) -> LayerSpec:
@@ -154,7 +155,7 @@ def summarize(spec: ModelSpec) -> Architecture:
         head_norms=attention.head_norms,
         windows=windows if any(windows) else (),
         neurons=ffn.neurons,
-        experts=experts and Experts(**{f: getattr(experts, f) for f in Experts.__struct_fields__}),
+        experts=msgspec.convert(experts, Experts | None, from_attributes=True),
         activation=ffn.activation,
         activation_threshold=ffn.activation_threshold,
         gated=ffn.gated,

@@ -10,7 +10,7 @@ from statistics import median
 import numpy as np
 
 from ...solver.hardware import MIB, Disk
-from ..architecture import Record
+from ..files import Record
 from ..errors import HotcoldError
 from ..files import read_json, write_json
 from ..progress import notify

@@ -182,7 +182,8 @@ class CrossAttentionSpec(AttentionSpec, frozen=True, kw_only=True, tag="cross_at
     causal: bool = False
 
     def read_bytes(self, stored: StoredBytes, positions: int) -> int:
-        unread = {f"{self.name}.qkv.weight": (self.qkv_rows - self.query_rows, self.hidden)}
+        rows = self.qkv_rows - self.query_rows
+        unread: Shapes = {f"{self.name}.qkv.weight": (rows, self.hidden)}
         return super().read_bytes(stored, positions) - stored(unread)
 
 

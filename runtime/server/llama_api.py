@@ -132,7 +132,7 @@ def routes(service: Service) -> APIRouter:
         defaults = _Request(prompt="")
         names = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n")
         params = {name: getattr(defaults, name) for name in names} | service.sampling
-        model = runner.bundle.architecture
+        model = runner.bundle.manifest.architecture
         facts = {
             "default_generation_settings": {"n_ctx": runner.context, "params": params},
             "model_sampling": service.sampling,

@@ -222,7 +222,7 @@ class _ChatWriter(_Writer):
 
 
 def routes(service: Service) -> APIRouter:
-    router, model = APIRouter(), service.runner.bundle.architecture
+    router, model = APIRouter(), service.runner.bundle.spec
     card = {"id": service.name, "object": "model", "created": int(time.time())} | {
         "owned_by": "hotcold",
         "max_model_len": service.runner.context,
