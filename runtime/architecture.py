@@ -117,7 +117,7 @@ def expand(flat: Architecture) -> ModelSpec:
 
 
 def summarize(spec: ModelSpec) -> Architecture:
-    """Where layers differ by more than windows and RoPE: the first attention, and the widest FFN."""
+    """Where layers differ in more than window and RoPE: the first attention, the widest FFN."""
     attentions = [layer.attention for layer in spec.decoder]
     attention, ffn = next(filter(None, attentions)), max(spec.ffns, key=lambda ffn: ffn.neurons)
     rotary = next((each.rotary for each in attentions if each and each.rotary), None)

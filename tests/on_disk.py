@@ -10,7 +10,7 @@ from test_hybrid import CONTEXT
 
 
 def with_choices(bundle, layers):
-    choices = [Choice(False)] * bundle.architecture.has_encoder + [*layers, Choice(False)]
+    choices = [Choice(False)] * bundle.spec.has_encoder + [*layers, Choice(False)]
     hardware = replace(bundle.placement.hardware, disk=Disk(1e9, 1e-6))
     placement = replace(bundle.placement, context=CONTEXT, choices=choices, hardware=hardware)
     backend = DiskBackend(bundle, placement, threads=2)

@@ -11,6 +11,7 @@ import sys
 import pytest
 from hotcold.cli import commands
 from hotcold.runtime import Engine, watching
+from hotcold.runtime.cpu.backend import CpuFeedForward
 from hotcold.runtime.disk import neuron_files
 from hotcold.runtime.errors import BundleChanged
 from hotcold.runtime.files import write_bytes
@@ -125,15 +126,14 @@ def test_a_copy_that_was_written_over_is_made_again_and_a_touched_one_is_not(run
 
 def test_a_file_that_is_cut_and_restored_within_a_token(bundle, monkeypatch):
     engine, whole = Engine(bundle, threads=2), (bundle / LAYER).read_bytes()
-    ffn = engine._runner.scheduler._model.decoder[1].ffn
-    dense = ffn.dense
+    run = CpuFeedForward.run
 
-    def while_it_is_empty():
+    def while_it_is_empty(*arguments):
         os.truncate(bundle / LAYER, 0)
-        dense()
+        run(*arguments)
         (bundle / LAYER).write_bytes(whole)
 
-    monkeypatch.setattr(ffn, "dense", while_it_is_empty)
+    monkeypatch.setattr(CpuFeedForward, "run", while_it_is_empty)
     with pytest.raises(BundleChanged, match="cut short"):
         engine.generate(PROMPT, max_tokens=1)
     assert len(Engine(bundle).generate(PROMPT, max_tokens=2).token_ids) == 2

@@ -15,7 +15,8 @@ from hotcold.runtime.disk import linux_aio, neuron_files
 from hotcold.runtime.disk.cache import NeuronCache
 from hotcold.runtime.disk.files import merged
 from hotcold.runtime.engine import load_model
-from hotcold.runtime.model.forward import Model, run_sparse
+from hotcold.runtime.model.batch import Batch
+from hotcold.runtime.model.forward import Model, watching
 from hotcold.runtime.planning import parse_size
 from hotcold.runtime.runner import Runner
 from hotcold.solver.cost import Choice, Cut, Spill, all_in_ram, total_cost
@@ -46,7 +47,7 @@ def test_three_tiers_in_one_layer(prepared, gpus, dense_on_gpu):
     model = with_choices(bundle, choices)
     in_ram = [replace(choice, spill=None) for choice in model.backend.choices]
     hybrid = HybridBackend(
-        CpuBackend(bundle.architecture, 256, 1), in_ram, {0: 2**23}, model.backend.hardware
+        CpuBackend(bundle.spec, 256, 1), in_ram, {0: 2**23}, model.backend.hardware
     )
     wanted = logits_of(Model(bundle.weights, hybrid), 60)
     np.testing.assert_allclose(logits_of(model, 60), wanted, atol=0.002)
@@ -56,10 +57,11 @@ def test_neither_the_cache_nor_the_batch_changes_a_bit(prepared):
     bundle, tokens = Bundle(prepared("llama-relu").bundle), [[5, 9, 5], [70, 8, 9], [5, 9, 200]]
     alone = spilled(bundle, (Spill(320, True), Spill(320, False)))
     together = spilled(bundle, (Spill(320, True, 60), Spill(320, False, 40)))
-    states, batch = ([model.new_state() for _ in tokens] for model in (alone, together))
+    caches, batch = ([model.new_cache() for _ in tokens] for model in (alone, together))
     for step in zip(*tokens, strict=True):
-        wanted = [alone.step(state, token) for state, token in zip(states, step, strict=True)]
-        np.testing.assert_array_equal(together.step_batch(batch, step), wanted)
+        wanted = [alone.decode(cache, token) for cache, token in zip(caches, step, strict=True)]
+        appended = {cache: [token] for cache, token in zip(batch, step, strict=True)}
+        np.testing.assert_array_equal(together.forward(Batch.decode(appended)), wanted)
     assert together.backend.store.traffic.hits > 0 == alone.backend.store.traffic.hits
 
 
@@ -67,16 +69,15 @@ def test_neither_the_cache_nor_the_batch_changes_a_bit(prepared):
 def test_only_needed_neurons_are_fetched_and_a_prompt_reads_each_once(prepared, gates):
     bundle, needed = Bundle(prepared("llama-relu").bundle), []
     model = spilled(bundle, (Spill(320, gates), Spill(320, gates)))
-    state, traffic = model.new_state(), model.backend.store.traffic
-    model.begin(state, list(range(3, 203)))
+    cache, traffic = model.new_cache(), model.backend.store.traffic
+    model.prefill(cache, list(range(3, 203)))
     assert (traffic.neurons, traffic.reads) == (2 * 2 * 320, 2 * 2)  # two chunks of two layers
 
-    def watch(index, ffn):
-        run_sparse(index, ffn)
-        needed.append(int((ffn.activity().selected if gates else ffn.activity().kept)[10:].sum()))
+    def note(_, __, activity):
+        needed.append(int((activity.selected if gates else activity.kept)[10:].sum()))
 
     traffic.neurons = 0
-    model.step(state, 7, watch)
+    model.decode(cache, 7, intercept=watching(note))
     assert 0 < traffic.neurons == sum(needed) < 640
 
 
@@ -143,7 +144,7 @@ def test_systems_with_less(prepared, monkeypatch, missing):
 def tight(bundle):
     """Options under which about half of the FFNs are on the disk."""
     opened = Bundle(bundle)
-    ffns = sum(layer.ffn.dense_bytes for layer in opened.weights.decoder)
+    ffns = sum(ffn.dense_bytes for ffn in opened.weights.ffns)
     size = all_in_ram(opened.layout.problem_of(opened.placement)).ram_bytes - ffns // 4
     return Devices(ram_budget=f"{size}B")
 

@@ -6,17 +6,16 @@ import numpy as np
 import pytest
 from hotcold.pipeline.bench.synthetic import synthetic_bundle
 from hotcold.runtime import HotcoldError
-from hotcold.runtime.architecture import EXPERT
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.cuda.memory import SLACK
-from hotcold.runtime.manifest import Selector
+from hotcold.runtime.model.selector import EXPERT, Selector
 from hotcold.runtime.placement import Layout
 from hotcold.runtime.tensor_files import map_tensors, write_tensors
 from hotcold.solver.cost import vram_by_gpu
 from hotcold.solver.hardware import MIB, PROFILES
-from msgspec.structs import replace
 from random_experts import mixture
 from test_hybrid import assert_same_logits, budget, hardware, load  # noqa: F401 - a fixture
+from test_kernels import model_spec
 
 
 @pytest.fixture(scope="module")
@@ -58,11 +57,13 @@ def test_a_token_is_charged_for_its_routed_experts_and_the_router():
         return layout.problem("f16", 16, 1, PROFILES["rtx3060"]).steps[0]
 
     model = mixture(64, 128, count=8, routed=2)
-    plain = replace(model, experts=None, neurons=256)
+    plain = model_spec(64, 256)
     router, lists = 8 * 64 * 4, 2 * 256 * 4
     for selector in Selector(kind="dense"), Selector(kind="predicted", width=32):
         mixed, same = (
-            layer(Layout(m, [selector], Layout.dense(m).selected, Layout.dense(m).kept))
+            layer(
+                Layout(m, [selector] * len(m.ffns), Layout.dense(m).selected, Layout.dense(m).kept)
+            )
             for m in (model, plain)
         )
         assert mixed.read_bytes == same.read_bytes + router + lists

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hotcold import pipeline
 from hotcold.runtime import Devices, Engine, HotcoldError, Sampling
+from hotcold.runtime.cpu.backend import CpuFeedForward
 from hotcold.runtime.generation import Completion, Job, Token
 from hotcold.runtime.runner import Runner
 from hotcold.runtime.sampling import BANNED
@@ -125,19 +126,21 @@ def test_an_engine_survives_ctrl_c_in_the_middle_of_a_token(prepared, monkeypatc
     engine = Engine(prepared("llama-relu").bundle)
     wanted = engine.generate(tokens(0, 30), max_tokens=5).token_ids
 
-    def interrupt():
+    def interrupt(*_):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(engine._runner.scheduler._model.decoder[1].ffn, "dense", interrupt)
+        patch.setattr(CpuFeedForward, "run", interrupt)
         engine.generate(tokens(0, 10) + tokens(1, 20))
     assert engine.generate(tokens(0, 30), max_tokens=5).token_ids == wanted
 
 
 def test_a_prompt_is_scored_on_the_sparse_path(runner):
     prompt, model = tokens(0, 12), runner.scheduler._model
-    state = model.new_state()
-    logits = np.array([model.begin(state, prompt[:1]), *(model.step(state, t) for t in prompt[1:])])
+    cache = model.new_cache()
+    logits = np.array(
+        [model.prefill(cache, prompt[:1]), *(model.decode(cache, t) for t in prompt[1:])]
+    )
     wanted = logits - np.log(np.exp(logits).sum(1, keepdims=True))
 
     def scores(dense):

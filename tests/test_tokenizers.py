@@ -102,7 +102,7 @@ def export(tmp_path_factory):
             (source / name).parent.mkdir(exist_ok=True)
             (source / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         model = SimpleNamespace(vocabulary=600, has_encoder=has_encoder)
-        description = SimpleNamespace(architecture=model, needs_bos=False)
+        description = SimpleNamespace(spec=model, needs_bos=False)
         text = export_tokenizer(source, {"model_type": "llama"}, description, target)
         return Tokenizer(target, text, 600)
 

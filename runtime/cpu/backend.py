@@ -225,7 +225,7 @@ class CpuFeedForward:
         self.run_decode(feed_forward.GATES_ONLY, False)
 
     def lists(self, batch: Batch) -> Lists:
-        """The counts, selected neurons, kept neurons and factors of what it has decoded, as views."""
+        """Views of the counts, selected neurons, kept neurons and factors of what it decoded."""
         buffers, slots = self.work.buffers, len(batch) * self.parts
         counts = buffers["counts"][:slots, :2].view(np.int32)
         filled = np.s_[:slots, : counts.max()]

@@ -10,9 +10,8 @@ from statistics import median
 import numpy as np
 
 from ...solver.hardware import MIB, Disk
-from ..files import Record
 from ..errors import HotcoldError
-from ..files import read_json, write_json
+from ..files import Record, read_json, write_json
 from ..progress import notify
 from . import neuron_files
 from .files import PAGE, DirectFile, Reader, merged, page_aligned
