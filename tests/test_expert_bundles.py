@@ -1,6 +1,7 @@
 """A bundle with experts: what the loader refuses, and what placing it counts."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
