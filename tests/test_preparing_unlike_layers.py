@@ -26,27 +26,15 @@ from test_report import Page
 from test_stages import contents
 from variants import VARIANTS
 
-_GRANITE = tiny.LLAMA | {
-    "layer_types": ["attention"] * 2,
-    "position_embedding_type": "rope",
-    "intermediate_size": 40,
-    "num_local_experts": 5,
-    "num_experts_per_tok": 2,
-    "shared_intermediate_size": 80,
-    "attention_multiplier": 0.2,
-    "embedding_multiplier": 3.0,
-    "residual_multiplier": 0.5,
-    "logits_scaling": 2.0,
-}
 MODELS = {
     "mixed-layers": VARIANTS["mixed-layers"],
-    "shared-experts": ("granitemoehybrid", _GRANITE),
+    "shared-experts": VARIANTS["granite-4-shared"],
     "no-first-ffn": ("llama", tiny.LLAMA | {"num_hidden_layers": 3, "mlp_bias": True}),
 }
 # For each layer that has an FFN, all its neurons and those that a token is routed to
 NEURONS = {
     "mixed-layers": {0: (280, 120), 1: (330, 330), 2: (280, 120)},
-    "shared-experts": {0: (280, 160), 1: (280, 160)},
+    "shared-experts": {0: (350, 200), 1: (350, 200)},
     "no-first-ffn": {1: (330, 330), 2: (330, 330)},
 }
 each_model = pytest.mark.parametrize("name", MODELS)
