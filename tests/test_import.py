@@ -98,9 +98,9 @@ def test_every_backend_gives_the_predictor_the_raw_residual(gpus, exported, tmp_
 def rewritten(source, tmp_path, settings=None, change=lambda tensors: None):
     """By the gguf library, without what only our exports have."""
     reader, tensors = read_with_gguf(source, tmp_path)
-    skipped = ("GGUF.", "general.spec", "tokenizer.huggingface", "tokenizer.chat")
+    skipped = ("GGUF.", "general.architecture", "tokenizer.huggingface", "tokenizer.chat")
     values = {k: f.contents() for k, f in reader.fields.items() if not k.startswith(skipped)}
-    path, family = tmp_path / "published.gguf", reader.fields["general.spec"].contents()
+    path, family = tmp_path / "published.gguf", reader.fields["general.architecture"].contents()
     writer = gguf.GGUFWriter(path, family)
     for key, value in (values | (settings or {})).items():
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))

@@ -1,6 +1,7 @@
 """A transformers model taken apart, so that its layers load and run one at a time."""
 
 import copy
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -28,6 +29,11 @@ def replaced(parent: nn.Module, name: str, stand_in: nn.Module) -> Iterator[None
         yield
     finally:
         parent.set_submodule(name, original)
+
+
+def _special_float(value: dict[str, Any]) -> Any:
+    """transformers saves infinity as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 class _StandIn(nn.Module):
@@ -89,7 +95,8 @@ class Network:
         ffn = self.spec.ffns[0]  # a config names one activation for all
         self.activation = Activation(ffn.activation, ffn.activation_threshold)
         # transformers may not know the activation, and our FFN replaces its own anyway.
-        settings = checkpoint.config | {self._description.activation_key: "relu", "auto_map": {}}
+        settings = json.loads(json.dumps(checkpoint.config), object_hook=_special_float)
+        settings |= {self._description.activation_key: "relu", "auto_map": {}}
         with init_empty_weights(include_buffers=False):
             self.model = transformers.AutoModelForCausalLM.from_config(
                 transformers.AutoConfig.for_model(**settings), trust_remote_code=False
