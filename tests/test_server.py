@@ -21,7 +21,7 @@ from hotcold.pipeline.bench.serving import serving
 from hotcold.runtime import Engine, Sampling
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.engine import load_model
-from hotcold.runtime.server.parameters import LARGEST_BODY
+from hotcold.runtime.server.visits import LARGEST_BODY
 from same_weights import SameWeights, recorded
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

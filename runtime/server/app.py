@@ -10,8 +10,8 @@ from starlette.types import ASGIApp
 
 from ..errors import HotcoldError
 from . import llama_api, openai_api
-from .replies import Refusal, json_response
 from .service import Service
+from .wire import Refusal, json_response
 
 _PAGE = {
     "/": ("index.html", "text/html"),

@@ -12,9 +12,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .app import OPEN_PATHS, make_app
 from .connections import LARGEST_HEAD
-from .replies import Refusal
 from .service import Service, log
 from .visits import Visits
+from .wire import Refusal
 
 _MOST_HEADERS = 200
 

@@ -14,9 +14,9 @@ import uvicorn
 from ..errors import HotcoldError
 from .connections import LARGEST_HEAD, Connection, Connections
 from .guard import Guard, is_loopback
-from .replies import Refusal, shutting_down
 from .service import Service
 from .visits import Visits
+from .wire import Refusal, shutting_down
 
 GRACE_SECONDS = 5  # for answers that are under way when the server is told to stop
 _SWITCH_SECONDS = 0.0002

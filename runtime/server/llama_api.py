@@ -1,28 +1,28 @@
 """The routes for clients of llama.cpp and PowerInfer, and for lm-eval's remote tokenizer."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import AsyncIterator
 from functools import cache, partial
 from typing import Annotated, Any, ClassVar
 
 import msgspec
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
+from fastapi import Request as HttpRequest
 from msgspec import Meta, Struct
 
-from ..generation import Completion, Job, PromptTooLong, Token, check_length
 from ..runner import Runner
 from ..tokenizer import Tokenizer
-from .logprobs import Logprobs
 from .long_text import encode_in_parts
-from .parameters import Generating, Likeliest, read
-from .replies import Json, Refusal, json_response, server_sent, timings
-from .service import Service
+from .parameters import Likeliest, Parameters
+from .reply import Choice, Reply, timings
+from .request import Joined, Request
+from .service import Service, Translation
 from .visits import Visit, Workers
+from .wire import Json, Refusal, convert, fields_of, json_response, server_sent
 
 _MOST_TOKENS = 2**18  # for /tokenize to describe, or /detokenize to take
 
 
-class _Request(Generating, kw_only=True):
+class _Completion(Parameters, kw_only=True):
     """With llama.cpp's defaults."""
 
     unsupported: ClassVar = {"n": [1], "echo": [False], "logprobs": [False], "top_logprobs": [0]}
@@ -34,13 +34,16 @@ class _Request(Generating, kw_only=True):
     min_p: float = 0.05
     n_probs: Likeliest = 0
 
-    def prompts(self) -> Sequence[Any]:
+    def request(self, runner: Runner) -> Request:
         """A list with a token in it is one prompt. In any other, each item is."""
+        job = self._job(runner, logprobs=self.n_probs or None)
         kinds = set(map(type, self.prompt)) if isinstance(self.prompt, list) else {int}
         if kinds >= {int, list}:
             message = "A list of prompts has a bare token in it. Put that in a list of its own."
             raise Refusal(message, param="prompt")
-        return [self.prompt] if int in kinds else self.prompt
+        given: Any = [self.prompt] if int in kinds else self.prompt
+        prompts = [prompt if isinstance(prompt, str) else Joined(prompt) for prompt in given]
+        return self._request(prompts, job)
 
 
 class _Tokenize(Struct):
@@ -56,53 +59,35 @@ class _Detokenize(Struct):
     tokens: list[int]
 
 
-class _Writer:
-    def __init__(self, service: Service, request: _Request, job: Job, visit: Visit) -> None:
-        runner, self._name, self._scored = service.runner, service.name, request.n_probs > 0
-        self._logprobs, self.jobs = Logprobs(runner.tokenizer), list[Job]()
-        for prompt in request.prompts():
-            tokens = runner.tokens(
-                prompt if isinstance(prompt, str) else _join(prompt, runner, visit)
-            )
-            self.jobs.append(replace(job, prompt=tokens, logprobs=request.n_probs or None))
-            visit.check()
+def _whole(reply: Reply) -> Json | list[Json]:
+    each = [_answer(reply, choice) for choice in reply.choices]
+    return each if len(each) > 1 else each[0]
 
-    def whole(
-        self, tokens: Sequence[list[Token]], completions: Sequence[Completion]
-    ) -> Json | list[Json]:
-        each = [self._part(i, tokens[i]) | self._summary(c) for i, c in enumerate(completions)]
-        return each if len(each) > 1 else each[0]
 
-    def token(self, index: int, token: Token) -> bytes:
-        return server_sent(self._part(index, [token]) | {"stop": False})
+def _streamed(reply: Reply, pieces: AsyncIterator[Choice]) -> AsyncIterator[bytes]:
+    return (server_sent(_answer(reply, piece)) async for piece in pieces)
 
-    def ending(self, index: int, completion: Completion) -> bytes:
-        return server_sent(self._part(index, []) | self._summary(completion))
 
-    def closing(self, completions: Sequence[Completion]) -> bytes:
-        return b""
-
-    def _part(self, index: int, tokens: list[Token]) -> Json:
-        text = "".join(token.text for token in tokens)
-        part: Json = {"index": index, "content": text, "tokens": [token.id for token in tokens]}
-        if self._scored:
-            part["completion_probabilities"] = [self._logprobs.as_object(t) for t in tokens]
-        return part
-
-    def _summary(self, done: Completion) -> Json:
-        why = "word" if done.stop_string else "eos" if done.finish_reason == "stop" else "limit"
-        return {
-            "model": self._name,
-            "stop": True,
-            "stop_type": why,
-            **{f"stopped_{kind}": why == kind for kind in ("eos", "limit", "word")},
-            "stopping_word": done.stop_string or "",
-            "truncated": done.finish_reason == "context",
-            "tokens_evaluated": done.prompt_tokens,
-            "tokens_cached": done.cached_tokens,
-            "tokens_predicted": len(done.token_ids),
-            "timings": timings(done),
-        }
+def _answer(reply: Reply, choice: Choice) -> Json:
+    tokens, done = choice.tokens, choice.done
+    part: Json = {"index": choice.index, "content": choice.text, "tokens": [t.id for t in tokens]}
+    if choice.scored:
+        part["completion_probabilities"] = [reply.logprobs.as_object(token) for token in tokens]
+    if not done:
+        return part | {"stop": False}
+    why = "word" if done.stop_string else "eos" if done.finish_reason == "stop" else "limit"
+    return part | {
+        "model": reply.model,
+        "stop": True,
+        "stop_type": why,
+        **{f"stopped_{kind}": why == kind for kind in ("eos", "limit", "word")},
+        "stopping_word": done.stop_string or "",
+        "truncated": done.finish_reason == "context",
+        "tokens_evaluated": done.prompt_tokens,
+        "tokens_cached": done.cached_tokens,
+        "tokens_predicted": len(done.token_ids),
+        "timings": timings(done),
+    }
 
 
 def routes(service: Service) -> APIRouter:
@@ -110,17 +95,14 @@ def routes(service: Service) -> APIRouter:
     specials = tokenizer.settings.special_tokens | {"chat_template": service.chat_format.template}
 
     texts = Workers()  # a long text then delays only other long texts
-
-    @router.post("/completion")
-    async def completion(http: Request) -> Response:
-        return await service.generate(http, _Request, _Writer)
+    service.route(router, "/completion", Translation(_Completion.parse, _whole, _streamed))
 
     @router.post("/tokenize")
-    async def tokenize(http: Request) -> Response:
+    async def tokenize(http: HttpRequest) -> Response:
         return await texts.run(Visit.of(http), partial(_tokenize, tokenizer, Visit.of(http)))
 
     @router.post("/detokenize")
-    async def detokenize(http: Request) -> Response:
+    async def detokenize(http: HttpRequest) -> Response:
         return await texts.run(Visit.of(http), partial(_detokenize, tokenizer, Visit.of(http)))
 
     @router.get("/tokenizer_info")
@@ -129,18 +111,17 @@ def routes(service: Service) -> APIRouter:
 
     @router.get("/props")
     async def props() -> Response:
-        defaults = _Request(prompt="")
+        defaults, sampling = _Completion(prompt=""), runner.bundle.manifest.sampling
         names = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n")
-        params = {name: getattr(defaults, name) for name in names} | service.sampling
-        model = runner.bundle.manifest.architecture
+        params = {name: getattr(defaults, name) for name in names} | sampling
         facts = {
             "default_generation_settings": {"n_ctx": runner.context, "params": params},
-            "model_sampling": service.sampling,
+            "model_sampling": sampling,
             "total_slots": runner.slots,
             "model_alias": service.name,
             "weights": runner.bundle.manifest.weights,
-            "layers": model.layers,
-            "neurons": model.neurons,
+            "layers": len(service.spec.decoder),
+            "neurons": max(ffn.neurons for ffn in service.spec.ffns),
             "notices": list(filter(None, [runner.notice, service.chat_format.notice])),
         }
         return json_response(specials | facts)
@@ -148,20 +129,8 @@ def routes(service: Service) -> APIRouter:
     return router
 
 
-def _join(parts: list[int | str], runner: Runner, visit: Visit) -> list[int]:
-    tokens = list[int]()
-    for part in parts:
-        visit.check()
-        if isinstance(part, str):
-            check_length(part, runner.tokenizer, runner.context)
-        tokens += [part] if isinstance(part, int) else runner.tokenizer.encode(part, not tokens)
-        if len(tokens) > runner.context:
-            raise PromptTooLong(None, runner.context)
-    return tokens
-
-
 def _tokenize(tokenizer: Tokenizer, visit: Visit) -> Response:
-    request = read(visit.body, _Tokenize)
+    request = convert(fields_of(visit.body), _Tokenize)
     text = request.prompt if request.content is None else request.content
     if text is None:
         raise Refusal("There is nothing to tokenise. Send content or prompt.", param="content")
@@ -189,7 +158,7 @@ def _tokenize(tokenizer: Tokenizer, visit: Visit) -> Response:
 
 
 def _detokenize(tokenizer: Tokenizer, visit: Visit) -> Response:
-    tokens = read(visit.body, _Detokenize).tokens
+    tokens = convert(fields_of(visit.body), _Detokenize).tokens
     _check_count(len(tokens))
     tokenizer.check(tokens)
     text = tokenizer.decode(tokens, keep_special=True)

@@ -7,12 +7,13 @@ import msgspec
 
 from ..generation import Token
 from ..tokenizer import Tokenizer
-from .replies import Json
+from .wire import Json
 
 
 class Logprobs:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._bytes = cache(tokenizer.token_bytes)
+        self.end_tokens = tokenizer.settings.end_tokens
 
     def name(self, token: int) -> str:
         try:
@@ -31,16 +32,19 @@ class Logprobs:
         whole = entry(token.id, token.logprob) | {"top_logprobs": top}
         return msgspec.Raw(msgspec.json.encode(whole))
 
-    def as_lists(self, tokens: Sequence[Token], offsets: Sequence[int]) -> Json:
-        """For completions."""
+    def as_lists(self, tokens: Sequence[Token], echo: str, start: int) -> Json:
+        """For completions. `start` counts the characters that a stream has sent already."""
+        generated = "".join(token.text for token in tokens)
+        echoed = self._offsets([token.id for token in tokens if token.in_prompt], echo)
+        later = self._offsets([token.id for token in tokens if not token.in_prompt], generated)
         return {
             "tokens": [self.name(token.id) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
             "top_logprobs": [self._top(token) for token in tokens],
-            "text_offset": offsets,
+            "text_offset": echoed + [start + len(echo) + offset for offset in later],
         }
 
-    def offsets(self, tokens: Sequence[int], text: str) -> list[int]:
+    def _offsets(self, tokens: Sequence[int], text: str) -> list[int]:
         """Where each token begins in `text`. One that is not written there takes no room."""
         encoded, position, characters, offsets = text.encode(), 0, 0, []
         for token in tokens:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from .replies import Refusal
+from .wire import Refusal
 
 Encode = Callable[[str, bool], list[int]]  # the text, and whether to add special tokens around it
 

@@ -2,23 +2,21 @@
 
 import secrets
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import AsyncIterator
 from typing import Annotated, Any, ClassVar, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Response
 from msgspec import Meta, Struct
 
-from ..generation import Completion, Job, PromptTooLong, Token
-from ..runner import Prompt
-from .logprobs import Logprobs
-from .parameters import Generating, Likeliest, Limit
-from .replies import Json, Refusal, json_response, server_sent, timings
-from .service import Service
-from .visits import Visit
+from ..runner import Runner
+from .parameters import Likeliest, Limit, Parameters
+from .reply import Choice, Reply, timings
+from .request import Conversation, Request
+from .service import Service, Translation
+from .wire import Json, Refusal, json_response, server_sent
 
 
-class _CompletionRequest(Generating, kw_only=True):
+class _Completion(Parameters, kw_only=True):
     unsupported: ClassVar = {"n_probs": [0], "top_logprobs": [0]}
 
     prompt: str | Annotated[list[int | str | list[int]], Meta(min_length=1)]
@@ -26,11 +24,17 @@ class _CompletionRequest(Generating, kw_only=True):
     echo: bool = False
     logprobs: Likeliest | None = None
 
-    def prompts(self) -> Sequence[Any]:
+    def request(self, runner: Runner) -> Request:
+        scored = self.echo and self.logprobs is not None
+        job = self._job(runner, logprobs=self.logprobs, score_prompt=scored)
         kinds = set(map(type, self.prompt)) if isinstance(self.prompt, list) else {int}
         if int in kinds and len(kinds) > 1:
             raise Refusal("A prompt is text or tokens, not both. Send one.", param="prompt")
-        return [self.prompt] if int in kinds else self.prompt
+        if scored and runner.has_encoder:
+            message = "This model gives its input no probabilities. Leave out echo or logprobs."
+            raise Refusal(message, param="echo")
+        prompts: Any = [self.prompt] if int in kinds else self.prompt
+        return self._request(prompts, job, self.echo)
 
 
 class _Part(Struct):
@@ -60,7 +64,7 @@ class _Message(Struct):
         return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
 
 
-class _ChatRequest(Generating, kw_only=True):
+class _Chat(Parameters, kw_only=True):
     unsupported: ClassVar = {"echo": [False], "n_probs": [0]}
 
     messages: Annotated[list[_Message], Meta(min_length=1)]
@@ -70,163 +74,111 @@ class _ChatRequest(Generating, kw_only=True):
     truncation: Literal["auto", "disabled"] = "disabled"
     activity: bool = False
 
-    def prompts(self) -> Sequence[Any]:
-        return [self.messages]
-
-
-class _Writer:
-    """What completions and chats have in common."""
-
-    jobs: list[Job]
-
-    def __init__(self, service: Service, request: Generating, prefix: str, kind: str) -> None:
-        self._logprobs, self._n = Logprobs(service.runner.tokenizer), request.n
-        self._with_usage = request.stream and request.stream_options.include_usage
-        self._head: Json = {
-            "id": f"{prefix}-{secrets.token_hex(12)}",
-            "object": kind,
-            "created": int(time.time()),
-            "model": service.name,
-        } | ({"usage": None} if self._with_usage else {})
-
-    def closing(self, completions: Sequence[Completion]) -> bytes:
-        usage = self._head | {"choices": [], "usage": self._usage(completions)}
-        return (server_sent(usage) if self._with_usage else b"") + b"data: [DONE]\n\n"
-
-    def _reply(self, choices: list[Json], completions: Sequence[Completion]) -> Json:
-        totals = {"usage": self._usage(completions), "timings": timings(completions[0])}
-        return self._head | {"choices": choices} | totals
-
-    def _chunk(self, choice: Json, **more: Any) -> bytes:
-        return server_sent(self._head | {"choices": [choice]} | more)
-
-    def _usage(self, completions: Sequence[Completion]) -> Json:
-        firsts = completions[:: self._n]  # a prompt counts once, however many choices it has
-        prompt = sum(completion.prompt_tokens for completion in firsts)
-        new = sum(len(completion.token_ids) for completion in completions)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": new,
-            "total_tokens": prompt + new,
-            "prompt_tokens_details": {"cached_tokens": sum(c.cached_tokens for c in firsts)},
-        }
-
-
-def _choice(index: int, done: Completion | None, logprobs: Json | None, **content: Any) -> Json:
-    reason = done and ("stop" if done.finish_reason == "stop" else "length")
-    return {"index": index, **content, "logprobs": logprobs, "finish_reason": reason}
-
-
-class _CompletionWriter(_Writer):
-    def __init__(
-        self, service: Service, request: _CompletionRequest, job: Job, visit: Visit
-    ) -> None:
-        super().__init__(service, request, "cmpl", "text_completion")
-        runner, self._scored = service.runner, request.logprobs is not None
-        job = replace(job, logprobs=request.logprobs, score_prompt=request.echo and self._scored)
-        if job.score_prompt and runner.has_encoder:
-            message = "This model gives its input no probabilities. Leave out echo or logprobs."
-            raise Refusal(message, param="echo")
-
-        def echo(prompt: Prompt) -> str:
-            return prompt if isinstance(prompt, str) else runner.tokenizer.decode(prompt)
-
-        self.jobs, self._echoes = [], list[str]()
-        for prompt in request.prompts():
-            visit.check()
-            self.jobs += request.choices(replace(job, prompt=runner.tokens(prompt)))
-            self._echoes += [echo(prompt) if request.echo else ""] * request.n
-        self._held: list[list[Token]] = [[] for _ in self.jobs]  # a stream's scored prompt
-        self._written = [0] * len(self.jobs)  # characters
-
-    def whole(self, tokens: Sequence[list[Token]], completions: Sequence[Completion]) -> Json:
-        choices = [self._next(index, tokens[index], done) for index, done in enumerate(completions)]
-        return self._reply(choices, completions)
-
-    def token(self, index: int, token: Token) -> bytes:
-        self._held[index].append(token)
-        if token.in_prompt or not (token.text or self._scored):
-            return b""
-        tokens, self._held[index] = self._held[index], []
-        return self._chunk(self._next(index, tokens, None))
-
-    def ending(self, index: int, completion: Completion) -> bytes:
-        choice = self._next(index, self._held[index], completion)
-        return self._chunk(choice, timings=timings(completion))
-
-    def _next(self, index: int, tokens: list[Token], done: Completion | None) -> Json:
-        """A choice with these tokens, behind the echo if that has not gone out yet."""
-        echo, self._echoes[index] = self._echoes[index], ""
-        new, logprobs = "".join(token.text for token in tokens), None
-        if self._scored and tokens:
-            find, start = self._logprobs.offsets, self._written[index] + len(echo)
-            offsets = find([token.id for token in tokens if token.in_prompt], echo)
-            later = find([token.id for token in tokens if not token.in_prompt], new)
-            logprobs = self._logprobs.as_lists(tokens, offsets + [start + at for at in later])
-        self._written[index] += len(echo + new)
-        return _choice(index, done, logprobs, text=echo + new)
-
-
-class _ChatWriter(_Writer):
-    def __init__(self, service: Service, request: _ChatRequest, job: Job, visit: Visit) -> None:
-        kind = "chat.completion.chunk" if request.stream else "chat.completion"
-        super().__init__(service, request, "chatcmpl", kind)
-        runner, chat, arguments = service.runner, service.chat_format, request.chat_template_kwargs
-        if request.top_logprobs and not request.logprobs:
+    def request(self, runner: Runner) -> Request:
+        logprobs = self.top_logprobs if self.logprobs else None
+        job = self._job(runner, logprobs=logprobs, watch=self.activity and self.stream)
+        if self.top_logprobs and not self.logprobs:
             raise Refusal("top_logprobs needs logprobs. Set that to true.", param="top_logprobs")
-        if len(request.messages) > runner.context:
-            raise PromptTooLong(None, runner.context)
-        messages = [message.as_dict() for message in request.messages]
-        if request.truncation == "auto":
-            messages = chat.fit(messages, runner.context, arguments)
-            self._head["dropped_messages"] = len(request.messages) - len(messages)
-        visit.check()
-        job = replace(
-            chat.as_reply(job),
-            prompt=chat.prompt(messages, runner.context, arguments),
-            logprobs=request.top_logprobs if request.logprobs else None,
-            watch=request.activity and request.stream,
-        )
-        self.jobs, self._scored, self._begun = request.choices(job), request.logprobs, set[int]()
-        self._ends = {*runner.tokenizer.settings.end_tokens, *job.end_tokens}
+        messages = [message.as_dict() for message in self.messages]
+        prompt = Conversation(messages, self.chat_template_kwargs, self.truncation == "auto")
+        return self._request([prompt], job)
 
-    def whole(self, tokens: Sequence[list[Token]], completions: Sequence[Completion]) -> Json:
-        choices = []
-        for index, done in enumerate(completions):
-            message = {"role": "assistant", "content": done.text, "refusal": None}
-            choices.append(_choice(index, done, self._scores(tokens[index]), message=message))
-        return self._reply(choices, completions)
 
-    def token(self, index: int, token: Token) -> bytes:
-        opening = self._opening(index)
-        if not (token.text or self._scored or token.layers):
-            return opening
-        choice = _choice(index, None, self._scores([token]), delta={"content": token.text})
-        return opening + self._chunk(choice, **{"activity": token.layers} if token.layers else {})
+def _whole_text(reply: Reply) -> Json:
+    choices = [_text(reply, choice) for choice in reply.choices]
+    return _head(reply, "cmpl", "text_completion") | _whole(reply, choices)
 
-    def ending(self, index: int, completion: Completion) -> bytes:
-        choice = _choice(index, completion, None, delta={})
-        return self._opening(index) + self._chunk(choice, timings=timings(completion))
 
-    def _opening(self, index: int) -> bytes:
-        if index in self._begun:
-            return b""
-        self._begun.add(index)
-        return self._chunk(_choice(index, None, None, delta={"role": "assistant", "content": ""}))
+async def _streamed_text(reply: Reply, pieces: AsyncIterator[Choice]) -> AsyncIterator[bytes]:
+    head = _head(reply, "cmpl", "text_completion")
+    async for piece in pieces:
+        if piece.text or piece.scored or piece.done:
+            yield server_sent(head | {"choices": [_text(reply, piece)]} | _extras(piece))
+    yield _closing(reply, head)
 
-    def _scores(self, tokens: list[Token]) -> Json | None:
-        if not self._scored:
-            return None
-        content = [self._logprobs.as_object(t) for t in tokens if t.id not in self._ends]
-        return {"content": content, "refusal": None}
+
+def _text(reply: Reply, choice: Choice) -> Json:
+    scored = choice.scored and choice.tokens
+    scores = reply.logprobs.as_lists(choice.tokens, choice.echo, choice.start) if scored else None
+    return _choice(choice, scores, text=choice.text)
+
+
+def _whole_chat(reply: Reply) -> Json:
+    choices = []
+    for choice in reply.choices:
+        message = {"role": "assistant", "content": choice.text, "refusal": None}
+        choices.append(_choice(choice, _scores(reply, choice), message=message))
+    return _head(reply, "chatcmpl", "chat.completion") | _whole(reply, choices)
+
+
+async def _streamed_chat(reply: Reply, pieces: AsyncIterator[Choice]) -> AsyncIterator[bytes]:
+    head, begun = _head(reply, "chatcmpl", "chat.completion.chunk"), set[int]()
+    async for piece in pieces:
+        if piece.index not in begun:
+            begun.add(piece.index)
+            opening = _choice(piece, None, delta={"role": "assistant", "content": ""})
+            yield server_sent(head | {"choices": [opening | {"finish_reason": None}]})
+        if (extras := _extras(piece)) or piece.text or piece.scored:
+            scores = None if piece.done else _scores(reply, piece)
+            choice = _choice(piece, scores, delta={} if piece.done else {"content": piece.text})
+            yield server_sent(head | {"choices": [choice]} | extras)
+    yield _closing(reply, head)
+
+
+def _scores(reply: Reply, choice: Choice) -> Json | None:
+    if not choice.scored:
+        return None
+    ends = {*reply.logprobs.end_tokens, *choice.job.end_tokens}
+    content = [reply.logprobs.as_object(token) for token in choice.tokens if token.id not in ends]
+    return {"content": content, "refusal": None}
+
+
+def _head(reply: Reply, prefix: str, kind: str) -> Json:
+    name, dropped = f"{prefix}-{secrets.token_hex(12)}", reply.dropped_messages
+    head: Json = {"id": name, "object": kind, "created": reply.created, "model": reply.model}
+    head |= {"usage": None} if reply.stream_usage else {}
+    return head if dropped is None else head | {"dropped_messages": dropped}
+
+
+def _choice(choice: Choice, scores: Json | None, **content: Any) -> Json:
+    reason = choice.done and ("stop" if choice.done.finish_reason == "stop" else "length")
+    return {"index": choice.index, **content, "logprobs": scores, "finish_reason": reason}
+
+
+def _extras(piece: Choice) -> Json:
+    if piece.done:
+        return {"timings": timings(piece.done)}
+    return {"activity": layers} if (layers := piece.tokens[-1].layers) else {}
+
+
+def _whole(reply: Reply, choices: list[Json]) -> Json:
+    return {"choices": choices, "usage": _usage(reply)} | _extras(reply.choices[0])
+
+
+def _closing(reply: Reply, head: Json) -> bytes:
+    usage = head | {"choices": [], "usage": _usage(reply)}
+    return (server_sent(usage) if reply.stream_usage else b"") + b"data: [DONE]\n\n"
+
+
+def _usage(reply: Reply) -> Json:
+    each = [choice.done for choice in reply.choices if choice.done]
+    firsts = each[:: reply.n]  # a prompt counts once, however many choices it has
+    prompt = sum(done.prompt_tokens for done in firsts)
+    generated = sum(len(done.token_ids) for done in each)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": generated,
+        "total_tokens": prompt + generated,
+        "prompt_tokens_details": {"cached_tokens": sum(done.cached_tokens for done in firsts)},
+    }
 
 
 def routes(service: Service) -> APIRouter:
-    router, model = APIRouter(), service.runner.bundle.spec
+    router, spec = APIRouter(), service.spec
     card = {"id": service.name, "object": "model", "created": int(time.time())} | {
         "owned_by": "hotcold",
         "max_model_len": service.runner.context,
-        "meta": {"n_vocab": model.vocabulary, "n_ctx_train": model.max_context},
+        "meta": {"n_vocab": spec.vocabulary, "n_ctx_train": spec.max_context},
     }
 
     @router.get("/v1/models")
@@ -241,13 +193,8 @@ def routes(service: Service) -> APIRouter:
             raise Refusal(message, 404, "model", "model_not_found")
         return json_response(card)
 
-    @router.post("/v1/completions")
-    async def completions(http: Request) -> Response:
-        return await service.generate(http, _CompletionRequest, _CompletionWriter)
-
-    @router.post("/v1/chat/completions")
-    @router.post("/chat/completions")
-    async def chat_completions(http: Request) -> Response:
-        return await service.generate(http, _ChatRequest, _ChatWriter)
-
+    text = Translation(_Completion.parse, _whole_text, _streamed_text)
+    service.route(router, "/v1/completions", text)
+    for path in ("/v1/chat/completions", "/chat/completions"):
+        service.route(router, path, Translation(_Chat.parse, _whole_chat, _streamed_chat))
     return router

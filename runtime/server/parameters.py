@@ -1,29 +1,23 @@
-"""Reading a request's body, and the parameters that every generating route shares."""
+"""The parameters that OpenAI's and llama.cpp's generating routes share."""
 
-import json
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from ..errors import first_line
 from ..generation import Job
 from ..runner import Runner
 from ..sampling import BANNED, Sampling
-from .replies import Refusal
+from .request import Prompt, Request, Schema
+from .wire import Refusal, convert, fields_of
 
-LARGEST_BODY = 4 * 2**20
 _MOST_STOPS, _LONGEST_STOP = 64, 256
 _MOST_BIASES = 10_000
 
-T = TypeVar("T")
 Count = Annotated[int, Meta(ge=0)]
 Limit = Annotated[int, Meta(ge=-2)]  # below 0 is none
 Likeliest = Annotated[int, Meta(ge=0, le=20)]
-Schema = dict[str, Any] | bool
 
 # What other servers take, and what would change the answer. Each has the values that do not.
 # Any other unknown field is passed over, since clients send many that mean nothing here.
@@ -77,7 +71,7 @@ class _StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class Generating(Struct, kw_only=True):
+class Parameters(Struct, kw_only=True):
     """With OpenAI's defaults."""
 
     unsupported: ClassVar[Mapping[str, Sequence[Any]]] = {}  # on this route only
@@ -108,42 +102,37 @@ class Generating(Struct, kw_only=True):
     grammar: str = ""
 
     @classmethod
-    def read(cls, body: bytearray, defaults: Mapping[str, float]) -> Self:
-        """`defaults` are the model's, which come before the route's."""
-        fields = _fields(body)
+    def parse(cls, body: bytearray, runner: Runner) -> Request:
+        """The model's sampling settings come before the route's defaults."""
+        fields = fields_of(body)
         for name, harmless in {**_UNSUPPORTED, **cls.unsupported}.items():
             if name in fields and fields[name] not in harmless:
                 message = (
                     f"{name} is not supported here, and would change the answer. Leave it out."
                 )
                 raise Refusal(message, param=name, code="unsupported_parameter")
-        return _convert({**defaults, **fields}, cls)
+        return convert({**runner.bundle.manifest.sampling, **fields}, cls).request(runner)
 
-    def prompts(self) -> Sequence[Any]:
+    def request(self, runner: Runner) -> Request:
         raise NotImplementedError
 
-    def job(self, runner: Runner) -> Job:
-        """All but its prompt and its constraint."""
+    def _request(self, prompts: Sequence[Prompt], job: Job, echo: bool = False) -> Request:
+        usage = self.stream and bool(self.stream_options.include_usage)
+        grammar = self.grammar or None
+        return Request(prompts, job, self.n, grammar, self._schema(), echo, self.stream, usage)
+
+    def _job(self, runner: Runner, **settings: Any) -> Job:
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
         if len(stop) > _MOST_STOPS or any(len(string) > _LONGEST_STOP for string in stop):
             limit = f"{_MOST_STOPS} stop strings of {_LONGEST_STOP} characters"
             raise Refusal(f"There can be at most {limit}. Send less.", param="stop")
         limits = (self.max_completion_tokens, self.n_predict, self.max_tokens)
         most = next(limit for limit in limits if limit is not None)
-        return Job(
-            prompt=[],
-            max_tokens=most if most >= 0 else runner.context + 1,
-            sampling=runner.check_sampling(self._sampling(runner)),
-            stop=stop,
-        )
+        most = most if most >= 0 else runner.context + 1
+        sampling = runner.check_sampling(self._sampling(runner))
+        return Job(prompt=[], max_tokens=most, sampling=sampling, stop=stop, **settings)
 
-    def choices(self, job: Job) -> list[Job]:
-        """`n` of it, each with a seed of its own."""
-        if (seed := job.sampling.seed) is None:
-            return [job] * self.n
-        return [replace(job, sampling=replace(job.sampling, seed=seed + i)) for i in range(self.n)]
-
-    def schema(self) -> Schema | None:
+    def _schema(self) -> Schema | None:
         wanted = self.response_format
         if wanted is None or wanted.type == "text":
             return self.json_schema
@@ -162,13 +151,11 @@ class Generating(Struct, kw_only=True):
         bias = {token: BANNED if value is False else float(value) for token, value in given}
         if self.ignore_eos:
             bias |= dict.fromkeys(runner.tokenizer.settings.end_tokens, BANNED)
-        whole = self.repetition_penalty
+        whole, recent = self.repetition_penalty, self.repeat_last_n
         return Sampling(
             logit_bias=bias,
             repeat_penalty=self.repeat_penalty if whole is None else whole,
-            repeat_last_n=(
-                self.repeat_last_n if whole is None and self.repeat_last_n >= 0 else runner.context
-            ),
+            repeat_last_n=recent if whole is None and recent >= 0 else runner.context,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
             temperature=self.temperature,
@@ -177,25 +164,3 @@ class Generating(Struct, kw_only=True):
             min_p=self.min_p,
             seed=None if self.seed == -1 else self.seed % 2**64,
         )
-
-
-def read(body: bytearray, kind: type[T]) -> T:
-    return _convert(_fields(body), kind)
-
-
-def _fields(body: bytearray) -> dict[str, Any]:
-    """A null counts as left out."""
-    try:
-        fields = msgspec.json.decode(body.decode(json.detect_encoding(body)), type=dict[str, Any])
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise Refusal(f"The body is not a JSON object ({first_line(error)}). Send one.") from None
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def _convert(fields: dict[str, Any], kind: type[T]) -> T:
-    try:
-        return msgspec.convert(fields, kind, str_keys=True)
-    except msgspec.ValidationError as error:
-        named = re.search(r"`\$\.(\w+)|field `(\w+)`$", str(error))
-        message = f"{first_line(error).replace('$.', '')}. Correct the request."
-        raise Refusal(message, param=named and (named[1] or named[2])) from None

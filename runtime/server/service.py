@@ -8,12 +8,13 @@ import asyncio
 import logging
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import replace
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING
 
-from fastapi import Request, Response
+from fastapi import APIRouter, Response
+from fastapi import Request as HttpRequest
 from starlette.types import Receive, Scope, Send
 
 from ..chat_format import ChatFormat
@@ -22,16 +23,15 @@ from ..generation import Completion, Event, Generation, Job, Token
 from ..grammar import GrammarError
 from ..runner import Runner
 from .metrics import Metrics
-from .parameters import Generating
-from .replies import Json, Refusal, json_response, server_sent, shutting_down
+from .reply import Arrivals, Choice, Reply
+from .request import Request
 from .visits import Visit, Workers
+from .wire import Json, Refusal, json_response, server_sent, shutting_down
 
 if TYPE_CHECKING:
     from ..grammar import Constraint
 
 log = logging.getLogger("hotcold.server")
-
-R = TypeVar("R", bound=Generating)
 
 MOST_SCORES = 2**20  # log-probabilities that wait to be sent, in all replies together
 _STREAM_HEADERS = [
@@ -41,20 +41,13 @@ _STREAM_HEADERS = [
 ]
 
 
-class Writer(Protocol):
-    """One route's way to write its answers. It is made off the event loop, so it may tokenise."""
+@dataclass(frozen=True)
+class Translation:
+    """All that an API says about a route that generates."""
 
-    jobs: list[Job]
-
-    def whole(
-        self, tokens: Sequence[list[Token]], completions: Sequence[Completion]
-    ) -> Json | list[Json]: ...
-
-    def token(self, index: int, token: Token) -> bytes: ...
-
-    def ending(self, index: int, completion: Completion) -> bytes: ...
-
-    def closing(self, completions: Sequence[Completion]) -> bytes: ...
+    parse: Callable[[bytearray, Runner], Request]
+    whole: Callable[[Reply], Json | list[Json]]
+    streamed: Callable[[Reply, AsyncIterator[Choice]], AsyncIterator[bytes]]
 
 
 class Service:
@@ -65,7 +58,7 @@ class Service:
         self.capacity = runner.slots + max_queue
         self.metrics = Metrics(runner)
         self.exchanges = set[Exchange]()
-        self.sampling = runner.bundle.manifest.sampling
+        self.spec = runner.bundle.spec
         self.failure: BundleChanged | None = None  # after which it can answer nothing
         self._preparing, self._closed = 0, False
         # A slow grammar then delays only other grammars, and so on.
@@ -74,42 +67,44 @@ class Service:
         self._thread = threading.Thread(target=self._run_model, name="hotcold-model", daemon=True)
         self._thread.start()
 
-    async def generate(
-        self,
-        http: Request,
-        kind: type[R],
-        make_writer: Callable[["Service", R, Job, Visit], Writer],
-    ) -> Response:
-        """`make_writer` is given a job that lacks only its prompt."""
-        visit = Visit.of(http)
+    def route(self, router: APIRouter, path: str, translation: Translation) -> None:
+        @router.post(path)
+        async def generate(http: HttpRequest) -> Response:
+            return await self._generate(Visit.of(http), translation)
 
-        def read() -> R:
+    async def _generate(self, visit: Visit, translation: Translation) -> Response:
+        def parse() -> Request:
             """Again for each stage, as a parsed body can be thirty times too large to queue."""
-            return kind.read(visit.body, self.sampling)
+            return translation.parse(visit.body, self.runner)
 
-        def survey() -> tuple[int, Job, bool, bool]:
-            request = read()
-            job = replace(request.job(self.runner), dense=self.dense)
-            constrained = bool(request.grammar) or request.schema() is not None
-            return request.n * len(request.prompts()), job, constrained, request.stream
+        def survey() -> tuple[int, bool]:
+            request = parse()
+            constrained = request.grammar is not None or request.schema is not None
+            return request.n * len(request.prompts), constrained
 
         def constrain() -> "Constraint | None":
-            request = read()
-            return self.runner.constraint(request.grammar or None, request.schema(), visit.over)
+            request = parse()
+            return self.runner.constraint(request.grammar, request.schema, visit.over)
 
-        count, job, constrained, stream = await self._prompts.run(visit, survey)
+        def prepare() -> Reply:
+            request = parse()
+            job = replace(request.job, constraint=constraint, dense=self.dense)
+            request = replace(request, job=job)
+            return request.prepare(self.runner, self.chat_format, self.name, visit)
+
+        constraint = None
+        count, constrained = await self._prompts.run(visit, survey)
         self._check_room(count)
         self._preparing += count
         try:
             if constrained:
                 constraint = await self._grammars.run(visit, constrain, large=False)
-                job = replace(job, constraint=constraint)
-            writer = await self._prompts.run(visit, lambda: make_writer(self, read(), job, visit))
+            reply = await self._prompts.run(visit, prepare)
         finally:
             self._preparing -= count
         visit.forget_body()
         self._check_room(0)
-        return Exchange(self, visit, writer, stream)
+        return Exchange(self, visit, reply, translation)
 
     def submit(self, job: Job, listen: Callable[[Event], None]) -> Generation:
         generation = self.runner.submit(job, listen)
@@ -164,25 +159,25 @@ class Service:
 class Exchange(Response):
     """Runs one request's jobs for as long as its client is there."""
 
-    def __init__(self, service: Service, visit: Visit, writer: Writer, stream: bool) -> None:
+    def __init__(
+        self, service: Service, visit: Visit, reply: Reply, translation: Translation
+    ) -> None:
         super().__init__()
-        self._service, self._writer, self._jobs, self._stream = service, writer, writer.jobs, stream
+        self._service, self.visit, self._reply = service, visit, reply
+        self._translation, self._stream = translation, reply.stream
         self._loop, self._arrived = asyncio.get_running_loop(), asyncio.Event()
         self._events = deque[tuple[int, Event]]()
-        self._completions, self.visit = dict[int, Completion](), visit
-        self._tokens: list[list[Token]] = [
-            [] for _ in self._jobs
-        ]  # of a reply that is not streamed
 
     @property
     def scores(self) -> int:
         """How many log-probabilities it holds."""
-        likeliest, tokens = self._jobs[0].logprobs, len(self._events) + sum(map(len, self._tokens))
-        return 0 if likeliest is None else tokens * (1 + likeliest)
+        choices = self._reply.choices
+        tokens = len(self._events) + (0 if self._stream else sum(len(c.tokens) for c in choices))
+        return 0 if (likeliest := choices[0].job.logprobs) is None else tokens * (1 + likeliest)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, jobs = self._service, enumerate(self._jobs)
-        generations = [service.submit(job, partial(self._listen, index)) for index, job in jobs]
+        service, choices = self._service, self._reply.choices
+        generations = [service.submit(c.job, partial(self._listen, c.index)) for c in choices]
         service.exchanges.add(self)
         try:
             if self._stream:
@@ -202,8 +197,9 @@ class Exchange(Response):
         if (self._stream or not isinstance(event, Token)) and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._arrived.set)
 
-    async def _arrivals(self) -> AsyncIterator[tuple[int, Token | Completion]]:
-        while len(self._completions) < len(self._jobs):
+    async def _arrivals(self) -> Arrivals:
+        unfinished = len(self._reply.choices)
+        while unfinished:
             if not self._events:
                 await self._arrived.wait()
                 self._arrived.clear()
@@ -212,34 +208,25 @@ class Exchange(Response):
             if isinstance(event, Exception):
                 raise _blame(event)
             if isinstance(event, Completion):
-                self._completions[index] = event
+                unfinished -= 1
                 self._service.metrics.observe(event)
             yield index, event
 
-    def _in_order(self) -> list[Completion]:
-        return [self._completions[index] for index in range(len(self._jobs))]
-
     async def _whole(self) -> Response:
         async for index, event in self._arrivals():
-            if isinstance(event, Token):
-                self._tokens[index].append(event)
+            self._reply.choices[index].add(event)
 
         def write() -> Response:
-            return json_response(self._writer.whole(self._tokens, self._in_order()))
+            return json_response(self._translation.whole(self._reply))
 
         return await self._service.replies.run(self.visit, write, large=self.scores > 10_000)
 
     async def _send_stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        reply, last = self._reply, b""
         try:
-            async for index, event in self._arrivals():
-                if isinstance(event, Token):
-                    body = self._writer.token(index, event)
-                else:
-                    body = self._writer.ending(index, event)
-                if body:
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
-            last = self._writer.closing(self._in_order())
+            async for body in self._translation.streamed(reply, reply.pieces(self._arrivals())):
+                await send({"type": "http.response.body", "body": body, "more_body": True})
         except Refusal as refusal:
             last = server_sent(refusal.body())
         await send({"type": "http.response.body", "body": last})

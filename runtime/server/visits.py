@@ -13,9 +13,9 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .connections import Connections
-from .parameters import LARGEST_BODY
-from .replies import Refusal, server_sent
+from .wire import Refusal, server_sent
 
+LARGEST_BODY = 4 * 2**20
 BODY_SECONDS = 30
 MOST_HELD = 64 * 2**20  # bytes, of all the bodies that are arriving or waiting to be read
 GONE = 499  # nginx's status for a client that left

@@ -1,13 +1,16 @@
-"""JSON replies, and errors in OpenAI's shape."""
+"""JSON as it is read from a body and written to a response, and errors in OpenAI's shape."""
 
-from typing import Any
+import json
+import re
+from typing import Any, TypeVar
 
 import msgspec
 from fastapi import Response
 
 from ..errors import BundleChanged, HotcoldError, first_line
-from ..generation import Completion, PromptTooLong
+from ..generation import PromptTooLong
 
+T = TypeVar("T")
 Json = dict[str, Any]
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -63,17 +66,19 @@ def server_sent(content: Any) -> bytes:
     return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
 
-def timings(completion: Completion) -> Json:
-    """In llama.cpp's terms. The prompt's time includes any wait in the queue."""
-    computed, new = completion.prompt_tokens - completion.cached_tokens, len(completion.token_ids)
-    seconds, speed = completion.first_token_seconds, completion.tokens_per_second
-    return {
-        "cache_n": completion.cached_tokens,
-        "prompt_n": computed,
-        "prompt_ms": 1000 * seconds,
-        "prompt_per_second": computed / seconds if seconds else 0.0,
-        "predicted_n": new,
-        "predicted_ms": 1000 * new / speed if speed else 0.0,
-        "predicted_per_token_ms": 1000 / speed if speed else 0.0,
-        "predicted_per_second": speed,
-    }
+def fields_of(body: bytearray) -> dict[str, Any]:
+    """A null counts as left out."""
+    try:
+        fields = msgspec.json.decode(body.decode(json.detect_encoding(body)), type=dict[str, Any])
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise Refusal(f"The body is not a JSON object ({first_line(error)}). Send one.") from None
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def convert(fields: dict[str, Any], kind: type[T]) -> T:
+    try:
+        return msgspec.convert(fields, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        named = re.search(r"`\$\.(\w+)|field `(\w+)`$", str(error))
+        message = f"{first_line(error).replace('$.', '')}. Correct the request."
+        raise Refusal(message, param=named and (named[1] or named[2])) from None
