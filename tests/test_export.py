@@ -17,6 +17,9 @@ from hotcold.pipeline.exchange import exporting
 from hotcold.pipeline.exchange.compatibility import powerinfer_family
 from hotcold.pipeline.families import describe
 from hotcold.runtime import HotcoldError
+from hotcold.runtime.model.blocks import BlockSpec
+from hotcold.runtime.model.spec import LayerSpec
+from msgspec.structs import replace
 
 FILE = "model.powerinfer.gguf"
 _GATED = "attn_norm attn_q attn_k attn_v attn_output ffn_norm ffn_gate ffn_up ffn_down_t"
@@ -162,3 +165,22 @@ def test_a_model_that_it_would_run_wrongly_is_refused(name, activation, reason):
     config = transformers.AutoConfig.for_model(kind, **settings).to_dict()
     with pytest.raises(HotcoldError, match=f"wrongly: .*{reason}"):
         powerinfer_family(describe(config, activation).spec)
+
+
+def test_whatever_is_not_listed_as_accepted_is_refused():
+    class Mixer(BlockSpec, frozen=True, kw_only=True, tag="mixer"):
+        name = "mixer"
+
+    kind, settings = exportable.MODELS["llama"]
+    config = transformers.AutoConfig.for_model(kind, **settings).to_dict()
+    granite = describe(config | {"model_type": "granite", "attention_multiplier": 0.25})
+    spec, (attention, ffn) = granite.spec, granite.spec.decoder[0].blocks
+    assert powerinfer_family(spec) == "llama"
+    novel = LayerSpec(blocks=(attention, Mixer(hidden=ffn.hidden, norm=ffn.norm), ffn))
+    for changed, reason in (
+        (replace(spec, embedding_scale=12), "no embedding_scale"),
+        (granite.changed("ffn", neurons=[1024] * 11 + [2048]).spec, "all alike"),
+        (replace(spec, decoder=(novel, novel)), "no mixer blocks"),
+    ):
+        with pytest.raises(HotcoldError, match=f"wrongly: .*{reason}"):
+            powerinfer_family(changed)
