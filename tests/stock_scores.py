@@ -8,7 +8,7 @@ import torch
 from hotcold.pipeline.finetuning import phases
 from transformers import AutoModelForCausalLM
 
-_DOWNS = ("down_proj", "fc2", "dense_4h_to_h", "mlp.c_proj")
+_DOWNS = ("down_proj", "fc2", "dense_4h_to_h", "mlp.c_proj", "output_linear")
 
 
 @contextmanager

@@ -20,6 +20,7 @@ LLAMA = SIZES | {"model_type": "llama", "intermediate_size": 256, "num_key_value
 FALCON = SIZES | {"model_type": "falcon"}
 MIXTRAL = LLAMA | {"model_type": "mixtral"}
 QWEN_MOE = LLAMA | {"model_type": "qwen3_moe", "moe_intermediate_size": 64}
+GRANITE_4 = LLAMA | {"model_type": "granitemoehybrid", "layer_types": ["attention"] * 2}
 SMALLTHINKER = SIZES | {
     "model_type": "smallthinker",
     "moe_ffn_hidden_size": 64,
@@ -87,6 +88,9 @@ ORIGINAL = {"original_max_position_embeddings": 512}
         QWEN_MOE | {"num_experts": 16, "max_window_layers": 1, "use_sliding_window": True},
         LLAMA | {"model_type": "nemotron", "partial_rotary_factor": 0.25, "nemo_version": "0.2"},
         LLAMA | {"model_type": "persimmon", "num_key_value_heads": 4, "rope_theta": 25e3},
+        LLAMA | {"model_type": "granite"},
+        LLAMA | {"model_type": "granitemoe"},
+        GRANITE_4,
         FALCON | {"apply_residual_connection_post_layernorm": False},
         SIZES | {"model_type": "gpt2", "n_ctx": 1024},
     ],
@@ -150,7 +154,8 @@ def test_dual_chunk_attention_ends_with_the_original_context():
 
 @pytest.mark.parametrize("family", [f for f in FAMILIES if f in transformers.CONFIG_MAPPING])
 def test_no_setting_of_transformers_own_class_is_ignored(family):
-    defaults = transformers.AutoConfig.for_model(family).to_dict()
+    given = GRANITE_4 if family == "granitemoehybrid" else {"model_type": family}  # without Mamba
+    defaults = transformers.AutoConfig.for_model(**given).to_dict()
     all_on = {name: value or 1 for name, value in defaults.items()}
     for name, value in all_on.items():
         with suppress(HotcoldError):
@@ -164,8 +169,12 @@ REFUSED = [
         "'qwen2_moe' .* no shared experts",
     ),
     (QWEN_MOE | {"shared_expert_intermediate_size": 64}, "shared_expert_intermediate_size"),
-    (QWEN_MOE | {"mlp_only_layers": [0]}, "mlp_only_layers"),
-    (QWEN_MOE | {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+    (QWEN_MOE | {"decoder_sparse_step": 0}, "impossible value"),
+    (GRANITE_4 | {"layer_types": ["attention", "mamba"]}, "Mamba layers"),
+    (GRANITE_4 | {"layer_types": None}, "Mamba layers"),
+    (GRANITE_4 | {"shared_intermediate_size": 100}, "shared_intermediate_size to 100"),
+    (GRANITE_4 | {"logits_scaling": 0}, "impossible value"),
+    (GRANITE_4 | {"residual_multiplier": -1}, "impossible value"),
     (MIXTRAL | {"num_experts_per_tok": 9}, "impossible value"),
     (MIXTRAL | {"num_local_experts": 10**12}, "impossible value"),
     (MIXTRAL | {"model_type": "turbosparsemixtral", "hidden_act": "silu"}, "hidden_act to 'silu'"),

@@ -24,7 +24,17 @@ from stock_scores import assert_reports, held_out_windows, stock_scores
 CPU = torch.device("cpu")
 # Every family, and each arrangement of a block. Llama has the other file.
 NAMES = ["opt-350m", "opt-bare", "falcon-7b", "falcon-40b", "falcon-serial", "gpt2-scaled"]
-NAMES += ["mistral", "qwen2", "qwen3", "arcee", "nemotron", "persimmon", "yarn"]
+NAMES += [
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "arcee",
+    "nemotron",
+    "persimmon",
+    "yarn",
+    "granite",
+    "granite-4",
+]
 
 
 def test_every_family_is_covered():
@@ -66,7 +76,14 @@ def test_a_model_taken_apart_computes_the_same_and_is_put_back(name, tmp_path, m
     assert Checkpoint(str(tmp_path / "copy")).spec.ffns[0].activation == "relu"
 
 
-MAX_KLS = {"opt-350m": 0.008, "falcon-7b": 0.02, "gpt2": 0.013, "qwen3": 0.14, "nemotron": 0.4}
+MAX_KLS = {
+    "opt-350m": 0.008,
+    "falcon-7b": 0.02,
+    "gpt2": 0.013,
+    "qwen3": 0.14,
+    "nemotron": 0.4,
+    "granite-4": 0.009,
+}
 
 
 @pytest.mark.parametrize("name", MAX_KLS)

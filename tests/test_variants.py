@@ -20,8 +20,9 @@ from hotcold.runtime.cuda.hybrid import HybridBackend
 from hotcold.runtime.model import formats
 from hotcold.runtime.model.forward import Model
 from hotcold.runtime.reference import ACTIVATIONS, ReferenceBackend
-from hotcold.solver.cost import Choice, Cut
+from hotcold.solver.cost import Choice, Cut, Spill
 from hotcold.solver.hardware import PROFILES
+from on_disk import spilled
 from same_weights import SameWeights, assert_computes_the_same
 from test_families import float_logits, random_sample
 from test_hybrid import assert_same_logits, budget, hardware, load  # noqa: F401 - a fixture
@@ -61,12 +62,13 @@ def test_float_cpu_and_numpy_logits_match_transformers(saved, tmp_path, name):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_gpu_logits_match_transformers(gpus, saved, tmp_path, name):
-    """One layer is led by the GPU and one by the CPU, each with a split FFN."""
+    """The GPU and the CPU lead the layers in turn, each with a split FFN."""
     gpus()
     checkpoint, cut = Checkpoint(str(saved(name))), Cut(41, 41)
     weights = dense_model(checkpoint, "f16", tmp_path, CONTEXT).weights
     # Qwen2 has its window in the second layer, and the others in the first.
-    choices = [Choice(name != "qwen2", cut), Choice(name == "qwen2", cut), Choice(True)]
+    on_gpu = ((index + (name == "qwen2")) % 2 == 0 for index in range(len(weights.decoder)))
+    choices = [*(Choice(leads, cut) for leads in on_gpu), Choice(True)]
     cpu = CpuBackend(checkpoint.spec, CONTEXT, 1)
     model = Model(weights, HybridBackend(cpu, choices, {0: 2**22}, PROFILES["rtx3060"]))
     assert_logits_match(model, variants.make_model(name), 36)
@@ -96,6 +98,35 @@ def test_prepared_bundles(gpus, saved, tmp_path, texts, hardware, name):  # noqa
     bundle = Bundle(prepared.bundle)
     for share in (0.4, 1):  # an allocation beyond the plan would fail
         assert_same_logits(bundle, load(bundle, hardware, budget(bundle, hardware, share)).model)
+
+
+@pytest.mark.parametrize("name", ["mixed-layers", "granite-4-shared"])
+def test_unlike_and_shared_ffns_anywhere(gpus, saved, tmp_path, texts, hardware, name):  # noqa: F811
+    folder = shutil.copytree(saved(name), tmp_path / "model")
+    tiny.make_tokenizer(name).save_pretrained(folder)
+    options = {"data": texts[0], "tokens": 1000, "weights": "f16", "max_kl": 0.002}
+    prepared = pipeline.prepare(folder, tmp_path / "bundle", **options)
+    assert prepared.manifest.against_float.kl < 0.01
+    bundle = Bundle(prepared.bundle)
+    spills = [Spill(ffn.neurons // 2, True) for ffn in bundle.spec.ffns]
+    gpus()
+    vram = budget(bundle, hardware, 0.6)
+    for build in (lambda: spilled(bundle, spills)), (lambda: load(bundle, hardware, vram).model):
+        assert_logits_match(build(), variants.make_model(name), 30)
+        assert_same_logits(bundle, build())
+
+
+def test_granites_experts_as_transformers_holds_them(tmp_path):
+    reference = variants.make_model("granite-4-shared")
+    reference.save_pretrained(tmp_path, save_original_format=False)
+    assert any("gate_up_proj" in name for name in Checkpoint(str(tmp_path)).stored)
+    assert_float_logits_match(tmp_path, reference)
+
+
+def test_a_multiplier_that_is_folded_into_the_weights_is_part_of_the_identity(saved, tmp_path):
+    folder = shutil.copytree(saved("granite"), tmp_path / "model")
+    edit_config(folder, residual_multiplier=0.5)
+    assert Checkpoint(str(folder)).identity != Checkpoint(str(saved("granite"))).identity
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,14 @@ _WINDOWS = {"use_sliding_window": True, "sliding_window": 21}
 _ORIGINAL = {"original_max_position_embeddings": 64}
 _MIXTRAL = LLAMA | {"num_local_experts": 5, "intermediate_size": 50}
 _QWEN_MOE = LLAMA | {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+_GRANITE = LLAMA | {
+    "embedding_multiplier": 6.0,
+    "attention_multiplier": 0.15,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+    "tie_word_embeddings": True,
+}
+_GRANITE_4 = _GRANITE | {"layer_types": ["attention"] * 2, "mamba_n_heads": 4}
 
 
 def _rope(kind, **settings):
@@ -56,6 +64,19 @@ VARIANTS = {
     "qwen3-moe": ("qwen3_moe", _QWEN_MOE | _WINDOWS | {"head_dim": 24}),
     "qwen3-moe-normalized": ("qwen3_moe", _QWEN_MOE | {"norm_topk_prob": True}),
     "mixed-layers": ("qwen3_moe", _QWEN_MOE | {"num_hidden_layers": 3, "mlp_only_layers": [1]}),
+    "sparse-step": ("qwen3_moe", _QWEN_MOE | {"decoder_sparse_step": 2}),
+    "granite": ("granite", _GRANITE | _BIASES),
+    "granite-moe": ("granitemoe", _GRANITE | _MIXTRAL | {"attention_bias": True}),
+    "granite-4": (
+        "granitemoehybrid",
+        _GRANITE_4
+        | {"num_local_experts": 0, "shared_intermediate_size": 200}
+        | {"position_embedding_type": "rope"},
+    ),
+    "granite-4-shared": (
+        "granitemoehybrid",
+        _GRANITE_4 | _MIXTRAL | {"shared_intermediate_size": 100},
+    ),
     "turbosparse-mixtral": ("mixtral", _MIXTRAL | {"intermediate_size": 256}),
     "smallthinker-4b": ("mixtral", _MIXTRAL | {"head_dim": 24, "tie_word_embeddings": True}),
     "smallthinker-21b": ("mixtral", _MIXTRAL | {"head_dim": 24}),
