@@ -27,10 +27,10 @@ SYNTHETIC := --synthetic 7b $(if $(WEIGHTS),--weights "$$WEIGHTS")
 BENCHED := $(if $(filter-out file,$(origin MODEL) $(origin BUNDLE)),"$$BUNDLE" $(WITH_DATA),$(SYNTHETIC))
 
 .PHONY: help setup demo plan prepare trace train solve bundle run eval inspect bench hardware test test-gpu lint
-.PHONY: report finetune chat serve test-page test-load
+.PHONY: report finetune chat serve test-page test-load test-granite
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-9s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' Makefile
 	@echo
 	@echo '  MODEL    a hub name or a folder (google-t5/t5-small)'
 	@echo '  DATA     a file, folder or hub dataset (built-in text; eval needs one)'
@@ -109,6 +109,9 @@ test-page: $(READY) ## Try the chat page in headless Chromium, and save out/page
 
 test-load: $(READY) ## Send 1,000 mixed requests from 16 clients to a server of BUNDLE
 	$(BIN)/python tests/under_load.py "$$BUNDLE" $(ARGS)
+
+test-granite: $(READY) ## Compare two published Granite models with transformers (a 3.4 GB download)
+	$(BIN)/python -m pytest -q -s tests/real_granite.py $(ARGS)
 
 test: $(READY) ## Run the tests
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
