@@ -66,8 +66,8 @@ def decide(chooser: Chooser) -> Decision:
     if not vram and devices.device == "cuda" and devices.vram_budget is None:
         raise HotcoldError("Too little VRAM is free. Close other programs, or give --device cpu.")
     if not vram:
-        reason = "The VRAM budget is too small to gain anything."
-        return Decision(chooser.without_gpu(), why_no_gpu=reason)
+        too_small = "The VRAM budget is too small to gain anything."
+        return Decision(chooser.without_gpu(), why_no_gpu=too_small)
     shares = [Share(card, vram.get(gpu, 0), free[gpu]) for gpu, card in enumerate(cards)]
     return Decision(placement, shares)
 
