@@ -21,7 +21,7 @@ _QUANTISATION = ("quantization_config", "compression_config", "quantization")
 
 
 def _discover() -> dict[str, Callable[[Config], Description]]:
-    found = {}
+    found: dict[str, Callable[[Config], Description]] = {}
     for file in pkgutil.iter_modules(__path__):
         found |= getattr(import_module(f"{__name__}.{file.name}"), "FAMILIES", {})
     return {name: found[name] for name in sorted(found, key=str.lower)}

@@ -22,13 +22,10 @@ def falcon(config: Config) -> Description:
         config.refuse("num_ln_in_parallel_attn", norms)
     norm = NormSpec(kind="layer", epsilon=config.get("layer_norm_epsilon", 1e-5))
     rope, context = rotary(config, hidden // heads, 2048)
+    shape = even_heads(hidden, heads)
+    shape["kv_heads"] = groups if grouped else ungrouped_heads
     attention = AttentionSpec(
-        hidden=hidden,
-        norm=norm,
-        **even_heads(hidden, heads) | {"kv_heads": groups if grouped else ungrouped_heads},
-        rotary=rope,
-        qkv_bias=bias,
-        output_bias=bias,
+        hidden=hidden, norm=norm, **shape, rotary=rope, qkv_bias=bias, output_bias=bias
     )
     ffn = FeedForwardSpec(
         hidden=hidden,

@@ -19,14 +19,10 @@ def gpt2(config: Config) -> Description:
     config.ignore("reorder_and_upcast_attn", *(f"summary_{name}" for name in _SUMMARY))
     config.ignore("predict_special_tokens")
     norm = NormSpec(kind="layer", epsilon=config.get("layer_norm_epsilon", 1e-5))
-    attention = AttentionSpec(
-        hidden=hidden,
-        norm=norm,
-        **even_heads(hidden, heads)
-        | ({} if config.get("scale_attn_weights", True) else {"scale": 1}),
-        qkv_bias=True,
-        output_bias=True,
-    )
+    shape = even_heads(hidden, heads)
+    if not config.get("scale_attn_weights", True):
+        shape["scale"] = 1
+    attention = AttentionSpec(hidden=hidden, norm=norm, **shape, qkv_bias=True, output_bias=True)
     ffn = FeedForwardSpec(
         hidden=hidden,
         norm=norm,

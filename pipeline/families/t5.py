@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ...runtime.model.blocks import AttentionSpec, CrossAttentionSpec, FeedForwardSpec, NormSpec
 from ...runtime.model.spec import ModelSpec
-from .family import Config, Description, Names, alike
+from .family import Config, Description, Fields, Names, alike
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,8 +27,13 @@ def t5(config: Config) -> Description:
         raise ValueError(f"relative_attention_max_distance is {reach}")
     config.require("is_encoder_decoder", True)
     norm = NormSpec(kind="rms", epsilon=config.get("layer_norm_epsilon", 1e-6))
-    block = {"hidden": hidden, "norm": norm}
-    each = block | {"heads": heads, "kv_heads": heads, "head_size": config.get("d_kv"), "scale": 1}
+    block: Fields = {"hidden": hidden, "norm": norm}
+    each: Fields = block | {
+        "heads": heads,
+        "kv_heads": heads,
+        "head_size": config.get("d_kv"),
+        "scale": 1,
+    }
     feed_forward = FeedForwardSpec(
         **block, neurons=config.get("d_ff"), **config.activation("dense_act_fn", activation, gated)
     )

@@ -140,7 +140,7 @@ class Network:
         """A block's FFN and whatever else is trained, under the checkpoint's own names."""
         tensors = {}
         for source, names in self._sources(index, block).items():
-            pieces = [block.get_parameter(name) for name in names]
+            pieces: list[Tensor] = [block.get_parameter(name) for name in names]
             if pieces[0].requires_grad or names[0].startswith(f"layer.{block.layout.slot}."):
                 joined = torch.cat(pieces).detach()
                 tensors[self.stored.name(source)] = self._turned(block, source, joined)
