@@ -133,8 +133,8 @@ def test_a_file_that_is_cut_and_restored_within_a_token(bundle, monkeypatch):
         run(*arguments)
         (bundle / LAYER).write_bytes(whole)
 
-    monkeypatch.setattr(CpuFeedForward, "run", while_it_is_empty)
-    with pytest.raises(BundleChanged, match="cut short"):
+    with monkeypatch.context() as patch, pytest.raises(BundleChanged, match="cut short"):
+        patch.setattr(CpuFeedForward, "run", while_it_is_empty)
         engine.generate(PROMPT, max_tokens=1)
     assert len(Engine(bundle).generate(PROMPT, max_tokens=2).token_ids) == 2
 

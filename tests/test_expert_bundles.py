@@ -62,9 +62,7 @@ def test_a_token_is_charged_for_its_routed_experts_and_the_router():
     router, lists = 8 * 64 * 4, 2 * 256 * 4
     for selector in Selector(kind="dense"), Selector(kind="predicted", width=32):
         mixed, same = (
-            layer(
-                Layout(m, [selector] * len(m.ffns), Layout.dense(m).selected, Layout.dense(m).kept)
-            )
+            layer(replace(Layout.dense(m), selectors=[selector] * len(m.ffns)))
             for m in (model, plain)
         )
         assert mixed.read_bytes == same.read_bytes + router + lists

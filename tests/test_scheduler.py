@@ -167,7 +167,7 @@ def test_slots_that_cannot_fit_are_refused(prepared, monkeypatch):
     folder = prepared("llama-relu").bundle
     with pytest.raises(HotcoldError, match="0 slots"):
         Engine(folder, slots=0)
-    monkeypatch.setattr("hotcold.runtime.placement.kv_bytes", lambda *_: 2**36)
+    monkeypatch.setattr("hotcold.runtime.model.spec.LayerSpec.state_bytes", lambda *_: 2**36)
     with pytest.raises(HotcoldError, match="fewer --slots"):
         Engine(folder, slots=2)
 
