@@ -26,13 +26,13 @@ from ..runtime.progress import notify, track
 from ..runtime.tensor_files import write_tensors
 from .checkpoint import Checkpoint
 from .checksums import discard, is_damaged, is_whole, seal
-from .encoding import Arrays, Encoder, Source, list_files
+from .encoding import Arrays, Quantizer, Source, list_files
 from .estimates import bundle_bytes, is_calibrated
 from .float_reference import compare_with_float
 from .forward import FloatModel, choose_device
 from .free_space import check_disk
 from .quantizing import sensitivity
-from .quantizing.rounded import Rounded
+from .quantizing.calibrated import CalibratedMatrices
 from .refreshing import take_settings
 from .solving import whole_layout
 from .staging import check_ours, claim, drop_unfinished, fingerprint, staged
@@ -53,8 +53,10 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
             if is_calibrated(weights):
                 sensitivity.measure(opened, FloatModel(opened.checkpoint, chosen_device))
             narrowed = layout.narrowed if weights == "mixed" else frozenset[str]()
-            encoder = Encoder(opened.checkpoint, weights, narrowed, Rounded(opened, chosen_device))
-            manifest = _fill(folder, encoder, opened.selector_arrays, layout, wanted)
+            quantizer = Quantizer(
+                opened.checkpoint, weights, narrowed, CalibratedMatrices(opened, chosen_device)
+            )
+            manifest = _fill(folder, quantizer, opened.selector_arrays, layout, wanted)
             write_json(folder / MANIFEST, manifest)
             samples = traces.read_samples(opened.trace_folder, "test")
             measured = compare_with_float(Bundle(folder), opened.checkpoint, samples, chosen_device)
@@ -67,16 +69,16 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
 
 def bundle_dense(checkpoint: Checkpoint, output: Path, placement: Placement) -> Manifest:
     """With no calibration: every neuron is computed, and weights are rounded to nearest."""
-    layout, encoder = Layout.dense(checkpoint.spec), Encoder(checkpoint, placement.weights)
+    layout, quantizer = Layout.dense(checkpoint.spec), Quantizer(checkpoint, placement.weights)
 
     def frequencies(part: str) -> Arrays:
         return dict.fromkeys((SELECTED, KEPT), checkpoint.spec.ffn(part).even_routing())
 
-    return bundle_untraced(encoder, layout, frequencies, "dense", output, placement)
+    return bundle_untraced(quantizer, layout, frequencies, "dense", output, placement)
 
 
 def bundle_untraced(
-    encoder: Encoder,
+    quantizer: Quantizer,
     layout: Layout,
     selector: Callable[[str], Arrays],
     selectors_identity: str,
@@ -84,17 +86,17 @@ def bundle_untraced(
     placement: Placement,
 ) -> Manifest:
     """With no work folder. `selector` gives the arrays of a part that has an FFN."""
-    source, weights = encoder.source, encoder.weights
+    source, weights = quantizer.source, quantizer.weights
     with tempfile.TemporaryDirectory() as scratch:
         text = source.export_tokenizer(Path(scratch))
-    stored = for_hashing(encoder.spec)
+    stored = for_hashing(quantizer.spec)
     wanted = fingerprint(source.identity, stored, text, weights, selectors_identity)
 
     def fill(folder: Path) -> Manifest:
-        return _fill(folder, encoder, selector, layout, wanted)
+        return _fill(folder, quantizer, selector, layout, wanted)
 
     dense = not any(each.width for each in layout.selectors)
-    size = bundle_bytes(encoder.spec, weights, dense)
+    size = bundle_bytes(quantizer.spec, weights, dense)
     return _write(output, source.identity, wanted, size, placement, fill, lambda: source)
 
 
@@ -190,19 +192,19 @@ def _is_whole(existing: Bundle) -> bool:
 
 def _fill(
     folder: Path,
-    encoder: Encoder,
+    quantizer: Quantizer,
     selector: Callable[[str], Arrays],
     layout: Layout,
     fingerprint: str,
 ) -> Manifest:
     """Write the tokenizer, and the weights that an interrupted run has not left whole."""
-    source = encoder.source
+    source = quantizer.source
     discard(*(folder / name for name in TEXT_FILES))
     text = source.export_tokenizer(folder)
-    for part in track(encoder.spec.parts, f"Writing {encoder.weights} weights"):
+    for part in track(quantizer.spec.parts, f"Writing {quantizer.weights} weights"):
         if not is_whole(path := folder / part_file(part)):
-            arrays = selector(part) if part in encoder.spec.ffn_parts else {}
-            write_tensors(path, encoder.encode_part(part, arrays))
+            arrays = selector(part) if part in quantizer.spec.ffn_parts else {}
+            write_tensors(path, quantizer.quantize_part(part, arrays))
             seal(path)
     return Manifest(
         model=source.name,
@@ -211,11 +213,11 @@ def _fill(
         fingerprint=fingerprint,
         source_config=source.config,
         activation=source.activation,
-        weights=encoder.weights,
-        architecture=summarize(encoder.spec),
-        spec=encoder.spec,
+        weights=quantizer.weights,
+        architecture=summarize(quantizer.spec),
+        spec=quantizer.spec,
         text=text,
         sampling=source.sampling,
         selectors=layout.selectors,
-        files=list_files(folder, encoder.spec, encoder.weights, encoder.narrowed),
+        files=list_files(folder, quantizer.spec, quantizer.weights, quantizer.narrowed),
     )

@@ -55,28 +55,28 @@ class Source(Protocol):
     def export_tokenizer(self, folder: Path) -> TextSettings: ...
 
 
-class Rounding(Protocol):
-    """Has some matrices rounded better than to nearest."""
+class Prequantized(Protocol):
+    """Has some matrices quantised better than to nearest."""
 
-    def encoded(
+    def quantized(
         self, part: str, name: str, matrix: torch.Tensor, format: Format
     ) -> np.ndarray | None: ...
 
 
 @dataclass(frozen=True)
-class Encoder:
-    """Weights that `rounded` does not supply are rounded to nearest."""
+class Quantizer:
+    """Weights that `prequantized` does not supply are rounded to nearest."""
 
     source: Source
     weights: Weights
     narrowed: frozenset[str] = frozenset()
-    rounded: Rounding | None = None
+    prequantized: Prequantized | None = None
 
     @property
     def spec(self) -> ModelSpec:
         return as_stored(self.source.spec, self.narrowed)
 
-    def encode_part(self, part: str, selector: Arrays) -> Arrays:
+    def quantize_part(self, part: str, selector: Arrays) -> Arrays:
         """With a layer's `selector` arrays, its neurons are put hottest first."""
         arrays = {name: tensor.numpy() for name, tensor in self.source.load(part).items()}
         if HEAD in self.spec.tensors(part):
@@ -84,7 +84,7 @@ class Encoder:
         arrays |= selector
         for name in arrays:
             if name.endswith(".weight"):
-                arrays[name] = self._encode(part, name, arrays[name])
+                arrays[name] = self._quantize(part, name, arrays[name])
         if selector:
             ffn = self.spec.ffn(part)
             order = hottest_first(ffn, selector)
@@ -94,12 +94,14 @@ class Encoder:
                 arrays[EXPERT] = order.astype(np.int32) // ffn.expert_width
         return arrays
 
-    def _encode(self, part: str, name: str, matrix: np.ndarray) -> np.ndarray:
+    def _quantize(self, part: str, name: str, matrix: np.ndarray) -> np.ndarray:
         format = matrix_format(part, name, self.weights, self.narrowed)
         if name == EMBEDDING and self.spec.tied_head:
             name = HEAD
         tensor = torch.from_numpy(matrix)
-        found = self.rounded.encoded(part, name, tensor, format) if self.rounded else None
+        found = (
+            self.prequantized.quantized(part, name, tensor, format) if self.prequantized else None
+        )
         return encode(matrix, format) if found is None else found
 
 
@@ -132,18 +134,18 @@ def _entry(path: Path, formats: dict[str, Format]) -> File:
 
 def dense_model(source: Source, weights: Weights, folder: Path, context: int) -> Model:
     backend = CpuBackend(source.spec, context, choose_threads(None))
-    parts = dense_parts(Encoder(source, weights), folder)
+    parts = dense_parts(Quantizer(source, weights), folder)
     return Model(arrange(source.spec, parts), backend)
 
 
-def dense_parts(encoder: Encoder, folder: Path) -> dict[str, Tensors]:
+def dense_parts(quantizer: Quantizer, folder: Path) -> dict[str, Tensors]:
     """The model as the runtime takes it, without selectors, mapped from files in `folder`."""
-    spec, parts = encoder.spec, dict[str, Tensors]()
-    for part in track(spec.parts, f"Encoding {encoder.weights} weights"):
-        write_tensors(folder / part_file(part), encoder.encode_part(part, {}))
+    spec, parts = quantizer.spec, dict[str, Tensors]()
+    for part in track(spec.parts, f"Encoding {quantizer.weights} weights"):
+        write_tensors(folder / part_file(part), quantizer.quantize_part(part, {}))
         shapes = spec.tensors(part)
         parts[part] = {
-            name: Matrix(array, matrix_format(part, name, encoder.weights), shapes[name][1])
+            name: Matrix(array, matrix_format(part, name, quantizer.weights), shapes[name][1])
             if name.endswith(".weight")
             else array
             for name, array in map_tensors(folder / part_file(part)).items()

@@ -18,7 +18,7 @@ from ..runtime.placement import stored_bytes
 from ..runtime.progress import progress
 from .forward import FloatModel, rough_products, scored_rows
 from .quantizing import sensitivity
-from .quantizing.rounded import MixedModel, Rounded
+from .quantizing.calibrated import CalibratedMatrices, MixedModel
 from .samples import in_shards
 from .work import Work
 
@@ -94,7 +94,9 @@ class _Passes:
         self.count += 1
         with progress(f"Tuning, pass {self.count}", self.layer_runs) as advance:
             if self.mixed:
-                model = MixedModel(model, Rounded(self.work, model.device), plan.narrowed)
+                model = MixedModel(
+                    model, CalibratedMatrices(self.work, model.device), plan.narrowed
+                )
             for shard, scored, (memory, wanted) in zip(
                 self.shards, self.scored, references, strict=True
             ):

@@ -184,7 +184,7 @@ class Work:
         self.trace_folder = self.folder / "trace"
         self.predictor_folder = self.folder / "predictors"
         self.sensitivity_folder = self.folder / "sensitivity"
-        self.rounded_folder = self.folder / "rounded"
+        self.calibrated_folder = self.folder / "rounded"
         self.train_folder = self.folder / "train"
 
     @contextmanager

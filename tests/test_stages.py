@@ -10,7 +10,7 @@ import torch
 from hotcold import pipeline
 from hotcold.data import traces
 from hotcold.pipeline import bundling, trace_shards, training
-from hotcold.pipeline.encoding import Encoder
+from hotcold.pipeline.encoding import Quantizer
 from hotcold.pipeline.samples import encode_document, passages, text_of, windows
 from hotcold.pipeline.scoring import scored_logits
 from hotcold.pipeline.staging import claim
@@ -194,7 +194,11 @@ class Interrupted(BaseException):
 
 @pytest.mark.parametrize(
     ("module", "function", "calls"),
-    [(trace_shards, "_trace_shard", 2), (training, "find_options", 2), (Encoder, "encode_part", 3)],
+    [
+        (trace_shards, "_trace_shard", 2),
+        (training, "find_options", 2),
+        (Quantizer, "quantize_part", 3),
+    ],
 )
 def test_an_interrupted_stage_resumes(
     prepared, checkpoint, texts, tmp_path, monkeypatch, module, function, calls

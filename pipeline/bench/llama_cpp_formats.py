@@ -11,7 +11,7 @@ from ...runtime.errors import HotcoldError
 from ...runtime.files import atomic
 from ...runtime.progress import notify
 from ..checkpoint import Checkpoint
-from ..encoding import Encoder, dense_parts
+from ..encoding import Quantizer, dense_parts
 from ..free_space import check_disk
 from .gguf_files import write_gguf
 from .llama_cpp_peer import silence_log
@@ -36,7 +36,7 @@ def quantized_file(folder: Path, checkpoint: Checkpoint, format: str) -> Path:
         check_disk({folder / stem: 4 * spec.parameters})
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
-            write_gguf(spec, dense_parts(Encoder(checkpoint, "f16"), Path(scratch)), halves)
+            write_gguf(spec, dense_parts(Quantizer(checkpoint, "f16"), Path(scratch)), halves)
     if not path.is_file():
         notify(f"llama.cpp is quantising to {format.upper()}.")
         silence_log()

@@ -25,12 +25,12 @@ from ...runtime.model.spec import EMBEDDING, HEAD, SHARED, ModelSpec
 from ...runtime.model.weights import Matrix, Tensors
 from ...runtime.progress import notify, progress, track
 from ..checksums import is_whole, seal
-from ..encoding import Encoder, dense_parts
+from ..encoding import Quantizer, dense_parts
 from ..estimates import FITTING_SHARDS, bundle_bytes, is_calibrated, predictor_bytes, work_bytes
 from ..forward import FloatModel, choose_device, rough_products, scored_rows
 from ..free_space import check_disk
 from ..quantizing import sensitivity
-from ..quantizing.rounded import Rounded
+from ..quantizing.calibrated import CalibratedMatrices
 from ..samples import in_shards
 from ..solving import check_weights
 from ..staging import claim, drop_unfinished, fingerprint, staged
@@ -201,8 +201,8 @@ class _Exporter:
     ) -> None:
         if is_calibrated(weights):
             sensitivity.measure(self.work, self.model)
-        rounded = Rounded(self.work, self.model.device)
-        encoder = Encoder(self.work.checkpoint, weights, rounded=rounded)
+        prequantized = CalibratedMatrices(self.work, self.model.device)
+        quantizer = Quantizer(self.work.checkpoint, weights, prequantized=prequantized)
         spec = msgspec.structs.replace(self.spec, max_context=usable_context(self.spec))
 
         def add_settings(writer: gguf.GGUFWriter) -> None:
@@ -211,7 +211,7 @@ class _Exporter:
             writer.add_float32("powerinfer.sparse_threshold", 0.0)
             vocabulary.add_to(writer)
 
-        parts = dense_parts(encoder, self.folder / ".encoded")
+        parts = dense_parts(quantizer, self.folder / ".encoded")
         tensors = _shared_tensors(family, spec, parts[SHARED])
         for layer, part in enumerate(spec.decoder_parts):
             own = parts[part] | self._predictor(layer, "f16" if weights == "f16" else "q8_0")

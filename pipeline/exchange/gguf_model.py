@@ -84,7 +84,7 @@ class GgufModel:
         first, second = (self._floats(part, name, shape) for name, shape in shapes.items())
         return first, second
 
-    def encoded(
+    def quantized(
         self, part: str, name: str, matrix: torch.Tensor, format: Format
     ) -> np.ndarray | None:
         """The file's own blocks if they are in that format, since rounding twice loses more."""

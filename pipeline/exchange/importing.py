@@ -16,7 +16,7 @@ from ...runtime.progress import notify, track
 from ..bundling import bundle_untraced, check_replaceable
 from ..checkpoint import Checkpoint
 from ..download import read_config
-from ..encoding import Arrays, Encoder
+from ..encoding import Arrays, Quantizer
 from ..families import describe
 from ..solving import check_uncalibrated_weights, with_baselines
 from ..staging import check_ours
@@ -63,7 +63,7 @@ def import_model(
                 "--revision is for a hub checkpoint, with --predictors. Leave it out."
             )
         selecting = GgufModel(_find_file(Path(model).expanduser()), activation)
-        encoder = Encoder(selecting, wanted or selecting.weights, rounded=selecting)
+        quantizer = Quantizer(selecting, wanted or selecting.weights, prequantized=selecting)
         beside = selecting.file.path.parent / COUNTS
         for caution in selecting.cautions():
             notify(caution)
@@ -75,11 +75,11 @@ def import_model(
         selecting = PredictorFolder(predictors, described)
         selecting.check()
         checkpoint = Checkpoint(str(model), activation, revision)
-        encoder = Encoder(checkpoint, wanted or default_weights(described))
+        quantizer = Quantizer(checkpoint, wanted or default_weights(described))
         beside = predictors.parent / COUNTS
-    spec = encoder.spec
+    spec = quantizer.spec
     _check_model(spec)
-    check_replaceable(output, encoder.source.identity, traced=False)
+    check_replaceable(output, quantizer.source.identity, traced=False)
     _check_threshold(threshold := selecting.threshold if threshold is None else threshold)
     frequencies = _frequencies(spec, counts, beside)
 
@@ -106,8 +106,8 @@ def import_model(
             )
         selectors.append(Selector(kind="predicted", width=width, input="residual"))
     layout = layout_of(spec, selectors, frequencies)
-    placement = place(layout, encoder.weights, budget)
-    manifest = bundle_untraced(encoder, layout, arrays, digest.hexdigest(), output, placement)
+    placement = place(layout, quantizer.weights, budget)
+    manifest = bundle_untraced(quantizer, layout, arrays, digest.hexdigest(), output, placement)
     return Imported(manifest, with_baselines(layout, placement))
 
 

@@ -19,14 +19,14 @@ from .sensitivity import read_quantizer
 _ROWS_AT_ONCE = 512
 
 
-class Rounded:
+class CalibratedMatrices:
     def __init__(self, work: Work, device: torch.device) -> None:
         self.work, self.device = work, device
-        self.folder = work.rounded_folder / work.traced().fingerprint
-        for stale in set(work.rounded_folder.glob("*/")) - {self.folder}:
+        self.folder = work.calibrated_folder / work.traced().fingerprint
+        for stale in set(work.calibrated_folder.glob("*/")) - {self.folder}:
             shutil.rmtree(stale)
 
-    def encoded(self, part: str, name: str, matrix: Tensor, format: Format) -> np.ndarray | None:
+    def quantized(self, part: str, name: str, matrix: Tensor, format: Format) -> np.ndarray | None:
         """None for a matrix that is not calibrated. In the shared part, only the head is."""
         # At eight bits only a head gains, since its inputs can have a few huge values.
         if format == "f16" or (name != HEAD if part == SHARED else format == "q8_0"):
@@ -44,9 +44,11 @@ class Rounded:
 class MixedModel(FloatModel):
     """The float pass, on the weights that a mixed bundle would have."""
 
-    def __init__(self, original: FloatModel, rounded: Rounded, narrowed: frozenset[str]) -> None:
+    def __init__(
+        self, original: FloatModel, prequantized: CalibratedMatrices, narrowed: frozenset[str]
+    ) -> None:
         super().__init__(original.checkpoint, original.device)
-        self.rounded, self.narrowed, self.shared = rounded, narrowed, original.shared
+        self.prequantized, self.narrowed, self.shared = prequantized, narrowed, original.shared
         self.head = self._quantize(SHARED, HEAD, original.head.clone())
 
     def load(self, part: str) -> Tensors:
@@ -59,7 +61,7 @@ class MixedModel(FloatModel):
     def _quantize(self, part: str, name: str, matrix: Tensor) -> Tensor:
         """In place, unless it is transposed."""
         format = matrix_format(part, name, "mixed", self.narrowed)
-        if (encoded := self.rounded.encoded(part, name, matrix, format)) is None:
+        if (encoded := self.prequantized.quantized(part, name, matrix, format)) is None:
             return matrix
         matrix = matrix.contiguous()
         for first in range(0, len(matrix), _ROWS_AT_ONCE):
