@@ -114,7 +114,7 @@ def chat(
         elif text.strip():
             try:
                 asked = [*messages, {"role": "user", "content": text}]
-                messages = _reply(runner, chat_format, chat_format.as_reply(job), asked)
+                messages = _reply(runner, chat_format, job.as_reply(chat_format), asked)
             except HotcoldError as error:
                 # Trying again cannot help, or nobody is there to try.
                 if isinstance(error, BundleChanged) or not sys.stdin.isatty():

@@ -21,8 +21,9 @@ from ..runtime.manifest import (
     part_file,
 )
 from ..runtime.model.selector import KEPT, SELECTED
-from ..runtime.placement import Layout, Placement, read_placement
+from ..runtime.placement import Layout
 from ..runtime.progress import notify, track
+from ..runtime.stored_placement import Placement, read_placement
 from ..runtime.tensor_files import write_tensors
 from .checkpoint import Checkpoint
 from .checksums import discard, is_damaged, is_whole, seal

@@ -12,10 +12,11 @@ import torch
 from ..predictors.ffn import Tensors
 from ..runtime.architecture import for_hashing
 from ..runtime.errors import HotcoldError
-from ..runtime.manifest import CHAT_TEMPLATE, TextSettings
+from ..runtime.manifest import CHAT_TEMPLATE
 from ..runtime.model.blocks import DOWN
 from ..runtime.model.spec import EMBEDDING, HEAD, SHARED
 from ..runtime.progress import notify
+from ..runtime.text_settings import TextSettings
 from .download import commit_of, find_model
 from .families import describe
 from .families.family import Description

@@ -11,23 +11,17 @@ import torch
 from ..runtime.cpu.backend import CpuBackend
 from ..runtime.cpu.target import choose_threads
 from ..runtime.files import sha256
-from ..runtime.manifest import (
-    TEXT_FILES,
-    File,
-    TextSettings,
-    Weights,
-    as_stored,
-    matrix_format,
-    part_file,
-)
+from ..runtime.manifest import TEXT_FILES, File, part_file
 from ..runtime.model.blocks import SEGMENT
 from ..runtime.model.formats import Format, encode
 from ..runtime.model.forward import Model
+from ..runtime.model.precision import Weights, as_stored, matrix_format
 from ..runtime.model.selector import EXPERT, FEATURES
 from ..runtime.model.spec import EMBEDDING, HEAD, ModelSpec
 from ..runtime.model.weights import Matrix, Tensors, arrange
 from ..runtime.progress import track
 from ..runtime.tensor_files import map_tensors, write_tensors
+from ..runtime.text_settings import TextSettings
 from .work import hottest_first
 
 Arrays = dict[str, np.ndarray]

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ..runtime.errors import HotcoldError
-from ..runtime.manifest import Weights, as_stored
 from ..runtime.model.blocks import FeedForwardSpec, Shapes
 from ..runtime.model.formats import row_bytes
+from ..runtime.model.precision import Weights, as_stored
 from ..runtime.model.spec import HEAD, SHARED, ModelSpec
 from ..runtime.placement import stored_bytes
 

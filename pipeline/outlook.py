@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..runtime.architecture import summarize
-from ..runtime.manifest import Weights
 from ..runtime.model.blocks import FeedForwardSpec
+from ..runtime.model.precision import Weights
 from ..runtime.model.selector import KEPT, SELECTED, Selector
 from ..runtime.model.spec import ModelSpec
 from ..runtime.placement import Layout

@@ -8,11 +8,13 @@ from typing import Any
 from ..data.sources import Sources, checked_sources
 from ..runtime.bundle import is_bundle
 from ..runtime.errors import HotcoldError
-from ..runtime.manifest import MANIFEST, PLACEMENT, Manifest, Weights
+from ..runtime.manifest import MANIFEST, PLACEMENT, Manifest
+from ..runtime.model.precision import Weights
 from ..runtime.model.spec import ModelSpec
-from ..runtime.placement import Layout, Placement, choose_context
+from ..runtime.placement import Layout
 from ..runtime.planning import Budget, check_objective, place
 from ..runtime.progress import notify
+from ..runtime.stored_placement import Placement, choose_context
 from .bundling import bundle, bundle_dense, check_replaceable
 from .checkpoint import Checkpoint
 from .download import download_needs, read_config

@@ -7,12 +7,14 @@ from typing import Any, get_args
 from ..runtime.bundle import Bundle, is_bundle
 from ..runtime.errors import HotcoldError
 from ..runtime.files import write_json
-from ..runtime.manifest import MANIFEST, PLACEMENT, Weights, default_weights
+from ..runtime.manifest import MANIFEST, PLACEMENT
+from ..runtime.model.precision import Weights, default_weights
 from ..runtime.model.spec import ModelSpec
-from ..runtime.placement import Layout, Placement, stored_bytes
+from ..runtime.placement import Layout, stored_bytes
 from ..runtime.plan_report import baseline_speeds, describe
 from ..runtime.planning import Budget, check_objective, place
 from ..runtime.progress import notify, track
+from ..runtime.stored_placement import Placement
 from ..solver.strategies import Objective
 from .staging import claim
 from .work import SOLVED, Stage, Work, write_record

@@ -15,7 +15,8 @@ from tokenizers import AddedToken
 from ..runtime.chat_template import end_of_turn
 from ..runtime.errors import HotcoldError, first_line
 from ..runtime.files import write_bytes
-from ..runtime.manifest import CHAT_TEMPLATE, PIECES, TOKENIZER, TextSettings
+from ..runtime.manifest import CHAT_TEMPLATE, PIECES, TOKENIZER
+from ..runtime.text_settings import TextSettings
 from ..runtime.tokenizer import frame_of
 from .families.family import Description
 from .model_files import has_tokenizer

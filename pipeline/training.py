@@ -15,8 +15,9 @@ from ..predictors.options import LayerOptions, Option, find_options
 from ..predictors.routing import Routing
 from ..runtime.errors import HotcoldError
 from ..runtime.files import read_json
-from ..runtime.manifest import default_weights, matrix_format, part_file
+from ..runtime.manifest import part_file
 from ..runtime.model.blocks import GATE, SEGMENT, FeedForwardSpec
+from ..runtime.model.precision import default_weights, matrix_format
 from ..runtime.model.selector import KEPT, SELECTED, THRESHOLDS
 from ..runtime.model.spec import ModelSpec
 from ..runtime.placement import Layout

@@ -11,13 +11,14 @@ import numpy as np
 from ..runtime.architecture import Architecture, summarize, with_spec
 from ..runtime.errors import HotcoldError, NewerFormat, first_line
 from ..runtime.files import Record, read_json, write_json
-from ..runtime.manifest import TEXT_FILES, TOKENIZER, TextSettings, part_file
+from ..runtime.manifest import TEXT_FILES, TOKENIZER, part_file
 from ..runtime.model.blocks import FeedForwardSpec
 from ..runtime.model.selector import KEPT, SELECTED, Selector
 from ..runtime.model.spec import ModelSpec
 from ..runtime.placement import Layout
 from ..runtime.progress import notify
 from ..runtime.tensor_files import map_tensors
+from ..runtime.text_settings import TextSettings
 from ..runtime.tokenizer import Tokenizer
 from .checksums import discard, is_damaged, is_whole, recorded_checksum, seal
 from .staging import claim, staged

@@ -20,7 +20,8 @@ from .model.blocks import FeedForwardSpec
 from .model.formats import row_bytes
 from .model.selector import EXPERT, KEPT, SELECTED
 from .model.weights import Matrix, ModelWeights, Tensors, arrange
-from .placement import Layout, Placement, read_placement
+from .placement import Layout
+from .stored_placement import Placement, read_placement
 from .tensor_files import TensorFile
 from .tokenizer import Tokenizer
 

@@ -2,14 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from .chat_template import ChatTemplateError, render, sought_strings, turn_frames
 from .errors import HotcoldError
-from .generation import Job, PromptTooLong, check_length, prompt_tokens
 from .markers import Markers
+from .prompts import PromptTooLong, check_length, prompt_tokens
 from .tokenizer import Tokenizer
 
 Message = dict[str, str]
@@ -112,12 +111,10 @@ class ChatFormat:
         tokens = self._encode(messages, True, arguments, context)
         return prompt_tokens(tokens, self._tokenizer, context)
 
-    def as_reply(self, job: Job) -> Job:
-        """Make it end where its turn does."""
-        if self._own or job.constraint:  # a grammar says where
-            return job
-        stop, ends = self._endings
-        return replace(job, stop=[*job.stop, *stop], end_tokens=ends, strip_start=True)
+    @property
+    def endings(self) -> tuple[list[str], list[int]] | None:
+        """The stop strings and tokens that end a reply. None if the model's own end tokens do."""
+        return None if self._own else self._endings
 
     def check(self) -> None:
         """Find a broken template before the first message does."""
@@ -128,7 +125,6 @@ class ChatFormat:
 
     @cached_property
     def _endings(self) -> tuple[list[str], list[int]]:
-        """The stop strings and tokens that end a reply, beside the model's own end tokens."""
         turns = [("user", "FIRST"), ("assistant", "SECOND"), ("user", "THIRD")]
         text = self._render([{"role": role, "content": words} for role, words in turns], True, None)
         between = text.partition("SECOND")[2].partition("THIRD")[0]

@@ -13,7 +13,6 @@ from .bundle import Bundle
 from .errors import HotcoldError
 from .files import cache_root, write_json
 from .memory import ram_at_hand
-from .placement import Placement, read_placement
 from .planning import (
     Budget,
     check_objective,
@@ -22,6 +21,7 @@ from .planning import (
     place,
     with_disk_if_needed,
 )
+from .stored_placement import Placement, read_placement
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,8 +11,8 @@ from .cuda.source import WIDEST_HEAD
 from .errors import HotcoldError
 from .model.formats import widened
 from .model.weights import FeedForwardWeights
-from .placement import Placement
 from .planning import parse_budgets
+from .stored_placement import Placement
 
 _DISPLAY_HEADROOM = 512 * MIB
 _WIDEST_INPUT = 12_000  # as floats, it must fit 48 KiB of shared memory

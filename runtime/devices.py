@@ -13,8 +13,8 @@ from .cuda import driver
 from .deciding import Share, decide
 from .errors import HotcoldError
 from .model.forward import Model
-from .placement import Placement
 from .planning import show_size
+from .stored_placement import Placement
 
 
 @dataclass(frozen=True)

@@ -2,53 +2,20 @@
 
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from .errors import HotcoldError
 from .sampling import Sampler, Sampling, log_softmax
 from .text_stream import TextStream
 from .tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from .chat_format import ChatFormat
     from .grammar import Constraint
 
-_LONGEST_TOKEN = 256  # characters
-_TYPICAL_TOKEN = 8  # characters; few texts have more for each token
-
 FinishReason = Literal["stop", "length", "context", "cancelled"]
-
-
-class PromptTooLong(HotcoldError):
-    def __init__(self, tokens: int | None, context: int) -> None:
-        cause = "is far longer" if tokens is None else f"has {tokens:,} tokens, more"
-        super().__init__(
-            f"The prompt {cause} than the context of {context:,} tokens. "
-            "Shorten it, or raise the context (-c) if the model allows."
-        )
-
-
-def check_length(text: str, tokenizer: Tokenizer, context: int) -> None:
-    """Refuse a huge text without tokenising all of it."""
-    sample = text[: 2 * _TYPICAL_TOKEN * context]
-    if len(text) > _LONGEST_TOKEN * context or (
-        sample != text and len(tokenizer.encode(sample)) > 1.5 * context + _LONGEST_TOKEN
-    ):
-        raise PromptTooLong(None, context)
-
-
-def prompt_tokens(prompt: str | Sequence[int], tokenizer: Tokenizer, context: int) -> list[int]:
-    if isinstance(prompt, str):
-        check_length(prompt, tokenizer, context)
-        prompt = tokenizer.encode(prompt)
-    if len(prompt) > context:
-        raise PromptTooLong(len(prompt), context)
-    if not len(prompt):
-        raise HotcoldError("The prompt is empty. Give some text to continue.")
-    tokenizer.check(prompt)
-    return list(map(int, prompt))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +31,13 @@ class Job:
     logprobs: int | None = None  # report each token's, and those of so many of the likeliest
     score_prompt: bool = False  # the prompt's too, which then takes the path that new tokens take
     watch: bool = False  # now and then, report what the layers did
+
+    def as_reply(self, chat: "ChatFormat") -> "Job":
+        """Make it end where its turn does."""
+        if self.constraint or not (endings := chat.endings):  # a grammar says where
+            return self
+        stop, ends = endings
+        return replace(self, stop=[*self.stop, *stop], end_tokens=ends, strip_start=True)
 
 
 @dataclass(frozen=True)

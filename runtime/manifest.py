@@ -1,32 +1,22 @@
 """What a bundle says about itself. See docs/formats.md."""
 
-from collections.abc import Container
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
-from msgspec.structs import replace
 
 from .architecture import Architecture, summarize, with_spec
 from .files import Record
 from .model.blocks import Shapes
 from .model.formats import Format
+from .model.precision import Weights
 from .model.selector import Selector
-from .model.spec import HEAD, SHARED, ModelSpec
+from .model.spec import ModelSpec
+from .text_settings import TextSettings
 
 BUNDLE_VERSION = 2
 MANIFEST, PLACEMENT = "manifest.json", "placement.json"
 TOKENIZER, CHAT_TEMPLATE, PIECES = "tokenizer.json", "chat_template.jinja", "tokenizer.model"
 TEXT_FILES = (TOKENIZER, CHAT_TEMPLATE, PIECES)  # only the first is always there
-
-Weights = Literal["f16", "q8_0", "q4_0", "mixed"]  # a whole bundle's
-Token = Annotated[int, Meta(ge=0)]
-
-
-class TextSettings(Record, frozen=True, kw_only=True):
-    end_tokens: tuple[Token, ...]
-    start_token: Token = 0  # what the decoder starts from, if there is an encoder
-    special_tokens: dict[str, str]  # for the chat template
-    task_prefixes: tuple[str, ...] = ()
 
 
 class FloatComparison(Record, frozen=True, kw_only=True):
@@ -98,28 +88,3 @@ class Manifest(Record, frozen=True, kw_only=True):
 
 def part_file(part: str) -> str:
     return f"{part}.safetensors"
-
-
-def default_weights(spec: ModelSpec, may_mix: bool = True) -> Weights:
-    """Small models lose too much at four bits. Without a ReLU, fewer bits beat fewer neurons."""
-    if spec.parameters < 1e9:
-        return "q8_0"
-    return "mixed" if may_mix and not spec.exact_zeros else "q4_0"
-
-
-def matrix_format(part: str, name: str, weights: Weights, narrowed: Container[str] = ()) -> Format:
-    """The format of one matrix. `mixed` is `q4_0` with some matrices, "part/name", narrowed."""
-    if weights == "mixed":
-        if f"{part}/{name}" in narrowed:
-            return "q4_0" if part == SHARED else "q3"
-        weights = "q4_0"
-    if ".predictor." in name and weights == "f16":
-        return "q8_0"
-    if part == SHARED and weights == "q4_0":
-        return "q8_0"
-    return weights
-
-
-def as_stored(spec: ModelSpec, narrowed: Container[str]) -> ModelSpec:
-    """A narrowed head is a copy: the embedding costs no time, so it keeps its bits."""
-    return replace(spec, tied_head=False) if f"{SHARED}/{HEAD}" in narrowed else spec

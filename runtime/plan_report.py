@@ -18,7 +18,8 @@ from ..solver.cost import (
 )
 from ..solver.ilp import DoesNotFit, OutOfTime
 from ..solver.strategies import BASELINES, Objective, solve
-from .placement import Layout, Placement
+from .placement import Layout
+from .stored_placement import Placement
 
 
 def describe(layout: Layout, placement: Placement) -> dict[str, Any]:

@@ -14,9 +14,10 @@ from ..solver.ilp import DoesNotFit, OutOfTime
 from ..solver.strategies import Objective, least_ram, solve
 from .errors import HotcoldError, first_line
 from .files import check_version
-from .manifest import Weights
 from .memory import ram_at_hand
-from .placement import Layout, Placement, choose_context
+from .model.precision import Weights
+from .placement import Layout
+from .stored_placement import Placement, choose_context
 
 WORTHWHILE_SPEEDUP = 1.1  # under this, sparsity is said to gain little
 _SIZE = re.compile(r"(\d+(?:\.\d*|,\d\d?)?|\.\d+) *(?:([kmgt])(i?)b?|(b))?", re.IGNORECASE)

@@ -15,10 +15,11 @@ from .bundle import REMEDY, Bundle
 from .choosing import Chooser, Devices
 from .devices import load
 from .errors import HotcoldError
-from .generation import Completion, Event, Generation, Job, Token, prompt_tokens
-from .placement import choose_context
+from .generation import Completion, Event, Generation, Job, Token
+from .prompts import prompt_tokens
 from .sampling import Sampling
 from .scheduler import Scheduler
+from .stored_placement import choose_context
 
 if TYPE_CHECKING:
     from .chat_format import ChatFormat

@@ -11,8 +11,9 @@ import tokenizers
 
 from .errors import HotcoldError
 from .json_codec import JsonCodec
-from .manifest import CHAT_TEMPLATE, PIECES, TOKENIZER, TextSettings
+from .manifest import CHAT_TEMPLATE, PIECES, TOKENIZER
 from .markers import Markers
+from .text_settings import TextSettings
 
 if TYPE_CHECKING:
     from .chat_format import ChatFormat

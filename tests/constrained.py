@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tokenizers
 from hotcold.runtime import grammar, grammar_trial
-from hotcold.runtime.manifest import TextSettings
+from hotcold.runtime.text_settings import TextSettings
 from hotcold.runtime.tokenizer import Tokenizer
 
 PROSE = "The quick brown fox jumps over the lazy dog, and then it runs far from the old farm. "

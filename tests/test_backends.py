@@ -8,9 +8,9 @@ from hotcold.runtime.cpu.backend import CpuBackend
 from hotcold.runtime.cuda.gpu import Gpu
 from hotcold.runtime.cuda.hybrid import HybridBackend
 from hotcold.runtime.cuda.memory import SLACK
-from hotcold.runtime.manifest import matrix_format
 from hotcold.runtime.model.batch import Batch
 from hotcold.runtime.model.forward import Model, watching
+from hotcold.runtime.model.precision import matrix_format
 from hotcold.runtime.model.weights import arrange
 from hotcold.runtime.placement import Layout
 from hotcold.runtime.reference import ReferenceBackend

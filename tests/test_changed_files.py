@@ -12,7 +12,7 @@ import pytest
 from hotcold.cli import commands
 from hotcold.runtime import Engine, watching
 from hotcold.runtime.cpu.backend import CpuFeedForward
-from hotcold.runtime.disk import neuron_files
+from hotcold.runtime.disk.location import disk_folder
 from hotcold.runtime.errors import BundleChanged
 from hotcold.runtime.files import write_bytes
 from test_disk import tight  # noqa: F401
@@ -75,7 +75,7 @@ def running(request, bundle, tmp_path, monkeypatch):
     """A way to load an engine, one that has been loaded, and a file that it reads."""
     if request.param == "bundle":
         return (load := lambda: Engine(bundle, threads=2)), load(), bundle / LAYER
-    shutil.copy(neuron_files.folder() / "hotcold-speed.json", tmp_path)
+    shutil.copy(disk_folder() / "hotcold-speed.json", tmp_path)
     monkeypatch.setenv("HOTCOLD_DISK", str(tmp_path))
     devices = request.getfixturevalue("tight")
     return (load := lambda: Engine(bundle, devices=devices)), load(), min(tmp_path.glob("*.v1"))

@@ -49,7 +49,7 @@ def test_named_templates_and_where_their_replies_end(tokenizer, name):
     chat, (text, ending) = ChatFormat(tokenizer, name), WRITTEN[name]
     prompt = chat.prompt(SYSTEM + turns("A", "B", "@"), 999)
     assert tokenizer.decode(prompt, keep_special=True) == "<s>" + text
-    job = chat.as_reply(Job(prompt=prompt, max_tokens=1))
+    job = Job(prompt=prompt, max_tokens=1).as_reply(chat)
     assert ending in [*job.stop, *job.end_tokens]
 
 

@@ -11,9 +11,10 @@ from hotcold.runtime import Devices, Engine, HotcoldError, devices
 from hotcold.runtime.bundle import Bundle
 from hotcold.runtime.cpu.backend import CpuBackend
 from hotcold.runtime.cuda.hybrid import HybridBackend
-from hotcold.runtime.disk import linux_aio, neuron_files
+from hotcold.runtime.disk import linux_aio
 from hotcold.runtime.disk.cache import NeuronCache
 from hotcold.runtime.disk.files import merged
+from hotcold.runtime.disk.location import disk_folder
 from hotcold.runtime.engine import load_model
 from hotcold.runtime.model.batch import Batch
 from hotcold.runtime.model.forward import Model, watching
@@ -154,7 +155,7 @@ def test_a_file_cut_short_is_an_error_and_is_rebuilt(bundle, tight, keep):
     engine = Engine(bundle, devices=tight)
     wanted = engine.generate("a b c", max_tokens=5).token_ids
     assert wanted == Engine(bundle).generate("a b c", max_tokens=5).token_ids
-    for path in neuron_files.folder().glob("*.v1"):
+    for path in disk_folder().glob("*.v1"):
         os.truncate(path, int(keep * path.stat().st_size) if keep < 1 else keep)
     with pytest.raises(HotcoldError, match="cut short"):
         engine.generate("d e f", max_tokens=5)
@@ -177,7 +178,7 @@ def test_a_read_error_is_reported_and_leaves_nothing_wrong_behind(bundle, tight,
 
 
 def test_a_damaged_layer_is_not_copied(bundle, tight):
-    for path in neuron_files.folder().glob("*.v1"):
+    for path in disk_folder().glob("*.v1"):
         path.unlink()
     for path in bundle.glob("decoder.*"):
         content = bytearray(path.read_bytes())

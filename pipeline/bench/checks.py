@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from ...runtime.errors import HotcoldError
-from ...runtime.manifest import Weights
+from ...runtime.model.precision import Weights
 from ...runtime.model.spec import ModelSpec
 from ...runtime.placement import stored_bytes
 from ...runtime.planning import show_size

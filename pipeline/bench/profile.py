@@ -16,9 +16,10 @@ from ...runtime.model.backend import Activity
 from ...runtime.model.batch import Batch
 from ...runtime.model.cache import Cache
 from ...runtime.model.forward import Intercept, Model, Operation, watching
-from ...runtime.placement import Placement, stored_bytes
+from ...runtime.placement import stored_bytes
 from ...runtime.plan_report import planned_activation_share
 from ...runtime.sampling import Sampler
+from ...runtime.stored_placement import Placement
 from ...solver.cost import total_cost
 from .workload import SAMPLING
 

@@ -4,9 +4,9 @@ from statistics import NormalDist
 
 import numpy as np
 
-from ...runtime.manifest import Weights, matrix_format
 from ...runtime.model.blocks import ROUTER
 from ...runtime.model.formats import Format, encode
+from ...runtime.model.precision import Weights, matrix_format
 from ...runtime.model.selector import EXPERT, KEPT, SELECTED, Selector
 from ...runtime.model.spec import ModelSpec
 from ..estimates import selection_frequencies

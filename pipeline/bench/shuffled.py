@@ -11,8 +11,8 @@ from ...runtime.bundle import Bundle
 from ...runtime.errors import HotcoldError
 from ...runtime.files import sha256, write_json
 from ...runtime.manifest import MANIFEST, PLACEMENT, part_file
-from ...runtime.placement import Placement
 from ...runtime.progress import track
+from ...runtime.stored_placement import Placement
 from ...runtime.tensor_files import map_tensors, write_tensors
 from ..encoding import reordered
 from ..staging import claim, fingerprint, staged

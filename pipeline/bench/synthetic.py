@@ -10,19 +10,13 @@ from ...runtime.architecture import summarize
 from ...runtime.bundle import Bundle
 from ...runtime.errors import HotcoldError
 from ...runtime.files import write_bytes, write_json
-from ...runtime.manifest import (
-    MANIFEST,
-    PLACEMENT,
-    TOKENIZER,
-    Manifest,
-    TextSettings,
-    Weights,
-    part_file,
-)
+from ...runtime.manifest import MANIFEST, PLACEMENT, TOKENIZER, Manifest, part_file
+from ...runtime.model.precision import Weights
 from ...runtime.model.spec import ModelSpec
 from ...runtime.planning import Budget, place
 from ...runtime.progress import track
 from ...runtime.tensor_files import write_tensors
+from ...runtime.text_settings import TextSettings
 from ..encoding import list_files
 from ..families import describe
 from ..staging import claim, fingerprint, staged

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import msgspec
 
 from ...runtime.errors import HotcoldError
-from ...runtime.manifest import Weights
 from ...runtime.model.blocks import AttentionSpec, FeedForwardSpec, NormSpec, RotarySpec, Spec
+from ...runtime.model.precision import Weights
 from ...runtime.model.spec import LayerSpec, ModelSpec
 from .tensor_names import OPT_CONTEXT
 

@@ -18,8 +18,8 @@ from ...predictors.ffn import FeedForward, Inputs
 from ...runtime.bundle import Bundle, is_bundle
 from ...runtime.errors import HotcoldError
 from ...runtime.files import read_json, sha256, write_bytes, write_json
-from ...runtime.manifest import Weights, default_weights
 from ...runtime.model.formats import Format, encode
+from ...runtime.model.precision import Weights, default_weights
 from ...runtime.model.selector import FEATURES, SCORES
 from ...runtime.model.spec import EMBEDDING, HEAD, SHARED, ModelSpec
 from ...runtime.model.weights import Matrix, Tensors

@@ -14,10 +14,12 @@ from msgspec.structs import replace
 
 from ...runtime.errors import HotcoldError
 from ...runtime.files import write_bytes
-from ...runtime.manifest import CHAT_TEMPLATE, TOKENIZER, TextSettings, Weights
+from ...runtime.manifest import CHAT_TEMPLATE, TOKENIZER
 from ...runtime.model.formats import BLOCK_BYTES, Format, from_plain_blocks
+from ...runtime.model.precision import Weights
 from ...runtime.model.selector import FEATURES, SCORES
 from ...runtime.model.spec import EMBEDDING, HEAD, SHARED
+from ...runtime.text_settings import TextSettings
 from ..checkpoint import samples_of
 from ..families import describe
 from .gguf_reading import GgufFile, Kind, StoredTensor

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ...runtime.errors import HotcoldError
-from ...runtime.manifest import MANIFEST, Manifest, default_weights
+from ...runtime.manifest import MANIFEST, Manifest
+from ...runtime.model.precision import default_weights
 from ...runtime.model.selector import FEATURES, KEPT, SCORES, SELECTED, THRESHOLDS, Selector
 from ...runtime.model.spec import ModelSpec
 from ...runtime.planning import Budget, place

@@ -11,7 +11,7 @@ from tokenizers import decoders, normalizers, pre_tokenizers
 
 from ...runtime.chat_template import end_of_turn
 from ...runtime.errors import HotcoldError, first_line
-from ...runtime.manifest import TextSettings
+from ...runtime.text_settings import TextSettings
 from ...runtime.tokenizer import Tokenizer
 from ..tokenizing.framing import set_frame
 from ..tokenizing.pieces import merges_of

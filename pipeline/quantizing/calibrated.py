@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ...predictors.ffn import Tensors
-from ...runtime.manifest import matrix_format
 from ...runtime.model.formats import Format, decode
+from ...runtime.model.precision import matrix_format
 from ...runtime.model.spec import HEAD, SHARED
 from ...runtime.tensor_files import write_tensors
 from ..checksums import is_whole, seal

@@ -10,9 +10,10 @@ from ...data import traces
 from ...data.traces import Sample
 from ...predictors.ffn import Tensors
 from ...runtime.files import Record, read_json, write_json
-from ...runtime.manifest import matrix_format, part_file
+from ...runtime.manifest import part_file
 from ...runtime.model.blocks import DOWN
 from ...runtime.model.formats import LARGEST, Format
+from ...runtime.model.precision import matrix_format
 from ...runtime.model.spec import HEAD, SHARED
 from ...runtime.progress import track
 from ...runtime.tensor_files import write_tensors

@@ -9,8 +9,8 @@ import jinja2
 from ...runtime.bundle import Bundle
 from ...runtime.errors import HotcoldError
 from ...runtime.files import write_bytes
-from ...runtime.placement import Placement
 from ...runtime.planning import Budget, place, show_size
+from ...runtime.stored_placement import Placement
 from .charts import draw_all
 from .findings import Findings
 

@@ -13,7 +13,7 @@ from ..cpu.backend import CpuBackend, CpuDevice, CpuFeedForward, Lists
 from ..model.backend import Activity
 from ..model.batch import Batch
 from ..model.weights import FeedForwardWeights, Linear
-from ..placement import Placement
+from ..stored_placement import Placement
 from . import neuron_files
 from .store import ColdLayer, Store
 

@@ -13,21 +13,17 @@ import numpy as np
 from filelock import FileLock
 
 from ..bundle import Bundle
-from ..errors import HotcoldError
-from ..files import atomic, cache_root
+from ..files import atomic
 from ..manifest import part_file
 from ..model.blocks import SEGMENT
 from ..planning import show_size
 from ..progress import notify, track
 from ..watching import Watch, Watched
 from .files import PAGE, REMEDY, DirectFile, page_aligned
+from .location import cannot_write, disk_folder
 
 VERSION = 1
 _NEURONS_AT_ONCE = 1024
-
-
-def folder() -> Path:
-    return Path(os.environ.get("HOTCOLD_DISK") or cache_root() / "neurons").expanduser()
 
 
 def stored_matrices(gated: bool, with_gate: bool) -> list[str]:
@@ -42,7 +38,7 @@ class _Copy:
         self.name, self.source = part_file(part), bundle.mapped[part]
         self.matrices = [self.source.tensors[f"{SEGMENT}.{each}.weight"] for each in matrices]
         digest = bundle.manifest.files[self.name].sha256[:32]
-        self.path = folder() / f"{digest}.{'-'.join(matrices)}.v{VERSION}"
+        self.path = disk_folder() / f"{digest}.{'-'.join(matrices)}.v{VERSION}"
         self.size = -(-sum(matrix.nbytes for matrix in self.matrices) // PAGE) * PAGE
         self.mark = 10**9 + 2 * (zlib.crc32(self.path.name.encode()) % 10**8)  # even, for FAT
 
@@ -91,8 +87,8 @@ def provide(bundle: Bundle, wanted: dict[str, bool]) -> dict[str, DirectFile]:
     copies = {part: _Copy(bundle, part, with_gate) for part, with_gate in wanted.items()}
     try:
         if missing := [copy for copy in copies.values() if not copy.is_whole()]:
-            folder().mkdir(parents=True, exist_ok=True)
-            with FileLock(folder() / ".hotcold-lock"):
+            disk_folder().mkdir(parents=True, exist_ok=True)
+            with FileLock(disk_folder() / ".hotcold-lock"):
                 missing = [copy for copy in missing if not copy.is_whole()]  # after another's turn
                 _check_room(sum(copy.size for copy in missing))
                 for copy in track(missing, "Copying neurons for the disk tier"):
@@ -105,14 +101,7 @@ def provide(bundle: Bundle, wanted: dict[str, bool]) -> dict[str, DirectFile]:
     return files
 
 
-def cannot_write(reason: str | None) -> HotcoldError:
-    return HotcoldError(
-        f"The disk tier cannot write to {folder()} ({reason}). Set HOTCOLD_DISK to a folder on "
-        "a fast disk with room, or raise --ram-budget."
-    )
-
-
 def _check_room(size: int) -> None:
-    if size > (free := shutil.disk_usage(folder()).free):
+    if size > (free := shutil.disk_usage(disk_folder()).free):
         raise cannot_write(f"it needs {show_size(size)}, and {show_size(free)} is free")
-    notify(f"Keeping {show_size(size)} of neurons in {folder()}, for next time too.")
+    notify(f"Keeping {show_size(size)} of neurons in {disk_folder()}, for next time too.")

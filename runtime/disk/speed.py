@@ -13,8 +13,8 @@ from ...solver.hardware import MIB, Disk
 from ..errors import HotcoldError
 from ..files import Record, read_json, write_json
 from ..progress import notify
-from . import neuron_files
 from .files import PAGE, DirectFile, Reader, merged, page_aligned
+from .location import cannot_write, disk_folder
 
 _FILE_BYTES, _BUFFER_BYTES = 128 * MIB, 32 * MIB
 _SMALL_READ, _SMALL_SHARE = 7000, 0.08  # a neuron of a 7B model, and how many are read
@@ -27,7 +27,7 @@ class _Measured(Record, frozen=True, kw_only=True):
 
 def disk_speed(afresh: bool = False) -> Disk:
     """Measured once, and then kept."""
-    path = neuron_files.folder() / "hotcold-speed.json"
+    path = disk_folder() / "hotcold-speed.json"
     if not afresh:
         with suppress(HotcoldError, OSError):
             return read_json(path, _Measured, 1, "").disk
@@ -38,7 +38,7 @@ def disk_speed(afresh: bool = False) -> Disk:
             disk = _measure(Path(scratch) / "sample")
         write_json(path, _Measured(disk=disk))
     except OSError as error:
-        raise neuron_files.cannot_write(error.strerror) from None
+        raise cannot_write(error.strerror) from None
     return disk
 
 

@@ -7,7 +7,8 @@ from typing import Any
 from msgspec import Struct
 
 from ..chat_format import ChatFormat, Message
-from ..generation import Job, PromptTooLong, check_length
+from ..generation import Job
+from ..prompts import PromptTooLong, check_length
 from ..runner import Runner
 from .logprobs import Logprobs
 from .reply import Choice, Reply
@@ -54,7 +55,7 @@ class Request:
                     messages = chat.fit(messages, runner.context, arguments)
                     reply.dropped_messages = len(prompt.messages) - len(messages)
                     visit.check()
-                job, tokens = chat.as_reply(job), chat.prompt(messages, runner.context, arguments)
+                job, tokens = job.as_reply(chat), chat.prompt(messages, runner.context, arguments)
             else:
                 given = _join(prompt, runner, visit) if isinstance(prompt, Joined) else prompt
                 tokens = runner.tokens(given)

@@ -8,7 +8,7 @@ import msgspec
 from fastapi import Response
 
 from ..errors import BundleChanged, HotcoldError, first_line
-from ..generation import PromptTooLong
+from ..prompts import PromptTooLong
 
 T = TypeVar("T")
 Json = dict[str, Any]
