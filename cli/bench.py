@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ..runtime.files import write_json
-from ..runtime.planning import show_size
+from ..runtime.placement.budget import show_size
+from ..runtime.system.files import write_json
 from . import options, show
 
 

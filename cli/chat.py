@@ -14,15 +14,15 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Context, Option
 
 from .. import runtime
-from ..runtime.errors import BundleChanged, HotcoldError
-from ..runtime.progress import notify
+from ..runtime.system.errors import BundleChanged, HotcoldError
+from ..runtime.system.progress import notify
 from . import options, stopping, text_options
 from .generate import write_now
 
 if TYPE_CHECKING:
-    from ..runtime.chat_format import ChatFormat, Message
-    from ..runtime.generation import Job
-    from ..runtime.runner import Runner
+    from ..runtime.generate.generation import Job
+    from ..runtime.generate.runner import Runner
+    from ..runtime.text.chat_format import ChatFormat, Message
 
 _HELP = (
     "Ctrl-C stops a reply. End a line with \\ to go on. "
@@ -67,8 +67,8 @@ def chat(
 
     The sampling settings that the model states replace the defaults below.
     """
-    from ..runtime.generation import Job
-    from ..runtime.runner import Runner
+    from ..runtime.generate.generation import Job
+    from ..runtime.generate.runner import Runner
 
     sampling = runtime.Sampling(
         temperature=temperature,
@@ -126,7 +126,7 @@ def _reply(
     runner: Runner, chat_format: ChatFormat, job: Job, asked: list[Message]
 ) -> list[Message]:
     """Prints the reply, and returns the conversation as it then stands."""
-    from ..runtime.generation import Completion, Token
+    from ..runtime.generate.generation import Completion, Token
 
     interrupted = threading.Event()
     with stopping.ctrl_c_calls(lambda *_: interrupted.set()):

@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from ..runtime.errors import HotcoldError
+from ..runtime.system.errors import HotcoldError
 from . import (
     bench,
     bench_server,

@@ -32,8 +32,8 @@ def demo(
     weights: options.Weights = None,
 ) -> None:
     """Prepare a small model, run it, and show its quality, speed and placement."""
-    from ..pipeline.evaluation import evaluate_held_out
-    from ..runtime.bundle import Bundle
+    from ..pipeline.evaluation.against_dense import evaluate_held_out
+    from ..runtime.bundle.reader import Bundle
 
     output = output or Path("out") / Path(model).resolve().name
     result = pipeline.prepare(

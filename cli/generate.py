@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from typer import Context, Option
 
 from .. import runtime
-from ..runtime.errors import HotcoldError
-from ..runtime.progress import notify
+from ..runtime.system.errors import HotcoldError
+from ..runtime.system.progress import notify
 from . import options, show, text_options
 
 

@@ -6,9 +6,9 @@ from typing import Annotated
 from typer import Option
 
 from .. import pipeline
-from ..runtime.bundle import Bundle
-from ..runtime.plan_report import describe
-from ..runtime.progress import notify
+from ..runtime.bundle.reader import Bundle
+from ..runtime.placement.explaining import describe
+from ..runtime.system.progress import notify
 from . import options, show
 
 

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from typer import Option
 
-from ..runtime.errors import HotcoldError
-from ..runtime.planning import show_size
-from ..runtime.progress import notify
+from ..runtime.placement.budget import show_size
+from ..runtime.system.errors import HotcoldError
+from ..runtime.system.progress import notify
 from . import options, text_options
 
 
@@ -41,7 +41,7 @@ def serve(
     threads: options.Threads = None,
 ) -> None:
     """Serve OpenAI's and llama.cpp's APIs, and a chat page."""
-    from ..runtime.runner import Runner
+    from ..runtime.generate.runner import Runner
     from ..runtime.server.listening import Server, address_of, is_private, listen
     from ..runtime.server.service import Service, log
 

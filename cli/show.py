@@ -12,14 +12,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ..runtime.planning import WORTHWHILE_SPEEDUP, show_size
+from ..runtime.placement.budget import WORTHWHILE_SPEEDUP, show_size
 from ..solver.strategies import BASELINES
 
 if TYPE_CHECKING:
-    from ..pipeline.evaluation import Evaluation
-    from ..pipeline.preparing import Prepared
-    from ..pipeline.work import Traced, Trained
-    from ..runtime.manifest import Manifest
+    from ..pipeline.evaluation.against_dense import Evaluation
+    from ..pipeline.stages.preparing import Prepared
+    from ..pipeline.workdir import Traced, Trained
+    from ..runtime.bundle.manifest import Manifest
     from ..runtime.model.blocks import FeedForwardSpec
     from ..runtime.model.selector import Selector
     from ..runtime.model.spec import ModelSpec

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from .. import pipeline
-from ..runtime.planning import Budget
+from ..runtime.placement.budget import Budget
 from . import options, show
 
 
@@ -158,7 +158,7 @@ def solve(
     budgets: list[str | None] = [*vram_budget] if vram_budget else [None]
     formats = weights or []
     if len(budgets) > 1 or len(formats) > 1:
-        from ..pipeline.solving import compare
+        from ..pipeline.stages.solving import compare
 
         parsed = [Budget.parse(vram, ram_budget, hardware, context, slots) for vram in budgets]
         plans = compare(folder, parsed, formats, objective)
@@ -200,7 +200,7 @@ def refresh(
     json: options.Json = False,
 ) -> None:
     """Take a bundle's tokenizer, chat template and sampling settings from its checkpoint again."""
-    from ..pipeline.refreshing import refresh
+    from ..pipeline.stages.refreshing import refresh
 
     changed = refresh(bundle, model, revision=revision)
     if json:

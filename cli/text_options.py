@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
 
-from ..runtime.errors import HotcoldError, first_line
+from ..runtime.system.errors import HotcoldError, first_line
 
 if TYPE_CHECKING:
-    from ..runtime.sampling import Sampling
+    from ..runtime.generate.sampling import Sampling
 
 Temperature = Annotated[float, Option("--temp", "--temperature", help="0 is greedy.")]
 TopK = Annotated[int, Option(help="Sample from this many tokens; 0 is all.")]
@@ -83,8 +83,8 @@ def schema(value: str | None) -> str | None:
 
 def chat_template(value: str | None) -> str | None:
     """A name stays as it is, and a file gives its text."""
-    from ..pipeline.tokenizing.templates import template_in
-    from ..runtime.chat_format import NAMED
+    from ..pipeline.sources.tokenizing.templates import template_in
+    from ..runtime.text.chat_format import NAMED
 
     if value is None or value in NAMED or "{{" in value or not Path(value).expanduser().exists():
         return value

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from ..runtime.errors import HotcoldError
+from ..runtime.system.errors import HotcoldError
 from .reading import NoTextError, Reading, listed
 from .records import (
     CHAT_COLUMNS,

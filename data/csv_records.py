@@ -12,7 +12,7 @@ from itertools import islice
 from statistics import mode
 from typing import TextIO
 
-from ..runtime.errors import HotcoldError
+from ..runtime.system.errors import HotcoldError
 from .decoding import CHUNK, MAX_RECORD_CHARS, TOO_LONG
 from .reading import Reading
 from .records import KNOWN_COLUMNS, Record, fold

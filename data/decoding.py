@@ -12,7 +12,7 @@ from typing import Any, TextIO
 
 import chardet
 
-from ..runtime.errors import HotcoldError, first_line
+from ..runtime.system.errors import HotcoldError, first_line
 from .reading import NoTextError, Reading
 
 CHUNK = 1 << 16

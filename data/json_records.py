@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-from ..runtime.errors import HotcoldError, first_line
+from ..runtime.system.errors import HotcoldError, first_line
 from .decoding import CHUNK, MAX_RECORD_CHARS, TOO_LONG
 
 SEPARATORS = re.compile(r"[\s,\ufeff]*")  # joining files leaves byte-order marks between records

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import TextIO
 
-from ..runtime.errors import HotcoldError, first_line
+from ..runtime.system.errors import HotcoldError, first_line
 from .columns import documents
 from .csv_records import csv_rows
 from .decoding import CHUNK, NOT_TEXT, open_text

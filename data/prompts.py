@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ..runtime.errors import HotcoldError
+from ..runtime.system.errors import HotcoldError
 from .columns import choose, named_columns, sampled
 from .decoding import check_encoding, open_text
 from .local_files import check_kind, is_table, table_values

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from ..runtime.errors import HotcoldError, first_line
-from ..runtime.progress import notify
+from ..runtime.system.errors import HotcoldError, first_line
+from ..runtime.system.progress import notify
 
 FILES_NAMED, NAMES_LISTED, LONGEST_NAME = 3, 20, 60
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from ..runtime.errors import HotcoldError, first_line
+from ..runtime.system.errors import HotcoldError, first_line
 from .columns import documents
 from .decoding import check_encoding
 from .local_files import SUPPORTED, UNSUPPORTED, EmptyFileError, check_file, kind_of, read_file

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..runtime.errors import HotcoldError, NewerFormat, first_line
-from ..runtime.files import atomic
+from ..runtime.system.errors import HotcoldError, NewerFormat, first_line
+from ..runtime.system.files import atomic
 
 TRACE_VERSION = 1
 SAMPLES, ACTIVATIONS, STATISTICS = "samples.parquet", "activations", "statistics.parquet"

@@ -4,17 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .bundling import bundle
-    from .evaluation import evaluate
-    from .exchange.exporting import export
-    from .exchange.importing import import_model
+    from .evaluation.against_dense import evaluate
     from .finetuning.converting import finetune
-    from .outlook import plan
-    from .preparing import prepare
+    from .powerinfer.exporting import export
+    from .powerinfer.importing import import_model
     from .reporting.page import report
-    from .solving import solve
-    from .tracing import trace
-    from .training import train
+    from .stages.bundling import bundle
+    from .stages.planning import plan
+    from .stages.preparing import prepare
+    from .stages.solving import solve
+    from .stages.tracing import trace
+    from .stages.training import train
 
 __all__ = [
     "bundle",
@@ -31,17 +31,17 @@ __all__ = [
 ]
 
 _MODULES = {
-    "bundle": "bundling",
-    "evaluate": "evaluation",
-    "export": "exchange.exporting",
+    "bundle": "stages.bundling",
+    "evaluate": "evaluation.against_dense",
+    "export": "powerinfer.exporting",
     "finetune": "finetuning.converting",
-    "import_model": "exchange.importing",
-    "plan": "outlook",
-    "prepare": "preparing",
+    "import_model": "powerinfer.importing",
+    "plan": "stages.planning",
+    "prepare": "stages.preparing",
     "report": "reporting.page",
-    "solve": "solving",
-    "trace": "tracing",
-    "train": "training",
+    "solve": "stages.solving",
+    "trace": "stages.tracing",
+    "train": "stages.training",
 }
 
 

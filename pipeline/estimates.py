@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime.errors import HotcoldError
 from ..runtime.model.blocks import FeedForwardSpec, Shapes
 from ..runtime.model.formats import row_bytes
 from ..runtime.model.precision import Weights, as_stored
 from ..runtime.model.spec import HEAD, SHARED, ModelSpec
-from ..runtime.placement import stored_bytes
+from ..runtime.placement.layout import stored_bytes
+from ..runtime.system.errors import HotcoldError
 
 FEWEST_TOKENS = 64
 SCORED_TOKENS = 4096  # positions behind a quality figure

@@ -3,12 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import HotcoldError
+from .system.errors import HotcoldError
 
 if TYPE_CHECKING:
-    from .choosing import Devices
     from .engine import Completion, Engine
-    from .sampling import Sampling
+    from .generate.sampling import Sampling
+    from .loading.placements import Devices
 
 __all__ = ["Completion", "Devices", "Engine", "HotcoldError", "Sampling"]
 

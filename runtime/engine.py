@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .bundle import Bundle
-from .choosing import Devices
-from .cpu.backend import CpuBackend
-from .cpu.target import choose_threads
-from .errors import HotcoldError
-from .generation import Completion, Job, Token
+from .backends.cpu.backend import CpuBackend
+from .bundle.reader import Bundle
+from .generate.generation import Completion, Job, Token
+from .generate.runner import Prompt, Runner
+from .generate.sampling import Sampling
+from .jit.target import choose_threads
+from .loading.placements import Devices
 from .model.forward import Model
-from .runner import Prompt, Runner
-from .sampling import Sampling
+from .system.errors import HotcoldError
 
 __all__ = ["Completion", "Devices", "Engine", "Sampling", "load_model"]
 

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import openai
-from hotcold.runtime.runner import Runner
+from hotcold.runtime.generate.runner import Runner
 from hotcold.runtime.server.listening import Server, listen
 from hotcold.runtime.server.service import Service
 from prometheus_client.parser import text_string_to_metric_families

@@ -9,9 +9,9 @@ import pytest
 from emulator.fake_cupy import Machine
 from hotcold import pipeline
 from hotcold.cli.main import main
-from hotcold.runtime import choosing
-from hotcold.runtime.cuda import driver
-from hotcold.runtime.files import write_json
+from hotcold.runtime.backends.gpu import driver
+from hotcold.runtime.loading import placements
+from hotcold.runtime.system.files import write_json
 from hotcold.solver.hardware import Disk
 
 
@@ -135,7 +135,7 @@ def emulate(monkeypatch, tmp_path):
     """Installs emulated GPUs with so many free bytes each."""
     if not shutil.which("g++"):
         pytest.skip("the emulator needs g++")
-    monkeypatch.setattr(choosing, "cache_root", lambda: tmp_path / "cache")
+    monkeypatch.setattr(placements, "cache_root", lambda: tmp_path / "cache")
 
     def install(*free_bytes):
         machine = Machine(*free_bytes)

@@ -7,9 +7,9 @@ import llguidance
 import numpy as np
 import pytest
 import tokenizers
-from hotcold.runtime import grammar, grammar_trial
-from hotcold.runtime.text_settings import TextSettings
-from hotcold.runtime.tokenizer import Tokenizer
+from hotcold.runtime.text.grammar import constraint, trial
+from hotcold.runtime.text.settings import TextSettings
+from hotcold.runtime.text.tokenizer import Tokenizer
 
 PROSE = "The quick brown fox jumps over the lazy dog, and then it runs far from the old farm. "
 END = 0
@@ -37,13 +37,13 @@ def small_tokenizer(folder):
 
 class Writer:
     def __init__(self, tokenizer):
-        self.tokenizer, self._grammars = tokenizer, grammar.Grammars(tokenizer)
+        self.tokenizer, self._grammars = tokenizer, constraint.Grammars(tokenizer)
         self._end = tokenizer.settings.end_tokens[0]
 
     def compile(self, gbnf=None, schema=None):
         """In this process, which is quicker."""
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(grammar, "_translate_elsewhere", _translate_here)
+            patch.setattr(constraint, "_translate_elsewhere", _translate_here)
             return self._grammars.compile(gbnf, schema)
 
     def can_write(self, constraint, text):
@@ -69,7 +69,7 @@ class Writer:
 
 
 def _translate_here(request, check):
-    return grammar_trial.translate(*json.loads(request))
+    return trial.translate(*json.loads(request))
 
 
 def accepted(compiled, texts):

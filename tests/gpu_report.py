@@ -13,9 +13,9 @@ from pathlib import Path
 
 from hotcold.pipeline.bench.synthetic import shape_spec
 from hotcold.runtime import HotcoldError
-from hotcold.runtime.cuda import driver
-from hotcold.runtime.cuda.memory import scratch_bytes
-from hotcold.runtime.placement import stored_bytes
+from hotcold.runtime.backends.gpu import driver
+from hotcold.runtime.placement.gpu_memory import scratch_bytes
+from hotcold.runtime.placement.layout import stored_bytes
 from hotcold.solver.hardware import DEFAULT_PROFILE, PROFILES
 
 HOTCOLD = (sys.executable, "-m", "hotcold.cli")

@@ -1,7 +1,7 @@
 """Bundles loaded with placements chosen by hand."""
 
-from hotcold.runtime.cuda.hybrid import HybridBackend
-from hotcold.runtime.disk.backend import DiskBackend
+from hotcold.runtime.backends.disk.backend import DiskBackend
+from hotcold.runtime.backends.gpu.hybrid import HybridBackend
 from hotcold.runtime.model.forward import Model
 from hotcold.solver.cost import Choice, Cut
 from hotcold.solver.hardware import Disk

@@ -9,9 +9,9 @@ import tiny
 import torch
 import transformers
 from hotcold import pipeline
-from hotcold.pipeline.checkpoint import Checkpoint
+from hotcold.pipeline.sources.checkpoint import Checkpoint
 from hotcold.runtime import Engine
-from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
 
 MODELS = ["ibm-granite/granite-4.0-350m", "ibm-granite/granite-3.1-1b-a400m-instruct"]

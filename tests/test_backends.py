@@ -4,16 +4,16 @@ import functools
 
 import numpy as np
 import pytest
-from hotcold.runtime.cpu.backend import CpuBackend
-from hotcold.runtime.cuda.gpu import Gpu
-from hotcold.runtime.cuda.hybrid import HybridBackend
-from hotcold.runtime.cuda.memory import SLACK
+from hotcold.runtime.backends.cpu.backend import CpuBackend
+from hotcold.runtime.backends.gpu.card import Gpu
+from hotcold.runtime.backends.gpu.hybrid import HybridBackend
+from hotcold.runtime.backends.twin import ReferenceBackend
 from hotcold.runtime.model.batch import Batch
 from hotcold.runtime.model.forward import Model, watching
 from hotcold.runtime.model.precision import matrix_format
 from hotcold.runtime.model.weights import arrange
-from hotcold.runtime.placement import Layout
-from hotcold.runtime.reference import ReferenceBackend
+from hotcold.runtime.placement.gpu_memory import SLACK
+from hotcold.runtime.placement.layout import Layout
 from hotcold.solver.cost import Choice, Cut, vram_by_gpu
 from hotcold.solver.hardware import PROFILES
 from mixed import SELECTORS, SPEC, mixed_model, mixed_parts

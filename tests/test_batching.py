@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import tiny
 import variants
-from hotcold.pipeline.checkpoint import Checkpoint
-from hotcold.pipeline.encoding import dense_model
-from hotcold.runtime.bundle import Bundle
-from hotcold.runtime.cpu.backend import CpuBackend
+from hotcold.pipeline.quantizing.quantizer import dense_model
+from hotcold.pipeline.sources.checkpoint import Checkpoint
+from hotcold.runtime.backends.cpu.backend import CpuBackend
+from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
 from hotcold.runtime.model.batch import BATCH, Batch
 from hotcold.runtime.model.forward import Model, watching

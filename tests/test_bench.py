@@ -16,7 +16,7 @@ from hotcold.pipeline.bench.synthetic import synthetic_bundle
 from hotcold.pipeline.bench.workload import Lengths, Workload, random_workload
 from hotcold.pipeline.estimates import selection_frequencies
 from hotcold.runtime import Devices, HotcoldError
-from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
 from hotcold.runtime.model.forward import watching
 
@@ -150,7 +150,7 @@ def test_a_peer_gets_the_same_weights(tmp_path, weights):
 def test_llama_cpp_computes_the_same_model(tmp_path, shape):
     import llama_cpp
     from hotcold.pipeline.bench.llama_cpp_peer import LlamaCpp
-    from hotcold.pipeline.families import describe
+    from hotcold.pipeline.sources.families import describe
 
     bundle = Bundle(synthetic_bundle(tmp_path, shape, "f16", None).folder)
     # llama.cpp always applies SiLU, which costs the same as ReLU.

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 from clients import Client, held_back, receive, serve, wait_until
-from hotcold.runtime.runner import Runner
+from hotcold.runtime.generate.runner import Runner
 from hotcold.runtime.server import connections, listening, service, visits
 
 SHORT = {"prompt": "a", "n_predict": 2}

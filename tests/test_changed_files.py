@@ -10,11 +10,12 @@ import sys
 
 import pytest
 from hotcold.cli import commands
-from hotcold.runtime import Engine, watching
-from hotcold.runtime.cpu.backend import CpuFeedForward
-from hotcold.runtime.disk.location import disk_folder
-from hotcold.runtime.errors import BundleChanged
-from hotcold.runtime.files import write_bytes
+from hotcold.runtime import Engine
+from hotcold.runtime.backends.cpu.backend import CpuFeedForward
+from hotcold.runtime.bundle import watching
+from hotcold.runtime.system.disk_folder import disk_folder
+from hotcold.runtime.system.errors import BundleChanged
+from hotcold.runtime.system.files import write_bytes
 from test_disk import tight  # noqa: F401
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows forbids most of this")
@@ -169,7 +170,7 @@ def test_a_command_ends_with_the_message(hotcold, bundle, monkeypatch, command):
 
 OTHER_FILE = """
 import mmap, os, resource, sys
-from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.bundle.reader import Bundle
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 bundle = Bundle(sys.argv[1])
 bundle.check_unchanged()

@@ -7,10 +7,10 @@ import sys
 
 import pytest
 from hotcold.runtime import HotcoldError
-from hotcold.runtime.bundle import Bundle
-from hotcold.runtime.chat_format import NAMED, ChatFormat
-from hotcold.runtime.generation import Job
-from hotcold.runtime.runner import Runner
+from hotcold.runtime.bundle.reader import Bundle
+from hotcold.runtime.generate.generation import Job
+from hotcold.runtime.generate.runner import Runner
+from hotcold.runtime.text.chat_format import NAMED, ChatFormat
 
 
 def turns(*contents):

@@ -12,11 +12,11 @@ import transformers
 import variants
 from hotcold import pipeline
 from hotcold.data.traces import Sample
-from hotcold.pipeline.checkpoint import Checkpoint
 from hotcold.pipeline.finetuning.export import export
 from hotcold.pipeline.finetuning.ffn import Activation
 from hotcold.pipeline.finetuning.network import Network
-from hotcold.pipeline.forward import FloatModel
+from hotcold.pipeline.float_model import FloatModel
+from hotcold.pipeline.sources.checkpoint import Checkpoint
 from hotcold.runtime import HotcoldError
 from safetensors.torch import load_file, save_file
 from variants import edit_config

@@ -5,8 +5,8 @@ import shutil
 
 import numpy as np
 import pytest
-from hotcold.runtime.manifest import BUNDLE_VERSION
-from hotcold.runtime.tensor_files import map_tensors, write_tensors
+from hotcold.runtime.bundle.manifest import BUNDLE_VERSION
+from hotcold.runtime.system.tensor_files import map_tensors, write_tensors
 
 PLAN_KEYS = {"vram_bytes", "ram_bytes", "gpu_neurons", "estimated_tokens_per_second"}
 

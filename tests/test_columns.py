@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 from hotcold.data.prompts import read_prompts
 from hotcold.data.sources import Source, read_source
-from hotcold.runtime.errors import HotcoldError
+from hotcold.runtime.system.errors import HotcoldError
 
 PASSAGES = [f"Passage {n}, on the river that rises in the hills. " * 6 + "End." for n in range(4)]
 KINDS = ["csv", "tsv", "json", "jsonl", "ndjson", "csv.gz", "jsonl.gz", "parquet"]

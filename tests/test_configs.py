@@ -11,8 +11,8 @@ import pytest
 import transformers
 from hotcold.pipeline.bench.gguf_files import check_shape
 from hotcold.pipeline.bench.transformers_peer import _stock_config
-from hotcold.pipeline.checkpoint import Checkpoint
-from hotcold.pipeline.families import FAMILIES, describe
+from hotcold.pipeline.sources.checkpoint import Checkpoint
+from hotcold.pipeline.sources.families import FAMILIES, describe
 from hotcold.runtime import HotcoldError
 
 SIZES = {"vocab_size": 320, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -217,7 +217,7 @@ def test_refused_by_name_before_any_weights_download(monkeypatch, tmp_path, sett
 
 def test_describing_imports_no_torch():
     script = (
-        "import sys; from hotcold.pipeline.download import describe;"
+        "import sys; from hotcold.pipeline.sources.download import describe;"
         f"describe({FALCON}); sys.exit(bool({{'torch', 'transformers'}} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from emulator import fake_cupy
-from hotcold.runtime.cpu.backend import CpuBackend
-from hotcold.runtime.cuda import driver, source
-from hotcold.runtime.cuda.gpu import Gpu
-from hotcold.runtime.cuda.hybrid import HybridBackend
-from hotcold.runtime.reference import ReferenceBackend
+from hotcold.runtime.backends.cpu.backend import CpuBackend
+from hotcold.runtime.backends.gpu import driver, source
+from hotcold.runtime.backends.gpu.card import Gpu
+from hotcold.runtime.backends.gpu.hybrid import HybridBackend
+from hotcold.runtime.backends.twin import ReferenceBackend
 from hotcold.solver.cost import Choice, Cut
 from hotcold.solver.hardware import PROFILES
 from msgspec.structs import replace
@@ -117,7 +117,9 @@ def test_other_activations(hybrid, changes, tokens, mode):
 def test_ffn_however_it_is_split(
     hybrid, monkeypatch, format, cut, dense_on_gpu, tokens, mode, streams, changes
 ):
-    monkeypatch.setattr("hotcold.runtime.cuda.memory._STAGING_BYTES", 9000)  # several runs of rows
+    monkeypatch.setattr(
+        "hotcold.runtime.placement.gpu_memory._STAGING_BYTES", 9000
+    )  # several runs of rows
     model, random = model_spec(290, 150, **changes), Random(format)
     backends = hybrid(model, cut, dense_on_gpu, streams)
     compare_ffn(backends, random.ffn(model), random.floats(tokens, 290), mode, format)

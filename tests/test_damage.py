@@ -8,7 +8,7 @@ import tracemalloc
 
 import pytest
 from hotcold import pipeline
-from hotcold.pipeline.exchange.gguf_reading import GgufFile
+from hotcold.pipeline.powerinfer.gguf_reading import GgufFile
 from test_export import FILE
 
 TRIALS = int(os.environ.get("HOTCOLD_TEST_TRIALS", 60))

@@ -7,19 +7,20 @@ import re
 import numpy as np
 import pytest
 from hotcold import pipeline
-from hotcold.runtime import Devices, Engine, HotcoldError, devices
-from hotcold.runtime.bundle import Bundle
-from hotcold.runtime.cpu.backend import CpuBackend
-from hotcold.runtime.cuda.hybrid import HybridBackend
-from hotcold.runtime.disk import linux_aio
-from hotcold.runtime.disk.cache import NeuronCache
-from hotcold.runtime.disk.files import merged
-from hotcold.runtime.disk.location import disk_folder
+from hotcold.runtime import Devices, Engine, HotcoldError
+from hotcold.runtime.backends.cpu.backend import CpuBackend
+from hotcold.runtime.backends.disk.neuron_cache import NeuronCache
+from hotcold.runtime.backends.gpu.hybrid import HybridBackend
+from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
+from hotcold.runtime.generate.runner import Runner
+from hotcold.runtime.loading import building
 from hotcold.runtime.model.batch import Batch
 from hotcold.runtime.model.forward import Model, watching
-from hotcold.runtime.planning import parse_size
-from hotcold.runtime.runner import Runner
+from hotcold.runtime.placement.budget import parse_size
+from hotcold.runtime.system import linux_aio
+from hotcold.runtime.system.direct_files import merged
+from hotcold.runtime.system.disk_folder import disk_folder
 from hotcold.solver.cost import Choice, Cut, Spill, all_in_ram, total_cost
 from msgspec.structs import replace
 from on_disk import spilled, with_choices
@@ -206,14 +207,14 @@ def test_a_solved_budget_holds_until_another_is_given(hotcold, bundle, tight):
     runner = Runner(bundle, slots=None)
     assert runner.slots == 1 and "read from the disk" in runner.notice
     opened = Bundle(bundle)
-    placement = devices.load(opened, 256, 1, Devices(), slots=1).placement
+    placement = building.load(opened, 256, 1, Devices(), slots=1).placement
     cost = total_cost(opened.layout.problem_of(placement), placement.choices)
     assert cost.ram_bytes <= plan["ram_budget"]
-    assert devices.load(opened, 128, 1, Devices(ram_budget=1)).placement is None
+    assert building.load(opened, 128, 1, Devices(ram_budget=1)).placement is None
 
 
 def test_the_default_budget_is_the_ram_at_hand(bundle, tight, monkeypatch):
-    for module in ("choosing", "planning"):
+    for module in ("loading.placements", "placement.budget"):
         size = parse_size(tight.ram_budget, "size")
         monkeypatch.setattr(f"hotcold.runtime.{module}.ram_at_hand", lambda size=size: size)
     assert pipeline.solve(bundle)["disk_bytes"] > 0
@@ -224,7 +225,7 @@ def test_the_default_budget_is_the_ram_at_hand(bundle, tight, monkeypatch):
 
 def test_what_is_held_in_ram_is_what_was_planned(bundle, tight):
     opened = Bundle(bundle)
-    loaded = devices.load(opened, 256, 1, tight)
+    loaded = building.load(opened, 256, 1, tight)
     backend, problem = loaded.model.backend, opened.layout.problem_of(loaded.placement)
     layers = backend.layers.values()
     held = backend.store.buffer.nbytes + sum(layer.cache.kept.nbytes for layer in layers)

@@ -6,7 +6,7 @@ import os
 import pytest
 from hotcold.data.prompts import read_whole
 from hotcold.data.sources import checked_sources, read_source
-from hotcold.runtime.errors import HotcoldError
+from hotcold.runtime.system.errors import HotcoldError
 
 FRENCH = "« À demain », dit-elle. Le cœur de la ville s’éveille déjà.\n"  # noqa: RUF001
 RUSSIAN = "Это обычный русский текст, который сохранили в старой кодировке.\n"

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from hotcold.pipeline.bench.synthetic import synthetic_bundle
 from hotcold.runtime import HotcoldError
-from hotcold.runtime.bundle import Bundle
-from hotcold.runtime.cuda.memory import SLACK
+from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.model.selector import EXPERT, Selector
-from hotcold.runtime.placement import Layout
-from hotcold.runtime.tensor_files import map_tensors, write_tensors
+from hotcold.runtime.placement.gpu_memory import SLACK
+from hotcold.runtime.placement.layout import Layout
+from hotcold.runtime.system.tensor_files import map_tensors, write_tensors
 from hotcold.solver.cost import vram_by_gpu
 from hotcold.solver.hardware import MIB, PROFILES
 from random_experts import mixture

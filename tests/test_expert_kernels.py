@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hotcold.runtime.cpu.backend import CpuBackend
+from hotcold.runtime.backends.cpu.backend import CpuBackend
+from hotcold.runtime.backends.twin import routing_weights
 from hotcold.runtime.model.batch import Batch
 from hotcold.runtime.model.forward import Model
 from hotcold.runtime.model.weights import Router
-from hotcold.runtime.reference import routing_weights
 from hotcold.solver.cost import Cut
 from random_experts import expert_ffn, expert_model, mixture
 from test_kernels import (

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from hotcold.runtime.cpu.backend import CpuBackend
-from hotcold.runtime.cuda.hybrid import HybridBackend
+from hotcold.runtime.backends.cpu.backend import CpuBackend
+from hotcold.runtime.backends.gpu.hybrid import HybridBackend
+from hotcold.runtime.backends.twin import ReferenceBackend
 from hotcold.runtime.model.forward import Model
-from hotcold.runtime.reference import ReferenceBackend
 from hotcold.solver.cost import Choice, Cut
 from hotcold.solver.hardware import PROFILES
 from random_experts import expert_ffn, expert_model, mixture
@@ -21,7 +21,9 @@ STEP, PROMPT, STREAMED = (1, "sparse", False), (5, "prefill", False), (5, "prefi
 
 @pytest.fixture
 def compare(hybrid, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("hotcold.runtime.cuda.memory._STAGING_BYTES", 20_000)  # several runs
+    monkeypatch.setattr(
+        "hotcold.runtime.placement.gpu_memory._STAGING_BYTES", 20_000
+    )  # several runs
 
     def run(model, format, placed, tokens, mode, streams, predicted=True):
         random = Random(format)

@@ -13,9 +13,9 @@ import transformers
 import variants
 from hotcold import pipeline
 from hotcold.data.traces import read_samples
-from hotcold.pipeline.exchange import exporting
-from hotcold.pipeline.exchange.compatibility import powerinfer_family
-from hotcold.pipeline.families import describe
+from hotcold.pipeline.powerinfer import exporting
+from hotcold.pipeline.powerinfer.compatibility import powerinfer_family
+from hotcold.pipeline.sources.families import describe
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.model.blocks import BlockSpec
 from hotcold.runtime.model.spec import LayerSpec

@@ -8,13 +8,13 @@ import pytest
 import tiny
 import torch
 from hotcold.data.traces import Sample
-from hotcold.pipeline.checkpoint import Checkpoint
-from hotcold.pipeline.forward import FloatModel
+from hotcold.pipeline.float_model import FloatModel
+from hotcold.pipeline.sources.checkpoint import Checkpoint
 from hotcold.runtime import HotcoldError
-from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.backends.twin import ReferenceBackend
+from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
 from hotcold.runtime.model.forward import Model
-from hotcold.runtime.reference import ReferenceBackend
 from safetensors.torch import load_file, save_file
 from variants import edit_config
 

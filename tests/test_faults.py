@@ -13,7 +13,7 @@ from functools import cache
 
 import pytest
 from hotcold.runtime import HotcoldError
-from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.bundle.reader import Bundle
 
 resource = pytest.importorskip("resource")
 

@@ -15,10 +15,10 @@ import transformers
 from conftest import ON_REAL_GPU
 from hotcold import pipeline
 from hotcold.data.traces import Sample
-from hotcold.pipeline.checksums import checksum_file
 from hotcold.pipeline.finetuning import budget, end_to_end, layerwise, phases, text
+from hotcold.pipeline.storage.checksums import checksum_file
 from hotcold.runtime import HotcoldError
-from hotcold.runtime.files import sha256
+from hotcold.runtime.system.files import sha256
 from safetensors.torch import load_file, save_file
 from stock_scores import assert_reports, held_out_windows, stock_scores
 from test_families import float_logits

@@ -9,8 +9,6 @@ import torch
 import transformers
 import variants
 from hotcold import pipeline
-from hotcold.pipeline.checkpoint import Checkpoint
-from hotcold.pipeline.families import FAMILIES
 from hotcold.pipeline.finetuning import budget, export, text
 from hotcold.pipeline.finetuning.end_to_end import l1_weight
 from hotcold.pipeline.finetuning.ffn import Activation, Ffn
@@ -18,6 +16,8 @@ from hotcold.pipeline.finetuning.layouts import check_convertible
 from hotcold.pipeline.finetuning.network import Network
 from hotcold.pipeline.finetuning.sensitivity import share_out
 from hotcold.pipeline.finetuning.text import Text
+from hotcold.pipeline.sources.checkpoint import Checkpoint
+from hotcold.pipeline.sources.families import FAMILIES
 from hotcold.runtime import HotcoldError
 from stock_scores import assert_reports, held_out_windows, stock_scores
 

@@ -9,7 +9,7 @@ from hotcold.runtime.model.formats import (
     nearest_scales,
     row_bytes,
 )
-from hotcold.runtime.tensor_files import map_tensors, write_tensors
+from hotcold.runtime.system.tensor_files import map_tensors, write_tensors
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file

@@ -11,11 +11,11 @@ import tokenizers
 import torch
 import transformers
 from hotcold.runtime import Engine, HotcoldError, Sampling
-from hotcold.runtime.bundle import Bundle
-from hotcold.runtime.chat_template import render
-from hotcold.runtime.sampling import Sampler, candidates
-from hotcold.runtime.text_stream import TextStream
-from hotcold.runtime.tokenizer import Tokenizer
+from hotcold.runtime.bundle.reader import Bundle
+from hotcold.runtime.generate.sampling import Sampler, candidates
+from hotcold.runtime.text.chat_template import render
+from hotcold.runtime.text.stream import TextStream
+from hotcold.runtime.text.tokenizer import Tokenizer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

@@ -5,8 +5,9 @@ import re
 
 import pytest
 from constrained import Writer, accepted, all_texts, small_tokenizer
-from hotcold.runtime import Engine, HotcoldError, Sampling, grammar
-from hotcold.runtime.gbnf import to_lark
+from hotcold.runtime import Engine, HotcoldError, Sampling
+from hotcold.runtime.text.grammar import constraint
+from hotcold.runtime.text.grammar.gbnf import to_lark
 
 JSON = r"""
 root   ::= "{" ws (string ":" ws value ("," ws string ":" ws value){0,2})? "}"
@@ -122,7 +123,7 @@ def test_bad_grammars(engine, constraint, phrase):
 
 
 def test_a_grammar_that_takes_minutes_is_given_up(engine, monkeypatch):
-    monkeypatch.setattr(grammar, "_TRIAL_SECONDS", 0.3)
+    monkeypatch.setattr(constraint, "_TRIAL_SECONDS", 0.3)
     with pytest.raises(HotcoldError, match="took over"):
         engine.generate("a", grammar="root ::= " + ".?" * 30_000)
 

@@ -12,7 +12,7 @@ import pytest
 import tiny
 import transformers
 from hotcold import pipeline
-from hotcold.pipeline.checkpoint import Checkpoint
+from hotcold.pipeline.sources.checkpoint import Checkpoint
 from hotcold.runtime import HotcoldError
 from huggingface_hub import constants
 

@@ -11,17 +11,18 @@ from hotcold import pipeline
 from hotcold.pipeline.bench import machine as measuring
 from hotcold.pipeline.bench.engine import Hotcold, HotcoldDense, Job
 from hotcold.pipeline.bench.workload import Lengths, random_workload
-from hotcold.runtime import Devices, Engine, HotcoldError, choosing, devices
-from hotcold.runtime.bundle import Bundle
-from hotcold.runtime.cpu.backend import CpuBackend, CpuFeedForward
-from hotcold.runtime.cuda import driver
-from hotcold.runtime.cuda.hybrid import HybridBackend
-from hotcold.runtime.cuda.memory import SLACK, scratch_bytes
-from hotcold.runtime.cuda.workspace import Workspace
+from hotcold.runtime import Devices, Engine, HotcoldError
+from hotcold.runtime.backends.cpu.backend import CpuBackend, CpuFeedForward
+from hotcold.runtime.backends.gpu import driver
+from hotcold.runtime.backends.gpu.hybrid import HybridBackend
+from hotcold.runtime.backends.gpu.workspace import Workspace
+from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
-from hotcold.runtime.files import write_json
+from hotcold.runtime.loading import building, placements
 from hotcold.runtime.model.forward import Model
-from hotcold.runtime.planning import find_hardware
+from hotcold.runtime.placement.budget import find_hardware
+from hotcold.runtime.placement.gpu_memory import SLACK, scratch_bytes
+from hotcold.runtime.system.files import write_json
 from hotcold.solver.cost import Choice, Cut, total_cost, vram_by_gpu, whole_on
 from hotcold.solver.hardware import MIB, PROFILES
 from msgspec.structs import replace
@@ -53,7 +54,7 @@ def load(bundle, hardware, budgets, slots=1, **options):
     where = Devices(
         device="cuda", vram_budget=text, hardware=hardware, reset_gpu_index=True, **options
     )
-    return devices.load(bundle, CONTEXT, 2, where, slots)
+    return building.load(bundle, CONTEXT, 2, where, slots)
 
 
 def logits_of(model, prompt_tokens=7):
@@ -262,8 +263,8 @@ def test_bench_reports_the_gpus_share_and_the_waits(gpus, bundle, hardware):
 @pytest.fixture
 def solves(monkeypatch):
     """The VRAM budgets of each solve at run time."""
-    calls, real = [], choosing.place
-    monkeypatch.setattr(choosing, "place", lambda *a: calls.append(a[2].vram) or real(*a))
+    calls, real = [], placements.place
+    monkeypatch.setattr(placements, "place", lambda *a: calls.append(a[2].vram) or real(*a))
     return calls
 
 
@@ -294,7 +295,7 @@ def test_the_shipped_placement_is_used_if_it_fits(emulate, bundle, solves):
 def test_disabling_the_index_keeps_neurons_off_the_gpu(emulate, bundle, hardware):
     emulate(2**32)
     options = Devices(vram_budget=1, hardware=hardware, objective="attention")
-    choices = devices.load(Bundle(bundle), CONTEXT, 1, options).placement.choices
+    choices = building.load(Bundle(bundle), CONTEXT, 1, options).placement.choices
     assert [(c.dense_on_gpu, c.gpu_gate_rows) for c in choices] == [(True, 0)] * 3
 
 

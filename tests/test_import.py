@@ -10,12 +10,12 @@ import sentencepiece
 import tiny
 import torch
 from hotcold import pipeline
-from hotcold.pipeline.exchange.gguf_model import GgufModel
-from hotcold.pipeline.exchange.vocabulary import Vocabulary
-from hotcold.runtime.bundle import Bundle
+from hotcold.pipeline.powerinfer.gguf_model import GgufModel
+from hotcold.pipeline.powerinfer.vocabulary import Vocabulary
+from hotcold.runtime.backends.twin import ReferenceBackend
+from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
 from hotcold.runtime.model.forward import Model, watching
-from hotcold.runtime.reference import ReferenceBackend
 from hotcold.solver.cost import Choice, Cut, Spill
 from on_disk import with_choices
 from safetensors.numpy import load_file

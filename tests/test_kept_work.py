@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from hotcold import pipeline
 from hotcold.data.traces import read_samples
-from hotcold.pipeline import bundling, trace_shards, training
 from hotcold.pipeline.quantizing import sensitivity
-from hotcold.runtime.bundle import Bundle
+from hotcold.pipeline.stages import bundling, trace_shards, training
+from hotcold.runtime.bundle.reader import Bundle
 from test_faults import contents
 from test_stages import Interrupted
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 import msgspec
 import numpy as np
 import pytest
-from hotcold.runtime.cpu import target
-from hotcold.runtime.cpu.backend import CpuBackend
+from hotcold.runtime.backends.cpu.backend import CpuBackend
+from hotcold.runtime.backends.twin import ReferenceBackend
+from hotcold.runtime.jit import target
 from hotcold.runtime.model.batch import Batch
 from hotcold.runtime.model.blocks import AttentionSpec, FeedForwardSpec, NormSpec, RotarySpec
 from hotcold.runtime.model.cache import Cache
@@ -24,7 +25,6 @@ from hotcold.runtime.model.weights import (
     Norm,
     Predictor,
 )
-from hotcold.runtime.reference import ReferenceBackend
 
 FORMATS = ["f16", "q8_0", "q4_0", "q3"]
 SIZES = [(1, 1), (7, 3), (32, 64), (96, 37), (257, 130), (576, 301), (768, 1030)]
@@ -348,7 +348,7 @@ def test_on_lesser_processors(kernels, environment):
     if kernels == target.KERNELS or not target.AVX2:
         pytest.skip("this processor already runs those kernels, or cannot")
     script = (
-        "import sys, pytest; from hotcold.runtime.cpu.target import KERNELS;"
+        "import sys, pytest; from hotcold.runtime.jit.target import KERNELS;"
         f"assert KERNELS == {kernels!r};"
         f"sys.exit(pytest.main(['-qx', {__file__!r}, '-k', 'not lesser']))"
     )

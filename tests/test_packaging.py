@@ -57,7 +57,7 @@ def test_a_wheel_prepares_and_generates_outside_the_checkout(checkpoint, tmp_pat
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", source)
     shutil.unpack_archive(next(source.glob("dist/*.whl")), tmp_path / "site", "zip")
     shutil.rmtree(source)
-    for kernel in ROOT.glob("runtime/cuda/kernels/*.cu"):
+    for kernel in ROOT.glob("runtime/backends/gpu/kernels/*.cu"):
         assert (tmp_path / "site/hotcold" / kernel.relative_to(ROOT)).is_file()
     for name in ("runtime/server/page/index.html", "pipeline/reporting/page.html"):
         assert (tmp_path / "site/hotcold" / name).is_file()

@@ -13,13 +13,14 @@ import pytest
 import tiny
 import torch
 from hotcold import pipeline
-from hotcold.pipeline import evaluation, tracing
 from hotcold.pipeline.bench.synthetic import SHAPES
-from hotcold.pipeline.evaluation import scoring_samples
-from hotcold.pipeline.free_space import check_disk
-from hotcold.pipeline.scoring import scored_logits
+from hotcold.pipeline.evaluation import against_dense
+from hotcold.pipeline.evaluation.against_dense import scoring_samples
+from hotcold.pipeline.evaluation.scoring import scored_logits
+from hotcold.pipeline.stages import tracing
+from hotcold.pipeline.storage.free_space import check_disk
 from hotcold.runtime import HotcoldError
-from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
 from same_weights import SameWeights, recorded
 from test_stages import contents
@@ -126,7 +127,7 @@ def test_a_total_kl_without_the_sparse_path_is_caught(
     def always_dense(*arguments, dense=False, intercept=None):
         return scored_logits(*arguments, True, intercept)
 
-    monkeypatch.setattr(evaluation, "scored_logits", always_dense)
+    monkeypatch.setattr(against_dense, "scored_logits", always_dense)
     folder, reference = prepared("llama-relu").bundle, checkpoint("llama-silu")
     found = pipeline.evaluate(folder, texts[1], tokens=128, reference=reference)
     with pytest.raises(AssertionError, match="total_kl"):

@@ -13,14 +13,14 @@ import torch
 import variants
 from hotcold import pipeline
 from hotcold.data.traces import read_samples
-from hotcold.pipeline.checkpoint import Checkpoint
-from hotcold.pipeline.encoding import dense_model
 from hotcold.pipeline.quantizing import sensitivity
-from hotcold.pipeline.work import Work
+from hotcold.pipeline.quantizing.quantizer import dense_model
+from hotcold.pipeline.sources.checkpoint import Checkpoint
+from hotcold.pipeline.workdir import Work
 from hotcold.predictors.ffn import FeedForward, Inputs
 from hotcold.predictors.options import find_options
 from hotcold.predictors.routing import Routing
-from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
 from hotcold.runtime.model.formats import decode
 from hotcold.solver.cost import Spill

@@ -13,13 +13,13 @@ import torch
 import transformers
 from hotcold import pipeline
 from hotcold.data.traces import read_samples
-from hotcold.pipeline import families
 from hotcold.pipeline.bench.engine import Hotcold, Job
 from hotcold.pipeline.bench.workload import Lengths, random_workload
-from hotcold.pipeline.scoring import scored_logits
-from hotcold.pipeline.work import Work
+from hotcold.pipeline.evaluation.scoring import scored_logits
+from hotcold.pipeline.sources import families
+from hotcold.pipeline.workdir import Work
 from hotcold.runtime import Devices
-from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
 from test_kept_work import write_zeros
 from test_report import Page

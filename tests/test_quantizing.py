@@ -8,14 +8,14 @@ import tiny
 import torch
 from hotcold import pipeline
 from hotcold.data.traces import read_samples
-from hotcold.pipeline.forward import FloatModel
+from hotcold.pipeline.float_model import FloatModel
 from hotcold.pipeline.quantizing import sensitivity
 from hotcold.pipeline.quantizing.gptq import Gptq
-from hotcold.pipeline.work import Work
+from hotcold.pipeline.workdir import Work
 from hotcold.runtime import HotcoldError
-from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.model.formats import decode, encode
-from hotcold.runtime.placement import cpu_scratch_bytes
+from hotcold.runtime.placement.layout import cpu_scratch_bytes
 from same_weights import SameWeights, assert_computes_the_same
 from test_hybrid import budget, hardware, load  # noqa: F401 - a fixture
 from test_stages import Interrupted, contents

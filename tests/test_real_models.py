@@ -7,11 +7,11 @@ import torch
 import transformers
 from constrained import PROSE, Writer
 from hotcold import pipeline
-from hotcold.pipeline.checkpoint import Checkpoint
-from hotcold.pipeline.encoding import dense_model
-from hotcold.pipeline.samples import Author
+from hotcold.pipeline.calibration.samples import Author
+from hotcold.pipeline.quantizing.quantizer import dense_model
+from hotcold.pipeline.sources.checkpoint import Checkpoint
 from hotcold.runtime import Engine
-from hotcold.runtime.tokenizer import Tokenizer
+from hotcold.runtime.text.tokenizer import Tokenizer
 
 T5, SMOL = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 from hotcold import pipeline
-from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.bundle.reader import Bundle
 from test_cli import edit_json
 from test_hybrid import budget, hardware  # noqa: F401 - a fixture
 

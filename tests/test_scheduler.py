@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from hotcold import pipeline
 from hotcold.runtime import Devices, Engine, HotcoldError, Sampling
-from hotcold.runtime.cpu.backend import CpuFeedForward
-from hotcold.runtime.generation import Completion, Job, Token
-from hotcold.runtime.runner import Runner
-from hotcold.runtime.sampling import BANNED
-from hotcold.runtime.scheduler import PIECE
+from hotcold.runtime.backends.cpu.backend import CpuFeedForward
+from hotcold.runtime.generate.generation import Completion, Job, Token
+from hotcold.runtime.generate.runner import Runner
+from hotcold.runtime.generate.sampling import BANNED
+from hotcold.runtime.generate.scheduler import PIECE
 
 ENDLESS = Sampling(logit_bias={1: BANNED})
 

@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 import pytest
 from constrained import Writer, accepted, all_texts, small_tokenizer
 from hotcold.runtime import HotcoldError
-from hotcold.runtime.schema import to_grammar
+from hotcold.runtime.text.grammar.schema import to_grammar
 from pydantic import BaseModel, Field, IPvAnyAddress, TypeAdapter, WithJsonSchema
 
 

@@ -19,7 +19,7 @@ from clients import Client, held_back, receive, serve, wait_until
 from hotcold.pipeline.bench import serving as benchmark
 from hotcold.pipeline.bench.serving import serving
 from hotcold.runtime import Engine, Sampling
-from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
 from hotcold.runtime.server.visits import LARGEST_BODY
 from same_weights import SameWeights, recorded

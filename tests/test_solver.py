@@ -7,8 +7,8 @@ import pulp
 import pytest
 from hotcold import pipeline
 from hotcold.runtime import HotcoldError
-from hotcold.runtime.disk.files import merged
-from hotcold.runtime.planning import find_hardware, parse_budgets, parse_size
+from hotcold.runtime.placement.budget import find_hardware, parse_budgets, parse_size
+from hotcold.runtime.system.direct_files import merged
 from hotcold.solver.cost import (
     Choice,
     Cut,
@@ -203,7 +203,7 @@ def test_a_time_out_that_settles_nothing_is_called_a_time_out(checkpoint, monkey
 
 
 def test_a_baseline_that_runs_out_of_time_does_not_lose_the_plan(hotcold, bundle):
-    with mock.patch("hotcold.runtime.plan_report.solve", side_effect=OutOfTime):
+    with mock.patch("hotcold.runtime.placement.explaining.solve", side_effect=OutOfTime):
         result = hotcold("solve", bundle, "--vram-budget", "8GiB")
     assert result.status == 0 and result.out.count("none found") == len(BASELINES)
 

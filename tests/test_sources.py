@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hotcold.data.sources import check_source, read_source
-from hotcold.runtime.errors import HotcoldError
+from hotcold.runtime.system.errors import HotcoldError
 
 TEXTS = ["Déjà vu, said the café\u2019s owner; twice.", 'A "quoted" word\non two lines.']
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]

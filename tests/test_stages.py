@@ -9,17 +9,17 @@ import tiny
 import torch
 from hotcold import pipeline
 from hotcold.data import traces
-from hotcold.pipeline import bundling, trace_shards, training
-from hotcold.pipeline.encoding import Quantizer
-from hotcold.pipeline.samples import encode_document, passages, text_of, windows
-from hotcold.pipeline.scoring import scored_logits
-from hotcold.pipeline.staging import claim
+from hotcold.pipeline.calibration.samples import encode_document, passages, text_of, windows
+from hotcold.pipeline.evaluation.scoring import scored_logits
+from hotcold.pipeline.quantizing.quantizer import Quantizer
+from hotcold.pipeline.stages import bundling, trace_shards, training
+from hotcold.pipeline.storage.staging import claim
 from hotcold.runtime import HotcoldError
-from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.backends.twin import project
+from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
 from hotcold.runtime.model.forward import watching
-from hotcold.runtime.placement import cpu_scratch_bytes
-from hotcold.runtime.reference import project
+from hotcold.runtime.placement.layout import cpu_scratch_bytes
 from safetensors.numpy import load_file
 
 

@@ -40,7 +40,7 @@ def swallowed():
 
 from hotcold.cli.main import main
 if "work" in dir():
-    from hotcold.runtime.bundle import Bundle
+    from hotcold.runtime.bundle.reader import Bundle
     Bundle.__init__ = lambda *_: (work(), print("went on", flush=True), sys.exit())
 sys.argv = ["hotcold", "inspect", "bundle"]
 main()
@@ -83,7 +83,7 @@ def test_a_file_being_replaced_stays_as_it_was_and_no_process_is_left(tmp_path, 
     (tmp_path / "file").write_text("old")
     setting = f"""def work():
         import psutil
-        from hotcold.runtime.files import atomic
+        from hotcold.runtime.system.files import atomic
         subprocess.Popen(["sleep", "999"])  # which holds the pipes that `run` waits on
         with atomic(Path("file")) as partial:
             partial.write_text("half")

@@ -14,9 +14,9 @@ import tiny
 import transformers
 from hotcold import pipeline
 from hotcold.data.traces import TRACE_VERSION
-from hotcold.runtime.bundle import Bundle
+from hotcold.runtime.bundle.manifest import BUNDLE_VERSION
+from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
-from hotcold.runtime.manifest import BUNDLE_VERSION
 from same_weights import SameWeights, assert_computes_the_same
 from test_cli import edit_json
 

@@ -10,8 +10,8 @@ import psutil
 import pytest
 from hotcold import pipeline
 from hotcold.runtime import Engine, HotcoldError
-from hotcold.runtime.cpu import native, target
-from hotcold.runtime.files import write_bytes
+from hotcold.runtime.jit import native, target
+from hotcold.runtime.system.files import write_bytes
 
 
 @pytest.mark.parametrize(
@@ -55,10 +55,10 @@ def test_hyperthreads_in_the_affinity_mask_count_once(tmp_path, monkeypatch):
 
 def test_a_change_to_any_kernel_source_gives_a_new_cache(tmp_path, monkeypatch):
     copy = shutil.copytree(Path(native.__file__).parent.parent, tmp_path / "runtime")
-    monkeypatch.setattr(native, "__file__", str(copy / "cpu/native.py"))
+    monkeypatch.setattr(native, "__file__", str(copy / "jit/native.py"))
     monkeypatch.setenv("HOTCOLD_CACHE", str(tmp_path / "cache"))
     folders = {native.cache_folder.__wrapped__(), native.cache_folder.__wrapped__()}
-    for name in ("cpu/simd.py", "cpu/attention.py", "formats.py"):
+    for name in ("jit/simd.py", "backends/cpu/attention.py", "model/formats.py"):
         (copy / name).write_bytes((copy / name).read_bytes() + b"\n")
         folders.add(native.cache_folder.__wrapped__())
     assert len(folders) == 4
@@ -73,11 +73,11 @@ def python(script, **environment):
 
 
 def test_kernels_are_cached_outside_the_install_and_run_without_a_cache(tmp_path):
-    script = "from hotcold.runtime.cpu.kernels import kernel;"
+    script = "from hotcold.runtime.backends.cpu.kernels import kernel;"
     script += "print('hits', kernel('dot')._compiled.cache_hits)"
     assert "hits 0" in python(script, HOTCOLD_CACHE=str(tmp_path))
     assert python(script, HOTCOLD_CACHE=str(tmp_path)).strip() == "hits 1"
-    assert not list(Path(native.__file__).parent.rglob("*.nbc"))
+    assert not list(Path(native.__file__).parent.parent.rglob("*.nbc"))
     for file in tmp_path.rglob("*.nbc"):
         file.write_bytes(file.read_bytes()[:100])
     assert "hits 0" in python(script, HOTCOLD_CACHE=str(tmp_path))

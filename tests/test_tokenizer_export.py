@@ -8,8 +8,8 @@ import sentencepiece
 import tiny
 import tokenizers
 import variants
-from hotcold.pipeline.checkpoint import Checkpoint
-from hotcold.runtime.tokenizer import Tokenizer
+from hotcold.pipeline.sources.checkpoint import Checkpoint
+from hotcold.runtime.text.tokenizer import Tokenizer
 from variants import edit_config
 
 SENTENCE = "The naïve cat sat,  twice.\nÜber 12 °C 猫"

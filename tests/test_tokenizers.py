@@ -12,11 +12,11 @@ import sentencepiece
 import tiny
 import tokenizers
 from hotcold.cli.text_options import chat_template
-from hotcold.pipeline.tokenizer_export import export_tokenizer
+from hotcold.pipeline.sources.tokenizing.export import export_tokenizer
 from hotcold.runtime import HotcoldError
-from hotcold.runtime.chat_format import ChatFormat
-from hotcold.runtime.text_stream import TextStream
-from hotcold.runtime.tokenizer import Tokenizer
+from hotcold.runtime.text.chat_format import ChatFormat
+from hotcold.runtime.text.stream import TextStream
+from hotcold.runtime.text.tokenizer import Tokenizer
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, trainers
 
 START, END = "<|im_start|>", "<|im_end|>"

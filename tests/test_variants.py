@@ -11,15 +11,15 @@ import torch
 import variants
 from hotcold import pipeline
 from hotcold.data.traces import read_samples
-from hotcold.pipeline.checkpoint import Checkpoint
-from hotcold.pipeline.encoding import dense_model
+from hotcold.pipeline.quantizing.quantizer import dense_model
+from hotcold.pipeline.sources.checkpoint import Checkpoint
 from hotcold.runtime import HotcoldError
-from hotcold.runtime.bundle import Bundle
-from hotcold.runtime.cpu.backend import CpuBackend
-from hotcold.runtime.cuda.hybrid import HybridBackend
+from hotcold.runtime.backends.cpu.backend import CpuBackend
+from hotcold.runtime.backends.gpu.hybrid import HybridBackend
+from hotcold.runtime.backends.twin import ACTIVATIONS, ReferenceBackend
+from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.model import formats
 from hotcold.runtime.model.forward import Model
-from hotcold.runtime.reference import ACTIVATIONS, ReferenceBackend
 from hotcold.solver.cost import Choice, Cut, Spill
 from hotcold.solver.hardware import PROFILES
 from on_disk import spilled

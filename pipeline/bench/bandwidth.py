@@ -5,7 +5,7 @@ import time
 import numpy as np
 import psutil
 
-from ...runtime.cpu.reading import read_memory
+from ...runtime.backends.cpu.reading import read_memory
 
 BUFFER_BYTES = 2**30  # far more than any cache
 

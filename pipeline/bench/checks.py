@@ -7,12 +7,12 @@ from pathlib import Path
 
 import psutil
 
-from ...runtime.errors import HotcoldError
 from ...runtime.model.precision import Weights
 from ...runtime.model.spec import ModelSpec
-from ...runtime.placement import stored_bytes
-from ...runtime.planning import show_size
-from ..solving import check_weights
+from ...runtime.placement.budget import show_size
+from ...runtime.placement.layout import stored_bytes
+from ...runtime.system.errors import HotcoldError
+from ..stages.solving import check_weights
 from .bandwidth import BUFFER_BYTES
 from .worker import ENGINES, OWN_ENGINES, RANDOM
 from .workload import Lengths

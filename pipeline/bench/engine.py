@@ -9,16 +9,16 @@ from typing import Any, Protocol
 import numpy as np
 
 from ...data.traces import Sample
-from ...runtime.bundle import Bundle
-from ...runtime.choosing import Devices
-from ...runtime.cpu.target import KERNELS
-from ...runtime.devices import Loaded, load
-from ...runtime.disk.backend import DiskBackend
+from ...runtime.backends.disk.backend import DiskBackend
+from ...runtime.bundle.reader import Bundle
 from ...runtime.engine import load_model
+from ...runtime.generate.sampling import Sampler
+from ...runtime.jit.target import KERNELS
+from ...runtime.loading.building import Loaded, load
+from ...runtime.loading.placements import Devices
 from ...runtime.model.forward import Model
-from ...runtime.sampling import Sampler
-from ..evaluation import scoring_context
-from ..scoring import scored_together
+from ..evaluation.against_dense import scoring_context
+from ..evaluation.scoring import scored_together
 from .profile import profile
 from .workload import SAMPLING, Workload
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from ...runtime.errors import HotcoldError
 from ...runtime.model.blocks import SEGMENT, AttentionSpec, FeedForwardSpec, RotarySpec
 from ...runtime.model.formats import encode, widened
 from ...runtime.model.spec import EMBEDDING, HEAD, SHARED, LayerSpec, ModelSpec
 from ...runtime.model.weights import FeedForwardWeights, Matrix, Tensors, arrange
-from ..exchange.gguf_writing import Deferred, Named, renamed, write_file
+from ...runtime.system.errors import HotcoldError
+from ..powerinfer.gguf_writing import Deferred, Named, renamed, write_file
 
 
 def _is_plain_llama(spec: ModelSpec) -> bool:

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import llama_cpp as llama
 
-from ...runtime.errors import HotcoldError
-from ...runtime.files import atomic
-from ...runtime.progress import notify
-from ..checkpoint import Checkpoint
-from ..encoding import Quantizer, dense_parts
-from ..free_space import check_disk
+from ...runtime.system.errors import HotcoldError
+from ...runtime.system.files import atomic
+from ...runtime.system.progress import notify
+from ..quantizing.quantizer import Quantizer, dense_parts
+from ..sources.checkpoint import Checkpoint
+from ..storage.free_space import check_disk
 from .gguf_files import write_gguf
 from .llama_cpp_peer import silence_log
 

@@ -10,9 +10,9 @@ import llama_cpp as llama
 import numpy as np
 
 from ...data.traces import Sample
-from ...runtime.bundle import Bundle
-from ...runtime.cpu.target import FEATURES, X86
-from ...runtime.errors import HotcoldError
+from ...runtime.bundle.reader import Bundle
+from ...runtime.jit.target import FEATURES, X86
+from ...runtime.system.errors import HotcoldError
 from .engine import Job, Timing, time_round
 from .workload import SAMPLING
 

@@ -9,13 +9,10 @@ from statistics import median
 import numpy as np
 from msgspec.structs import replace
 
-from ...runtime.cpu.backend import CpuBackend
-from ...runtime.cpu.target import choose_threads
-from ...runtime.cuda import driver
-from ...runtime.cuda.hybrid import HybridBackend
-from ...runtime.cuda.memory import SLACK, scratch_bytes
-from ...runtime.disk.speed import disk_speed
-from ...runtime.errors import HotcoldError
+from ...runtime.backends.cpu.backend import CpuBackend
+from ...runtime.backends.gpu import driver
+from ...runtime.backends.gpu.hybrid import HybridBackend
+from ...runtime.jit.target import choose_threads
 from ...runtime.model.backend import Backend
 from ...runtime.model.batch import Batch
 from ...runtime.model.blocks import CHUNK, AttentionSpec, FeedForwardSpec, NormSpec, RotarySpec
@@ -23,8 +20,11 @@ from ...runtime.model.cache import Cache
 from ...runtime.model.formats import encode
 from ...runtime.model.spec import LayerSpec, ModelSpec
 from ...runtime.model.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
-from ...runtime.planning import find_hardware
-from ...runtime.progress import notify
+from ...runtime.placement.budget import find_hardware
+from ...runtime.placement.gpu_memory import SLACK, scratch_bytes
+from ...runtime.system.disk_speed import disk_speed
+from ...runtime.system.errors import HotcoldError
+from ...runtime.system.progress import notify
 from ...solver.cost import Choice, Cut
 from ...solver.hardware import DEFAULT_PROFILE, MIB, PROFILES, Hardware
 

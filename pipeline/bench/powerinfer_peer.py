@@ -6,7 +6,7 @@ import string
 import subprocess
 from typing import Any
 
-from ...runtime.errors import HotcoldError
+from ...runtime.system.errors import HotcoldError
 from .engine import Job, Timing
 
 _TIMES = re.compile(r"(prompt eval|eval) time = *([\d.]+) ms / *(\d+)")

@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from ...runtime.bundle import Bundle
-from ...runtime.cuda.hybrid import HybridBackend, Waits
-from ...runtime.devices import Loaded
-from ...runtime.disk.backend import DiskBackend
-from ...runtime.disk.store import Traffic
+from ...runtime.backends.disk.backend import DiskBackend
+from ...runtime.backends.disk.store import Traffic
+from ...runtime.backends.gpu.hybrid import HybridBackend, Waits
+from ...runtime.bundle.reader import Bundle
+from ...runtime.generate.sampling import Sampler
+from ...runtime.loading.building import Loaded
 from ...runtime.model.backend import Activity
 from ...runtime.model.batch import Batch
 from ...runtime.model.cache import Cache
 from ...runtime.model.forward import Intercept, Model, Operation, watching
-from ...runtime.placement import stored_bytes
-from ...runtime.plan_report import planned_activation_share
-from ...runtime.sampling import Sampler
-from ...runtime.stored_placement import Placement
+from ...runtime.placement.explaining import planned_activation_share
+from ...runtime.placement.layout import stored_bytes
+from ...runtime.placement.stored import Placement
 from ...solver.cost import total_cost
 from .workload import SAMPLING
 

@@ -9,16 +9,16 @@ import numpy as np
 
 from ...data.sources import Source
 from ...data.traces import Sample
-from ...runtime.bundle import Bundle
+from ...runtime.bundle.reader import Bundle
 from ...runtime.engine import load_model
-from ...runtime.files import atomic
-from ...runtime.progress import progress
-from ..evaluation import scoring_context, scoring_samples
-from ..scoring import Comparison
-from ..staging import fingerprint
+from ...runtime.system.files import atomic
+from ...runtime.system.progress import progress
+from ..evaluation.against_dense import scoring_context, scoring_samples
+from ..evaluation.scoring import Comparison
+from ..storage.staging import fingerprint
 
 if TYPE_CHECKING:
-    from ..checkpoint import Checkpoint
+    from ..sources.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Exam:
 def set_exams(
     folder: Path, bundle: Bundle, checkpoint: "Checkpoint", sources: Sequence[Source], tokens: int
 ) -> list[Exam]:
-    from ..float_reference import float_logits  # imports torch
+    from ..evaluation.against_float import float_logits  # imports torch
 
     model, exams = load_model(bundle, scoring_context(bundle)), []
     for source in sources:

@@ -10,7 +10,7 @@ from ...runtime.model.precision import Weights, matrix_format
 from ...runtime.model.selector import EXPERT, KEPT, SELECTED, Selector
 from ...runtime.model.spec import ModelSpec
 from ..estimates import selection_frequencies
-from ..work import hottest_first
+from ..workdir import hottest_first
 
 SELECTED_SHARE = 0.2  # of the neurons; half of those are active
 ACTIVE_SHARE = 0.4  # of a routed expert's neurons

@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from ...runtime.progress import notify, progress
+from ...runtime.system.progress import notify, progress
 from .bandwidth import Bandwidth
 from .engine import Job, Timing
 from .quality import Exam

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from ...data.sources import checked_sources
-from ...runtime.bundle import Bundle
-from ...runtime.choosing import Chooser, Devices
-from ...runtime.cpu.target import KERNELS, choose_threads
-from ...runtime.disk.speed import disk_speed
-from ...runtime.errors import HotcoldError
-from ...runtime.files import cache_root
-from ...runtime.memory import PROCESS_BYTES, ram_at_hand
-from ...runtime.planning import parse_size
-from ...runtime.progress import notify
+from ...runtime.bundle.reader import Bundle
+from ...runtime.jit.target import KERNELS, choose_threads
+from ...runtime.loading.placements import Chooser, Devices
+from ...runtime.placement.budget import parse_size
+from ...runtime.system.disk_speed import disk_speed
+from ...runtime.system.errors import HotcoldError
+from ...runtime.system.files import cache_root
+from ...runtime.system.progress import notify
+from ...runtime.system.ram import PROCESS_BYTES, ram_at_hand
 from ..estimates import SCORED_TOKENS
-from ..solving import check_uncalibrated_weights
+from ..stages.solving import check_uncalibrated_weights
 from .checks import check_peers, check_size
 from .engine import Job
 from .quality import set_exams
@@ -29,7 +29,7 @@ from .worker import OWN_ENGINES, RANDOM
 from .workload import Lengths, random_workload, text_workload
 
 if TYPE_CHECKING:
-    from ..checkpoint import Checkpoint
+    from ..sources.checkpoint import Checkpoint
 
 
 def bench(
@@ -84,7 +84,7 @@ def bench(
         notify(f"Synthetic weights, peers' files and reference logits are kept in {folder}.")
     checkpoint, exams = None, []
     if reference:
-        from ..float_reference import open_reference  # imports torch
+        from ..evaluation.against_float import open_reference  # imports torch
 
         checkpoint = open_reference(reference, opened.manifest)
         exams = set_exams(folder, opened, checkpoint, sources, scored)

@@ -16,13 +16,13 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from ...runtime.bundle import Bundle
-from ...runtime.choosing import Devices
-from ...runtime.cpu.target import choose_threads
+from ...runtime.bundle.reader import Bundle
 from ...runtime.engine import Engine
-from ...runtime.errors import HotcoldError
-from ...runtime.progress import track
-from ...runtime.sampling import BANNED, Sampling
+from ...runtime.generate.sampling import BANNED, Sampling
+from ...runtime.jit.target import choose_threads
+from ...runtime.loading.placements import Devices
+from ...runtime.system.errors import HotcoldError
+from ...runtime.system.progress import track
 from .workload import Lengths, text_workload
 
 

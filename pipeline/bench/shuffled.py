@@ -7,15 +7,15 @@ from shutil import copyfile
 import numpy as np
 from msgspec.structs import replace
 
-from ...runtime.bundle import Bundle
-from ...runtime.errors import HotcoldError
-from ...runtime.files import sha256, write_json
-from ...runtime.manifest import MANIFEST, PLACEMENT, part_file
-from ...runtime.progress import track
-from ...runtime.stored_placement import Placement
-from ...runtime.tensor_files import map_tensors, write_tensors
-from ..encoding import reordered
-from ..staging import claim, fingerprint, staged
+from ...runtime.bundle.manifest import MANIFEST, PLACEMENT, part_file
+from ...runtime.bundle.reader import Bundle
+from ...runtime.placement.stored import Placement
+from ...runtime.system.errors import HotcoldError
+from ...runtime.system.files import sha256, write_json
+from ...runtime.system.progress import track
+from ...runtime.system.tensor_files import map_tensors, write_tensors
+from ..quantizing.quantizer import reordered
+from ..storage.staging import claim, fingerprint, staged
 
 
 def shuffled_bundle(root: Path, bundle: Bundle, placement: Placement) -> Path:

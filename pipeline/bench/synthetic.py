@@ -6,20 +6,20 @@ from typing import Any
 
 import tokenizers
 
-from ...runtime.architecture import summarize
-from ...runtime.bundle import Bundle
-from ...runtime.errors import HotcoldError
-from ...runtime.files import write_bytes, write_json
-from ...runtime.manifest import MANIFEST, PLACEMENT, TOKENIZER, Manifest, part_file
+from ...runtime.bundle.architecture import summarize
+from ...runtime.bundle.manifest import MANIFEST, PLACEMENT, Manifest, part_file
+from ...runtime.bundle.reader import Bundle
 from ...runtime.model.precision import Weights
 from ...runtime.model.spec import ModelSpec
-from ...runtime.planning import Budget, place
-from ...runtime.progress import track
-from ...runtime.tensor_files import write_tensors
-from ...runtime.text_settings import TextSettings
-from ..encoding import list_files
-from ..families import describe
-from ..staging import claim, fingerprint, staged
+from ...runtime.placement.budget import Budget, place
+from ...runtime.system.errors import HotcoldError
+from ...runtime.system.files import write_bytes, write_json
+from ...runtime.system.progress import track
+from ...runtime.system.tensor_files import write_tensors
+from ...runtime.text.settings import TOKENIZER, TextSettings
+from ..quantizing.quantizer import list_files
+from ..sources.families import describe
+from ..storage.staging import claim, fingerprint, staged
 from .random_weights import RandomExperts, RandomWeights
 
 _RECIPE = 1  # raise this when the weights change, so that cached ones are made again

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import transformers
 
-from ...runtime.bundle import Bundle
-from ...runtime.errors import HotcoldError
+from ...runtime.bundle.reader import Bundle
+from ...runtime.generate.sampling import Sampler
 from ...runtime.model.spec import ModelSpec
-from ...runtime.sampling import Sampler
-from ..families import describe
+from ...runtime.system.errors import HotcoldError
+from ..sources.families import describe
 from .engine import Job, Timing, time_round
 from .workload import SAMPLING
 

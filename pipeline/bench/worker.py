@@ -16,8 +16,8 @@ from typing import Any
 
 import psutil
 
-from ...runtime.errors import HotcoldError
-from ..scoring import Comparison
+from ...runtime.system.errors import HotcoldError
+from ..evaluation.scoring import Comparison
 from .engine import BenchEngine, Job
 from .quality import Exam
 

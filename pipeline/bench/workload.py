@@ -7,11 +7,11 @@ import numpy as np
 
 from ...data.builtin import builtin_documents
 from ...data.sources import Source, read_source
-from ...runtime.bundle import Bundle
+from ...runtime.bundle.reader import Bundle
 from ...runtime.engine import load_model
-from ...runtime.errors import HotcoldError
-from ...runtime.sampling import Sampling
-from ..samples import Author, encode_document, passages, text_of
+from ...runtime.generate.sampling import Sampling
+from ...runtime.system.errors import HotcoldError
+from ..calibration.samples import Author, encode_document, passages, text_of
 
 # llama.cpp's defaults. Each decoded token is sampled with them, and the choice is then set aside.
 SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05, seed=0)

@@ -8,17 +8,17 @@ from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.state import is_initialized
 
 from ...data.sources import Source, Sources, checked_sources
-from ...runtime.errors import HotcoldError
-from ...runtime.files import read_json, write_json
 from ...runtime.model.spec import ModelSpec
-from ...runtime.planning import show_size
-from ...runtime.progress import notify
-from ..checkpoint import Checkpoint
-from ..checksums import is_damaged, seal
-from ..download import read_config
-from ..forward import choose_device
-from ..processes import PATIENCE
-from ..staging import check_ours, claim, drop_unfinished, fingerprint, staged
+from ...runtime.placement.budget import show_size
+from ...runtime.system.errors import HotcoldError
+from ...runtime.system.files import read_json, write_json
+from ...runtime.system.progress import notify
+from ..float_model import choose_device
+from ..sources.checkpoint import Checkpoint
+from ..sources.download import read_config
+from ..stages.processes import PATIENCE
+from ..storage.checksums import is_damaged, seal
+from ..storage.staging import check_ours, claim, drop_unfinished, fingerprint, staged
 from . import budget
 from .layouts import check_convertible
 from .phases import Conversion

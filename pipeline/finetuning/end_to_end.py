@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from ...runtime.errors import HotcoldError
-from ...runtime.progress import progress
+from ...runtime.system.errors import HotcoldError
+from ...runtime.system.progress import progress
 from .budget import autocast
 from .ffn import adam, set_rate
 from .held_out import HeldOut

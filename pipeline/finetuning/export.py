@@ -6,8 +6,8 @@ from pathlib import Path
 from safetensors.torch import save
 
 from ...predictors.ffn import Tensors
-from ...runtime.files import write_bytes, write_json
-from ..checkpoint import Checkpoint
+from ...runtime.system.files import write_bytes, write_json
+from ..sources.checkpoint import Checkpoint
 from .ffn import Activation
 from .network import Block, Network
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...runtime.errors import HotcoldError
-from ...runtime.progress import notify
+from ...runtime.system.errors import HotcoldError
+from ...runtime.system.progress import notify
 from .budget import autocast
 from .network import Block, Network
 from .recipe import Score

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...runtime.errors import HotcoldError
-from ...runtime.progress import notify, progress
+from ...runtime.system.errors import HotcoldError
+from ...runtime.system.progress import notify, progress
 from . import sensitivity
 from .budget import PASSES, Clock, by_clock, by_steps
 from .ffn import RECTIFIERS

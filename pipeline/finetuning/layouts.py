@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ...runtime.errors import HotcoldError
 from ...runtime.model.blocks import DOWN, GATE
-from ..families import describe
-from ..families.family import Description
+from ...runtime.system.errors import HotcoldError
+from ..sources.families import describe
+from ..sources.families.family import Description
 
 
 @dataclass(frozen=True)

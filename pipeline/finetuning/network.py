@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ...predictors.ffn import Tensors
 from ...runtime.model.blocks import SEGMENT
-from ..checkpoint import Checkpoint
+from ..sources.checkpoint import Checkpoint
 from .attention import IN_STRIPS
 from .ffn import Activation, Ffn
 from .layouts import Layout, layout_of

@@ -10,11 +10,11 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast_object_list
 
 from ...data.sources import Source
-from ...runtime.errors import HotcoldError
-from ...runtime.progress import notify
-from ...runtime.tokenizer import Tokenizer
-from ..checkpoint import Checkpoint
-from ..samples import WINDOW
+from ...runtime.system.errors import HotcoldError
+from ...runtime.system.progress import notify
+from ...runtime.text.tokenizer import Tokenizer
+from ..calibration.samples import WINDOW
+from ..sources.checkpoint import Checkpoint
 from . import budget
 from .end_to_end import EndToEnd
 from .export import export

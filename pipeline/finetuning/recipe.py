@@ -3,10 +3,10 @@
 import math
 from typing import Literal
 
-from ...runtime.errors import HotcoldError
-from ...runtime.files import Record
 from ...runtime.model.blocks import FeedForwardSpec
-from ..families.family import parse_activation
+from ...runtime.system.errors import HotcoldError
+from ...runtime.system.files import Record
+from ..sources.families.family import parse_activation
 from .ffn import RECTIFIERS, Activation
 
 RECORD, KIND = "finetune.json", "converted model"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...runtime.progress import progress
+from ...runtime.system.progress import progress
 from .network import Block, Network
 
 WINDOWS = 10

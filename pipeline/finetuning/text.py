@@ -14,12 +14,12 @@ from torch.nn import functional
 from transformers import DynamicCache
 
 from ...data.sources import Document, Source
-from ...runtime.chat_template import ChatTemplateError
-from ...runtime.errors import HotcoldError
-from ...runtime.progress import progress
-from ...runtime.tokenizer import Tokenizer
-from ..calibration import draw_documents
-from ..samples import encode_document, windows
+from ...runtime.system.errors import HotcoldError
+from ...runtime.system.progress import progress
+from ...runtime.text.chat_template import ChatTemplateError
+from ...runtime.text.tokenizer import Tokenizer
+from ..calibration.samples import encode_document, windows
+from ..calibration.splits import draw_documents
 from .network import Network
 
 BUILT_IN, OWN = "built-in text", "the model's own text"

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ...runtime.errors import HotcoldError, NewerFormat, first_line
-from ...runtime.files import atomic
-from ..checkpoint import Checkpoint
-from ..checksums import checksum_file, discard, is_damaged, is_whole, seal
-from ..stored_tensors import Stored, bare, check_finite, unwrapped
+from ...runtime.system.errors import HotcoldError, NewerFormat, first_line
+from ...runtime.system.files import atomic
+from ..sources.checkpoint import Checkpoint
+from ..sources.stored_tensors import Stored, bare, check_finite, unwrapped
+from ..storage.checksums import checksum_file, discard, is_damaged, is_whole, seal
 
 _STATE_VERSION = 1
 

@@ -10,10 +10,10 @@ from ...predictors.ffn import Tensors
 from ...runtime.model.formats import Format, decode
 from ...runtime.model.precision import matrix_format
 from ...runtime.model.spec import HEAD, SHARED
-from ...runtime.tensor_files import write_tensors
-from ..checksums import is_whole, seal
-from ..forward import FloatModel, rough_products
-from ..work import Work, read_arrays
+from ...runtime.system.tensor_files import write_tensors
+from ..float_model import FloatModel, rough_products
+from ..storage.checksums import is_whole, seal
+from ..workdir import Work, read_arrays
 from .sensitivity import read_quantizer
 
 _ROWS_AT_ONCE = 512

@@ -17,7 +17,7 @@ from ...predictors.ffn import FeedForward, Inputs, Tensors
 from ...predictors.routing import Routing
 from ...runtime.model.blocks import DOWN, GATE, UP
 from ...runtime.model.spec import HEAD
-from ..forward import FloatModel
+from ..float_model import FloatModel
 
 MATRICES = ("attention.qkv.weight", "attention.output.weight", GATE, UP, DOWN)
 _HEAD_ROWS = 128  # of logits at a time

@@ -9,20 +9,20 @@ from torch import Tensor
 from ...data import traces
 from ...data.traces import Sample
 from ...predictors.ffn import Tensors
-from ...runtime.files import Record, read_json, write_json
-from ...runtime.manifest import part_file
+from ...runtime.bundle.manifest import part_file
 from ...runtime.model.blocks import DOWN
 from ...runtime.model.formats import LARGEST, Format
 from ...runtime.model.precision import matrix_format
 from ...runtime.model.spec import HEAD, SHARED
-from ...runtime.progress import track
-from ...runtime.tensor_files import write_tensors
-from ..checksums import discard, is_whole, seal
+from ...runtime.system.files import Record, read_json, write_json
+from ...runtime.system.progress import track
+from ...runtime.system.tensor_files import write_tensors
+from ..calibration.samples import take
 from ..estimates import SENSITIVITY_TOKENS, sensitivity_bytes
-from ..forward import FloatModel, rough_products
-from ..free_space import check_disk
-from ..samples import take
-from ..work import HEAD_HESSIAN, Work, filling, read_arrays
+from ..float_model import FloatModel, rough_products
+from ..storage.checksums import discard, is_whole, seal
+from ..storage.free_space import check_disk
+from ..workdir import HEAD_HESSIAN, Work, filling, read_arrays
 from .gptq import Gptq, largest
 from .gradients import MATRICES, Sums, hessian_name, through_head, through_layer
 

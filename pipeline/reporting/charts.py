@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from ...runtime.planning import show_size
+from ...runtime.placement.budget import show_size
 from ...solver.hardware import GIB, MIB
 from .findings import DENSE, HOT_SHARE, OURS, Findings
 

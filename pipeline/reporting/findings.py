@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...runtime.manifest import Manifest
+from ...runtime.bundle.manifest import Manifest
 from ...runtime.model.selector import Selector
-from ...runtime.placement import Layout, stored_bytes
-from ...runtime.plan_report import baseline_speeds
-from ...runtime.planning import WORTHWHILE_SPEEDUP, Budget, place, show_size
-from ...runtime.progress import track
-from ...runtime.stored_placement import Placement
+from ...runtime.placement.budget import WORTHWHILE_SPEEDUP, Budget, place, show_size
+from ...runtime.placement.explaining import baseline_speeds
+from ...runtime.placement.layout import Layout, stored_bytes
+from ...runtime.placement.stored import Placement
+from ...runtime.system.progress import track
 from ...solver.cost import Choice, all_in_ram, step_cost, total_cost, vram_by_gpu, whole_on
 from ...solver.strategies import BASELINES
 

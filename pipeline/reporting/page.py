@@ -6,11 +6,11 @@ from typing import Any
 
 import jinja2
 
-from ...runtime.bundle import Bundle
-from ...runtime.errors import HotcoldError
-from ...runtime.files import write_bytes
-from ...runtime.planning import Budget, place, show_size
-from ...runtime.stored_placement import Placement
+from ...runtime.bundle.reader import Bundle
+from ...runtime.placement.budget import Budget, place, show_size
+from ...runtime.placement.stored import Placement
+from ...runtime.system.errors import HotcoldError
+from ...runtime.system.files import write_bytes
 from .charts import draw_all
 from .findings import Findings
 

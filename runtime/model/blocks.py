@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal
 import numpy as np
 from msgspec import Meta
 
-from ..files import Record
+from ..system.files import Record
 from .formats import row_bytes
 
 Size = Annotated[int, Meta(ge=1, le=2**24)]

@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from ..errors import HotcoldError
+from ..system.errors import HotcoldError
 
 Format = Literal["f16", "q8_0", "q4_0", "q3"]
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ..files import Record
+from ..system.files import Record
 from .blocks import SEGMENT, FeedForwardSpec, Shapes, Size
 
 SELECTED, KEPT = f"{SEGMENT}.selected", f"{SEGMENT}.kept"  # how often each neuron is

@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from ..errors import HotcoldError
+from ..system.errors import HotcoldError
 from . import llama_api, openai_api
 from .service import Service
 from .wire import Refusal, json_response

@@ -11,7 +11,7 @@ from types import FrameType
 
 import uvicorn
 
-from ..errors import HotcoldError
+from ..system.errors import HotcoldError
 from .connections import LARGEST_HEAD, Connection, Connections
 from .guard import Guard, is_loopback
 from .service import Service

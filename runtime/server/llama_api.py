@@ -9,8 +9,8 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from msgspec import Meta, Struct
 
-from ..runner import Runner
-from ..tokenizer import Tokenizer
+from ..generate.runner import Runner
+from ..text.tokenizer import Tokenizer
 from .long_text import encode_in_parts
 from .parameters import Likeliest, Parameters
 from .reply import Choice, Reply, timings

@@ -5,8 +5,8 @@ from functools import cache
 
 import msgspec
 
-from ..generation import Token
-from ..tokenizer import Tokenizer
+from ..generate.generation import Token
+from ..text.tokenizer import Tokenizer
 from .wire import Json
 
 

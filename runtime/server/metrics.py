@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..generation import Completion
-from ..runner import Runner
+from ..generate.generation import Completion
+from ..generate.runner import Runner
 
 
 class Metrics(Collector):

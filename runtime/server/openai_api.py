@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from fastapi import APIRouter, Response
 from msgspec import Meta, Struct
 
-from ..runner import Runner
+from ..generate.runner import Runner
 from .parameters import Likeliest, Limit, Parameters
 from .reply import Choice, Reply, timings
 from .request import Conversation, Request

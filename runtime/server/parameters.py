@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from ..generation import Job
-from ..runner import Runner
-from ..sampling import BANNED, Sampling
+from ..generate.generation import Job
+from ..generate.runner import Runner
+from ..generate.sampling import BANNED, Sampling
 from .request import Prompt, Request, Schema
 from .wire import Refusal, convert, fields_of
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
 
-from ..generation import Completion, Job, Token
+from ..generate.generation import Completion, Job, Token
 from .logprobs import Logprobs
 from .wire import Json
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..chat_format import ChatFormat, Message
-from ..generation import Job
-from ..prompts import PromptTooLong, check_length
-from ..runner import Runner
+from ..generate.generation import Job
+from ..generate.runner import Runner
+from ..text.chat_format import ChatFormat, Message
+from ..text.prompts import PromptTooLong, check_length
 from .logprobs import Logprobs
 from .reply import Choice, Reply
 from .visits import Visit

@@ -17,11 +17,11 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from starlette.types import Receive, Scope, Send
 
-from ..chat_format import ChatFormat
-from ..errors import BundleChanged, HotcoldError
-from ..generation import Completion, Event, Generation, Job, Token
-from ..grammar import GrammarError
-from ..runner import Runner
+from ..generate.generation import Completion, Event, Generation, Job, Token
+from ..generate.runner import Runner
+from ..system.errors import BundleChanged, HotcoldError
+from ..text.chat_format import ChatFormat
+from ..text.grammar.constraint import GrammarError
 from .metrics import Metrics
 from .reply import Arrivals, Choice, Reply
 from .request import Request
@@ -29,7 +29,7 @@ from .visits import Visit, Workers
 from .wire import Json, Refusal, json_response, server_sent, shutting_down
 
 if TYPE_CHECKING:
-    from ..grammar import Constraint
+    from ..text.grammar.constraint import Constraint
 
 log = logging.getLogger("hotcold.server")
 

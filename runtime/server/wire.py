@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import msgspec
 from fastapi import Response
 
-from ..errors import BundleChanged, HotcoldError, first_line
-from ..prompts import PromptTooLong
+from ..system.errors import BundleChanged, HotcoldError, first_line
+from ..text.prompts import PromptTooLong
 
 T = TypeVar("T")
 Json = dict[str, Any]

@@ -1,0 +1,1 @@
+"""Scoring a bundle against its dense self, and against the float model."""

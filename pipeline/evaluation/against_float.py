@@ -1,0 +1,66 @@
+"""The float checkpoint's logits, which a bundle's total loss is measured against."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+import numpy as np
+import torch
+
+from ...data.traces import Sample
+from ...runtime.bundle.manifest import FloatComparison, Manifest
+from ...runtime.bundle.reader import Bundle
+from ...runtime.engine import load_model
+from ...runtime.generate.runner import check_finite
+from ...runtime.system.errors import HotcoldError
+from ...runtime.system.progress import progress
+from ..calibration.samples import in_shards
+from ..float_model import FloatModel, scored_rows
+from ..sources.checkpoint import Checkpoint
+from .against_dense import scoring_context
+from .scoring import SAMPLES_AT_ONCE, Comparison, scored_together
+
+
+def open_reference(model: str, manifest: Manifest) -> Checkpoint:
+    """Any checkpoint with the same tokens will do, such as the one before a fine-tune."""
+    commit = manifest.commit if model == manifest.model and "/" in model else None
+    checkpoint = Checkpoint(model, None, commit)
+    if manifest.activation and checkpoint.config == manifest.source_config:
+        checkpoint = Checkpoint(model, manifest.activation, commit)
+    ours, theirs = manifest.spec, checkpoint.spec
+    if (ours.vocabulary, ours.has_encoder) != (theirs.vocabulary, theirs.has_encoder):
+        raise HotcoldError(
+            f"{model} does not predict the same tokens as this bundle. "
+            f"Give --reference the model that it was made from ({manifest.model})."
+        )
+    return checkpoint
+
+
+@torch.no_grad()
+def float_logits(
+    checkpoint: Checkpoint, samples: list[Sample], device: torch.device | str = "cpu"
+) -> Iterator[np.ndarray]:
+    """[scored positions, vocabulary] for each sample. On the CPU, it leaves VRAM to the runtime."""
+    model = FloatModel(checkpoint, torch.device(device))
+    for shard in in_shards(samples):
+        states = model.final_states(shard)[scored_rows(shard)]
+        for rows in states.split([sample.scored for sample in shard]):
+            yield model.logits(rows).cpu().numpy()
+
+
+def compare_with_float(
+    written: Bundle, checkpoint: Checkpoint, samples: list[Sample], device: torch.device
+) -> FloatComparison:
+    comparison, model = Comparison(), load_model(written, scoring_context(written))
+    references = float_logits(checkpoint, samples, device)
+    with progress("Scoring against float", sum(sample.scored for sample in samples)) as advance:
+        for first in range(0, len(samples), SAMPLES_AT_ONCE):
+            batch = samples[first : first + SAMPLES_AT_ONCE]
+            expected = list(islice(references, len(batch)))
+            for index, row, logits in scored_together(model, batch):
+                target = batch[index].targets[row]
+                comparison.add(expected[index][row], check_finite(logits, written), target)
+                advance(1)
+            del expected
+    return FloatComparison(
+        kl=comparison.kl, top1_agreement=comparison.top1_agreement, tokens=comparison.tokens
+    )

@@ -1,0 +1,84 @@
+"""Comparing next-token distributions, position by position, through the runtime."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from ...data.traces import Sample
+from ...runtime.generate.sampling import log_softmax
+from ...runtime.model.batch import Batch
+from ...runtime.model.cache import Cache
+from ...runtime.model.forward import Intercept, Model
+
+SAMPLES_AT_ONCE = 3
+
+
+def _prefill(model: Model, cache: Cache, sample: Sample) -> None:
+    model.start(cache, sample.source)
+    model.forward(Batch.prefill(cache, sample.inputs[: sample.prompt], logits=False))
+
+
+def scored_logits(
+    model: Model,
+    cache: Cache,
+    sample: Sample,
+    dense: bool = False,
+    intercept: Intercept | None = None,
+) -> Iterator[np.ndarray]:
+    """After the prompt's prefill, each remaining input is decoded on its own."""
+    _prefill(model, cache, sample)
+    for token in sample.inputs[sample.prompt :]:
+        yield model.decode(cache, token, dense, intercept)
+
+
+def scored_together(
+    model: Model, samples: list[Sample], dense: bool = False
+) -> Iterator[tuple[int, int, np.ndarray]]:
+    """The same logits, sooner, as (sample, scored position, logits). For a model on the CPU."""
+    caches = [model.new_cache() for _ in samples[:SAMPLES_AT_ONCE]]
+    for first in range(0, len(samples), SAMPLES_AT_ONCE):
+        going = dict(zip(range(first, len(samples)), caches, strict=False))
+        for index, cache in going.items():
+            _prefill(model, cache, samples[index])
+        for row in count():
+            if not (going := {i: cache for i, cache in going.items() if row < samples[i].scored}):
+                break
+            tokens = {c: [samples[i].tokens[samples[i].prompt + row]] for i, c in going.items()}
+            found = model.forward(Batch.decode(tokens, dense))
+            yield from ((index, row, logits) for index, logits in zip(going, found, strict=True))
+
+
+@dataclass
+class Comparison:
+    tokens: int = 0
+    divergence: float = 0
+    agreements: int = 0
+    loss: float = 0
+    reference_loss: float = 0
+
+    def add(self, reference: np.ndarray, logits: np.ndarray, target: int) -> None:
+        p, q = log_softmax(reference), log_softmax(logits)
+        self.tokens += 1
+        self.divergence += float((np.exp(p) * (p - q)).sum())
+        self.agreements += int(p.argmax() == q.argmax())
+        self.loss -= float(q[target])
+        self.reference_loss -= float(p[target])
+
+    @property
+    def kl(self) -> float:
+        return max(0.0, self.divergence / self.tokens)
+
+    @property
+    def top1_agreement(self) -> float:
+        return self.agreements / self.tokens
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(min(700, self.loss / self.tokens))
+
+    @property
+    def reference_perplexity(self) -> float:
+        return math.exp(min(700, self.reference_loss / self.tokens))

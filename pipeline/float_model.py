@@ -1,0 +1,256 @@
+"""The float forward pass in torch, with one layer in memory at a time."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..data.traces import Sample
+from ..predictors.ffn import FeedForward, Inputs, linear, normalize, product
+from ..runtime.model.blocks import AttentionSpec, CrossAttentionSpec, FeedForwardSpec
+from ..runtime.model.spec import EMBEDDING, HEAD, SHARED, ModelSpec
+from ..runtime.system.errors import HotcoldError, first_line
+from .sources.checkpoint import Checkpoint, Tensors
+
+_LARGE = 1e9  # parameters
+_LOGIT_ROWS = 128
+
+# Takes an FFN's index in `spec.ffns`, that FFN and what it is given; returns its output.
+RunFeedForward = Callable[[int, FeedForward, Inputs], Tensor]
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        with suppress(HotcoldError):  # torch may see a card that it has no kernels for
+            return choose_device("cuda" if torch.cuda.is_available() else "cpu")
+        return torch.device("cpu")
+    try:
+        torch.ones(1, device=name).exp().cpu()
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise HotcoldError(
+            f"torch cannot use the device {name!r} ({first_line(error)}). Choose cpu or auto."
+        ) from None
+    return torch.device(name)
+
+
+@contextmanager
+def rough_products(spec: ModelSpec) -> Iterator[None]:
+    """Lets a large model's products round their inputs to bfloat16, where that is faster."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium" if spec.parameters >= _LARGE else before)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def dense_output(ffn: FeedForward, inputs: Inputs) -> Tensor:
+    return torch.cat([ffn.output(x, routing) for x, routing in ffn.chunks(inputs)])
+
+
+def _run_dense(index: int, ffn: FeedForward, inputs: Inputs) -> Tensor:
+    return dense_output(ffn, inputs)
+
+
+def positions_of(sequences: list[list[int]]) -> Tensor:
+    return torch.cat([torch.arange(len(sequence)) for sequence in sequences])
+
+
+def scored_rows(samples: list[Sample]) -> Tensor:
+    return torch.cat([torch.arange(len(sample.inputs)) >= sample.prompt for sample in samples])
+
+
+class FloatModel:
+    """Sequences lie end to end in one [tokens, hidden] tensor, so nothing is padded."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self.checkpoint, self.device = checkpoint, device
+        self.spec = checkpoint.spec
+
+    def load(self, part: str) -> Tensors:
+        return {name: tensor.to(self.device) for name, tensor in self.checkpoint.load(part).items()}
+
+    @cached_property
+    def shared(self) -> Tensors:
+        return self.load(SHARED)
+
+    @cached_property
+    def head(self) -> Tensor:
+        return self.shared[EMBEDDING if self.spec.tied_head else HEAD]
+
+    def final_states(
+        self,
+        samples: list[Sample],
+        run_ffn: RunFeedForward = _run_dense,
+        after_layer: Callable[[], None] = lambda: None,
+        memory: Tensor | None = None,
+    ) -> Tensor:
+        """What the head reads, for every input. `memory` is `encode`'s result, if it is at hand."""
+        memory = self.encode(samples) if memory is None else memory
+        hidden = self.embed([sample.inputs for sample in samples])
+        for index, part in enumerate(self.spec.decoder_parts):
+            hidden = self.run_layer(index, self.load(part), hidden, samples, memory, run_ffn)
+            after_layer()
+        return self.normalize_output(hidden)
+
+    def run_layer(
+        self,
+        index: int,
+        layer: Tensors,
+        hidden: Tensor,
+        samples: list[Sample],
+        memory: Tensor | None,
+        run_ffn: RunFeedForward = _run_dense,
+    ) -> Tensor:
+        """The decoder's layer of that index, whose tensors are `layer`."""
+        ffn_index = sum(bool(earlier.ffn) for earlier in self.spec.decoder[:index])
+        inputs, run = [sample.inputs for sample in samples], partial(run_ffn, ffn_index)
+        encoded = None if memory is None else (memory, [len(sample.source) for sample in samples])
+        return self._run_blocks(f"decoder.{index}", layer, hidden, inputs, run, encoded)
+
+    def normalize_output(self, hidden: Tensor) -> Tensor:
+        if not hidden.isfinite().all():
+            raise HotcoldError(
+                "The model's activations are not finite. Check that the checkpoint is not damaged."
+            )
+        return normalize(self.spec.final_norm, self.shared, "decoder.norm", hidden)
+
+    def encode(self, samples: list[Sample]) -> Tensor | None:
+        if not self.spec.has_encoder:
+            return None
+        sources = [sample.source for sample in samples]
+        hidden = self.embed(sources)
+        for part in self.spec.encoder_parts:
+            hidden = self._run_blocks(part, self.load(part), hidden, sources, dense_output)
+        return normalize(self.spec.final_norm, self.shared, "encoder.norm", hidden)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return product(states * self.spec.logit_scale, self.head)
+
+    def divergence(self, states: Tensor, other: "FloatModel", others: Tensor) -> float:
+        """The KL of another model's final states from these, summed over the tokens."""
+        total = 0.0
+        for one, rows in zip(states.split(_LOGIT_ROWS), others.split(_LOGIT_ROWS), strict=True):
+            p, q = self.logits(one).log_softmax(-1), other.logits(rows).log_softmax(-1)
+            total += float((p.exp() * (p - q)).sum())
+        return total
+
+    def embed(self, sequences: list[list[int]]) -> Tensor:
+        tokens = torch.tensor([token for sequence in sequences for token in sequence])
+        hidden = self.shared[EMBEDDING][tokens] * self.spec.embedding_scale
+        if self.spec.learned_positions:
+            hidden += self.shared["positions"][positions_of(sequences)]
+        return hidden
+
+    def _run_blocks(
+        self,
+        part: str,
+        layer: Tensors,
+        hidden: Tensor,
+        sequences: list[list[int]],
+        run_ffn: Callable[[FeedForward, Inputs], Tensor],
+        encoded: tuple[Tensor, list[int]] | None = None,
+    ) -> Tensor:
+        """`encoded` is the encoder's output, and the length of each sequence in it."""
+        spec, before = self.spec.layer(part), hidden
+        for block in spec.blocks:
+            x = before if spec.parallel else hidden
+            match block:
+                case CrossAttentionSpec():
+                    assert encoded
+                    hidden = hidden + _cross_attention(block, layer, x, sequences, *encoded)
+                case AttentionSpec():
+                    table = self.shared.get(f"{part.partition('.')[0]}.position_bias")
+                    hidden = hidden + _self_attention(block, layer, x, sequences, table)
+                case FeedForwardSpec():
+                    ffn = FeedForward(block, layer)
+                    hidden = hidden + run_ffn(ffn, ffn.inputs(x, before))
+            hidden = normalize(block.norm, layer, f"{block.name}.post_norm", hidden)
+        return hidden
+
+
+def _self_attention(
+    spec: AttentionSpec,
+    layer: Tensors,
+    hidden: Tensor,
+    sequences: list[list[int]],
+    position_bias: Tensor | None,
+) -> Tensor:
+    lengths = [len(sequence) for sequence in sequences]
+    steps = torch.arange(max(lengths), device=hidden.device)
+    distance = steps - steps[:, None]
+    bias = torch.zeros(1, 1, *distance.shape, device=hidden.device)
+    if reach := spec.max_distance:
+        assert position_bias is not None
+        bias = bias + position_bias[:, distance.clamp(-reach, reach) + reach]
+    if spec.causal:
+        bias = bias.masked_fill(distance > 0, -torch.inf)
+    if spec.window:
+        bias = bias.masked_fill(distance <= -spec.window, -torch.inf)
+
+    x = normalize(spec.norm, layer, f"{spec.name}.norm", hidden)
+    queries, keys, values = _heads(spec, layer, x)
+    if spec.rotary:
+        table = torch.from_numpy(spec.rotary.table(max(lengths)))[positions_of(sequences)]
+        queries, keys = (_rotate(heads, table.to(hidden.device)) for heads in (queries, keys))
+    return _attend(spec, layer, queries, keys, values, lengths, lengths, bias)
+
+
+def _cross_attention(
+    spec: CrossAttentionSpec,
+    layer: Tensors,
+    hidden: Tensor,
+    sequences: list[list[int]],
+    memory: Tensor,
+    source_lengths: list[int],
+) -> Tensor:
+    queries, _, _ = _heads(spec, layer, normalize(spec.norm, layer, f"{spec.name}.norm", hidden))
+    _, keys, values = _heads(spec, layer, memory)
+    lengths = [len(sequence) for sequence in sequences]
+    return _attend(spec, layer, queries, keys, values, lengths, source_lengths)
+
+
+def _heads(spec: AttentionSpec, layer: Tensors, x: Tensor) -> list[Tensor]:
+    """Queries, keys and values, each [1, heads, tokens, head_size]."""
+    heads = linear(layer, f"{spec.name}.qkv", x).view(1, len(x), -1, spec.head_size).transpose(1, 2)
+    queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
+    queries = normalize(spec.norm, layer, f"{spec.name}.query_norm", queries)
+    return [queries, normalize(spec.norm, layer, f"{spec.name}.key_norm", keys), values]
+
+
+def _attend(
+    spec: AttentionSpec,
+    layer: Tensors,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    query_lengths: list[int],
+    key_lengths: list[int],
+    bias: Tensor | None = None,
+) -> Tensor:
+    split = (
+        queries.split(query_lengths, 2),
+        keys.split(key_lengths, 2),
+        values.split(key_lengths, 2),
+    )
+    mixed = [
+        functional.scaled_dot_product_attention(
+            q,
+            k,
+            v,
+            None if bias is None else bias[..., : q.shape[2], : k.shape[2]],
+            scale=spec.scale,
+            enable_gqa=True,
+        )
+        for q, k, v in zip(*split, strict=True)
+    ]
+    return linear(layer, f"{spec.name}.output", torch.cat(mixed, 2)[0].transpose(0, 1).flatten(1))
+
+
+def _rotate(heads: Tensor, table: Tensor) -> Tensor:
+    cos, sin = table.chunk(2, -1)
+    first, second, rest = heads.tensor_split([cos.shape[-1], table.shape[-1]], -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)

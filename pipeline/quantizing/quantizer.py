@@ -1,0 +1,147 @@
+"""Turning a checkpoint's float tensors into the arrays that the runtime reads."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from ...runtime.backends.cpu.backend import CpuBackend
+from ...runtime.bundle.manifest import File, part_file
+from ...runtime.jit.target import choose_threads
+from ...runtime.model.blocks import SEGMENT
+from ...runtime.model.formats import Format, encode
+from ...runtime.model.forward import Model
+from ...runtime.model.precision import Weights, as_stored, matrix_format
+from ...runtime.model.selector import EXPERT, FEATURES
+from ...runtime.model.spec import EMBEDDING, HEAD, ModelSpec
+from ...runtime.model.weights import Matrix, Tensors, arrange
+from ...runtime.system.files import sha256
+from ...runtime.system.progress import track
+from ...runtime.system.tensor_files import map_tensors, write_tensors
+from ...runtime.text.settings import TEXT_FILES, TextSettings
+from ..workdir import hottest_first
+
+Arrays = dict[str, np.ndarray]
+
+_NOT_BY_NEURON = (f"{SEGMENT}.down.bias", FEATURES)
+
+
+class Source(Protocol):
+    """Where a model's weights come from: a checkpoint, or a PowerInfer file."""
+
+    name: str
+    config: dict[str, Any]
+    activation: str | None
+    commit: str | None
+    spec: ModelSpec
+
+    @property
+    def identity(self) -> str: ...
+
+    @property
+    def sampling(self) -> dict[str, float]: ...
+
+    def load(self, part: str) -> dict[str, torch.Tensor]: ...
+
+    def export_tokenizer(self, folder: Path) -> TextSettings: ...
+
+
+class Prequantized(Protocol):
+    """Has some matrices quantised better than to nearest."""
+
+    def quantized(
+        self, part: str, name: str, matrix: torch.Tensor, format: Format
+    ) -> np.ndarray | None: ...
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """Weights that `prequantized` does not supply are rounded to nearest."""
+
+    source: Source
+    weights: Weights
+    narrowed: frozenset[str] = frozenset()
+    prequantized: Prequantized | None = None
+
+    @property
+    def spec(self) -> ModelSpec:
+        return as_stored(self.source.spec, self.narrowed)
+
+    def quantize_part(self, part: str, selector: Arrays) -> Arrays:
+        """With a layer's `selector` arrays, its neurons are put hottest first."""
+        arrays = {name: tensor.numpy() for name, tensor in self.source.load(part).items()}
+        if HEAD in self.spec.tensors(part):
+            arrays.setdefault(HEAD, arrays[EMBEDDING])
+        arrays |= selector
+        for name in arrays:
+            if name.endswith(".weight"):
+                arrays[name] = self._quantize(part, name, arrays[name])
+        if selector:
+            ffn = self.spec.ffn(part)
+            order = hottest_first(ffn, selector)
+            arrays = reordered(arrays, order)
+            arrays[f"{SEGMENT}.original_index"] = order.astype(np.int32)
+            if ffn.experts:
+                arrays[EXPERT] = order.astype(np.int32) // ffn.expert_width
+        return arrays
+
+    def _quantize(self, part: str, name: str, matrix: np.ndarray) -> np.ndarray:
+        format = matrix_format(part, name, self.weights, self.narrowed)
+        if name == EMBEDDING and self.spec.tied_head:
+            name = HEAD
+        tensor = torch.from_numpy(matrix)
+        found = (
+            self.prequantized.quantized(part, name, tensor, format) if self.prequantized else None
+        )
+        return encode(matrix, format) if found is None else found
+
+
+def reordered(arrays: Arrays, order: np.ndarray) -> Arrays:
+    """A layer's arrays, with its neurons in another order."""
+    by_neuron = (n for n in arrays if n.startswith(SEGMENT) and not n.startswith(_NOT_BY_NEURON))
+    return arrays | {name: arrays[name][order] for name in by_neuron}
+
+
+def list_files(
+    folder: Path, spec: ModelSpec, weights: Weights, narrowed: Container[str] = ()
+) -> dict[str, File]:
+    """The manifest's entries for the files that have been written in `folder`."""
+    files = text_files(folder)
+    for part in spec.parts:
+        path = folder / part_file(part)
+        matrices = (name for name in map_tensors(path) if name.endswith(".weight"))
+        formats = {name: matrix_format(part, name, weights, narrowed) for name in matrices}
+        files[path.name] = _entry(path, formats)
+    return files
+
+
+def text_files(folder: Path) -> dict[str, File]:
+    return {name: _entry(folder / name, {}) for name in TEXT_FILES if (folder / name).is_file()}
+
+
+def _entry(path: Path, formats: dict[str, Format]) -> File:
+    return File(bytes=path.stat().st_size, sha256=sha256(path), formats=formats)
+
+
+def dense_model(source: Source, weights: Weights, folder: Path, context: int) -> Model:
+    backend = CpuBackend(source.spec, context, choose_threads(None))
+    parts = dense_parts(Quantizer(source, weights), folder)
+    return Model(arrange(source.spec, parts), backend)
+
+
+def dense_parts(quantizer: Quantizer, folder: Path) -> dict[str, Tensors]:
+    """The model as the runtime takes it, without selectors, mapped from files in `folder`."""
+    spec, parts = quantizer.spec, dict[str, Tensors]()
+    for part in track(spec.parts, f"Encoding {quantizer.weights} weights"):
+        write_tensors(folder / part_file(part), quantizer.quantize_part(part, {}))
+        shapes = spec.tensors(part)
+        parts[part] = {
+            name: Matrix(array, matrix_format(part, name, quantizer.weights), shapes[name][1])
+            if name.endswith(".weight")
+            else array
+            for name, array in map_tensors(folder / part_file(part)).items()
+        }
+    return parts

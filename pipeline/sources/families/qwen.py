@@ -1,0 +1,58 @@
+"""Qwen2 (and 2.5), Qwen3 and Qwen3-MoE."""
+
+from typing import Any
+
+from ....runtime.model.blocks import ExpertsSpec
+from .experts import with_experts
+from .family import Config, Description
+from .llama import like_llama
+
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+
+
+def qwen2(config: Config) -> Description:
+    return like_llama(config, default_context=32_768, qkv_bias=True).with_windows(_windows(config))
+
+
+def qwen3(config: Config) -> Description:
+    return _like_qwen3(config, default_head_size=128).with_windows(_windows(config))
+
+
+def qwen3_moe(config: Config) -> Description:
+    config.ignore("max_window_layers")  # a window is on all layers or none
+    window = config.nullable("sliding_window", 4096)
+    window = window if config.get("use_sliding_window", False) and window else 0
+    experts = ExpertsSpec(
+        count=config.get("num_experts|num_local_experts", 128),
+        routed=config.get("num_experts_per_tok", 8),
+        weighting="normalized-softmax" if config.get("norm_topk_prob", False) else "softmax",
+    )
+    layers, step = range(config.layers()), config.get("decoder_sparse_step", 1)
+    listed = config.get("mlp_only_layers", [])
+    plain = {layer for layer in layers if layer in listed or (layer + 1) % step}
+    wide, narrow = config.get("intermediate_size", 6144), config.get("moe_intermediate_size")
+    dense = _like_qwen3(config, neurons_key="moe_intermediate_size", window=window)
+    dense = dense.changed("ffn", neurons=[wide if layer in plain else narrow for layer in layers])
+    matrices = ("gate_proj", "up_proj", "down_proj")
+    return with_experts(config, dense, experts, block="mlp", matrices=matrices, plain=plain)
+
+
+def _like_qwen3(config: Config, **options: Any) -> Description:
+    bias = config.get("attention_bias", False)
+    return like_llama(
+        config, default_context=32_768, head_norms=True, qkv_bias=bias, output_bias=bias, **options
+    )
+
+
+def _windows(config: Config) -> tuple[int, ...]:
+    window, first = config.nullable("sliding_window", 4096), config.get("max_window_layers", 28)
+    layers = range(config.layers())
+    kinds = config.get("layer_types", [_SLIDING if layer >= first else _FULL for layer in layers])
+    if unknown := set(kinds) - {_FULL, _SLIDING}:
+        config.refuse("layer_types", min(unknown))
+    if not (config.get("use_sliding_window", False) and window):
+        return ()
+    return tuple(window if kind == _SLIDING else 0 for kind in kinds)
+
+
+FAMILIES = {"qwen2": qwen2, "qwen3": qwen3, "qwen3_moe": qwen3_moe}

@@ -1,0 +1,91 @@
+"""Exact rescalings that bring a bfloat16 or float32 layer within float16's range.
+
+The runtime's activations are float32, but its weights, their scales and the KV cache are float16.
+Each step moves a power of two between two tensors, and does nothing to a layer that already fits.
+"""
+
+import torch
+from torch import Tensor
+
+from ...predictors.ffn import Tensors
+from ...runtime.model.blocks import DOWN, GATE, ROUTER, SEGMENT, UP, AttentionSpec, FeedForwardSpec
+from ...runtime.model.spec import LayerSpec
+
+_LARGEST = torch.finfo(torch.float16).max
+_CACHED_BOUND = 1024.0  # what a rescaled key or value stays within
+
+
+def fit_half_range(spec: LayerSpec, layer: Tensors) -> None:
+    """Replaces tensors of `layer`, and leaves what it computes unchanged."""
+    for block in spec.blocks:
+        match block:
+            case AttentionSpec():
+                _fit_cache(block, layer)
+                if block is spec.attention:  # keys from an encoder do not pass this norm
+                    _move_into_norm(layer, "attention.norm", ["attention.qkv.weight"])
+            case FeedForwardSpec():
+                if block.gated:
+                    _balance_neurons(layer)
+                routers = [ROUTER] if block.experts and not block.experts.early else []
+                _move_into_norm(layer, "ffn.norm", [GATE] + [UP] * block.gated + routers)
+
+
+def _overflows(*matrices: Tensor) -> bool:
+    return any(_LARGEST < max(matrix.amax(), -matrix.amin()) < torch.inf for matrix in matrices)
+
+
+def _power_of_two(sizes: Tensor) -> Tensor:
+    return sizes.log2().round().exp2()
+
+
+def _scale_rows(layer: Tensors, linear: str, factors: Tensor) -> None:
+    layer[f"{linear}.weight"] = layer[f"{linear}.weight"] * factors[:, None]
+    if f"{linear}.bias" in layer:
+        layer[f"{linear}.bias"] = layer[f"{linear}.bias"] * factors
+
+
+def _fit_cache(spec: AttentionSpec, layer: Tensors) -> None:
+    """Smaller keys are made up for by the queries, and smaller values by the output matrix."""
+    block, queries, keys = spec.name, spec.query_rows, spec.kv_heads * spec.head_size
+    rows = layer[f"{block}.qkv.weight"][queries:]
+    # A standardised input is no longer than the root of its width, which bounds any row's result.
+    own_norm = block == "attention" and "attention.norm.gain" in layer
+    gained = rows * layer["attention.norm.gain"] if own_norm else rows
+    bounds = gained.norm(dim=1) * spec.hidden**0.5
+    if own_norm and "attention.norm.bias" in layer:
+        bounds += (rows @ layer["attention.norm.bias"]).abs()
+    if f"{block}.qkv.bias" in layer:
+        bounds += layer[f"{block}.qkv.bias"][queries:].abs()
+    gain = spec.rotary.gain if spec.rotary else 1.0
+    key_bound = bounds[:keys].max() * 2**0.5 * gain  # a rotation mixes two of them
+    key, value = (
+        float(_power_of_two(bound / _CACHED_BOUND)) if _LARGEST < bound < torch.inf else 1.0
+        for bound in (key_bound, bounds[keys:].max())
+    )
+    key = 1.0 if spec.head_norms else key  # their norm has made the keys small
+    if key != 1 or value != 1:
+        sizes = torch.tensor([queries, keys, keys])
+        factors = torch.tensor([key, 1 / key, 1 / value]).repeat_interleave(sizes)
+        _scale_rows(layer, f"{block}.qkv", factors)
+        layer[f"{block}.output.weight"] = layer[f"{block}.output.weight"] * value
+
+
+def _balance_neurons(layer: Tensors) -> None:
+    """Make each neuron's up and down rows about equally large."""
+    up, down = layer[UP], layer[DOWN]
+    if _overflows(up, down):
+        ratios = down.abs().amax(1) / up.abs().amax(1)
+        factors = _power_of_two(ratios.sqrt()).where(ratios.isfinite() & (ratios > 0), 1.0)
+        _scale_rows(layer, f"{SEGMENT}.up", factors)
+        layer[DOWN] = down / factors[:, None]
+
+
+def _move_into_norm(layer: Tensors, norm: str, names: list[str]) -> None:
+    """The norm's gain is float32, so it can take the size of the columns that it feeds."""
+    if f"{norm}.gain" in layer and _overflows(*(layer[name] for name in names)):
+        sizes = torch.stack([layer[name].abs().amax(0) for name in names]).amax(0)
+        factors = _power_of_two(sizes.clamp(min=1))
+        for name in names:
+            layer[name] = layer[name] / factors
+        for name in layer.keys() & {f"{norm}.gain", f"{norm}.bias"}:
+            layer[name] = layer[name] * factors

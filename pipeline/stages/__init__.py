@@ -1,0 +1,1 @@
+"""Trace, train, solve and bundle; and `prepare` and `plan`, which span them."""

@@ -1,0 +1,106 @@
+"""What preparing a model would take and give, from its config.json alone. All are estimates."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from ...runtime.bundle.architecture import summarize
+from ...runtime.model.blocks import FeedForwardSpec
+from ...runtime.model.precision import Weights
+from ...runtime.model.selector import KEPT, SELECTED, Selector
+from ...runtime.model.spec import ModelSpec
+from ...runtime.placement.budget import Budget, cpu_seconds, place
+from ...runtime.placement.explaining import describe
+from ...runtime.placement.layout import Layout
+from ...runtime.system.progress import notify
+from .. import estimates
+from ..sources import families
+from ..sources.download import read_config
+from ..workdir import layout_of
+from .solving import check_weights, choose_weights
+
+_MATRIX_SHARE = 0.6  # of the time that preparing takes
+_NARROWED_SHARE = 0.5  # of a mixed bundle's layers
+
+
+def plan(
+    model: str,
+    *,
+    tokens: int | None = None,
+    activation: str | None = None,
+    revision: str | None = None,
+    vram_budget: str | float | None = None,
+    ram_budget: str | float | None = None,
+    hardware: str | None = None,
+    weights: str | None = None,
+    context: int | None = None,
+    slots: int = 1,
+) -> dict[str, Any]:
+    """Raises HotcoldError, naming what is missing, if `model` is not supported."""
+    budget = Budget.parse(vram_budget, ram_budget, hardware, context, slots)
+    wanted, tokens = check_weights(weights), estimates.check_tokens(tokens)
+    config = read_config(str(model), revision)
+    described = families.describe(config, activation)
+    spec = described.spec
+    if described.ignored:
+        notify(f"Ignoring these settings, as transformers does: {', '.join(described.ignored)}.")
+    tokens = tokens or estimates.default_tokens(spec)
+    chosen = wanted or choose_weights(spec, budget)
+    layout, assumption = _typical_layout(spec, chosen)
+    formats: list[Weights] = ["f16", "q8_0", "q4_0"]
+    multiplications = estimates.multiplications(spec, tokens, chosen)
+    return describe(layout, place(layout, chosen, budget)) | {
+        "model": str(model),
+        "family": config["model_type"],
+        "supported": True,
+        "architecture": summarize(spec),
+        "spec": spec,
+        "parameters": spec.parameters,
+        "active_parameters": spec.active_parameters,
+        "bundle_bytes": {f: estimates.bundle_bytes(spec, f) for f in [*formats, chosen]},
+        "checkpoint_bytes": estimates.checkpoint_bytes(spec, config),
+        "tokens": tokens,
+        "work_bytes": estimates.work_bytes(spec, tokens, chosen),
+        "prepare_seconds": multiplications / _multiplications_per_second() / _MATRIX_SHARE,
+        "assumption": assumption,
+        "speedup": cpu_seconds(Layout.dense(spec), chosen) / cpu_seconds(layout, chosen),
+    }
+
+
+def _typical_layout(spec: ModelSpec, weights: Weights) -> tuple[Layout, str]:
+    narrowed = frozenset[str]()
+    if weights == "mixed":
+        parts = spec.decoder_parts[: round(_NARROWED_SHARE * len(spec.decoder))]
+        narrowed = frozenset(f"{part}/{name}" for part in parts for name in spec.tensors(part))
+    typical = {ffn: _typical_selection(ffn) for ffn in dict.fromkeys(spec.ffns)}
+    selectors, frequencies, assumptions = zip(*(typical[ffn] for ffn in spec.ffns), strict=True)
+    layout = layout_of(spec, list(selectors), frequencies, narrowed)
+    return layout, "; ".join(dict.fromkeys(assumptions))
+
+
+def _typical_selection(ffn: FeedForwardSpec) -> tuple[Selector, dict[str, np.ndarray], str]:
+    """The shares of active neurons are those published for each kind of model."""
+    active, routed = 0.33 if ffn.gated and ffn.activation == "relu" else 0.1, ffn.even_routing()
+    if not ffn.exact_zeros:
+        selector, selected, kept = Selector(kind="dense"), routed, routed
+        assumption = f"no {ffn.activation} neuron is ever zero, so sparsity adds little"
+    elif ffn.experts:  # one predictor for all of them is not counted on
+        law = np.tile(estimates.selection_frequencies(ffn.expert_width, active), ffn.experts.count)
+        selector, selected, kept = Selector(kind="gate-first"), routed, routed * law
+        assumption = f"{active:.0%} of a routed expert's neurons fire, and even routing"
+    else:
+        selector = Selector(kind="predicted", width=min(ffn.neurons, ffn.hidden) // 4 or 1)
+        selected = estimates.selection_frequencies(ffn.neurons, active + 0.1)
+        kept = selected * active / (active + 0.1)
+        assumption = f"{active:.0%} of its neurons fire, as is typical of its kind"
+    return selector, {SELECTED: selected, KEPT: kept}, assumption
+
+
+def _multiplications_per_second() -> float:
+    matrix, seconds = np.ones((1536, 1536), np.float32), []
+    for _ in range(4):
+        start = time.perf_counter()
+        matrix @ matrix
+        seconds.append(time.perf_counter() - start)
+    return len(matrix) ** 3 / min(seconds)

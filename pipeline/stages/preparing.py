@@ -1,0 +1,140 @@
+"""All four stages in one call."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ...data.sources import Sources, checked_sources
+from ...runtime.bundle.manifest import MANIFEST, PLACEMENT, Manifest
+from ...runtime.bundle.reader import is_bundle
+from ...runtime.model.precision import Weights
+from ...runtime.model.spec import ModelSpec
+from ...runtime.placement.budget import Budget, check_objective, place
+from ...runtime.placement.layout import Layout
+from ...runtime.placement.stored import Placement, choose_context
+from ...runtime.system.errors import HotcoldError
+from ...runtime.system.progress import notify
+from ..estimates import bundle_bytes, check_tokens, default_tokens, work_bytes
+from ..float_model import choose_device
+from ..sources.checkpoint import Checkpoint
+from ..sources.download import download_needs, read_config
+from ..sources.families import describe
+from ..storage.free_space import check_disk
+from ..storage.staging import check_ours, unfinished
+from ..workdir import LEFT_OUT, WORK, Traced, Trained, kept_revision, whole_record, work_beside
+from .bundling import bundle, bundle_dense, check_replaceable
+from .processes import is_launched
+from .solving import check_weights, choose_weights, solve, with_baselines
+from .tracing import trace
+from .training import check_max_kl, train
+
+
+@dataclass(frozen=True)
+class Prepared:
+    bundle: Path
+    work: Path | None  # a dense bundle has none of these three
+    traced: Traced | None
+    trained: Trained | None
+    placement: dict[str, Any]
+    manifest: Manifest
+
+
+def prepare(
+    model: str | Path,
+    output: str | Path,
+    *,
+    work: str | Path | None = None,
+    data: Sources = (),
+    column: str | Sequence[str] = (),
+    encoding: str | None = None,
+    tokens: int | None = None,
+    activation: str | None = None,
+    revision: str | None = None,
+    max_kl: float | None = None,
+    dense: bool = False,
+    vram_budget: str | float | None = None,
+    ram_budget: str | float | None = None,
+    hardware: str | None = None,
+    weights: str | None = None,
+    context: int | None = None,
+    slots: int = 1,
+    objective: str = "time",
+    device: str = "auto",
+) -> Prepared:
+    """Make the bundle `output` from `model`. Work is kept in `work`, by default `output`.work.
+
+    The text, tokens, revision, KL budget and weights, if left out, stay as that work was made.
+    """
+    output = Path(output).expanduser()
+    work = Path(work).expanduser() if work else work_beside(output)
+
+    # What the later stages would refuse is refused now, before the slow ones.
+    if work.resolve().is_relative_to(output.resolve()):
+        raise HotcoldError(f"The work folder {work} is inside the bundle. Put it elsewhere.")
+    if is_launched():
+        raise HotcoldError(
+            "Only `hotcold trace` runs on several processes. Launch that, then prepare."
+        )
+    check_ours(output, "bundle", MANIFEST)
+    check_max_kl(max_kl)
+    chosen, aim = check_weights(weights), check_objective(objective)
+    budget = Budget.parse(vram_budget, ram_budget, hardware, context, slots)
+    sources = checked_sources(data, column, encoding)
+    if dense and (sources or tokens is not None or max_kl is not None or chosen == "mixed"):
+        raise HotcoldError(
+            "--dense skips calibration, so it takes no --data, --tokens, --max-kl or mixed "
+            "weights. Leave out one or the other."
+        )
+    revision = revision or (None if dense else kept_revision(work, str(model)))
+    spec = describe(read_config(str(model), revision), activation).spec
+    choose_context(spec, context)
+    chosen = chosen or (None if dense else _kept_weights(work, spec, budget))
+    chosen = chosen or choose_weights(spec, budget, dense)
+    on_gpu = choose_device(device).type != "cpu"
+    likely = check_tokens(tokens) or default_tokens(spec, on_gpu, bool(sources))
+    needs = download_needs(str(model), activation, revision)
+    needs[unfinished(output)] = bundle_bytes(spec, chosen, dense)  # beside any old one
+    check_disk(needs if dense else needs | {work: work_bytes(spec, likely, chosen)})
+    checkpoint = Checkpoint(str(model), activation, revision)
+    check_replaceable(output, checkpoint.identity, traced=not dense)
+    if is_bundle(output) and not dense and not (work / WORK).is_file():
+        notify(f"{work} has no earlier work, so the bundle in {output} will be made anew.")
+
+    if dense:
+        layout = Layout.dense(checkpoint.spec)
+        placed = place(layout, chosen, budget, aim)
+        manifest = bundle_dense(checkpoint, output, placed)
+        return Prepared(output, None, None, None, with_baselines(layout, placed), manifest)
+    traced = trace(
+        model,
+        work,
+        data=sources,
+        tokens=tokens,
+        activation=activation,
+        revision=revision,
+        device=device,
+    )
+    trained = train(work, max_kl=max_kl, mixed=chosen == "mixed", device=device)
+    placement = solve(
+        work,
+        vram_budget=vram_budget,
+        ram_budget=ram_budget,
+        hardware=hardware,
+        weights=chosen,
+        context=context,
+        slots=slots,
+        objective=objective,
+    )
+    return Prepared(output, work, traced, trained, placement, bundle(work, output, device=device))
+
+
+def _kept_weights(work: Path, spec: ModelSpec, budget: Budget) -> Weights | None:
+    """The format that was asked for last time. A default follows this run's budget instead."""
+    placed = whole_record(work / PLACEMENT, Placement)
+    if not placed or placed.weights == choose_weights(
+        spec, replace(budget, vram=placed.vram_budgets)
+    ):
+        return None
+    notify(f"This work folder was solved with --weights {placed.weights}. {LEFT_OUT}")
+    return placed.weights

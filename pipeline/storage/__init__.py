@@ -1,0 +1,1 @@
+"""Writing folders that are whole or unchanged, and noticing damage to them."""

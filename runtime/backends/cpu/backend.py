@@ -1,0 +1,270 @@
+"""The CPU backend, which makes one native call for each block."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ....solver.cost import Cut
+from ...model.backend import Activity
+from ...model.batch import BATCH, Batch
+from ...model.blocks import CHUNK
+from ...model.formats import BLOCK, blocks_in
+from ...model.spec import ModelSpec
+from ...model.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
+from . import attention, experts, feed_forward, linear, records
+from .elementwise import ACTIVATIONS
+from .records import Structure, address_of, aligned_zeros, matrix_fields, norm_fields
+from .workspace import Workspace
+
+Lists = tuple[np.ndarray, ...]  # each with a row for every part of every token
+
+
+class CpuBackend:
+    def __init__(self, spec: ModelSpec, context: int, threads: int) -> None:
+        self.spec, self.context = spec, context
+        self.work = Workspace(spec, context, threads)
+
+    def split(self, batch: Batch) -> Iterator[Batch]:
+        return batch.split(CHUNK, BATCH)
+
+    def load(self, batch: Batch, hidden: np.ndarray) -> None:
+        self.work.load(batch, hidden)
+
+    def read(self) -> np.ndarray:
+        return self.work.read()
+
+    def synchronize(self) -> None:
+        pass
+
+    def device(self, step: int) -> CpuDevice:
+        return CpuDevice(self.work)
+
+
+class CpuDevice:
+    def __init__(self, work: Workspace) -> None:
+        self.work = work
+
+    def attention(self, weights: AttentionWeights) -> _Attention:
+        return _Attention(self.work, weights)
+
+    def feed_forward(self, weights: FeedForwardWeights, cut: Cut | None = None) -> CpuFeedForward:
+        """The neurons past a GPU's cut."""
+        first, gate_rows = (cut.neurons, cut.gate_rows) if cut else (0, 0)
+        return CpuFeedForward(self.work, weights.between(first, None), first, gate_rows - first)
+
+    def post_norm(self, norm: Norm) -> _PostNorm:
+        return _PostNorm(self.work, norm)
+
+    def head(self, norm: Norm | None, matrix: Matrix) -> _Head:
+        return _Head(self.work, norm, matrix)
+
+
+class _KeysAndValues:
+    def __init__(self, heads: int, capacity: int, width: int) -> None:
+        memory = aligned_zeros(2 * heads, capacity * width, np.float16)
+        self.halves, self.address = memory.reshape(-1, capacity, width), address_of(memory)
+
+    def copy_from(self, other: _KeysAndValues, length: int) -> None:
+        self.load(other.halves[:, :length])
+
+    def save(self, length: int) -> np.ndarray:
+        return self.halves[:, :length].copy()
+
+    def load(self, saved: np.ndarray) -> None:
+        self.halves[:, : saved.shape[1]] = saved
+
+
+class _Attention:
+    def __init__(self, work: Workspace, weights: AttentionWeights) -> None:
+        spec, (query_norm, key_norm) = weights.spec, weights.head_norms or (None, None)
+        capacity, blocks = spec.capacity(work.context), blocks_in(spec.head_size)
+        self.shape = spec.kv_heads, capacity, blocks * BLOCK
+        block = Structure(
+            records.ATTENTION,
+            owner=weights,
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            head_size=spec.head_size,
+            causal=spec.causal,
+            window=spec.window,
+            scale=spec.scale,
+            rotary=address_of(work.rotary_table(spec.rotary)),
+            rotated=spec.rotated,
+            position_bias=address_of(weights.position_bias),
+            max_distance=spec.max_distance,
+            deferred=weights.deferred,
+            head_stride=2 * BLOCK * blocks * capacity,
+            stride=2 * BLOCK * blocks,
+            blocks=blocks,
+            capacity=capacity,
+            ring=address_of(work.ring(capacity)),
+            norm=norm_fields(weights.norm),
+            query_norm=norm_fields(query_norm),
+            key_norm=norm_fields(key_norm),
+            qkv=matrix_fields(weights.qkv, "dot"),
+            output=matrix_fields(weights.output, "dot"),
+        )
+        self.work, self.name, self.causal = work, weights.name, spec.causal
+        self.run = work.bind(attention.run_attention, block)
+        if weights.deferred:
+            self.add_held = work.bind(attention.finish_attention, block)
+
+    def new_state(self) -> _KeysAndValues:
+        return _KeysAndValues(*self.shape)
+
+    def store(self, batch: Batch) -> None:
+        self._list_states(batch)
+        self.run(True, False)
+
+    def attend(self, batch: Batch) -> None:
+        self._list_states(batch)
+        self.run(self.causal, True)
+
+    def finish(self, batch: Batch) -> None:
+        self.add_held()
+
+    def _list_states(self, batch: Batch) -> None:
+        for row, cache in enumerate(batch.caches):
+            self.work.states[row] = cache.states[self.name].address
+
+
+def _router_fields(weights: FeedForwardWeights, first: int) -> tuple[dict[str, Any], Any]:
+    """For the layer's neurons from `first` on, with the lists that the fields point to."""
+    if (router := weights.router) is None:
+        return {}, None
+    lists = {"members": router.members(slice(first, first + weights.gate.matrix.rows))}
+    if weights.predictor:
+        is_whole = weights.gate.matrix.rows == len(router.expert_of)
+        lists["scored_members"] = lists["members"] if is_whole else router.members()
+    fields = {
+        "experts": router.experts.count,
+        "scored": router.experts.scored,
+        "chosen": router.experts.chosen,
+        "weighting": experts.WEIGHTINGS.index(router.experts.weighting),
+        "early_router": router.experts.early,
+        "router": address_of(router.matrix),
+        "expert_of": address_of(router.expert_of[first:]),
+    }
+    return fields | {name: tuple(map(address_of, pair)) for name, pair in lists.items()}, lists
+
+
+class CpuFeedForward:
+    """A layer's neurons from `first` on. A GPU supplies the gates of the first `given` of those."""
+
+    def __init__(
+        self, work: Workspace, weights: FeedForwardWeights, first: int, given: int = 0
+    ) -> None:
+        self.work, self.spec, self.first = work, weights.spec, first
+        spec, predictor, buffers = weights.spec, weights.predictor, work.buffers
+        self.parts = feed_forward.count_parts(spec.routed_neurons, spec.hidden)
+        router_fields, lists = _router_fields(weights, self.first)
+        block = Structure(
+            records.FEED_FORWARD,
+            owner=(weights, lists),
+            activation=ACTIVATIONS.index(spec.activation),
+            activation_threshold=spec.activation_threshold,
+            parts=self.parts,
+            norm=norm_fields(weights.norm),
+            predictor_norm=norm_fields(weights.predictor_norm),
+            gate=matrix_fields(weights.gate, "dot"),
+            up=matrix_fields(weights.up, "dot"),
+            down=matrix_fields(weights.down, "add", "combine"),
+            features=matrix_fields(predictor.features if predictor else None, "dot"),
+            scores=matrix_fields(predictor.scores if predictor else None, "dot"),
+            thresholds=address_of(weights.gate_thresholds),
+            mask=address_of(buffers["scores"][0, self.first :] if predictor else None),
+            given=given,
+            given_gates=address_of(buffers["gates"][0, self.first :]),
+            **router_fields,
+        )
+        self.run_decode = work.bind(feed_forward.run_decode, block)
+        self.run_prefill = work.bind(feed_forward.run_prefill, block)
+        if predictor:
+            self.run_predictor = work.bind(feed_forward.run_predictor, block)
+        if weights.router:
+            self.run_router = work.bind(experts.run_router, block)
+        self.predictor_normalizes = bool(predictor) and weights.predictor_norm is weights.norm
+
+    def route(self, batch: Batch) -> None:
+        """Into `routing`, where it serves all of this layer's neurons."""
+        self.run_router()
+
+    def routing(self, batch: Batch) -> np.ndarray:
+        """Weights [rows, experts], zero if not routed. A writable view."""
+        return self.work.buffers["routing"][: len(batch), : self.spec.expert_count]
+
+    def predict(self, batch: Batch) -> None:
+        if batch.mode == "sparse":
+            self.run_predictor()
+
+    def scores(self, batch: Batch) -> np.ndarray:
+        """The predictor's, [rows, all the layer's neurons]. A writable view."""
+        return self.work.buffers["scores"][: len(batch), : self.spec.neurons]
+
+    def supply(self, batch: Batch, scores: np.ndarray, gates: np.ndarray) -> None:
+        """For one row, in place of `predict`: a GPU's scores, and activated gates to its cut."""
+        self.scores(batch)[:] = scores
+        self.work.buffers["gates"][0, : len(gates)] = gates
+
+    def compute(self, batch: Batch) -> None:
+        self.run(batch, self.predictor_normalizes and batch.mode == "sparse")
+
+    def run(self, batch: Batch, normalized: bool = False) -> None:
+        """`compute`, for when a GPU has predicted. `normalized` reuses the workspace's inputs."""
+        if batch.mode == "prefill":
+            self.run_prefill(normalized)
+        else:
+            sparse = batch.mode == "sparse"
+            self.run_decode(feed_forward.SPARSE if sparse else feed_forward.DENSE, normalized)
+
+    def run_gates(self) -> None:
+        """Only as much of a sparse `run` as shows in `activity` which neurons it would keep."""
+        self.run_decode(feed_forward.GATES_ONLY, False)
+
+    def lists(self, batch: Batch) -> Lists:
+        """Views of the counts, selected neurons, kept neurons and factors of what it decoded."""
+        buffers, slots = self.work.buffers, len(batch) * self.parts
+        counts = buffers["counts"][:slots, :2].view(np.int32)
+        filled = np.s_[:slots, : counts.max()]
+        selected, kept = (buffers[name][filled].view(np.int32) for name in ("selected", "kept"))
+        return counts, selected, kept, buffers["factors"][filled]
+
+    def activity(self, batch: Batch, row: int, lists: Lists = ()) -> Activity:
+        activity, own = Activity.none(self.spec.neurons), np.s_[row * self.parts :]
+        counts, selected, kept, factors = (
+            rows[own][: self.parts] for rows in lists or self.lists(batch)
+        )
+        places = np.arange(kept.shape[1])
+        activity.selected[self.first + selected[places < counts[:, :1]]] = True
+        filled = places < counts[:, 1:]
+        activity.kept[active := self.first + kept[filled]] = True
+        activity.activations[active] = factors[filled]
+        return activity
+
+
+class _PostNorm:
+    def __init__(self, work: Workspace, norm: Norm) -> None:
+        block = Structure(records.NORM, owner=norm, **norm_fields(norm))
+        self.work, self.run = work, work.bind(linear.run_post_norm, block)
+
+    def apply(self, batch: Batch) -> None:
+        self.run()
+
+
+class _Head:
+    def __init__(self, work: Workspace, norm: Norm | None, matrix: Matrix) -> None:
+        block = Structure(
+            records.HEAD,
+            owner=(norm, matrix),
+            norm=norm_fields(norm),
+            matrix=matrix_fields(Linear(matrix), "dot"),
+        )
+        self.work, self.run = work, work.bind(linear.run_head, block)
+        self.rows = work.buffers["logits"][:, : matrix.rows]
+
+    def logits(self, batch: Batch) -> np.ndarray:
+        self.run()
+        return self.rows[: 1 if batch.mode == "prefill" else len(batch)]

@@ -1,0 +1,99 @@
+"""A mixture of experts, in native code: routing, and finding the routed experts' neurons."""
+
+import numpy as np
+
+from ...jit.native import floats, helper, integers, native
+from .elementwise import clear, copy, dot, scale, sigmoid, softmax
+from .linear import at, divide_up, normalize_chunk
+from .pool import run_tasks
+from .records import FEED_FORWARD, WORKSPACE, Pointer
+
+WEIGHTINGS = ("softmax", "normalized-softmax", "normalized-sigmoid")
+_SOFTMAX, _NORMALIZED_SOFTMAX, _NORMALIZED_SIGMOID = range(len(WEIGHTINGS))
+STRIPE = 128  # longer than a plain FFN's, since stripes lie far apart and each is a jump
+_EXPERTS_PER_TASK = 8
+
+
+@helper
+def routing_of(work: Pointer, block: Pointer, token: int) -> np.ndarray:
+    """Each expert's weight. At most the spec's `routed` are positive: the buffers hold no more."""
+    return floats(at(work.routing, token), block.experts)
+
+
+@helper
+def members_of(members: Pointer, expert: int) -> tuple[int, int]:
+    """The address of the list of an expert's neurons, and its length."""
+    bounds = integers(members.starts + 4 * expert, 2)
+    return members.neurons + 4 * bounds[0], bounds[1] - bounds[0]
+
+
+@native(int, int, WORKSPACE, FEED_FORWARD)
+def score_experts(task: int, thread: int, work: Pointer, block: Pointer) -> None:
+    first, inputs = task * _EXPERTS_PER_TASK, work.hidden if block.early_router else work.inputs
+    for token in range(work.tokens):
+        logits = floats(at(work.router_logits, token), block.scored)
+        for expert in range(first, min(first + _EXPERTS_PER_TASK, block.scored)):
+            row = floats(block.router + 4 * expert * work.width, work.width)
+            logits[expert] = dot(row, floats(at(inputs, token), work.width))
+
+
+@helper
+def _choose(block: Pointer, logits: np.ndarray, weights: np.ndarray) -> None:
+    clear(weights)
+    for _ in range(block.chosen):
+        best = -1
+        for expert in range(block.scored):
+            if weights[expert] == 0 and (best < 0 or logits[expert] > logits[best]):
+                best = expert
+        weights[best] = 1
+    if block.weighting == _NORMALIZED_SIGMOID:
+        sigmoid(logits)
+    else:
+        softmax(logits)
+    total = np.float32(0)
+    for expert in range(block.scored):
+        weights[expert] *= logits[expert]
+        total += weights[expert]
+    if block.weighting != _SOFTMAX:
+        scale(weights, np.float32(1) / total)
+    weights[block.scored :] = 1
+
+
+@native(WORKSPACE, FEED_FORWARD)
+def run_router(work: Pointer, block: Pointer) -> None:
+    if not block.early_router:
+        normalize_chunk(work, block.norm)
+    tasks = divide_up(block.scored, _EXPERTS_PER_TASK)
+    run_tasks(work.pool, work.functions.score_experts, tasks, (work, block))
+    for token in range(work.tokens):
+        logits = floats(at(work.router_logits, token), block.scored)
+        _choose(block, logits, routing_of(work, block, token))
+
+
+@helper
+def deal_routed(
+    work: Pointer, block: Pointer, members: Pointer, token: int, part: int, target: int
+) -> int:
+    """List at `target` a part's stripes of each expert that a token is routed to, and count them.
+
+    A neuron's part does not depend on the routing, so a batch shares the rows that it can.
+    """
+    count = 0
+    for expert, weight in enumerate(routing_of(work, block, token)):
+        if weight > 0:
+            neurons, total = members_of(members, expert)
+            turn = (part + expert) % block.parts  # or one part would get all the hottest stripes
+            for first in range(turn * STRIPE, total, block.parts * STRIPE):
+                size = min(STRIPE, total - first)
+                copy(integers(neurons + 4 * first, size), integers(target + 4 * count, size))
+                count += size
+    return count
+
+
+@helper
+def weigh(
+    work: Pointer, block: Pointer, token: int, neurons: np.ndarray, factors: np.ndarray
+) -> None:
+    weights, expert_of = routing_of(work, block, token), integers(block.expert_of, block.gate.rows)
+    for i in range(len(neurons)):
+        factors[i] *= weights[np.uint32(expert_of[np.uint32(neurons[i])])]

@@ -1,0 +1,328 @@
+"""The FFN block, in native code.
+
+In decoding the neurons are dealt out to a fixed number of *parts*, in stripes, so that each part
+gets its share of the hot ones. Parts are summed in order: the thread count changes no result.
+
+In a batch each token keeps its own selection, so the others change no result either. Within a
+part they take each matrix in turn, and a row that one has read is in the cache for the rest.
+
+With experts, decoding deals out only the routed ones' neurons, and prefill goes expert by expert,
+each with its own tokens.
+"""
+
+import math
+
+import numpy as np
+
+from ...jit.native import call, floats, helper, integers, native
+from ...model.formats import GROUP
+from .elementwise import DRELU, activate, add, add_multiple, copy, multiply, rectify
+from .experts import deal_routed, members_of, routing_of, weigh
+from .linear import PROMPT_ROWS, at, divide_up, multiply_rows, normalize_chunk, pack, project_whole
+from .pool import run_tasks
+from .records import FEED_FORWARD, WORKSPACE, Pointer
+
+STRIPE = 32
+DENSE, SPARSE, GATES_ONLY = range(3)  # how to decode
+
+
+def count_parts(neurons: int, width: int) -> int:
+    """Enough to keep many threads busy, but each well worth its own partial sum."""
+    return min(16, 4 * math.ceil(neurons * width / 2**19))
+
+
+@native(WORKSPACE, FEED_FORWARD)
+def run_predictor(work: Pointer, block: Pointer) -> None:
+    normalize_chunk(work, block.predictor_norm)
+    project_whole(work, block.features, work.inputs, work.tokens, work.features)
+    for token in range(work.tokens):
+        rectify(floats(at(work.features, token), block.features.rows), np.float32(0))
+        pack(work, at(work.features, token), block.features.rows)
+    if block.router:
+        run_tasks(work.pool, work.functions.score_part, block.parts, (work, block))
+    else:
+        project_whole(work, block.scores, work.features, work.tokens, work.scores)
+
+
+@native(int, int, WORKSPACE, FEED_FORWARD)
+def score_part(part: int, thread: int, work: Pointer, block: Pointer) -> None:
+    """The predictor's scores for routed neurons. The others' stay as they were."""
+    for token in range(work.tokens):
+        slot = _slot(block, token, part)
+        neurons, values = at(work.selected, slot), at(work.factors, slot)
+        count = deal_routed(work, block, block.scored_members, token, part, neurons)
+        features = at(work.features, token)
+        _multiply_neurons(work, block.scores, neurons, count, features, np.int64(1), values, count)
+        scores, found = floats(at(work.scores, token), block.scores.rows), floats(values, count)
+        for i, neuron in enumerate(integers(neurons, count)):
+            scores[neuron] = found[i]
+
+
+@helper
+def _slot(block: Pointer, token: int, part: int) -> int:
+    """Their row in the buffers that have one for each."""
+    return token * block.parts + part
+
+
+@helper
+def _counts(work: Pointer, slot: int) -> np.ndarray:
+    """How many neurons are selected, kept, and given their gates by a GPU."""
+    return integers(at(work.counts, slot), 3)
+
+
+@helper
+def _multiply_neurons(
+    work: Pointer,
+    matrix: Pointer,
+    neurons: int,
+    count: int,
+    inputs: int,
+    tokens: int,
+    outputs: int,
+    stride: int,
+) -> None:
+    """Several tokens' `inputs` are as far apart as the rows of `work.inputs`."""
+    rows = (matrix.base, matrix.stride, matrix.blocks, neurons, count)
+    call(matrix.dot, rows + (inputs, work.inputs.stride, tokens, outputs, stride))
+    for token in range(tokens if matrix.bias else 0):
+        values, bias = floats(outputs + token * stride, count), floats(matrix.bias, matrix.rows)
+        for i, neuron in enumerate(integers(neurons, count)):
+            values[i] += bias[neuron]
+
+
+@helper
+def _select(work: Pointer, block: Pointer, slot: int, part: int, mask: int) -> int:
+    neurons = block.gate.rows
+    selected = integers(at(work.selected, slot), neurons)
+    count = np.uint64(0)  # unsigned, or Numba would allow for a negative index at every store
+    for stripe in range(part * STRIPE, neurons, block.parts * STRIPE):
+        scores = floats((mask or work.scores.address) + 4 * stripe, min(STRIPE, neurons - stripe))
+        for i in range(len(scores)):
+            selected[count] = stripe + i  # kept only if the count moves on, which saves a branch
+            count += np.uint64((scores[i] > 0) | (mask == 0))
+    return int(np.int64(count))
+
+
+@helper
+def _select_routed(work: Pointer, block: Pointer, token: int, part: int, mask: int) -> int:
+    listed = at(work.selected, _slot(block, token, part))
+    count = deal_routed(work, block, block.members, token, part, listed)
+    if not mask:
+        return count
+    selected, scores, remaining = integers(listed, count), floats(mask, block.gate.rows), 0
+    for i in range(count):
+        selected[remaining] = neuron = selected[i]
+        remaining += scores[neuron] > 0
+    return remaining
+
+
+@helper
+def _keep(work: Pointer, slot: int, count: int, thresholds: int, neurons: int) -> int:
+    selected, kept = integers(at(work.selected, slot), count), integers(at(work.kept, slot), count)
+    factors, limits = floats(at(work.factors, slot), count), floats(thresholds, neurons)
+    remaining = 0
+    for i in range(count):
+        kept[remaining], factors[remaining] = selected[i], factors[i]
+        remaining += thresholds == 0 or not abs(factors[i]) <= limits[selected[i]]
+    return remaining
+
+
+@helper
+def _take_given_gates(work: Pointer, block: Pointer, slot: int, count: int) -> int:
+    """A GPU has already computed the activated gates of the first neurons. They go first."""
+    selected, factors = (
+        integers(at(work.selected, slot), count),
+        floats(at(work.factors, slot), count),
+    )
+    gates, taken = floats(block.given_gates, block.given), 0
+    for i in range(count if block.given else 0):
+        if selected[i] < block.given:
+            selected[taken], selected[i] = selected[i], selected[taken]
+            factors[taken] = gates[selected[taken]]
+            taken += 1
+    return taken
+
+
+@helper
+def _multiply_by_ups(block: Pointer, gates: np.ndarray, ups: np.ndarray) -> None:
+    if block.activation == DRELU:
+        rectify(ups, np.float32(0))
+    multiply(gates, ups)
+
+
+@helper
+def _drop_zeros(neurons: int, factors: int, count: int, scratch: int) -> tuple[int, int, int]:
+    """The same three arguments, in `scratch`, without the neurons whose factor is zero."""
+    old_neurons, old_factors = integers(neurons, count), floats(factors, count)
+    new_neurons, new_factors = integers(scratch, count), floats(scratch + 4 * count, count)
+    remaining = 0
+    for i in range(count):
+        new_neurons[remaining], new_factors[remaining] = old_neurons[i], old_factors[i]
+        remaining += old_factors[i] != 0
+    return scratch, scratch + 4 * count, remaining
+
+
+@helper
+def _run_gates(work: Pointer, block: Pointer, part: int, mask: int, thresholds: int) -> None:
+    gate, together = block.gate, 1 if mask or block.router else work.tokens
+    for token in range(work.tokens):
+        slot, own_mask = _slot(block, token, part), mask and mask + token * work.scores.stride
+        counts = _counts(work, slot)
+        if block.router:
+            counts[0] = _select_routed(work, block, token, part, own_mask)
+        else:
+            counts[0] = _select(work, block, slot, part, own_mask)
+        counts[2] = _take_given_gates(work, block, slot, np.int64(counts[0]))
+    for token in range(work.tokens):
+        slot = _slot(block, token, part)
+        counts = _counts(work, slot)
+        selected, given = np.int64(counts[0]), np.int64(counts[2])
+        rest, factors = at(work.selected, slot) + 4 * given, at(work.factors, slot) + 4 * given
+        if token % together == 0:
+            inputs, stride = at(work.inputs, token), block.parts * work.factors.stride
+            _multiply_neurons(work, gate, rest, selected - given, inputs, together, factors, stride)
+        activate(block.activation, block.activation_threshold, floats(factors, selected - given))
+        counts[1] = _keep(work, slot, selected, thresholds, gate.rows)
+
+
+@helper
+def _run_ups(work: Pointer, block: Pointer, part: int, together: int, scratch: int) -> None:
+    stride = work.factors.stride
+    for token in range(work.tokens):
+        slot = _slot(block, token, part)
+        kept, ups = np.int64(_counts(work, slot)[1]), scratch + token % together * stride
+        if token % together == 0:
+            neurons, inputs = at(work.kept, slot), at(work.inputs, token)
+            _multiply_neurons(work, block.up, neurons, kept, inputs, together, ups, stride)
+        _multiply_by_ups(block, floats(at(work.factors, slot), kept), floats(ups, kept))
+
+
+@native(int, int, WORKSPACE, FEED_FORWARD, int)
+def run_part(part: int, thread: int, work: Pointer, block: Pointer, mode: int) -> None:
+    down, scratch, sparse = block.down, at(work.scratch, thread), mode != DENSE
+    mask, thresholds = block.mask if sparse else 0, block.thresholds if sparse else 0
+    _run_gates(work, block, part, mask, thresholds)
+    if mode == GATES_ONLY:
+        return
+    if block.up.base:
+        together = 1 if mask or thresholds or block.router else work.tokens
+        _run_ups(work, block, part, together, scratch)
+    for token in range(work.tokens):
+        slot = _slot(block, token, part)
+        neurons, factors = at(work.kept, slot), at(work.factors, slot)
+        count = np.int64(_counts(work, slot)[1])
+        if block.router:
+            weigh(work, block, token, integers(neurons, count), floats(factors, count))
+        if sparse and block.activation == DRELU:
+            neurons, factors, count = _drop_zeros(neurons, factors, count, scratch)
+        rows = (down.base, down.stride, down.blocks, neurons, count)
+        call(down.add, rows + (factors, at(work.partial_sums, slot)))
+
+
+@native(WORKSPACE, FEED_FORWARD, int, int)
+def run_decode(work: Pointer, block: Pointer, mode: int, normalized: int) -> None:
+    if not normalized:  # else the predictor has just done it
+        normalize_chunk(work, block.norm)
+    run_tasks(work.pool, work.functions.run_part, block.parts, (work, block, mode))
+    for token in range(0 if mode == GATES_ONLY else work.tokens):
+        total = floats(at(work.partial_sums, token * block.parts), work.width)
+        for part in range(1, block.parts):
+            add(total, floats(at(work.partial_sums, _slot(block, token, part)), work.width))
+        _add_output(work, block, token, total)
+
+
+@helper
+def _add_output(work: Pointer, block: Pointer, token: int, output: np.ndarray) -> None:
+    if block.down.bias:
+        add(output, floats(block.down.bias, work.width))
+    add(floats(at(work.hidden, token), work.width), output)
+
+
+@native(int, int, WORKSPACE, FEED_FORWARD, int, int, int)
+def activate_neurons(
+    task: int, thread: int, work: Pointer, block: Pointer, neurons: int, total: int, tokens: int
+) -> None:
+    first = task * PROMPT_ROWS
+    count = min(PROMPT_ROWS, total - first)
+
+    def multiply_by(matrix: Pointer, outputs: int, stride: int) -> None:
+        if block.router:
+            own, inputs = neurons + 4 * first, work.gathered.address
+            _multiply_neurons(work, matrix, own, count, inputs, tokens, outputs, stride)
+        else:
+            multiply_rows(work, matrix, first, count, work.inputs, tokens, outputs, stride)
+
+    gates, gate_stride = work.activations.address + 4 * first, work.activations.stride
+    ups, up_stride = at(work.scratch, thread), int(np.int64(4 * PROMPT_ROWS))
+    multiply_by(block.gate, gates, gate_stride)
+    if block.up.base:
+        multiply_by(block.up, ups, up_stride)
+    for token in range(tokens):
+        values = floats(gates + token * gate_stride, count)
+        activate(block.activation, block.activation_threshold, values)
+        if block.up.base:
+            _multiply_by_ups(block, values, floats(ups + token * up_stride, count))
+
+
+@native(int, int, WORKSPACE, FEED_FORWARD, int, int, int, int)
+def combine_columns(
+    task: int,
+    thread: int,
+    work: Pointer,
+    block: Pointer,
+    neurons: int,
+    count: int,
+    tokens: int,
+    step: int,
+) -> None:
+    down, groups = block.down, divide_up(work.width, GROUP)
+    first = task // groups * step
+    rows = (down.base, down.stride, down.blocks, neurons, count, task % groups)
+    factors = (at(work.activations, first), work.activations.stride, min(step, tokens - first))
+    outputs = (at(work.outputs, first), work.outputs.stride, at(work.scratch, thread))
+    call(down.combine, rows + factors + outputs)
+
+
+@helper
+def _run_tiled(work: Pointer, block: Pointer, neurons: int, count: int, tokens: int) -> None:
+    """The listed neurons, into a row of `outputs` for each token."""
+    arguments = (work, block, neurons, count, tokens)
+    run_tasks(work.pool, work.functions.activate_neurons, divide_up(count, PROMPT_ROWS), arguments)
+    # Split the tokens too, just enough that the column groups divide evenly among the threads.
+    groups = divide_up(work.width, GROUP)
+    step = max(24, divide_up(tokens, work.threads // math.gcd(groups, work.threads)))
+    tasks = groups * divide_up(tokens, step)
+    run_tasks(work.pool, work.functions.combine_columns, tasks, arguments + (step,))
+
+
+@helper
+def _run_expert(work: Pointer, block: Pointer, expert: int) -> None:
+    neurons, count = members_of(block.members, expert)
+    size, tokens = work.inputs.stride // 4, np.int64(0)
+    for token in range(work.tokens if count else 0):
+        if routing_of(work, block, token)[expert] > 0:
+            copy(integers(at(work.inputs, token), size), integers(at(work.gathered, tokens), size))
+            tokens += 1
+    if not tokens:
+        return
+    _run_tiled(work, block, neurons, count, tokens)
+    row = 0
+    for token in range(work.tokens):
+        weight = routing_of(work, block, token)[expert]
+        if weight > 0:
+            output = floats(at(work.outputs, row), work.width)
+            add_multiple(floats(at(work.hidden, token), work.width), output, weight)
+            row += 1
+
+
+@native(WORKSPACE, FEED_FORWARD, int)
+def run_prefill(work: Pointer, block: Pointer, normalized: int) -> None:
+    if not normalized:
+        normalize_chunk(work, block.norm)
+    if block.router:
+        for expert in range(block.experts):
+            _run_expert(work, block, expert)
+        return
+    _run_tiled(work, block, work.every_row, block.gate.rows, work.tokens)
+    for token in range(work.tokens):
+        _add_output(work, block, token, floats(at(work.outputs, token), work.width))

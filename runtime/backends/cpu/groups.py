@@ -1,0 +1,273 @@
+"""Vector code for one group of up to 256 weights, in each weight format.
+
+A quantised group is eight *planes*: plane k holds weights 4k to 4k + 3 of every block, a block to
+each 32-bit lane. `pack_input` lays an input out the same way, so the two multiply lane by lane.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from ...jit.simd import (
+    F32,
+    I8,
+    I16,
+    I32,
+    Code,
+    Value,
+    concatenate,
+    from_halves,
+    horizontal_sums,
+    vector,
+)
+from ...jit.target import AVX2, AVX512, LANES
+from ...model.formats import (
+    BLOCK,
+    BLOCK_BYTES,
+    GROUP,
+    GROUP_BLOCKS,
+    LOW_BITS,
+    Q3_SCALE_BIAS,
+    Format,
+    widened,
+)
+
+FLOATS, WORDS = vector(F32, LANES), vector(I32, LANES)
+VECTOR_BYTES = 4 * LANES
+PLANES_PER_VECTOR = LANES // GROUP_BLOCKS
+
+# An input is its floats, padded to whole groups, and then for each group these fields.
+_SCALES, _Q4_OFFSETS, _Q8_OFFSETS = 256, 288, 320
+PACKED_BYTES = 384
+INPUT_BYTES_PER_GROUP = 4 * GROUP + PACKED_BYTES
+_ROUNDING = 1.5 * 2**23  # adding this rounds a float into its low bits
+
+
+def groups_in(blocks: Value) -> Value:
+    return (blocks + (GROUP_BLOCKS - 1)) // GROUP_BLOCKS
+
+
+def pack_input(code: Code, floats: Value, blocks: Value) -> None:
+    """Append the 8-bit form of an input whose padding is zero."""
+    groups = groups_in(blocks)
+    with code.loop(0, groups) as group:
+        packed = floats + groups * (4 * GROUP) + group * PACKED_BYTES
+        first = floats + group * (4 * GROUP)
+        rounded = [
+            _round_block(code.load(first + 4 * BLOCK * block, vector(F32, BLOCK)))
+            for block in range(GROUP_BLOCKS)
+        ]
+        for block, (_, scale) in enumerate(rounded):
+            code.store(packed + _SCALES + 4 * block, scale)
+        words = concatenate([levels.convert("trunc", I8).view(I32) for levels, _ in rounded])
+        code.store(packed, words.shuffle(lane % 8 * 8 + lane // 8 for lane in range(64)))
+        # Weights are multiplied as unsigned numbers; these take their offset out again.
+        sums = horizontal_sums([levels for levels, _ in rounded])
+        code.store(packed + _Q4_OFFSETS, sums * -8)
+        code.store(packed + _Q8_OFFSETS, sums * -128)
+
+
+def _round_block(values: Value) -> tuple[Value, Value]:
+    code = values.code
+    # As integers, so that a NaN comes out as the largest and is not lost.
+    largest = code.call("llvm.vector.reduce.smax", I32, values.view(I32) & 0x7FFFFFFF)
+    scale = largest.at_least(1 << 27).convert("bitcast", F32) / 127.0
+    shifted = values / scale.repeat(BLOCK) + _ROUNDING
+    return shifted.view(I32) - 0x4B400000, scale
+
+
+class QuantizedGroup:
+    """The group at `address`. `blocks` is given for the short group that ends a row."""
+
+    def __init__(self, format: Format, address: Value, blocks: Value | None) -> None:
+        self.code, self.address, self.blocks = address.code, address, blocks
+        self.stored, self.format = format, widened(format)
+
+    @cached_property
+    def _mask(self) -> Value | None:
+        if self.blocks is None:
+            return None
+        lanes = self.code.constant(vector(I32, GROUP_BLOCKS), list(range(GROUP_BLOCKS)))
+        return lanes < self.blocks.convert("trunc", I32).repeat(GROUP_BLOCKS)
+
+    @cached_property
+    def scales(self) -> Value:
+        # Eight scales fit inside even the shortest group, so this load needs no mask.
+        if self.stored == "q3":
+            small = self.code.load(self.address, vector(I8, GROUP_BLOCKS)).convert("sext", I16)
+            halves = (small << 7 & ~0x4000) + Q3_SCALE_BIAS
+        else:
+            halves = self.code.load(self.address, vector(I16, GROUP_BLOCKS))
+        if self._mask is not None:
+            halves = halves.where(self._mask, 0)
+        return from_halves(halves.repeat(LANES))
+
+    @cached_property
+    def words(self) -> list[Value]:
+        """The payload. A q4_0 word holds plane k in its low nibbles and k + 4 in its high ones."""
+        count, scale_bytes = divmod(BLOCK_BYTES[self.stored], 4)
+        if self.blocks is None and self.stored != "q3":
+            payload = self.address + 2 * GROUP_BLOCKS
+            starts = range(0, count * 4 * GROUP_BLOCKS, VECTOR_BYTES)
+            return [self.code.load(payload + start, WORDS) for start in starts]
+        kind = vector(I32, GROUP_BLOCKS)
+        blocks = self.address.like(GROUP_BLOCKS) if self.blocks is None else self.blocks
+        planes = [
+            self.code.load(self.address + blocks * (scale_bytes + 4 * plane), kind, self._mask)
+            for plane in range(count)
+        ]
+        if self.stored == "q3":  # the nibbles' lowest bits hold the fourth word
+            bits = [plane << bit & LOW_BITS << bit for bit, plane in enumerate(planes, 1)]
+            planes.append(bits[0] | bits[1] | bits[2])
+        starts = range(0, len(planes), PLANES_PER_VECTOR)
+        words = [concatenate(planes[start : start + PLANES_PER_VECTOR]) for start in starts]
+        return [word & ~LOW_BITS for word in words] if self.stored == "q3" else words
+
+    @cached_property
+    def _planes(self) -> list[Value]:
+        if self.format == "q4_0":
+            return [word >> shift & 0x0F0F0F0F for shift in (0, 4) for word in self.words]
+        return [(word.view(I8) ^ -128).view(I32) for word in self.words] if AVX512 else self.words
+
+    def dot(self, packed: Value, total: Value) -> Value:
+        """`total` plus this group times a packed input, still spread over the lanes."""
+        code, eight = self.code, vector(I32, GROUP_BLOCKS)
+        sums = code.constant(WORDS, 0)
+        if self.format == "q4_0" or AVX512:
+            offsets = _Q4_OFFSETS if self.format == "q4_0" else _Q8_OFFSETS
+            sums = code.load(packed + offsets, eight).shuffle(range(LANES), code.constant(eight, 0))
+        pairs = [
+            (plane, code.load(packed + index * VECTOR_BYTES, WORDS))
+            for index, plane in enumerate(self._planes)
+        ]
+        sums = _add_byte_products(sums, pairs, small=self.format == "q4_0")
+        scales = code.load(packed + _SCALES, vector(F32, GROUP_BLOCKS)).repeat(LANES)
+        return sums.to_float().times_plus(scales * self.scales, total)
+
+    def levels(self) -> Iterator[tuple[Value, float]]:
+        """The unscaled weights in lane order, each vector with the factor that it is too large by.
+
+        Leaving a nibble where it is saves a shift. Nibbles also keep their offset of 8.
+        """
+        for word in self.words:
+            if self.format == "q8_0":
+                for byte in range(4):
+                    yield (word << 24 - 8 * byte).shift_right_signed(24).to_float(), 1.0
+            else:
+                for byte in range(4):
+                    yield (word >> 8 * byte & 0x0F).to_float(), 1.0
+                    yield (word >> 8 * byte & 0xF0).to_float(), 16.0
+
+
+def _multipliers(groups: list[QuantizedGroup], factors: list[Value]) -> list[Value]:
+    """A step, an offset, and scale times factor in 16 bits, two rows a word."""
+    code = factors[0].code
+    scales = [group.scales * factor for group, factor in zip(groups, factors, strict=True)]
+    largest = code.constant(WORDS, 1 << 27)
+    for scale in scales:  # as integers, so that a NaN comes out as the largest and is not lost
+        largest = largest.at_least(scale.view(I32) & 0x7FFFFFFF)
+    step = largest.view(F32) * (1 / 32767)
+    inverse = step.like(1.0) / step
+    rounded = [scale.times_plus(inverse, step.like(_ROUNDING)).view(I32) for scale in scales]
+    pairs = [_low_halves(*rounded[row : row + 2]) for row in range(0, len(groups), 2)]
+    offset = code.constant(WORDS, 0)
+    for pair in pairs:
+        offset = _add_short_products(offset, pair, pair.view(I16).like(-8).view(I32))
+    return [step, offset, *pairs]
+
+
+def add_nibbles(groups: list[QuantizedGroup], factors: list[Value], output: Value) -> None:
+    """Add multiples of q4_0 groups to the floats at `output`, in the order of `levels`.
+
+    Rows pair up in integer products, which takes far fewer instructions than floats would.
+    """
+    code, (step, offset, *pairs) = output.code, _multipliers(groups, factors)
+    for word in range(len(groups[0].words)):
+        sums = [offset, offset << 4] * 4
+        for pair, first, second in zip(pairs, groups[::2], groups[1::2], strict=True):
+            a, b = first.words[word], second.words[word]
+            low, high = _low_halves(a, b), _high_halves(a, b)
+            for byte, shorts in enumerate([low, low >> 8, high, high >> 8]):
+                for place, mask in ((2 * byte, 0x000F000F), (2 * byte + 1, 0x00F000F0)):
+                    sums[place] = _add_short_products(sums[place], pair, shorts & mask)
+        for place, total in enumerate(sums):
+            address = output + (8 * word + place) * VECTOR_BYTES
+            code.store(address, total.to_float().times_plus(step, code.load(address, FLOATS)))
+
+
+def _low_halves(a: Value, b: Value) -> Value:
+    return _alternate(a, b << 16)
+
+
+def _high_halves(a: Value, b: Value) -> Value:
+    return _alternate(a >> 16, b)
+
+
+def _alternate(even: Value, odd: Value) -> Value:
+    shorts = (short + short % 2 * 2 * LANES for short in range(2 * LANES))
+    return even.view(I16).shuffle(shorts, odd.view(I16)).view(I32)
+
+
+def _add_short_products(sums: Value, a: Value, b: Value) -> Value:
+    """Add to each lane the products of its two signed 16-bit halves."""
+    if AVX512:
+        return sums.code.call("llvm.x86.avx512.vpdpwssd.512", WORDS, sums, a, b)
+    if AVX2:
+        return sums + sums.code.call("llvm.x86.avx2.pmadd.wd", WORDS, a.view(I16), b.view(I16))
+    low = (a << 16).shift_right_signed(16) * (b << 16).shift_right_signed(16)
+    return sums + low + a.shift_right_signed(16) * b.shift_right_signed(16)
+
+
+def lane_order(format: Format) -> tuple[list[int], list[float]]:
+    """For each weight of a group: where `levels` puts it, and the factor that it comes with."""
+    places, factors = [], []
+    for weight in range(GROUP):
+        block, within = divmod(weight, BLOCK)
+        if format == "q8_0":
+            (plane, field), fields = divmod(within, 4), 4
+        else:
+            plane, field, fields = within % 16 // 4, within % 4 * 2 + within // 16, 8
+        word, half = divmod(plane, PLANES_PER_VECTOR)
+        places.append((word * fields + field) * LANES + half * GROUP_BLOCKS + block)
+        factors.append(1.0 if format == "q8_0" else 16.0 ** (field % 2))
+    return places, factors
+
+
+def _add_byte_products(sums: Value, pairs: list[tuple[Value, Value]], small: bool) -> Value:
+    """Add to each lane the four byte products of every (weights, inputs) pair."""
+    code = sums.code
+    if AVX512:
+        for weights, inputs in pairs:
+            sums = code.call("llvm.x86.avx512.vpdpbusd.512", WORDS, sums, weights, inputs)
+        return sums
+    products = [_pair_products(weights, inputs, signed=not small) for weights, inputs in pairs]
+    if small:  # 8 planes * 2 * 15 * 127 fits in 16 bits
+        products = [sum(products[1:], products[0])]
+    for product in products:
+        if AVX2:
+            sums += code.call("llvm.x86.avx2.pmadd.wd", WORDS, product, product.like(1))
+        else:
+            both = product.view(I32)
+            sums += (both << 16).shift_right_signed(16) + both.shift_right_signed(16)
+    return sums
+
+
+def _pair_products(weights: Value, inputs: Value, signed: bool) -> Value:
+    """16-bit sums of two neighbouring byte products."""
+    code = weights.code
+    if AVX2:
+        weights, inputs = weights.view(I8), inputs.view(I8)
+        if signed:  # the instruction wants one side unsigned, so move the signs to the other
+            inputs = code.call("llvm.x86.avx2.psign.b", inputs.type, inputs, weights)
+            weights = code.call("llvm.x86.avx2.psign.b", inputs.type, weights, weights)
+        return code.call("llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16), weights, inputs)
+    weights, inputs = weights.view(I16), inputs.view(I16)
+    even = (weights << 8).shift_right_signed(8) * (inputs << 8).shift_right_signed(8)
+    return even + weights.shift_right_signed(8) * inputs.shift_right_signed(8)
+
+
+def half_block(address: Value) -> list[Value]:
+    """One block of an f16 row, as floats."""
+    starts = range(0, 2 * BLOCK, 2 * LANES)
+    return [from_halves(address.code.load(address + start, vector(I16, LANES))) for start in starts]

@@ -1,0 +1,56 @@
+"""Turns the emitted vector code into native functions."""
+
+from functools import cache
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from ...jit.native import WORDS, Native, words_of
+from ...jit.simd import Code, Value
+from ...model.formats import Format
+from .groups import pack_input
+from .rows import RowKernels, store_halves, stream
+
+_PLAIN: dict[str, Any] = {"pack_input": pack_input, "store_halves": store_halves, "stream": stream}
+
+
+@intrinsic(prefer_literal=True)
+def _emit(_: Any, label: Any, arguments: Any) -> Any:
+    def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
+        code = Code(builder)
+        words = [Value(code, word) for word in words_of(builder, values[1])]
+        name, format = label.literal_value.split()
+        if name in _PLAIN:
+            _PLAIN[name](code, *words[: _PLAIN[name].__code__.co_argcount - 1])
+        else:
+            method = getattr(RowKernels(code, format, *words[:3]), name)
+            method(*words[3 : 2 + method.__code__.co_argcount])
+
+    return types.void(label, arguments), build
+
+
+@cache
+def kernel(name: str, format: Format = "f16") -> Native:
+    """One of the plain kernels, or a method of RowKernels after its base, stride and blocks."""
+    label = f"{name} {format}"
+
+    def entry(
+        a: int,
+        b: int,
+        c: int,
+        d: int,
+        e: int,
+        f: int,
+        g: int,
+        h: int,
+        i: int,
+        j: int,
+        k: int,
+        m: int,
+    ) -> None:
+        _emit(label, (a, b, c, d, e, f, g, h, i, j, k, m))
+
+    entry.__qualname__ = f"{name}_{format}"  # Numba names the symbol and the cache file after it
+    return Native(entry, (int,) * WORDS)

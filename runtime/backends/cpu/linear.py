@@ -1,0 +1,143 @@
+"""Native code that every block shares: norms, dense projections and the head."""
+
+import numpy as np
+
+from ...jit.native import call, floats, helper, native
+from ...model.formats import BLOCK, GROUP
+from .elementwise import add, clear, copy, multiply, standardize
+from .pool import run_tasks
+from .records import BUFFER, HEAD, MATRIX, NORM, WORKSPACE, Pointer
+
+PROMPT_ROWS = 64  # rows in one task of a prompt: they stay in the cache while the tokens pass
+_TASKS_PER_THREAD, _TASK_BYTES = 16, 2**17
+
+
+@helper
+def at(buffer: Pointer, row: int) -> int:
+    return buffer.address + row * buffer.stride
+
+
+@helper
+def divide_up(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+@helper
+def pack(work: Pointer, address: int, width: int) -> None:
+    """Make `width` floats an input that any matrix can multiply."""
+    clear(floats(address + 4 * width, -width % GROUP))
+    call(work.functions.pack_input, (address, divide_up(width, BLOCK)))
+
+
+@helper
+def apply_norm(norm: Pointer, source: np.ndarray, target: np.ndarray) -> None:
+    """`source` may be `target`."""
+    if not norm.gain:
+        copy(source, target)
+        return
+    standardize(source, target, norm.centred, norm.epsilon)
+    multiply(target, floats(norm.gain, len(target)))
+    if norm.bias:
+        add(target, floats(norm.bias, len(target)))
+
+
+@helper
+def normalize(work: Pointer, norm: Pointer, token: int, row: int) -> None:
+    """A token's hidden state, normalised, into a row of `inputs`."""
+    target = floats(at(work.inputs, row), work.width)
+    apply_norm(norm, floats(at(work.hidden, token), work.width), target)
+    pack(work, at(work.inputs, row), work.width)
+
+
+@helper
+def normalize_chunk(work: Pointer, norm: Pointer) -> None:
+    for token in range(work.tokens):
+        normalize(work, norm, token, token)
+
+
+@helper
+def multiply_rows(
+    work: Pointer,
+    matrix: Pointer,
+    first: int,
+    count: int,
+    inputs: Pointer,
+    tokens: int,
+    outputs: int,
+    output_stride: int,
+) -> None:
+    """A run of rows, with their biases."""
+    rows = (
+        matrix.base + first * matrix.stride,
+        matrix.stride,
+        matrix.blocks,
+        work.every_row,
+        count,
+    )
+    call(matrix.dot, rows + (inputs.address, inputs.stride, tokens, outputs, output_stride))
+    if matrix.bias:
+        for token in range(tokens):
+            bias = floats(matrix.bias + 4 * first, count)
+            add(floats(outputs + token * output_stride, count), bias)
+
+
+@native(int, int, WORKSPACE, MATRIX, int, int, int, BUFFER, int, BUFFER)
+def project_rows(
+    task: int,
+    thread: int,
+    work: Pointer,
+    matrix: Pointer,
+    start: int,
+    stop: int,
+    step: int,
+    inputs: Pointer,
+    tokens: int,
+    outputs: Pointer,
+) -> None:
+    first = start + task * step
+    count, target = min(step, stop - first), outputs.address + 4 * first
+    multiply_rows(work, matrix, first, count, inputs, tokens, target, outputs.stride)
+
+
+@helper
+def project(
+    work: Pointer,
+    matrix: Pointer,
+    start: int,
+    stop: int,
+    inputs: Pointer,
+    tokens: int,
+    outputs: Pointer,
+) -> None:
+    """outputs[t, start:stop] = those rows of the matrix times inputs[t], on all threads."""
+    step = PROMPT_ROWS
+    if tokens == 1:
+        # Small tasks end together; but each starts without its first rows prefetched.
+        most = _TASKS_PER_THREAD * work.threads
+        rounds = min(most, divide_up((stop - start) * matrix.stride, _TASK_BYTES))
+        step = 16 * divide_up(stop - start, 16 * work.threads * divide_up(rounds, work.threads))
+    arguments = (work, matrix, start, stop, step, inputs, tokens, outputs)
+    run_tasks(work.pool, work.functions.project_rows, divide_up(stop - start, step), arguments)
+
+
+@helper
+def project_whole(
+    work: Pointer, matrix: Pointer, inputs: Pointer, tokens: int, outputs: Pointer
+) -> None:
+    project(work, matrix, np.int64(0), matrix.rows, inputs, tokens, outputs)
+
+
+@native(WORKSPACE, NORM)
+def run_post_norm(work: Pointer, norm: Pointer) -> None:
+    for token in range(work.tokens):
+        hidden = floats(at(work.hidden, token), work.width)
+        apply_norm(norm, hidden, hidden)
+
+
+@native(WORKSPACE, HEAD)
+def run_head(work: Pointer, head: Pointer) -> None:
+    """For each decoded token, or for a prefill's last."""
+    count = work.tokens if work.decoding else 1
+    for row in range(count):
+        normalize(work, head.norm, work.tokens - count + row, row)
+    project_whole(work, head.matrix, work.inputs, count, work.logits)

@@ -1,0 +1,135 @@
+"""The structures that native code reads: sizes, and addresses of memory that Python owns."""
+
+from typing import Any
+
+import numpy as np
+
+from ...model.formats import blocks_in
+from ...model.weights import Linear, Norm
+from .kernels import kernel
+
+Pointer = Any  # inside native code: to one of the structures below
+
+
+def _structure(words: str, **others: Any) -> np.dtype:
+    return np.dtype([(name, np.int64) for name in words.split()] + list(others.items()), align=True)
+
+
+BUFFER = _structure("address stride")  # rows of 32-bit values; the stride is in bytes
+# Here and below, the address of something absent is zero.
+NORM = _structure("gain bias centred", epsilon=np.float32)
+MATRIX = _structure("base stride blocks rows width bias dot add combine")
+ATTENTION = _structure(
+    "heads kv_heads head_size causal window rotary rotated position_bias max_distance deferred "
+    # A state is an f16 matrix for each head's keys, then one for each head's values.
+    "head_stride stride blocks capacity ring",  # `ring` lists the rows in order, twice over
+    scale=np.float32,
+    norm=NORM,
+    query_norm=NORM,
+    key_norm=NORM,
+    qkv=MATRIX,
+    output=MATRIX,
+)
+MEMBERS = _structure("neurons starts")  # the two arrays of `Router.members`
+FEED_FORWARD = _structure(
+    "activation parts thresholds mask given given_gates "
+    "router expert_of experts scored chosen weighting early_router",
+    activation_threshold=np.float32,
+    members=MEMBERS,  # among the rows of gate, up and down
+    scored_members=MEMBERS,  # among those of the predictor, which has the whole layer's
+    norm=NORM,
+    predictor_norm=NORM,
+    gate=MATRIX,
+    up=MATRIX,
+    down=MATRIX,
+    features=MATRIX,
+    scores=MATRIX,
+)
+HEAD = _structure("", norm=NORM, matrix=MATRIX)
+
+_FUNCTIONS = _structure(
+    "pack_input store_halves dot_halves add_halves combine_halves "
+    "project_rows attend_head run_part activate_neurons combine_columns score_experts score_part"
+)
+WORKSPACE = _structure(
+    "pool threads width every_row tokens decoding "
+    "positions states source_lengths",  # a word for each token of the batch
+    functions=_FUNCTIONS,
+    # A row for each token of a prefill
+    hidden=BUFFER,
+    inputs=BUFFER,
+    qkv=BUFFER,
+    activations=BUFFER,
+    outputs=BUFFER,
+    held=BUFFER,
+    router_logits=BUFFER,
+    routing=BUFFER,
+    gathered=BUFFER,  # the inputs of one expert's tokens
+    # A row for each token that is decoded
+    features=BUFFER,
+    scores=BUFFER,
+    gates=BUFFER,
+    logits=BUFFER,
+    # A row for each part of the FFN, for each such token
+    counts=BUFFER,
+    selected=BUFFER,
+    kept=BUFFER,
+    factors=BUFFER,
+    partial_sums=BUFFER,
+    # For each thread: one row of scratch, and a tile of rows of the others
+    scratch=BUFFER,
+    queries=BUFFER,
+    shares=BUFFER,
+    mixed=BUFFER,
+)
+
+
+def aligned_zeros(rows: int, count: int, dtype: Any = np.float32) -> np.ndarray:
+    """[rows, at least `count`], each row starting on a cache line. Pages are committed on use."""
+    size = -(-count * np.dtype(dtype).itemsize // 64) * 64
+    memory = np.zeros(rows * size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + rows * size].view(dtype).reshape(rows, -1)
+
+
+def address_of(array: np.ndarray | None) -> int:
+    return 0 if array is None else array.ctypes.data
+
+
+class Structure:
+    """One record, kept alive together with the memory that it points to."""
+
+    def __init__(self, dtype: np.dtype, owner: Any, **fields: Any) -> None:
+        self.owner = owner
+        self.fields = np.zeros((), dtype)
+        self.address: int = self.fields.ctypes.data
+        _fill(self.fields, fields)
+
+
+def _fill(record: np.ndarray, fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            _fill(record[name], value)
+        else:
+            record[name] = value
+
+
+def norm_fields(norm: Norm | None) -> dict[str, float]:
+    if norm is None:
+        return {}
+    vectors = {"gain": address_of(norm.gain), "bias": address_of(norm.bias)}
+    return vectors | {"centred": norm.spec.kind == "layer", "epsilon": norm.spec.epsilon}
+
+
+def matrix_fields(linear: Linear | None, *kernels: str) -> dict[str, int]:
+    if linear is None:
+        return {}
+    matrix = linear.matrix
+    return {
+        "base": address_of(matrix.data),
+        "stride": matrix.data.strides[0],
+        "blocks": blocks_in(matrix.width),
+        "rows": matrix.rows,
+        "width": matrix.width,
+        "bias": address_of(linear.bias),
+    } | {name: kernel(name, matrix.format).address for name in kernels}

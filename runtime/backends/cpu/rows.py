@@ -1,0 +1,307 @@
+"""The matrix kernels: loops over rows, emitted once for each weight format.
+
+A matrix is a base address, a stride in bytes and a count of blocks in each row. `rows` points to
+`count` int32 row numbers, and no other row is read. Nothing here checks bounds.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from ...jit.simd import F32, I32, I64, Code, Value, Variable, horizontal_sums, to_halves, vector
+from ...jit.target import AVX512, LANES
+from ...model.formats import BLOCK, BLOCK_BYTES, GROUP, GROUP_BLOCKS, Format, widened
+from .groups import (
+    FLOATS,
+    PACKED_BYTES,
+    VECTOR_BYTES,
+    WORDS,
+    QuantizedGroup,
+    add_nibbles,
+    groups_in,
+    half_block,
+    lane_order,
+)
+
+PREFETCH_BYTES = 4096  # how far ahead of the rows in use
+ROWS_AT_ONCE, NIBBLE_ROWS_AT_ONCE = 4, 8
+PROMPT_TILE = (4, 3) if AVX512 else (2, 4)  # rows and tokens held in registers
+COMBINE_TILE = (4, 6) if AVX512 else (2, 6)  # vectors of columns and tokens held in registers
+COMBINE_ROWS = 128  # rows turned into floats at a time
+
+
+class RowKernels:
+    def __init__(self, code: Code, format: Format, base: Value, stride: Value, blocks: Value):
+        self.code, self.format = code, format
+        self.base, self.stride, self.blocks = base, stride, blocks
+        self.group_bytes = BLOCK_BYTES[format] * GROUP_BLOCKS
+
+    def dot(
+        self,
+        rows: Value,
+        count: Value,
+        inputs: Value,
+        input_stride: Value,
+        tokens: Value,
+        outputs: Value,
+        output_stride: Value,
+    ) -> None:
+        """outputs[t, i] = row rows[i] times inputs[t]. Writes up to three floats past `count`."""
+        tile_rows, tile_tokens = PROMPT_TILE
+        tiled = tokens // tile_tokens * tile_tokens
+
+        def neighbours(first_token: Value, tokens_at_once: int, rows_at_once: int) -> None:
+            with self.code.loop(0, count, rows_at_once) as first:
+                tile = [first_token + token for token in range(tokens_at_once)]
+                current, upcoming = self._addresses(rows, count, first, rows_at_once)
+                sums = self._dot_tile(current, upcoming, [inputs + input_stride * t for t in tile])
+                for token, values in zip(tile, sums, strict=True):
+                    self.code.store(outputs + output_stride * token + first * 4, values)
+
+        def streams(token: Value) -> None:
+            # Memory serves several runs at once faster than one.
+            apart = (count + (ROWS_AT_ONCE - 1)) // ROWS_AT_ONCE
+            with self.code.loop(0, apart) as first:
+                current, upcoming = self._addresses(rows, count, first, ROWS_AT_ONCE, apart)
+                (sums,) = self._dot_tile(current, upcoming, [inputs + input_stride * token])
+                for row in range(ROWS_AT_ONCE):
+                    index = (first + apart * row).at_most(count - 1)
+                    self.code.store(outputs + output_stride * token + index * 4, sums.lane(row))
+
+        with self.code.loop(0, tiled, tile_tokens) as token:
+            neighbours(token, tile_tokens, tile_rows)
+        with self.code.loop(tiled, tokens) as token:
+            if self.format == "f16":  # mostly the KV cache, whose rows are short
+                neighbours(token, 1, ROWS_AT_ONCE)
+            else:
+                streams(token)
+
+    def add(self, rows: Value, count: Value, factors: Value, output: Value) -> None:
+        """output = the sum of factors[i] times row rows[i]. Quantised rows write whole groups."""
+        code = self.code
+        width = self.blocks * BLOCK if self.format == "f16" else groups_in(self.blocks) * GROUP
+        self._zero(output, width)
+        size = NIBBLE_ROWS_AT_ONCE if widened(self.format) == "q4_0" else ROWS_AT_ONCE
+        with code.loop(0, count, size) as first:
+            current, upcoming = self._addresses(rows, count, first, size)
+            weights = []
+            for index in (first + row for row in range(size)):
+                factor = code.load(factors + index.at_most(count - 1) * 4, F32)
+                weights.append(factor.where(index < count, 0.0).repeat(LANES))
+            adders = {"f16": self._add_halves, "q8_0": self._add_bytes, "q4_0": self._add_nibbles}
+            adders[widened(self.format)](current, upcoming, weights, output)
+        if self.format != "f16":
+            with code.loop(0, groups_in(self.blocks)) as group:
+                self._restore_order(output + group * (4 * GROUP))
+
+    def combine(
+        self,
+        rows: Value,
+        count: Value,
+        group: Value,
+        factors: Value,
+        factor_stride: Value,
+        tokens: Value,
+        outputs: Value,
+        output_stride: Value,
+        scratch: Value,
+    ) -> None:
+        """One group's columns of outputs[t] = the sum of factors[t, i] times row rows[i].
+
+        `scratch` holds COMBINE_ROWS * GROUP floats.
+        """
+        code = self.code
+        blocks = (self.blocks - group * GROUP_BLOCKS).at_most(GROUP_BLOCKS)
+        columns = blocks * BLOCK if self.format == "f16" else blocks.like(GROUP)
+        outputs += group * (4 * GROUP)
+        with code.loop(0, tokens) as token:
+            self._zero(outputs + output_stride * token, columns.like(GROUP))
+        with code.loop(0, count, COMBINE_ROWS) as first:
+            depth = (count - first).at_most(COMBINE_ROWS)
+            with code.loop(0, depth) as row:
+                address, upcoming = (
+                    self._address(rows, count, first + row + ahead) + group * self.group_bytes
+                    for ahead in (0, 16)
+                )
+                code.prefetch(upcoming, self.group_bytes + 63)
+                self._expand(address, blocks, scratch, row)
+            vectors, tile_tokens = COMBINE_TILE
+            with (
+                code.loop(0, columns, vectors * LANES) as column,
+                code.loop(0, tokens, tile_tokens) as first_token,
+            ):
+                # A short last tile repeats its last token, which stores the same values again.
+                tile = [(first_token + token).at_most(tokens - 1) for token in range(tile_tokens)]
+                self._multiply_tile(
+                    scratch + column * (4 * COMBINE_ROWS),
+                    depth,
+                    [factors + factor_stride * token + first * 4 for token in tile],
+                    [outputs + output_stride * token + column * 4 for token in tile],
+                )
+        if self.format != "f16":
+            with code.loop(0, tokens) as token:
+                self._restore_order(outputs + output_stride * token)
+
+    def _address(self, rows: Value, count: Value, index: Value) -> Value:
+        row = self.code.load(rows + index.at_most(count - 1) * 4, I32).convert("sext", I64)
+        return self.base + row * self.stride
+
+    def _addresses(
+        self, rows: Value, count: Value, first: Value, size: int, apart: Value | None = None
+    ) -> tuple[list[Value], list[Value]]:
+        """The rows to use now and those to prefetch. A short last tile repeats the last row."""
+        address = partial(self._address, rows, count)
+        ahead = (count.like(PREFETCH_BYTES) // self.stride).at_least(size)
+        indices = [first + row for row in range(size)]
+        if apart is not None:
+            ahead, indices = ahead // size, [first + apart * row for row in range(size)]
+        return [address(index) for index in indices], [address(i + ahead) for i in indices]
+
+    def _each_group(
+        self,
+        current: list[Value],
+        upcoming: list[Value],
+        use: Callable[[Value, list[QuantizedGroup]], None],
+    ) -> None:
+        def visit(index: Value, blocks: Value | None) -> None:
+            offset = index * self.group_bytes
+            use(index, [QuantizedGroup(self.format, row + offset, blocks) for row in current])
+
+        whole, tail = self.blocks // GROUP_BLOCKS, self.blocks & GROUP_BLOCKS - 1
+        with self.code.loop(0, whole) as index:
+            for row in upcoming:
+                self.code.prefetch(row + index * self.group_bytes, self.group_bytes)
+            visit(index, None)
+        # Up to the row's last byte and no further, as the next row may not be wanted.
+        last = self.blocks * BLOCK_BYTES[self.format] - 1
+        with self.code.loop(whole * self.group_bytes, last + 64, 64) as offset:
+            for row in upcoming:
+                self.code.prefetch(row + offset.at_most(last), 1)
+        with self.code.when(tail > 0):
+            visit(whole, tail)
+
+    def _each_half_vector(
+        self, current: list[Value], upcoming: list[Value], use: Callable[[Value, list[Value]], None]
+    ) -> None:
+        """`use` gets a byte offset into a row of floats, and each row's weights there."""
+        with self.code.loop(0, self.blocks) as block:
+            for row in upcoming:
+                self.code.prefetch(row + block * 64, 64)
+            blocks = [half_block(row + block * 64) for row in current]
+            for index, weights in enumerate(zip(*blocks, strict=True)):
+                use(block * (4 * BLOCK) + index * VECTOR_BYTES, list(weights))
+
+    def _dot_tile(
+        self, current: list[Value], upcoming: list[Value], inputs: list[Value]
+    ) -> list[Value]:
+        totals = [[Variable(self.code.constant(FLOATS, 0.0)) for _ in current] for _ in inputs]
+
+        def use_halves(offset: Value, weights: list[Value]) -> None:
+            for floats, token_totals in zip(inputs, totals, strict=True):
+                values = self.code.load(floats + offset, FLOATS)
+                for row, total in zip(weights, token_totals, strict=True):
+                    total.value = row.times_plus(values, total.value)
+
+        def use_groups(index: Value, groups: list[QuantizedGroup]) -> None:
+            offset = groups_in(self.blocks) * (4 * GROUP) + index * PACKED_BYTES
+            for row, group in enumerate(groups):
+                for floats, token_totals in zip(inputs, totals, strict=True):
+                    token_totals[row].value = group.dot(floats + offset, token_totals[row].value)
+
+        if self.format == "f16":
+            self._each_half_vector(current, upcoming, use_halves)
+        else:
+            self._each_group(current, upcoming, use_groups)
+        return [horizontal_sums([total.value for total in token]) for token in totals]
+
+    def _add_halves(
+        self, current: list[Value], upcoming: list[Value], factors: list[Value], output: Value
+    ) -> None:
+        def use(offset: Value, weights: list[Value]) -> None:
+            total = self.code.load(output + offset, FLOATS)
+            for row, factor in zip(weights, factors, strict=True):
+                total = row.times_plus(factor, total)
+            self.code.store(output + offset, total)
+
+        self._each_half_vector(current, upcoming, use)
+
+    def _add_nibbles(
+        self, current: list[Value], upcoming: list[Value], factors: list[Value], output: Value
+    ) -> None:
+        def use(index: Value, groups: list[QuantizedGroup]) -> None:
+            add_nibbles(groups, factors, output + index * (4 * GROUP))
+
+        self._each_group(current, upcoming, use)
+
+    def _add_bytes(
+        self, current: list[Value], upcoming: list[Value], factors: list[Value], output: Value
+    ) -> None:
+        def use(index: Value, groups: list[QuantizedGroup]) -> None:
+            scales = [group.scales * factor for group, factor in zip(groups, factors, strict=True)]
+            for place, levels in enumerate(zip(*(group.levels() for group in groups), strict=True)):
+                address = output + index * (4 * GROUP) + place * VECTOR_BYTES
+                total = self.code.load(address, FLOATS)
+                for (level, _), scale in zip(levels, scales, strict=True):
+                    total = level.times_plus(scale, total)
+                self.code.store(address, total)
+
+        self._each_group(current, upcoming, use)
+
+    def _expand(self, address: Value, blocks: Value, scratch: Value, row: Value) -> None:
+        """Write a group as floats, in strips that `_multiply_tile` reads straight through."""
+        strip = COMBINE_TILE[0]
+
+        def store(place: Value, weights: Value) -> None:
+            within = (place // strip * COMBINE_ROWS + row) * strip + (place & strip - 1)
+            self.code.store(scratch + within * VECTOR_BYTES, weights)
+
+        if self.format == "f16":
+            with self.code.loop(0, blocks) as block:
+                for index, weights in enumerate(half_block(address + block * 64)):
+                    store(block * (BLOCK // LANES) + index, weights)
+            return
+        group = QuantizedGroup(self.format, address, blocks)
+        for place, (level, factor) in enumerate(group.levels()):
+            centred = level - 8 * factor if group.format == "q4_0" else level
+            store(row.like(place), centred * group.scales)
+
+    def _multiply_tile(
+        self, strip: Value, depth: Value, factors: list[Value], outputs: list[Value]
+    ) -> None:
+        code, offsets = self.code, range(0, COMBINE_TILE[0] * VECTOR_BYTES, VECTOR_BYTES)
+        totals = [[Variable(code.load(out + at, FLOATS)) for at in offsets] for out in outputs]
+        with code.loop(0, depth) as row:
+            weights = [code.load(strip + row * offsets.stop + at, FLOATS) for at in offsets]
+            for address, token_totals in zip(factors, totals, strict=True):
+                factor = code.load(address + row * 4, F32).repeat(LANES)
+                for weight, total in zip(weights, token_totals, strict=True):
+                    total.value = weight.times_plus(factor, total.value)
+        for out, token_totals in zip(outputs, totals, strict=True):
+            for at, total in zip(offsets, token_totals, strict=True):
+                code.store(out + at, total.value)
+
+    def _restore_order(self, floats: Value) -> None:
+        places, factors = lane_order(self.format)
+        kind = vector(F32, GROUP)
+        ordered = self.code.load(floats, kind).shuffle(places)
+        self.code.store(floats, ordered * self.code.constant(kind, [1 / f for f in factors]))
+
+    def _zero(self, floats: Value, count: Value) -> None:
+        with self.code.loop(0, count, LANES) as index:
+            self.code.store(floats + index * 4, self.code.constant(FLOATS, 0.0))
+
+
+def store_halves(code: Code, floats: Value, blocks: Value, halves: Value) -> None:
+    with code.loop(0, blocks) as block:
+        values = code.load(floats + block * (4 * BLOCK), vector(F32, BLOCK))
+        code.store(halves + block * (2 * BLOCK), to_halves(values))
+
+
+def stream(code: Code, address: Value, size: Value, sink: Value) -> None:
+    """Only reads, along several streams at once as the matrix kernels do."""
+    total, length = Variable(code.constant(WORDS, 0)), size // ROWS_AT_ONCE
+    with code.loop(0, length, 64) as offset:
+        for row in range(ROWS_AT_ONCE):
+            line = address + length * row + offset
+            code.prefetch(line + PREFETCH_BYTES // 2, 64)
+            total.value ^= code.load(line, WORDS)
+    code.store(sink, total.value)

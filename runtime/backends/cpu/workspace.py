@@ -1,0 +1,162 @@
+"""The buffers and threads that all of a model's blocks share."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ...jit.native import Native
+from ...model.batch import BATCH, Batch
+from ...model.blocks import CHUNK, AttentionSpec, FeedForwardSpec, RotarySpec
+from ...model.formats import BLOCK, GROUP, blocks_in
+from ...model.spec import ModelSpec
+from . import attention, experts, feed_forward, linear, records
+from .groups import INPUT_BYTES_PER_GROUP
+from .kernels import kernel
+from .pool import Pool
+from .records import Structure, address_of, aligned_zeros
+from .rows import COMBINE_ROWS
+
+BufferShapes = dict[str, tuple[int, int]]
+
+
+def _padded(width: int) -> int:
+    return -(-width // GROUP) * GROUP
+
+
+def _as_input(width: int) -> int:
+    return _padded(width) // GROUP * INPUT_BYTES_PER_GROUP // 4
+
+
+def _for_attention(spec: AttentionSpec, context: int, threads: int) -> BufferShapes:
+    tiles = threads * attention.QUERY_TILE
+    return {
+        "inputs": (CHUNK, _as_input(spec.query_rows)),
+        "qkv": (CHUNK, spec.qkv_rows),
+        "queries": (tiles, blocks_in(spec.head_size) * BLOCK),
+        "shares": (tiles, spec.capacity(context)),
+        "mixed": (tiles, _padded(spec.head_size)),
+    }
+
+
+def _for_ffn(spec: FeedForwardSpec, threads: int) -> BufferShapes:
+    parts = feed_forward.count_parts(spec.routed_neurons, spec.hidden)
+    per_part = spec.neurons // parts + feed_forward.STRIPE
+    if spec.experts:
+        per_part = spec.experts.routed * (spec.expert_width // parts + experts.STRIPE)
+    slots = BATCH * parts
+    return {
+        "activations": (CHUNK, spec.expert_width),
+        "router_logits": (CHUNK, spec.expert_count),
+        "routing": (CHUNK, spec.expert_count),
+        "gathered": (CHUNK if spec.experts else 1, 0),
+        "features": (BATCH, _as_input(spec.neurons)),
+        "scores": (BATCH, spec.neurons),
+        "gates": (1, spec.neurons),
+        "counts": (slots, 3),
+        "selected": (slots, per_part),
+        "kept": (slots, per_part),
+        "factors": (slots, per_part),
+        "partial_sums": (slots, _padded(spec.hidden)),
+        "scratch": (threads, BATCH * (per_part + 32)),
+    }
+
+
+def _buffer_shapes(spec: ModelSpec, context: int, threads: int) -> BufferShapes:
+    """The largest that any block asks for."""
+    shapes = {
+        "hidden": (CHUNK, spec.hidden),
+        "inputs": (CHUNK, _as_input(spec.hidden)),
+        "outputs": (CHUNK, _padded(spec.hidden)),
+        "held": (CHUNK if any(layer.parallel for layer in spec.decoder) else 1, spec.hidden),
+        "logits": (BATCH, spec.vocabulary),
+        "scratch": (threads, max(COMBINE_ROWS * GROUP, CHUNK * linear.PROMPT_ROWS)),
+    }
+    for block in set(spec.blocks):
+        own = (
+            _for_ffn(block, threads)
+            if isinstance(block, FeedForwardSpec)
+            else _for_attention(block, context, threads)
+        )
+        for name, (rows, count) in own.items():
+            most_rows, most = shapes.get(name, (0, 0))
+            shapes[name] = max(rows, most_rows), max(count, most)
+    shapes["gathered"] = shapes["gathered"][0], shapes["inputs"][1]
+    # One more cache line takes the kernels' overrun, and keeps rows from sharing cache sets.
+    return {name: (rows, count + 16) for name, (rows, count) in shapes.items()}
+
+
+def _function_addresses(spec: ModelSpec) -> dict[str, int]:
+    functions = {
+        "pack_input": kernel("pack_input"),
+        "store_halves": kernel("store_halves"),
+        "dot_halves": kernel("dot"),
+        "add_halves": kernel("add"),
+        "combine_halves": kernel("combine"),
+        "project_rows": linear.project_rows,
+        "attend_head": attention.attend_head,
+        "run_part": feed_forward.run_part,
+        "activate_neurons": feed_forward.activate_neurons,
+        "combine_columns": feed_forward.combine_columns,
+    }
+    if spec.has_experts:
+        functions |= {"score_experts": experts.score_experts, "score_part": feed_forward.score_part}
+    return {name: function.address for name, function in functions.items()}
+
+
+class Workspace:
+    def __init__(self, spec: ModelSpec, context: int, threads: int) -> None:
+        self.context, self.pool, self._has_encoder = context, Pool(threads), spec.has_encoder
+        shapes = _buffer_shapes(spec, context, threads)
+        self.buffers = {name: aligned_zeros(*shape) for name, shape in shapes.items()}
+        self.hidden = self.buffers["hidden"][:, : spec.hidden]
+        self.positions, self.states, self.source_lengths = np.zeros((3, CHUNK), np.int64)
+        every_row = np.arange(max(count for _, count in shapes.values()), dtype=np.int32)
+        self._tables: dict[RotarySpec, np.ndarray] = {}
+        self._rings: dict[int, np.ndarray] = {}
+        self._structure = Structure(
+            records.WORKSPACE,
+            owner=every_row,
+            pool=self.pool.address,
+            threads=threads,
+            width=spec.hidden,
+            every_row=address_of(every_row),
+            positions=address_of(self.positions),
+            states=address_of(self.states),
+            source_lengths=address_of(self.source_lengths),
+            functions=_function_addresses(spec),
+            **{name: (address_of(rows), rows.strides[0]) for name, rows in self.buffers.items()},
+        )
+
+    def load(self, batch: Batch, hidden: np.ndarray) -> None:
+        rows, decoding, fields = len(batch), batch.mode != "prefill", self._structure.fields
+        if not 0 < rows <= (BATCH if decoding else CHUNK):
+            raise IndexError(f"a batch of {rows} tokens does not fit the buffers")
+        if not 0 <= min(batch.positions) <= max(batch.positions) < self.context:
+            raise IndexError(f"positions up to {max(batch.positions) + 1} are outside the cache")
+        self.hidden[:rows], self.positions[:rows] = hidden, batch.positions
+        if self._has_encoder:
+            self.source_lengths[:rows] = [cache.source_length for cache in batch.caches]
+        fields["tokens"], fields["decoding"] = rows, decoding
+
+    def read(self) -> np.ndarray:
+        return self.hidden[: self._structure.fields["tokens"]].copy()
+
+    def rotary_table(self, rotary: RotarySpec | None) -> np.ndarray | None:
+        if rotary and rotary not in self._tables:
+            self._tables[rotary] = rotary.table(self.context)
+        return self._tables[rotary] if rotary else None
+
+    def ring(self, capacity: int) -> np.ndarray:
+        """A state's rows in order, from wherever a window starts."""
+        rows = np.arange(2 * capacity + 16, dtype=np.int32) % capacity
+        return self._rings.setdefault(capacity, rows)
+
+    def bind(self, function: Native, block: Structure) -> Callable[..., None]:
+        """A block's native function, with the workspace and the block as its first arguments."""
+        run, wake, work = function.run, self.pool.wake, self._structure.address
+
+        def bound(*arguments: int) -> None:
+            wake()
+            run(work, block.address, *arguments)
+
+        return bound

@@ -1,0 +1,289 @@
+"""The blocks on a GPU. They only queue work; a token's launches are bound once and reused."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from ....solver.cost import Cut
+from ...model.backend import Activity
+from ...model.batch import Batch
+from ...model.blocks import AttentionSpec
+from ...model.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
+from ...placement.gpu_memory import PARTS
+from .card import DeviceArray, Launch
+from .experts import GpuExperts
+from .source import ACTIVATE, ADD, CAUSAL, FORMATS, MULTIPLY, PREPARATIONS, SET, THREADS
+from .workspace import RELU, DeviceLinear, Source, Workspace, activation_of
+
+
+class _Block:
+    def __init__(self, work: Workspace) -> None:
+        self.work = work
+        self._bound: dict[Hashable, list[Launch]] = {}
+
+    def _launch(self, tokens: int, key: Hashable, bind: Callable[[], list[Launch]]) -> None:
+        if tokens == 1 and key not in self._bound:
+            self._bound[key] = bind()
+        for launch in self._bound[key] if tokens == 1 else bind():
+            launch()
+
+
+class GpuKeysAndValues:
+    """One attention block's state, laid out as attention.cu says."""
+
+    def __init__(self, work: Workspace, spec: AttentionSpec) -> None:
+        self.gpu, self.heads = work.gpu, 2 * spec.kv_heads
+        self.capacity = spec.capacity(work.context)
+        self.halves: DeviceArray = work.gpu.allocate(spec.state_bytes(work.context) // 2, np.uint16)
+
+    def copy_from(self, other: GpuKeysAndValues, length: int) -> None:
+        stride = self.halves.nbytes // 2 // self.heads
+        if count := stride // self.capacity * min(length, self.capacity):
+            self.gpu.use()
+            grid = (-(-count // THREADS), self.heads)
+            self.gpu.bind("copy_heads", grid, other.halves, self.halves, stride, count)()
+
+    def save(self, length: int) -> np.ndarray:
+        """All of it, in one transfer: only a window's ring is saved, and that is small."""
+        self.gpu.use()
+        return self.halves.get(stream=self.gpu.stream)
+
+    def load(self, saved: np.ndarray) -> None:
+        self.gpu.copy_in(self.halves, saved)
+
+
+class GpuAttention(_Block):
+    def __init__(self, work: Workspace, weights: AttentionWeights) -> None:
+        super().__init__(work)
+        self.spec, self.name, self.deferred = weights.spec, weights.name, weights.deferred
+        self.source = work.normalized(weights.norm)
+        self.qkv, self.output = work.linear(weights.qkv), work.linear(weights.output)
+        self.position_bias = work.gpu.vector(weights.position_bias)
+        self.head_norms = [v for norm in weights.head_norms or () for v in work.norm_vectors(norm)]
+
+    def new_state(self) -> GpuKeysAndValues:
+        return GpuKeysAndValues(self.work, self.spec)
+
+    def store(self, batch: Batch) -> None:
+        self._run(batch, True, None)
+
+    def attend(self, batch: Batch) -> None:
+        causal = self.spec.causal
+        self._run(batch, causal, CAUSAL if causal else batch.caches[0].source_length)
+
+    def finish(self, batch: Batch) -> None:
+        """The mixed values have waited in their buffer, which an FFN does not touch."""
+        self._launch(len(batch), "finish", lambda: self._bind_output(len(batch)))
+
+    def _run(self, batch: Batch, store: bool, visible: int | None) -> None:
+        """Store the batch's keys and values if `store`, then attend unless `visible` is None."""
+        tokens, key = len(batch), (batch.caches[0].states[self.name], store, visible)
+        self._launch(tokens, key, lambda: self._bind(tokens, *key))
+
+    def _bind(
+        self, tokens: int, state: GpuKeysAndValues, store: bool, visible: int | None
+    ) -> list[Launch]:
+        work, spec, qkv = self.work, self.spec, self.work.buffers["qkv"]
+        queries, width = spec.query_rows, spec.qkv_rows
+        rows = range(queries if visible is None else 0, width if store else queries)
+        launches = work.project(self.source, tokens, self.qkv, rows, qkv, width)
+
+        sizes = (spec.heads, spec.kv_heads, spec.head_size)
+        if self.head_norms:
+            grid = (spec.heads + spec.kv_heads, tokens)
+            norms = (PREPARATIONS.index(spec.norm.kind), *self.head_norms, float(spec.norm.epsilon))
+            launches.append(work.gpu.bind("normalize_heads", grid, qkv, *sizes, *norms))
+        table = work.rotary_tables[spec.rotary] if spec.rotary else None
+        positions = (spec.rotated, state.capacity, work.packet.position)
+        heads = (qkv, table, state.halves, *sizes, *positions)
+        fused = store and tokens == 1 and visible is not None
+        if store and not fused:
+            launches.append(work.gpu.bind("store_heads", (spec.kv_heads, tokens), *heads))
+        if visible is None:
+            return launches
+        scoring = (float(spec.scale), self.position_bias, spec.max_distance)
+        attend = (*heads, fused, visible, spec.window, *scoring, work.buffers["mixed"])
+        launches.append(work.gpu.bind("attend", (spec.heads, tokens), *attend))
+        return launches if self.deferred else launches + self._bind_output(tokens)
+
+    def _bind_output(self, tokens: int) -> list[Launch]:
+        work, rows = self.work, range(self.spec.hidden)
+        mixed = work.buffer_as_input("mixed", self.spec.query_rows)
+        hidden = work.packet.hidden(tokens)
+        return work.project(mixed, tokens, self.output, rows, hidden, len(rows), True)
+
+
+class GpuPostNorm(_Block):
+    def __init__(self, work: Workspace, norm: Norm) -> None:
+        super().__init__(work)
+        self.source = work.normalized(norm)
+
+    def apply(self, batch: Batch) -> None:
+        def bind() -> list[Launch]:
+            floats, hidden = FORMATS.index("f16"), self.work.packet.hidden(len(batch))
+            return [self.work.gpu.bind("prepare", (len(batch),), *self.source, floats, hidden)]
+
+        self._launch(len(batch), "apply", bind)
+
+
+class GpuHead(_Block):
+    def __init__(self, work: Workspace, norm: Norm | None, matrix: Matrix) -> None:
+        super().__init__(work)
+        self.norm, self.linear = norm, work.linear(Linear(matrix))
+        work.normalized(norm)  # uploads it now
+        self.pinned = work.gpu.cupyx.empty_pinned(matrix.rows, np.float32)
+
+    def logits(self, batch: Batch) -> np.ndarray:
+        work, rows, logits = self.work, range(len(self.pinned)), self.work.buffers["logits"]
+
+        def bind() -> list[Launch]:
+            last = work.normalized(self.norm, len(batch) - 1)
+            return work.project(last, 1, self.linear, rows, logits)
+
+        self._launch(len(batch), "logits", bind)
+        logits.get(stream=work.gpu.stream, out=self.pinned, blocking=False)
+        work.gpu.stream.synchronize()
+        return self.pinned[None]
+
+
+class HotNeurons(_Block):
+    """The GPU's part of an FFN. Its result waits in `sums` until `merge`."""
+
+    def __init__(self, work: Workspace, weights: FeedForwardWeights, cut: Cut, leads: bool) -> None:
+        """If it `leads`, it also has any router and predictor."""
+        super().__init__(work)
+        self.spec, self.weights, self.cut = weights.spec, weights, cut
+        self.source, self.activation = work.normalized(weights.norm), activation_of(weights.spec)
+        self.gate = work.linear(weights.gate, cut.gate_rows)
+        self.up = work.linear(weights.up, cut.neurons) if weights.up else None
+        self.down = work.linear(weights.down, cut.neurons)
+        self.thresholds = work.gpu.vector(weights.gate_thresholds)
+        self.gates = work.packet.gates(self.spec.neurons)
+        self.scores = work.packet.scores(self.spec.neurons)
+        self.experts = GpuExperts(work, weights, leads) if weights.router else None
+        if leads and (predictor := weights.predictor):
+            self.predictor = work.linear(predictor.features), work.linear(predictor.scores)
+
+    def route(self, batch: Batch) -> None:
+        assert self.experts
+        self._launch(len(batch), "route", partial(self.experts.bind_route, len(batch)))
+
+    def predict(self, batch: Batch) -> None:
+        work, (features, scores) = self.work, self.predictor
+
+        def bind() -> list[Launch]:
+            width, source = scores.matrix.width, work.normalized(self.weights.predictor_norm)
+            first = work.project(source, 1, features, range(width), work.buffers["activations"])
+            rectified = work.buffer_as_input("activations", width, "rectified")
+            if self.experts:
+                return [*first, self._bind_routed_scores(rectified, scores)]
+            return first + work.project(rectified, 1, scores, range(self.spec.neurons), self.scores)
+
+        self._launch(1, "predict", bind)
+
+    def gates_of_cold_neurons(self, batch: Batch) -> None:
+        rows, sparse = range(self.cut.neurons, self.cut.gate_rows), batch.mode == "sparse"
+        self._launch(1, ("gates", sparse), lambda: [self._bind_activate(rows, sparse, None)])
+
+    def compute(self, batch: Batch, with_cold: bool = False) -> int:
+        """Returns how many partial sums it leaves. `with_cold` streams the other neurons in."""
+        if len(batch) > 1:
+            return self._prefill(len(batch), with_cold)
+        parts, sparse = min(PARTS, -(-self.cut.neurons // 64)), batch.mode == "sparse"
+        if parts:
+            self._launch(1, ("token", sparse), lambda: self._bind_token(sparse, parts))
+        return parts
+
+    def merge(self, batch: Batch, parts: int, keep: bool = True, with_bias: bool = False) -> None:
+        work, tokens, width = self.work, len(batch), self.spec.hidden
+
+        def bind() -> list[Launch]:
+            hidden = (work.packet.hidden(tokens), tokens * width, width, keep)
+            added = (self.down.bias if with_bias else None, work.buffers["sums"], parts)
+            return [work.gpu.bind("merge", (-(-tokens * width // THREADS),), *hidden, *added)]
+
+        if parts or with_bias:
+            self._launch(tokens, ("merge", keep, with_bias), bind)
+
+    def add_activity(self, batch: Batch, activity: Activity) -> None:
+        neurons, experts, sparse = self.spec.neurons, self.spec.expert_count, batch.mode == "sparse"
+        self.work.start_download(1, 2 * neurons, experts)
+        packet, hot = self.work.finish_download(), slice(self.cut.neurons)
+        activity.activations[hot] = gates = packet.gates(neurons)[hot]
+        predicted = sparse and self.weights.predictor
+        activity.selected[hot] = packet.scores(neurons)[hot] > 0 if predicted else True
+        if router := self.weights.router:
+            activity.selected[hot] &= packet.routing(1, experts)[router.expert_of[hot]] > 0
+        thresholded = sparse and self.thresholds is not None
+        passed = gates.view(np.int32) != 0  # a negative zero did: see `up_factor`
+        activity.kept[hot] = passed if thresholded else activity.selected[hot]
+
+    def _bind_routed_scores(self, features: Source, scores: DeviceLinear) -> Launch:
+        """As gates with a ReLU, since that kernel skips rows and only a score's sign matters."""
+        assert self.experts
+        matrices = (*scores.matrix.arguments, scores.bias, None, None, None)
+        selection = (None, None, *self.experts.selection)
+        arguments = (*features, *matrices, *selection, *RELU, 0, self.spec.neurons, self.scores)
+        return self.work.bind_rows("activate_rows", self.spec.neurons, scores.matrix, *arguments)
+
+    def _bind_activate(self, rows: range, sparse: bool, up: DeviceLinear | None) -> Launch:
+        work, gate = self.work, self.gate
+        ups = (up.matrix.payload, up.matrix.scales, up.bias) if up else (None, None, None)
+        scores = self.scores if sparse and self.weights.predictor else None
+        routing = self.experts.selection if self.experts else (None, None)
+        selection = (scores, self.thresholds if sparse else None, *routing)
+        output = (*self.activation, rows.start, rows.stop, self.gates)
+        arguments = (*self.source, *gate.matrix.arguments, gate.bias, *ups, *selection, *output)
+        return work.bind_rows("activate_rows", len(rows), gate.matrix, *arguments)
+
+    def _bind_token(self, sparse: bool, parts: int) -> list[Launch]:
+        work, down, count = self.work, self.down.matrix, self.cut.neurons
+        columns = 32 * {"f16": 8, "q8_0": 16, "q4_0": 32}[down.format]  # of one warp
+        grid = (-(-down.width // columns), parts)
+        skip_zeros = sparse or self.experts is not None
+        arguments = (down.width, self.gates, count, skip_zeros, work.buffers["sums"])
+        return [
+            self._bind_activate(range(count), sparse, self.up),
+            work.gpu.bind("add_rows", grid, *down.arguments, *arguments),
+        ]
+
+    def _prefill(self, tokens: int, with_cold: bool) -> int:
+        work, spec, hot = self.work, self.spec, self.cut.neurons
+        step = work.streamed_rows(self.weights.gate)
+        starts = range(hot, spec.neurons, step) if with_cold else []
+        runs = [slice(0, hot)] * bool(hot)
+        runs += [slice(first, min(first + step, spec.neurons)) for first in starts]
+        if not runs:
+            return 0
+        work.prepare(self.source, tokens, self.gate.matrix)()
+        for index, run in enumerate(runs):
+            self._multiply_run(tokens, run, ADD if index else SET)
+        return spec.experts.routed if spec.experts else 1
+
+    def _multiply_run(self, tokens: int, run: slice, outcome: int) -> None:
+        work, weights, count = self.work, self.weights, run.stop - run.start
+        width, activations = self.spec.hidden, work.buffers["activations"]
+
+        def on_device(resident: DeviceLinear, stored: Linear) -> DeviceLinear:
+            bias = None if resident.bias is None else resident.bias[run]
+            is_hot = run.stop <= self.cut.neurons
+            return DeviceLinear(resident.matrix if is_hot else work.stream(stored, run), bias)
+
+        def multiply(linear: DeviceLinear, outcome: int, transposed: bool = False) -> Launch:
+            if self.experts:
+                return self.experts.multiply(tokens, linear.matrix, run, outcome, transposed)
+            if transposed:
+                factors, sums = (activations, count, tokens, count), work.buffers["sums"]
+                return work.multiply(factors, linear, range(width), outcome, sums, width, True)
+            inputs = (work.buffers["inputs"], width, tokens, width)
+            output = (outcome, activations, count)
+            return work.multiply(inputs, linear, range(count), *output, activation=self.activation)
+
+        multiply(on_device(self.gate, weights.gate), ACTIVATE)()
+        if self.up and weights.up:
+            multiply(on_device(self.up, weights.up), MULTIPLY)()
+        multiply(on_device(replace(self.down, bias=None), weights.down), outcome, transposed=True)()

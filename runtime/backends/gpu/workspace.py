@@ -1,0 +1,203 @@
+"""A GPU's buffers, the transfers to and from them, and the products that blocks are made of."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...model.blocks import FeedForwardSpec, RotarySpec
+from ...model.formats import BLOCK, blocks_in, row_bytes, widened
+from ...model.spec import ModelSpec
+from ...model.weights import Linear, Norm
+from ...placement.gpu_memory import most_neurons, rotaries, scratch_buffers
+from .card import DeviceArray, DeviceMatrix, Gpu, Launch
+from .source import ACTIVATIONS, ADD, FORMATS, PREPARATIONS, SET, TILE, WARPS
+
+_ROWS_PER_WARP, _MOST_BLOCKS = 4, 512  # each block stages the input, so it should have work to do
+
+Source = tuple[Any, ...]  # the kernels' six arguments that describe an input
+Activation = tuple[int, float]  # and their two for an activation function
+
+RELU: Activation = ACTIVATIONS.index("relu"), 0.0
+
+
+def activation_of(spec: FeedForwardSpec) -> Activation:
+    return ACTIVATIONS.index(spec.activation), float(spec.activation_threshold)
+
+
+@dataclass(frozen=True)
+class DeviceLinear:
+    matrix: DeviceMatrix
+    bias: DeviceArray | None
+
+
+@dataclass(frozen=True)
+class Packet:
+    """Views of what crosses the bus, on either side of it.
+
+    It is [gates | scores | position | hidden states | routing], with no gaps whatever the FFN's
+    size, so that any transfer is one slice around the position and the hidden states.
+    """
+
+    whole: Any
+    middle: int  # where the position is
+    width: int
+
+    def gates(self, neurons: int) -> Any:
+        return self.whole[self.middle - 2 * neurons : self.middle - neurons]
+
+    def scores(self, neurons: int) -> Any:
+        return self.whole[self.middle - neurons : self.middle]
+
+    @property
+    def position(self) -> Any:
+        return self.whole[self.middle : self.middle + 1]
+
+    def hidden(self, tokens: int) -> Any:
+        return self.span(tokens)[1:]
+
+    def routing(self, tokens: int, experts: int) -> Any:
+        return self.span(tokens, 0, experts)[1 + tokens * self.width :]
+
+    def span(self, tokens: int, before: int = 0, experts: int = 0) -> Any:
+        """From `before` floats ahead of the position, to the end of the routing of `experts`."""
+        return self.whole[self.middle - before : self.middle + 1 + tokens * (self.width + experts)]
+
+
+class Workspace:
+    def __init__(self, gpu: Gpu, spec: ModelSpec, context: int) -> None:
+        self.gpu, self.width, self.context = gpu, spec.hidden, context
+        sizes = scratch_buffers(spec, context)
+        self.buffers: dict[str, Any] = {name: gpu.allocate(*size) for name, size in sizes.items()}
+        self.rotary_tables = self._upload_tables(rotaries(spec))
+        pinned = [gpu.cupyx.empty_pinned(*sizes["packet"]) for _ in range(2)]
+        self.packet, self._outgoing, self._incoming = (
+            Packet(whole, 2 * most_neurons(spec), spec.hidden)
+            for whole in (self.buffers["packet"], *pinned)
+        )
+        self._uploaded, self._downloaded = (
+            gpu.cupy.cuda.Event(disable_timing=True) for _ in range(2)
+        )
+
+    def _upload_tables(self, specs: list[RotarySpec]) -> dict[RotarySpec, DeviceArray]:
+        tables, free = {}, self.buffers["rotary"]
+        for spec in specs:
+            values = spec.table(self.context).ravel()
+            tables[spec], free = free[: values.size], free[values.size :]
+            self.gpu.copy_in(tables[spec], values)
+        return tables
+
+    def upload(
+        self,
+        hidden: np.ndarray,
+        start: int,
+        scores: np.ndarray | None = None,
+        routing: np.ndarray | None = None,
+    ) -> None:
+        self._uploaded.synchronize()  # the last upload may still be reading the pinned buffer
+        outgoing, tokens, neurons, experts = self._outgoing, len(hidden), 0, 0
+        outgoing.hidden(tokens)[:], outgoing.position[0] = hidden.ravel(), start
+        if scores is not None:
+            neurons = scores.size
+            outgoing.scores(neurons)[:] = scores
+        if routing is not None:
+            experts = routing.shape[1]
+            outgoing.routing(tokens, experts)[:] = routing.ravel()
+        span = tokens, neurons, experts
+        self.packet.span(*span).set(outgoing.span(*span), stream=self.gpu.stream)
+        self.gpu.stream.record(self._uploaded)
+
+    def start_download(self, tokens: int, before: int = 0, experts: int = 0) -> None:
+        """Of that `Packet.span`."""
+        stream, span = self.gpu.stream, (tokens, before, experts)
+        self.packet.span(*span).get(stream=stream, out=self._incoming.span(*span), blocking=False)
+        stream.record(self._downloaded)
+
+    def flush(self) -> None:
+        """Windows holds launches back until something asks about them."""
+        _ = self.gpu.stream.done
+
+    def finish_download(self) -> Packet:
+        """Waits for the download only, not for what was launched after it."""
+        self._downloaded.synchronize()
+        return self._incoming
+
+    def linear(self, linear: Linear, rows: int | None = None) -> DeviceLinear:
+        """With all of its bias, but only its first `rows` rows."""
+        rows = linear.matrix.rows if rows is None else rows
+        matrix = self.gpu.matrix(linear.matrix, rows, self.buffers["staging"])
+        return DeviceLinear(matrix, self.gpu.vector(linear.bias))
+
+    def norm_vectors(self, norm: Norm) -> tuple[DeviceArray, DeviceArray | None]:
+        return self.gpu.vector(norm.gain), self.gpu.vector(norm.bias)
+
+    def normalized(self, norm: Norm | None, token: int = 0) -> Source:
+        """The hidden states from `token` on."""
+        values = self.packet.hidden(token + 1)[token * self.width :]
+        if norm is None:
+            return values, self.width, PREPARATIONS.index("plain"), None, None, 0.0
+        preparation, epsilon = PREPARATIONS.index(norm.spec.kind), float(norm.spec.epsilon)
+        return values, self.width, preparation, *self.norm_vectors(norm), epsilon
+
+    def buffer_as_input(self, name: str, width: int, preparation: str = "plain") -> Source:
+        return self.buffers[name], width, PREPARATIONS.index(preparation), None, None, 0.0
+
+    def bind_rows(self, kernel: str, rows: int, matrix: DeviceMatrix, *arguments: Any) -> Launch:
+        """A one-token kernel that stages its input and gives each of `rows` rows to a warp."""
+        grid = min(_MOST_BLOCKS, -(-rows // (WARPS * _ROWS_PER_WARP)))
+        shared = blocks_in(matrix.width) * (4 * BLOCK if matrix.format == "f16" else BLOCK + 4)
+        return self.gpu.bind(kernel, (grid,), *arguments, shared=shared)
+
+    def project(
+        self,
+        source: Source,
+        tokens: int,
+        linear: DeviceLinear,
+        rows: range,
+        output: DeviceArray,
+        stride: int = 0,
+        add: bool = False,
+    ) -> list[Launch]:
+        """output[token * stride + row] for those rows."""
+        matrix = linear.matrix
+        if tokens == 1:
+            arguments = (*matrix.arguments, linear.bias, rows.start, rows.stop, add, output)
+            return [self.bind_rows("project", len(rows), matrix, *source, *arguments)]
+        inputs = (self.buffers["inputs"], matrix.width, tokens, matrix.width)
+        product = self.multiply(inputs, linear, rows, ADD if add else SET, output, stride)
+        return [self.prepare(source, tokens, matrix), product]
+
+    def prepare(self, source: Source, tokens: int, matrix: DeviceMatrix) -> Launch:
+        format = FORMATS.index(matrix.format)
+        return self.gpu.bind("prepare", (tokens,), *source, format, self.buffers["inputs"])
+
+    def multiply(
+        self,
+        inputs: tuple[DeviceArray, int, int, int],  # with their stride, tokens and depth
+        linear: DeviceLinear,
+        columns: range,
+        outcome: int,
+        output: DeviceArray,
+        stride: int,
+        transposed: bool = False,
+        activation: Activation = RELU,  # if the outcome has one
+    ) -> Launch:
+        grid = (-(-len(columns) // TILE), -(-inputs[2] // TILE))
+        matrix = (*linear.matrix.arguments, linear.bias, columns.start, columns.stop, transposed)
+        return self.gpu.bind(
+            "multiply", grid, *inputs, *matrix, outcome, *activation, output, stride
+        )
+
+    def streamed_rows(self, linear: Linear) -> int:
+        """How many rows `stream` takes at once."""
+        return self.buffers["staging"].nbytes // row_bytes(
+            linear.matrix.width, widened(linear.matrix.format)
+        )
+
+    def stream(self, linear: Linear, rows: slice) -> DeviceMatrix:
+        """Rows that live in RAM, valid until the next call."""
+        payload, scales = self.buffers["streamed_payload"], self.buffers["streamed_scales"]
+        self.gpu.repack(linear.matrix, rows, self.buffers["staging"], payload, scales)
+        return DeviceMatrix(payload, scales, widened(linear.matrix.format), linear.matrix.width)

@@ -1,0 +1,1 @@
+"""Reading a bundle's folder, and noticing when it changes."""

@@ -1,0 +1,1 @@
+"""Scheduling generations, and sampling their tokens."""

@@ -1,0 +1,215 @@
+"""Continuous batching: generations join and leave between tokens, and share what prompts share.
+
+Only a prompt's KV, which is computed densely, is ever reused. A new token's comes from the sparse
+path and differs, so reusing it would make an answer depend on what had been asked before.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+
+import numpy as np
+
+from ..loading.building import Loaded
+from ..model.backend import Activity
+from ..model.batch import Batch
+from ..model.blocks import CHUNK
+from ..model.cache import Cache, Snapshot
+from ..model.forward import watching
+from ..system.errors import HotcoldError
+from .generation import Generation, LayerShares
+
+PIECE = 32  # prompt tokens computed between two steps, while anyone else is waiting
+_WORTH_WAITING = 16  # shared tokens, for which a prompt lets an earlier one go first
+_WATCH_SECONDS = 0.2
+
+
+@dataclass(eq=False)
+class _Slot:
+    """One cache. It keeps its last prompt while it is free."""
+
+    cache: Cache
+    source: list[int] = field(default_factory=list)
+    dense: list[int] = field(default_factory=list)  # the tokens whose KV can be reused
+    snapshot: Snapshot | None = None  # from after those, once it has gone on to decode
+    turn: int = 0  # when it was last used
+
+    def shared_with(self, generation: Generation) -> int:
+        prompt = generation.dense_prompt
+        shared = _common(self.dense, prompt) if self.source == generation.source else 0
+        held = min(shared, len(prompt) - 1) >= (self.snapshot or self.cache).shortest
+        return shared if held else 0  # a window may have moved on from it
+
+
+@dataclass(eq=False)
+class _Running:
+    generation: Generation
+    slot: _Slot
+    computed: int = 0  # of its prompt, by itself
+    decoding: bool = False
+    watched: float = 0.0
+
+
+@dataclass
+class Totals:
+    prompt_tokens: int = 0  # computed
+    cached_tokens: int = 0
+    decoded_tokens: int = 0
+    batches: int = 0
+
+
+class Scheduler:
+    """Any thread may `submit`. One at a time calls `step`, for as long as there is `load`."""
+
+    def __init__(self, loaded: Loaded, slots: int, check: Callable[[np.ndarray], object]) -> None:
+        self._model, self._check = loaded.model, check
+        self._slots = [_Slot(self._model.new_cache()) for _ in range(slots)]
+        self._turns = count(1)
+        self.waiting: deque[Generation] = deque()
+        self.running: list[_Running] = []
+        self.totals = Totals()
+        placement, ffns = loaded.placement, len(self._model.spec.ffns)
+        self._gpu_neurons = placement.gpu_neurons if placement else [0] * ffns
+
+    @property
+    def load(self) -> int:
+        """One that has just finished does not count, since its client may be back at once."""
+        return len(self.waiting) + sum(not one.generation.finished for one in self.running)
+
+    @property
+    def wanted(self) -> int:
+        """The load, less what has been cancelled and will go at the next step."""
+        generations = {*self.waiting.copy(), *(one.generation for one in self.running)}
+        return sum(not (one.finished or one.cancelled) for one in generations)
+
+    def submit(self, generation: Generation) -> None:
+        self.waiting.append(generation)
+
+    def step(self) -> None:
+        """A piece of one prompt, then a token for every generation that is past its prompt."""
+        try:
+            self._admit()
+            if reading := [one for one in self.running if not one.decoding]:
+                self._prefill_piece(reading)
+            live = [one for one in self.running if one.decoding and not one.generation.finished]
+            for dense in (False, True):
+                if batch := [one for one in live if one.generation.job.dense == dense]:
+                    self._decode(batch, dense)
+        except BaseException as error:  # the caches are now part of the way through a token
+            interrupted = HotcoldError("Generation was interrupted. Try again.")
+            for one in self.running:
+                one.generation.end_with(error if isinstance(error, Exception) else interrupted)
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            self.running = [one for one in self.running if not one.generation.finished]
+
+    def _admit(self) -> None:
+        for generation in self.waiting.copy():
+            if generation.cancelled:
+                self.waiting.remove(generation)
+                generation.finish("cancelled")
+        for one in self.running:
+            if one.generation.cancelled:
+                one.generation.finish("cancelled")
+        self.running = [one for one in self.running if not one.generation.finished]
+        while self.waiting and len(self.running) < len(self._slots):
+            self.running.append(_Running(self.waiting[0], self._free_slot(self.waiting[0])))
+            self.waiting.popleft()
+
+    def _free_slot(self, generation: Generation) -> _Slot:
+        """One whose prompt this continues, or else the one unused for longest."""
+
+        def preference(slot: _Slot) -> tuple[int, int]:
+            shared = slot.shared_with(generation)
+            return shared if shared >= 0.75 * len(slot.dense) else 0, -slot.turn
+
+        taken = [one.slot for one in self.running]
+        slot = max((slot for slot in self._slots if slot not in taken), key=preference)
+        slot.turn = next(self._turns)
+        return slot
+
+    def _prefill_piece(self, reading: list[_Running]) -> None:
+        """Prompts take turns, so that a short one is not stuck behind a long one."""
+        ready = [one for i, one in enumerate(reading) if not _follows(one, reading[:i])]
+        one = min(ready, key=lambda one: one.slot.turn)
+        generation, slot, prompt = one.generation, one.slot, one.generation.dense_prompt
+        slot.turn = next(self._turns)
+
+        best = max(self._slots, key=lambda other: (other.shared_with(generation), other is slot))
+        shared = best.shared_with(generation)
+        start = min(shared, len(prompt) - 1)  # the last token is needed for its logits
+        end = start + (PIECE if len(self.running) > 1 else CHUNK)
+        piece, snapshot = prompt[start:end], best.snapshot
+        slot.dense, slot.source, slot.snapshot = [], generation.source, None
+        if not shared:
+            self._model.start(slot.cache, generation.source)
+        elif best is slot and not snapshot:
+            slot.cache.truncate(start)
+        else:
+            slot.cache.restore(snapshot or best.cache.snapshot(), start)
+        slot.dense = prompt[:start]
+        logits = self._model.forward(Batch.prefill(slot.cache, piece, logits=end >= len(prompt)))
+        slot.dense = prompt[:end]
+        one.computed += len(piece)
+
+        if end >= len(prompt):
+            slot.snapshot = slot.cache.snapshot()
+            one.decoding, total = True, len(generation.source or prompt)
+            encoded = len(generation.source) if shared else 0
+            generation.cached_tokens = encoded or len(prompt) - one.computed
+            self.totals.cached_tokens += generation.cached_tokens
+            self.totals.prompt_tokens += total - generation.cached_tokens
+            self._advance(generation, logits[0])
+
+    def _decode(self, batch: list[_Running], dense: bool) -> None:
+        watched: dict[Cache, list[LayerShares]] = {}
+        now = time.monotonic()
+        if any(one.generation.job.watch and now > one.watched + _WATCH_SECONDS for one in batch):
+            for one in batch:
+                if one.generation.job.watch:
+                    one.watched = now
+                    one.generation.layers = watched[one.slot.cache] = []
+
+        def note(cache: Cache, ffn: int, activity: Activity) -> None:
+            if cache in watched:
+                watched[cache].append(_shares(activity, self._gpu_neurons[ffn]))
+
+        tokens = Batch.decode({one.slot.cache: one.generation.history[-1:] for one in batch}, dense)
+        logits = self._model.forward(tokens, watching(note) if watched else None)
+        self.totals.decoded_tokens += len(batch)
+        self.totals.batches += 1
+        for one, row_logits in zip(batch, logits, strict=True):
+            self._advance(one.generation, row_logits)
+
+    def _advance(self, generation: Generation, logits: np.ndarray) -> None:
+        try:
+            self._check(logits)
+            generation.advance(logits)
+        except Exception as error:  # its own trouble, which must not reach the others
+            generation.end_with(error)
+
+
+def _common(one: list[int], other: list[int]) -> int:
+    """The length of their common prefix."""
+    length = min(len(one), len(other))
+    if one[:length] == other[:length]:
+        return length
+    return next(index for index in range(length) if one[index] != other[index])
+
+
+def _follows(one: _Running, earlier: list[_Running]) -> bool:
+    """Whether an earlier prompt is about to compute much of this one."""
+    prompt = one.generation.dense_prompt
+    return any(
+        _common(prompt, other.generation.dense_prompt)
+        >= other.slot.shared_with(other.generation) + _WORTH_WAITING
+        for other in earlier
+    )
+
+
+def _shares(activity: Activity, on_gpu: int) -> LayerShares:
+    parts = (activity.selected, activity.kept[:on_gpu], activity.kept[on_gpu:])
+    return LayerShares(*(round(int(np.count_nonzero(p)) / len(activity.kept), 4) for p in parts))

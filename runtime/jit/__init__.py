@@ -1,0 +1,1 @@
+"""Compiling Python to machine code for this processor, with Numba."""

@@ -1,0 +1,1 @@
+"""From an open bundle to a model that runs on this machine."""

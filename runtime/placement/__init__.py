@@ -1,0 +1,1 @@
+"""Counting a model's bytes, asking the solver where they go, and explaining the answer."""

@@ -1,0 +1,131 @@
+"""Counts a model's bytes for the solver."""
+
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from ...solver.cost import Problem, Segment, Step
+from ...solver.hardware import Hardware
+from ..model.batch import BATCH
+from ..model.blocks import CHUNK, GATE, FeedForwardSpec, Shapes
+from ..model.formats import row_bytes
+from ..model.precision import Weights, as_stored, matrix_format
+from ..model.selector import EXPERT, KEPT, SELECTED, Selector
+from ..model.spec import HEAD, SHARED, ModelSpec
+from .gpu_memory import SLACK, scratch_bytes
+from .stored import Placement
+
+_TYPICAL_POSITIONS = 256  # how full the KV cache is taken to be, for time estimates
+_TOKENS_PER_ENCODING = 32  # the encoder runs once for about this many decoded tokens
+_NEVER = 1e-9  # a frequency that can be divided by
+
+
+def stored_bytes(part: str, shapes: Shapes, weights: Weights, narrowed: Container[str] = ()) -> int:
+    return sum(
+        shape[0] * row_bytes(shape[1], matrix_format(part, name, weights, narrowed))
+        if name.endswith(".weight")
+        else 4 * prod(shape)
+        for name, shape in shapes.items()
+    )
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that placing a model depends on. The lists are by FFN, hottest neuron first."""
+
+    spec: ModelSpec
+    selectors: list[Selector]
+    selected: list[np.ndarray]
+    kept: list[np.ndarray]
+    narrowed: frozenset[str] = frozenset()  # if the weights are mixed
+
+    @staticmethod
+    def dense(spec: ModelSpec) -> "Layout":
+        routed = [ffn.even_routing() for ffn in spec.ffns]
+        return Layout(spec, [Selector(kind="dense")] * len(routed), routed, routed)
+
+    def as_dense(self) -> "Layout":
+        return replace(Layout.dense(self.spec), narrowed=self.narrowed)
+
+    def problem_of(self, placement: Placement) -> Problem:
+        return self.problem(
+            placement.weights, placement.context, placement.slots, placement.hardware
+        )
+
+    def problem(self, weights: Weights, context: int, slots: int, hardware: Hardware) -> Problem:
+        spec = as_stored(self.spec, self.narrowed if weights == "mixed" else ())
+        steps = [self._layer(part, weights, context, slots) for part in spec.decoder_parts]
+        if spec.has_encoder:
+            size = sum(stored_bytes(p, spec.tensors(p), weights) for p in spec.encoder_parts)
+            held = size + spec.encoder[0].state_bytes(context)  # one serves each layer in turn
+            vram = held + len(spec.encoder) * SLACK
+            steps.insert(0, Step("encoder", vram, held, size / _TOKENS_PER_ENCODING))
+        shared = partial(stored_bytes, SHARED, weights=weights, narrowed=self.narrowed)
+        head = shared({HEAD: (spec.vocabulary, spec.hidden)})
+        head_in_ram = 0 if spec.tied_head else head  # the embedding is there anyway
+        steps.append(Step("head", head + SLACK, head_in_ram, head))
+        host = shared(spec.tensors(SHARED)) - head_in_ram + cpu_scratch_bytes(spec, context)
+        host += slots * spec.snapshot_bytes(context)
+        return Problem(steps, host, scratch_bytes(spec, context), hardware)
+
+    def _layer(self, part: str, weights: Weights, context: int, slots: int) -> Step:
+        layer = self.spec.layer(part)
+        size = partial(stored_bytes, part, weights=weights, narrowed=self.narrowed)
+        mixers = [block for block in layer.blocks if block is not layer.ffn]
+        dense = {name: shape for block in mixers for name, shape in block.tensors().items()}
+        read = sum(block.read_bytes(size, min(context, _TYPICAL_POSITIONS)) for block in mixers)
+        segment, always_in_ram = None, 0
+        if ffn := layer.ffn:
+            index = self.spec.ffn_parts.index(part)
+            selector, routed = self.selectors[index], ffn.routed_neurons
+            dense |= ffn.undivided() | selector.predictor(ffn.hidden, ffn.neurons)
+            vectors = size(_vectors(ffn, selector, ffn.neurons))
+            read += size(ffn.undivided() | selector.predictor(ffn.hidden, routed))
+            read += size(_vectors(ffn, selector, routed))
+            always_in_ram = vectors + size(dict.fromkeys((SELECTED, KEPT), (ffn.neurons,)))
+            gate = size({GATE: (1, ffn.hidden)})
+            segment = Segment(
+                self.selected[index],
+                self.kept[index],
+                row_bytes=row_bytes(ffn.hidden, matrix_format(part, GATE, weights)),
+                other_rows=1 + ffn.gated,
+                vector_bytes=vectors + SLACK,
+                narrowed=(gate, size(ffn.rows(1)) - gate),
+                routed=_routed(ffn, selector, self.selected[index]),
+            )
+        state, widened = slots * layer.state_bytes(context), stored_bytes(part, dense, weights)
+        vram, ram = widened + state + SLACK, size(dense) + state + always_in_ram
+        name = f"layer {self.spec.decoder_parts.index(part)}"
+        return Step(name, vram, ram, read, segment, widening=widened - size(dense))
+
+
+def _vectors(ffn: FeedForwardSpec, selector: Selector, neurons: int) -> Shapes:
+    """With experts: each neuron's expert, and each expert's list of neurons."""
+    lists: Shapes = {EXPERT: (2, neurons)} if ffn.experts else {}
+    return ffn.vectors() | selector.thresholds(neurons) | lists
+
+
+def _routed(ffn: FeedForwardSpec, selector: Selector, selected: np.ndarray) -> np.ndarray | float:
+    """How often each neuron's expert is routed: a guess, if a predictor hides that."""
+    if not ffn.experts:
+        return 1.0
+    if selector.kind != "predicted":
+        return np.maximum(selected, _NEVER)
+    hottest = selected.reshape(-1, ffn.expert_run).max(1).repeat(ffn.expert_run)
+    return np.maximum(hottest, ffn.routed_neurons / ffn.neurons)
+
+
+def cpu_scratch_bytes(spec: ModelSpec, context: int) -> int:
+    """An estimate of the float buffers for one chunk of a prompt, on a few threads."""
+    widest = max(spec.hidden, *(attention.query_rows for attention in spec.attentions))
+    held = spec.hidden * any(layer.parallel for layer in spec.decoder)
+    per_token = 8 * widest + held + 2 * max(ffn.expert_width for ffn in spec.ffns) + context + 2048
+    for_experts = 0
+    if routed := [ffn for ffn in spec.ffns if ffn.experts]:
+        per_token += 3 * widest // 2 + 2 * max(ffn.expert_count for ffn in routed)
+        for_experts = BATCH * max(ffn.neurons + 3 * ffn.routed_neurons for ffn in routed)
+    tables = context * sum(table.size for table in {a.rotary for a in spec.attentions} if table)
+    return 4 * (CHUNK * per_token + for_experts + 2 * spec.vocabulary + tables)

@@ -1,0 +1,1 @@
+"""Errors, progress, files, RAM and disks: what all of hotcold asks of the system."""

@@ -1,0 +1,1 @@
+"""Keeping output within a GBNF grammar or a JSON schema."""
