@@ -9,10 +9,19 @@ import pytest
 from emulator.fake_cupy import Machine
 from hotcold import pipeline
 from hotcold.cli.main import main
+from hotcold.runtime import Devices
+from hotcold.runtime.backends.cpu.backend import CpuBackend
 from hotcold.runtime.backends.gpu import driver
+from hotcold.runtime.backends.gpu.card import Gpu
+from hotcold.runtime.backends.gpu.hybrid import HybridBackend
+from hotcold.runtime.backends.twin import ReferenceBackend
+from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.loading import placements
 from hotcold.runtime.system.files import write_json
-from hotcold.solver.hardware import Disk
+from hotcold.solver.cost import Choice, Cut, all_in_ram
+from hotcold.solver.hardware import MIB, PROFILES, Disk
+from msgspec.structs import replace
+from random_blocks import CONTEXT
 
 
 @pytest.fixture(scope="session")
@@ -173,3 +182,40 @@ def exported(tmp_path_factory, texts):
         return folder
 
     return export
+
+
+@pytest.fixture
+def hardware(tmp_path):
+    """With synchronising nearly free, even tiny layers are worth splitting."""
+    profile = replace(PROFILES["rtx3060"], sync_seconds=1e-9, reserve_bytes=MIB)
+    write_json(tmp_path / "hardware.json", profile)
+    return str(tmp_path / "hardware.json")
+
+
+@pytest.fixture
+def hybrid(gpus, monkeypatch):
+    """A backend with one step. Emulated, every buffer is an allocation with guards of its own."""
+    if machine := gpus():
+        monkeypatch.setattr(
+            Gpu, "allocate", lambda _, n, kind: machine.empty(n, kind) if n else None
+        )
+
+    def make(model, cut=None, dense_on_gpu=True, streams=False):
+        neurons = model.ffns[0].neurons
+        choice = Choice(dense_on_gpu, cut or Cut(neurons, neurons))
+        hardware = replace(PROFILES["rtx3060"], cpu_multiplies_per_second=1e6 if streams else 1e15)
+        backend = HybridBackend(
+            CpuBackend(model, CONTEXT, 2), [choice], {0: 16 if machine else 2**27}, hardware
+        )
+        return backend, ReferenceBackend(model, CONTEXT)
+
+    return make
+
+
+@pytest.fixture
+def tight(bundle):
+    """Options under which about half of the FFNs are on the disk."""
+    opened = Bundle(bundle)
+    ffns = sum(ffn.dense_bytes for ffn in opened.weights.ffns)
+    size = all_in_ram(opened.layout.problem_of(opened.placement)).ram_bytes - ffns // 4
+    return Devices(ram_budget=f"{size}B")

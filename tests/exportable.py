@@ -2,10 +2,13 @@
 
 from functools import cache
 
+import gguf
 import tiny
 import torch
 import transformers
 import variants
+
+FILE = "model.powerinfer.gguf"
 
 _SIZES = tiny.CAUSAL | {"hidden_size": 64}
 _GATED = _SIZES | {"intermediate_size": 1024, "num_key_value_heads": 2, "hidden_act": "relu"}
@@ -73,3 +76,11 @@ def masked_logits(model, tokens, predictors, threshold=0, masks=None):
     for hook in hooks:
         hook.remove()
     return logits, torch.stack(selected), torch.stack(firing)
+
+
+def read_with_gguf(path, tmp_path):
+    content = path.read_bytes()
+    assert content.startswith(b"PWRI")
+    (tmp_path / "plain.gguf").write_bytes(b"GGUF" + content[4:])
+    reader = gguf.GGUFReader(tmp_path / "plain.gguf")
+    return reader, {tensor.name: tensor for tensor in reader.tensors}

@@ -6,7 +6,7 @@ from hotcold.runtime.model.forward import Model
 from hotcold.solver.cost import Choice, Cut
 from hotcold.solver.hardware import Disk
 from msgspec.structs import replace
-from test_hybrid import CONTEXT
+from placed import CONTEXT
 
 
 def with_choices(bundle, layers):

@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 from hotcold.runtime.model.blocks import ExpertsSpec
 from hotcold.runtime.model.weights import ModelWeights, Router
-from test_kernels import model_spec
+from random_blocks import model_spec
+
+WEIGHTINGS = ["softmax", "normalized-softmax", "normalized-sigmoid"]
 
 
 def mixture(

@@ -16,7 +16,6 @@ from hotcold.runtime.bundle import watching
 from hotcold.runtime.system.disk_folder import disk_folder
 from hotcold.runtime.system.errors import BundleChanged
 from hotcold.runtime.system.files import write_bytes
-from test_disk import tight  # noqa: F401
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows forbids most of this")
 

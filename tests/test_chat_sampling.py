@@ -4,8 +4,8 @@ import io
 import sys
 
 import pytest
+from folders import edit_json
 from hotcold.runtime.generate.runner import Runner
-from test_cli import edit_json
 
 STATED = {"temperature": 0.25, "top_k": 1, "repeat_penalty": 1.5}
 

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+from folders import edit_json
 from hotcold.runtime.bundle.manifest import BUNDLE_VERSION
 from hotcold.runtime.system.tensor_files import map_tensors, write_tensors
 
@@ -155,15 +156,6 @@ def test_bad_requests_of_a_bundle(hotcold, bundle, tmp_path):
     hotcold("generate", tmp_path / "none", "-p", "a").assert_refused("no bundle")
     hotcold("solve", bundle, "--weights", "q4_0").assert_refused("holds f16")
     hotcold("solve", bundle, "--ram-budget", "1KiB").assert_refused("does not fit")
-
-
-def edit_json(name, change):
-    def damage(folder):
-        content = json.loads((folder / name).read_text())
-        change(content)
-        (folder / name).write_text(json.dumps(content))
-
-    return damage
 
 
 def edit_bytes(name, change):

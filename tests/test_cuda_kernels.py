@@ -18,8 +18,7 @@ from hotcold.runtime.backends.gpu.hybrid import HybridBackend
 from hotcold.runtime.backends.twin import ReferenceBackend
 from hotcold.solver.cost import Choice, Cut
 from hotcold.solver.hardware import PROFILES
-from msgspec.structs import replace
-from test_kernels import (
+from random_blocks import (
     CONTEXT,
     FORMATS,
     HEAD_FEATURES,
@@ -54,26 +53,6 @@ def test_nvrtc_compiles_every_kernel_without_spills(target):
     usage = r"properties for (\w+)\s.*?(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) "
     found = {name: list(map(int, sizes)) for name, *sizes in re.findall(usage, log, re.DOTALL)}
     assert {name: sum(found[name]) for name in found} == dict.fromkeys(source.signatures(), 0)
-
-
-@pytest.fixture
-def hybrid(gpus, monkeypatch):
-    """A backend with one step. Emulated, every buffer is an allocation with guards of its own."""
-    if machine := gpus():
-        monkeypatch.setattr(
-            Gpu, "allocate", lambda _, n, kind: machine.empty(n, kind) if n else None
-        )
-
-    def make(model, cut=None, dense_on_gpu=True, streams=False):
-        neurons = model.ffns[0].neurons
-        choice = Choice(dense_on_gpu, cut or Cut(neurons, neurons))
-        hardware = replace(PROFILES["rtx3060"], cpu_multiplies_per_second=1e6 if streams else 1e15)
-        backend = HybridBackend(
-            CpuBackend(model, CONTEXT, 2), [choice], {0: 16 if machine else 2**27}, hardware
-        )
-        return backend, ReferenceBackend(model, CONTEXT)
-
-    return make
 
 
 @pytest.mark.parametrize("format", FORMATS)

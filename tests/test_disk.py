@@ -24,7 +24,7 @@ from hotcold.runtime.system.disk_folder import disk_folder
 from hotcold.solver.cost import Choice, Cut, Spill, all_in_ram, total_cost
 from msgspec.structs import replace
 from on_disk import spilled, with_choices
-from test_hybrid import assert_same_logits, logits_of
+from placed import assert_same_logits, logits_of
 
 
 @pytest.mark.parametrize("name", ["llama-relu", "llama-silu", "opt", "t5"])
@@ -140,15 +140,6 @@ def test_systems_with_less(prepared, monkeypatch, missing):
         monkeypatch.delattr(os, "preadv", raising=False)
     bundle = Bundle(prepared("llama-relu").bundle)
     assert_same_logits(bundle, spilled(bundle, (Spill(310, True, 30), Spill(330, False))))
-
-
-@pytest.fixture
-def tight(bundle):
-    """Options under which about half of the FFNs are on the disk."""
-    opened = Bundle(bundle)
-    ffns = sum(ffn.dense_bytes for ffn in opened.weights.ffns)
-    size = all_in_ram(opened.layout.problem_of(opened.placement)).ram_bytes - ffns // 4
-    return Devices(ram_budget=f"{size}B")
 
 
 @pytest.mark.parametrize("keep", [0, 5000, 0.9])

@@ -14,9 +14,9 @@ from hotcold.runtime.placement.layout import Layout
 from hotcold.runtime.system.tensor_files import map_tensors, write_tensors
 from hotcold.solver.cost import vram_by_gpu
 from hotcold.solver.hardware import MIB, PROFILES
+from placed import assert_same_logits, budget, load
+from random_blocks import model_spec
 from random_experts import mixture
-from test_hybrid import assert_same_logits, budget, hardware, load  # noqa: F401 - a fixture
-from test_kernels import model_spec
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def test_neurons_of_the_wrong_expert_are_refused(experts, tmp_path, neurons, val
 
 
 @pytest.mark.parametrize("share", [0.3, 1])
-def test_a_gpu_allocates_what_was_planned(emulate, experts, hardware, share):  # noqa: F811
+def test_a_gpu_allocates_what_was_planned(emulate, experts, hardware, share):
     machine = emulate(2**30)
     loaded = load(experts, hardware, budget(experts, hardware, share))
     assert_same_logits(experts, loaded.model, prompt_tokens=2)

@@ -10,8 +10,7 @@ from hotcold.runtime.model.batch import Batch
 from hotcold.runtime.model.forward import Model
 from hotcold.runtime.model.weights import Router
 from hotcold.solver.cost import Cut
-from random_experts import expert_ffn, expert_model, mixture
-from test_kernels import (
+from random_blocks import (
     CONTEXT,
     FORMATS,
     Random,
@@ -21,8 +20,8 @@ from test_kernels import (
     run_ffn,
     twins,
 )
+from random_experts import WEIGHTINGS, expert_ffn, expert_model, mixture
 
-WEIGHTINGS = ["softmax", "normalized-softmax", "normalized-sigmoid"]
 # Tokens, their mode, and whether a predictor selects.
 PASSES = [
     (1, "sparse", True),

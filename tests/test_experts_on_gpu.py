@@ -8,10 +8,8 @@ from hotcold.runtime.backends.twin import ReferenceBackend
 from hotcold.runtime.model.forward import Model
 from hotcold.solver.cost import Choice, Cut
 from hotcold.solver.hardware import PROFILES
-from random_experts import expert_ffn, expert_model, mixture
-from test_cuda_kernels import hybrid  # noqa: F401 - a fixture
-from test_expert_kernels import WEIGHTINGS
-from test_kernels import CONTEXT, FORMATS, Random, assert_close, compare_ffn, run_ffn
+from random_blocks import CONTEXT, FORMATS, Random, assert_close, compare_ffn, run_ffn
+from random_experts import WEIGHTINGS, expert_ffn, expert_model, mixture
 
 # For three experts of 200 neurons, stored in runs of 100.
 WHOLE, GPU_LED, CPU_LED = (Cut(600, 600), True), (Cut(241, 430), True), (Cut(241, 241), False)
@@ -20,7 +18,7 @@ STEP, PROMPT, STREAMED = (1, "sparse", False), (5, "prefill", False), (5, "prefi
 
 
 @pytest.fixture
-def compare(hybrid, monkeypatch):  # noqa: F811
+def compare(hybrid, monkeypatch):
     monkeypatch.setattr(
         "hotcold.runtime.placement.gpu_memory._STAGING_BYTES", 20_000
     )  # several runs
@@ -81,7 +79,7 @@ def test_more_experts_or_tokens_than_a_block_takes_at_once(compare, count, route
 
 
 @pytest.mark.parametrize(("tokens", "mode"), [(1, "sparse"), (1, "dense"), (2, "prefill")])
-def test_only_routed_experts_are_read(hybrid, tokens, mode):  # noqa: F811
+def test_only_routed_experts_are_read(hybrid, tokens, mode):
     model, random = mixture(40, 50), Random("f16")
     weights, x, (fast, plain) = expert_ffn(random, model), random.floats(tokens, 40), hybrid(model)
     wanted = run_ffn(plain, weights, x, mode)
@@ -93,7 +91,7 @@ def test_only_routed_experts_are_read(hybrid, tokens, mode):  # noqa: F811
 
 @pytest.mark.parametrize("weighting", WEIGHTINGS)
 @pytest.mark.parametrize("value", [0, 1e4, np.inf, np.nan])
-def test_no_input_routes_more_experts_than_the_buffers_hold(hybrid, weighting, value):  # noqa: F811
+def test_no_input_routes_more_experts_than_the_buffers_hold(hybrid, weighting, value):
     model, x = mixture(40, 8, weighting=weighting, early=True), np.full((2, 40), value, np.float32)
     backend, _ = hybrid(model)
     with np.errstate(invalid="ignore"):

@@ -4,13 +4,13 @@ import json
 import shutil
 
 import exportable
-import gguf
 import numpy as np
 import pytest
 import tiny
 import torch
 import transformers
 import variants
+from exportable import FILE, read_with_gguf
 from hotcold import pipeline
 from hotcold.data.traces import read_samples
 from hotcold.pipeline.powerinfer import exporting
@@ -21,7 +21,6 @@ from hotcold.runtime.model.blocks import BlockSpec
 from hotcold.runtime.model.spec import LayerSpec
 from msgspec.structs import replace
 
-FILE = "model.powerinfer.gguf"
 _GATED = "attn_norm attn_q attn_k attn_v attn_output ffn_norm ffn_gate ffn_up ffn_down_t"
 # As PowerInfer's loader asks for them: outside the layers, in each, and those with a bias.
 NAMES = {
@@ -38,14 +37,6 @@ NAMES = {
         f"output_norm {_GATED}",
     ),
 }
-
-
-def read_with_gguf(path, tmp_path):
-    content = path.read_bytes()
-    assert content.startswith(b"PWRI")
-    (tmp_path / "plain.gguf").write_bytes(b"GGUF" + content[4:])
-    reader = gguf.GGUFReader(tmp_path / "plain.gguf")
-    return reader, {tensor.name: tensor for tensor in reader.tensors}
 
 
 @pytest.mark.parametrize("family", exportable.MODELS)

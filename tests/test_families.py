@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from hotcold.data.traces import Sample
-from hotcold.pipeline.float_model import FloatModel
 from hotcold.pipeline.sources.checkpoint import Checkpoint
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.backends.twin import ReferenceBackend
@@ -16,14 +14,8 @@ from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
 from hotcold.runtime.model.forward import Model
 from safetensors.torch import load_file, save_file
+from stock_logits import float_logits, random_sample
 from variants import edit_config
-
-
-def random_sample(name, length):
-    """Longer than one chunk of a prompt, and than the reach of T5's position buckets."""
-    rng = np.random.default_rng(length)
-    source = rng.integers(3, tiny.VOCABULARY, length - 3).tolist() if "t5" in name else []
-    return Sample(rng.integers(3, tiny.VOCABULARY, length).tolist(), length - 10, source)
 
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
@@ -39,11 +31,6 @@ def test_dense_f16_logits_match_transformers(prepared, name, backend):
     logits += [model.decode(state, token, dense=True) for token in sample.inputs[sample.prompt :]]
     wanted = tiny.reference_logits(tiny.make_model(name), sample.inputs, sample.source)
     np.testing.assert_allclose(logits, wanted[sample.prompt - 1 :], atol=0.01 * wanted.std())
-
-
-def float_logits(folder, samples, activation=None):
-    model = FloatModel(Checkpoint(str(folder), activation), torch.device("cpu"))
-    return model.logits(model.final_states(samples)).numpy()
 
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 
 import pytest
+from folders import contents
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle.reader import Bundle
 
@@ -69,13 +70,6 @@ def after(run, states):
         return folder
 
     return state
-
-
-def contents(folder):
-    """Without what is hidden."""
-    files = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    visible = (path for path in files if not any(part[0] == "." for part in path.parts))
-    return {path.as_posix(): (folder / path).read_bytes() for path in visible}
 
 
 def assert_recovers(run, stage, folder, before, wanted):

@@ -20,8 +20,8 @@ from hotcold.pipeline.storage.checksums import checksum_file
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.system.files import sha256
 from safetensors.torch import load_file, save_file
+from stock_logits import float_logits
 from stock_scores import assert_reports, held_out_windows, stock_scores
-from test_families import float_logits
 
 QUICK = {"tokens": 6000, "end_to_end": 0.3, "device": "cpu"}
 

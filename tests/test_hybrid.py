@@ -20,56 +20,11 @@ from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
 from hotcold.runtime.loading import building, placements
 from hotcold.runtime.model.forward import Model
-from hotcold.runtime.placement.budget import find_hardware
 from hotcold.runtime.placement.gpu_memory import SLACK, scratch_bytes
-from hotcold.runtime.system.files import write_json
-from hotcold.solver.cost import Choice, Cut, total_cost, vram_by_gpu, whole_on
+from hotcold.solver.cost import Choice, Cut, vram_by_gpu
 from hotcold.solver.hardware import MIB, PROFILES
-from msgspec.structs import replace
+from placed import CONTEXT, assert_same_logits, budget, load, logits_of
 from same_weights import SameWeights, assert_computes_the_same, recorded
-
-CONTEXT = 256
-
-
-@pytest.fixture
-def hardware(tmp_path):
-    """With synchronising nearly free, even tiny layers are worth splitting."""
-    profile = replace(PROFILES["rtx3060"], sync_seconds=1e-9, reserve_bytes=MIB)
-    write_json(tmp_path / "hardware.json", profile)
-    return str(tmp_path / "hardware.json")
-
-
-def budget(bundle, hardware, *shares, slots=1, context=CONTEXT):
-    """For each GPU, its overhead and a share of the model."""
-    problem = bundle.layout.problem(
-        bundle.manifest.weights, context, slots, find_hardware(hardware)
-    )
-    whole = total_cost(problem, [whole_on(step, True) for step in problem.steps]).vram_bytes
-    model = whole - problem.gpu_overhead
-    return [problem.gpu_overhead + int(share * model) for share in shares]
-
-
-def load(bundle, hardware, budgets, slots=1, **options):
-    text = ",".join(f"{size}B" for size in budgets)
-    where = Devices(
-        device="cuda", vram_budget=text, hardware=hardware, reset_gpu_index=True, **options
-    )
-    return building.load(bundle, CONTEXT, 2, where, slots)
-
-
-def logits_of(model, prompt_tokens=7):
-    tokens = np.random.default_rng(0).integers(3, tiny.VOCABULARY, prompt_tokens + 4).tolist()
-    cache = model.new_cache()
-    model.start(cache, tokens[::-1])
-    logits = [model.prefill(cache, tokens[:-4])]
-    logits += [model.decode(cache, token) for token in tokens[-4:-1]]
-    return np.array([*logits, model.decode(cache, tokens[-1], dense=True)])
-
-
-def assert_same_logits(bundle, model, prompt_tokens=7):
-    assert bundle.manifest.weights == "f16", "assert_computes_the_same is for quantised weights"
-    wanted = logits_of(load_model(bundle, CONTEXT), prompt_tokens)
-    np.testing.assert_allclose(logits_of(model, prompt_tokens), wanted, atol=0.005 * wanted.std())
 
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)

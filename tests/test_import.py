@@ -9,6 +9,7 @@ import pytest
 import sentencepiece
 import tiny
 import torch
+from exportable import FILE, read_with_gguf
 from hotcold import pipeline
 from hotcold.pipeline.powerinfer.gguf_model import GgufModel
 from hotcold.pipeline.powerinfer.vocabulary import Vocabulary
@@ -18,10 +19,9 @@ from hotcold.runtime.engine import load_model
 from hotcold.runtime.model.forward import Model, watching
 from hotcold.solver.cost import Choice, Cut, Spill
 from on_disk import with_choices
+from placed import assert_same_logits
 from safetensors.numpy import load_file
-from test_export import FILE, read_with_gguf
-from test_hybrid import assert_same_logits
-from test_tokenizer_export import SENTENCE
+from tiny import SENTENCE
 
 TOKENS, PROMPT = np.random.default_rng(0).integers(3, tiny.VOCABULARY, 40).tolist(), 8
 

@@ -5,13 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+from folders import Interrupted, contents, write_zeros
 from hotcold import pipeline
 from hotcold.data.traces import read_samples
 from hotcold.pipeline.quantizing import sensitivity
 from hotcold.pipeline.stages import bundling, trace_shards, training
 from hotcold.runtime.bundle.reader import Bundle
-from test_faults import contents
-from test_stages import Interrupted
 
 FIXTURES = Path(__file__).parent / "fixtures"
 MACHINE = ("--hardware", "rtx3060", "--vram-budget", 0)  # so that free RAM is not recorded
@@ -48,12 +47,6 @@ def times(folder):
 
 def rewritten(folder, before):
     return {name for name, time in times(folder).items() if time != before.get(name)}
-
-
-def write_zeros(path):
-    with path.open("r+b") as file:
-        file.seek((size := path.stat().st_size) // 2)
-        file.write(bytes(size // 8))
 
 
 def stop(*_, **__):

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from folders import contents
 from hotcold import pipeline
 from hotcold.pipeline.bench.synthetic import SHAPES
 from hotcold.pipeline.evaluation import against_dense
@@ -23,7 +24,6 @@ from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
 from same_weights import SameWeights, recorded
-from test_stages import contents
 
 
 def config_only(folder, config):

@@ -25,9 +25,9 @@ from hotcold.runtime.engine import load_model
 from hotcold.runtime.model.formats import decode
 from hotcold.solver.cost import Spill
 from on_disk import spilled
+from placed import assert_same_logits, budget, load
 from safetensors.numpy import load_file
-from test_hybrid import assert_same_logits, budget, hardware, load  # noqa: F401 - a fixture
-from test_variants import CONTEXT, assert_float_logits_match, assert_logits_match
+from stock_logits import CONTEXT, assert_float_logits_match, assert_logits_match
 
 RECIPES = {
     "turbosparse-mixtral": {"tokens": 3000, "weights": "f16", "max_kl": 0.001},
@@ -131,7 +131,7 @@ def test_runs_of_one_experts_neurons_are_stored_hottest_first(made):
     assert_logits_match(load_model(bundle, CONTEXT), variants.make_model("turbosparse-mixtral"), 30)
 
 
-def test_a_gpu_takes_the_hottest_runs(gpus, made, hardware):  # noqa: F811
+def test_a_gpu_takes_the_hottest_runs(gpus, made, hardware):
     gpus()
     bundle = Bundle(made("turbosparse-mixtral").bundle)
     assert_same_logits(bundle, load(bundle, hardware, budget(bundle, hardware, 0.5)).model)

@@ -11,6 +11,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from folders import contents, write_zeros
 from hotcold import pipeline
 from hotcold.data.traces import read_samples
 from hotcold.pipeline.bench.engine import Hotcold, Job
@@ -21,9 +22,7 @@ from hotcold.pipeline.workdir import Work
 from hotcold.runtime import Devices
 from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
-from test_kept_work import write_zeros
-from test_report import Page
-from test_stages import contents
+from pages import Page
 from variants import VARIANTS
 
 MODELS = {

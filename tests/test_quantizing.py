@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from folders import Interrupted, contents
 from hotcold import pipeline
 from hotcold.data.traces import read_samples
 from hotcold.pipeline.float_model import FloatModel
@@ -16,9 +17,8 @@ from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.model.formats import decode, encode
 from hotcold.runtime.placement.layout import cpu_scratch_bytes
+from placed import budget, load
 from same_weights import SameWeights, assert_computes_the_same
-from test_hybrid import budget, hardware, load  # noqa: F401 - a fixture
-from test_stages import Interrupted, contents
 
 MAX_KL = 0.02
 
@@ -98,7 +98,7 @@ def test_a_mixed_bundle_keeps_its_budget_and_its_plan_counts_its_bytes(mixed, ch
         assert planned - cpu_scratch_bytes(narrow.spec, 1) == held + 2 * (2 * 2 * 64)  # and KV
 
 
-def test_the_cpu_and_a_gpu_run_a_mixed_bundle_as_transformers_does(gpus, mixed, hardware):  # noqa: F811
+def test_the_cpu_and_a_gpu_run_a_mixed_bundle_as_transformers_does(gpus, mixed, hardware):
     gpus()
     for share in (0, 0.3, 1):
         loaded = load(mixed[2], hardware, budget(mixed[2], hardware, share))

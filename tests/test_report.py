@@ -1,32 +1,18 @@
 """The HTML report, against `solve` and `inspect`."""
 
 import re
-from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from folders import edit_json
 from hotcold import pipeline
 from hotcold.runtime.bundle.reader import Bundle
-from test_cli import edit_json
-from test_hybrid import budget, hardware  # noqa: F401 - a fixture
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.links, self.text = [], [], ""
-        self.feed(path.read_text("utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.links += [value for name, value in attributes if name.endswith(("href", "src"))]
-
-    def handle_data(self, data):
-        self.text += data
+from pages import Page
+from placed import budget
 
 
 @pytest.mark.parametrize("name", ["llama-relu", "t5"])
-def test_its_figures_are_the_solvers(hotcold, prepared, hardware, tmp_path, name):  # noqa: F811
+def test_its_figures_are_the_solvers(hotcold, prepared, hardware, tmp_path, name):
     made, path = prepared(name), tmp_path / "page.html"
     bundle = Bundle(made.bundle)
     (vram,) = budget(bundle, hardware, 0.6)

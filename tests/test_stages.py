@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import tiny
 import torch
+from folders import Interrupted, contents
 from hotcold import pipeline
 from hotcold.data import traces
 from hotcold.pipeline.calibration.samples import encode_document, passages, text_of, windows
@@ -181,15 +182,6 @@ def test_neurons_are_stored_hottest_first(prepared):
     heat = layout.selected[0] + layout.kept[0]
     assert (np.diff(heat) <= 0).all()
     assert heat[0] > 3 * heat[-1]
-
-
-def contents(folder):
-    visible = (path for path in folder.rglob("*") if path.is_file() and path.name[0] != ".")
-    return {str(path.relative_to(folder)): path.read_bytes() for path in visible}
-
-
-class Interrupted(BaseException):
-    pass
 
 
 @pytest.mark.parametrize(

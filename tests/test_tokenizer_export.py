@@ -10,9 +10,8 @@ import tokenizers
 import variants
 from hotcold.pipeline.sources.checkpoint import Checkpoint
 from hotcold.runtime.text.tokenizer import Tokenizer
+from tiny import SENTENCE
 from variants import edit_config
-
-SENTENCE = "The naïve cat sat,  twice.\nÜber 12 °C 猫"
 
 
 def runtime_tokenizer(folder):

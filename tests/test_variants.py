@@ -23,32 +23,20 @@ from hotcold.runtime.model.forward import Model
 from hotcold.solver.cost import Choice, Cut, Spill
 from hotcold.solver.hardware import PROFILES
 from on_disk import spilled
+from placed import assert_same_logits, budget, load
 from same_weights import SameWeights, assert_computes_the_same
-from test_families import float_logits, random_sample
-from test_hybrid import assert_same_logits, budget, hardware, load  # noqa: F401 - a fixture
+from stock_logits import (
+    CONTEXT,
+    assert_float_logits_match,
+    assert_logits_match,
+)
 from transformers.activations import ACT2FN
 from variants import VARIANTS, edit_config
-
-CONTEXT = 240
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     return cache(lambda name: variants.save_checkpoint(name, tmp_path_factory.mktemp(name)))
-
-
-def assert_logits_match(model, reference, length):
-    sample, state = random_sample("", length), model.new_cache()
-    logits = [model.prefill(state, sample.inputs[: sample.prompt])]
-    logits += [model.decode(state, token, dense=True) for token in sample.inputs[sample.prompt :]]
-    wanted = tiny.reference_logits(reference, sample.inputs)
-    np.testing.assert_allclose(logits, wanted[sample.prompt - 1 :], atol=0.01 * wanted.std())
-
-
-def assert_float_logits_match(folder, reference, activation=None):
-    samples = [random_sample("", length) for length in (12, 100, 31)]
-    wanted = np.concatenate([tiny.reference_logits(reference, s.inputs) for s in samples])
-    np.testing.assert_allclose(float_logits(folder, samples, activation), wanted, atol=2e-4)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -75,7 +63,7 @@ def test_gpu_logits_match_transformers(gpus, saved, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["falcon-40b", "opt-350m", "bamboo"])
-def test_prepared_bundles(gpus, saved, tmp_path, texts, hardware, name):  # noqa: F811
+def test_prepared_bundles(gpus, saved, tmp_path, texts, hardware, name):
     """Parallel and post-norm blocks and dReLU change what is traced, probed and placed."""
     folder = shutil.copytree(saved(name), tmp_path / "model")
     tiny.make_tokenizer(name).save_pretrained(folder)
@@ -101,7 +89,7 @@ def test_prepared_bundles(gpus, saved, tmp_path, texts, hardware, name):  # noqa
 
 
 @pytest.mark.parametrize("name", ["mixed-layers", "granite-4-shared"])
-def test_unlike_and_shared_ffns_anywhere(gpus, saved, tmp_path, texts, hardware, name):  # noqa: F811
+def test_unlike_and_shared_ffns_anywhere(gpus, saved, tmp_path, texts, hardware, name):
     folder = shutil.copytree(saved(name), tmp_path / "model")
     tiny.make_tokenizer(name).save_pretrained(folder)
     options = {"data": texts[0], "tokens": 1000, "weights": "f16", "max_kl": 0.002}

@@ -7,6 +7,7 @@ import torch
 import transformers
 from hotcold.data.builtin import builtin_documents
 
+SENTENCE = "The naïve cat sat,  twice.\nÜber 12 °C 猫"
 VOCABULARY = 333
 TEXT = "\n".join(document for document in builtin_documents() if isinstance(document, str))
 TEMPLATE = (
