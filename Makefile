@@ -101,17 +101,17 @@ hardware: $(READY) ## Measure this machine, as a profile for --hardware
 	$(HOTCOLD) hardware $(ARGS)
 
 test-gpu: $(READY) ## Run the tests, stages, demo and benchmark on a real GPU, into one report
-	$(BIN)/python tests/gpu_report.py out/gpu $(ARGS)
+	$(BIN)/python tests/live/gpu_report.py out/gpu $(ARGS)
 
 test-page: $(READY) ## Try the chat page in headless Chromium, and save out/page.png
 	$(INSTALL) '.[page-test]'
-	$(BIN)/python -m pytest -q tests/in_browser.py $(ARGS)
+	$(BIN)/python -m pytest -q tests/live/in_browser.py $(ARGS)
 
 test-load: $(READY) ## Send 1,000 mixed requests from 16 clients to a server of BUNDLE
-	$(BIN)/python tests/under_load.py "$$BUNDLE" $(ARGS)
+	PYTHONPATH=tests/support $(BIN)/python tests/live/under_load.py "$$BUNDLE" $(ARGS)
 
 test-granite: $(READY) ## Compare two published Granite models with transformers (a 3.4 GB download)
-	$(BIN)/python -m pytest -q -s tests/real_granite.py $(ARGS)
+	$(BIN)/python -m pytest -q -s tests/live/real_granite.py $(ARGS)
 
 test: $(READY) ## Run the tests
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)

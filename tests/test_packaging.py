@@ -13,6 +13,11 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = ["cli", "pipeline", "predictors", "data", "runtime", "solver"]  # highest first
+SUBJECTS = {
+    "runtime": "engine server generate loading backends bundle text placement model jit system",
+    "pipeline": "bench reporting powerinfer finetuning stages evaluation quantizing workdir "
+    "calibration float_model sources estimates storage",
+}
 
 
 def run(*command, **options):
@@ -37,6 +42,15 @@ def test_a_folder_imports_only_from_those_below_it(folder):
     ours = {name.split(".")[1] for name in names if name.startswith("hotcold.")}
     assert folder in ours
     assert ours <= set(FOLDERS[FOLDERS.index(folder) :])
+
+
+@pytest.mark.parametrize("folder", SUBJECTS)
+def test_a_subject_imports_only_from_those_below_it(folder):
+    order = SUBJECTS[folder].split()
+    for path in set((ROOT / folder).rglob("*.py")) - {ROOT / folder / "__init__.py"}:
+        subject = path.relative_to(ROOT / folder).parts[0].removesuffix(".py")
+        names = (name for name in imported_names(path) if name.startswith(f"hotcold.{folder}."))
+        assert {name.split(".")[2] for name in names} <= set(order[order.index(subject) :]), path
 
 
 def test_running_a_bundle_imports_nothing_slow(bundle):

@@ -9,10 +9,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+from folders import FIXTURES
 from hotcold import pipeline
 from hotcold.runtime import Devices, Engine
 
-FIXTURES = Path(__file__).parent / "fixtures"
 RECORDED = json.loads((FIXTURES / "released/recorded.json").read_text())
 BUNDLES = [name for name in RECORDED["generated"] if not name.startswith("unfinished/")]
 ON_CPU = ("--device", "cpu")

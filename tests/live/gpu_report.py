@@ -1,6 +1,6 @@
 """`make test-gpu`: runs the tests, the stages, a conversion, the demo and the benchmark on a GPU.
 
-Usage: python tests/gpu_report.py FOLDER [options for pytest]. It writes FOLDER/report.md.
+Usage: python tests/live/gpu_report.py FOLDER [options for pytest]. It writes FOLDER/report.md.
 """
 
 import json

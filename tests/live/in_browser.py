@@ -14,7 +14,7 @@ import pytest
 from clients import held_back, serve, wait_until
 from playwright.sync_api import expect, sync_playwright
 
-SCREENSHOT = Path(__file__).parent.parent / "out/page.png"
+SCREENSHOT = Path(__file__).parents[2] / "out/page.png"
 MARKUP = '<img src=x onerror="window.ran=1"> <b>bold</b> &amp;'
 expect.set_options(timeout=60_000)
 

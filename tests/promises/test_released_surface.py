@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import surface
 from clients import serve
+from folders import FIXTURES
 from hotcold.pipeline.bench import machine
 from hotcold.runtime import Engine
 from hotcold.solver.hardware import Disk
 
-FIXTURES = Path(__file__).parent / "fixtures"
 RELEASED = json.loads((FIXTURES / "released/surface.json").read_text())
 
 

@@ -1,6 +1,9 @@
 """Reading and spoiling what a stage has written."""
 
 import json
+from pathlib import Path
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
 class Interrupted(BaseException):

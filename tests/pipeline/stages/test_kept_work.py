@@ -5,14 +5,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-from folders import Interrupted, contents, write_zeros
+from folders import FIXTURES, Interrupted, contents, write_zeros
 from hotcold import pipeline
 from hotcold.data.traces import read_samples
 from hotcold.pipeline.quantizing import sensitivity
 from hotcold.pipeline.stages import bundling, trace_shards, training
 from hotcold.runtime.bundle.reader import Bundle
 
-FIXTURES = Path(__file__).parent / "fixtures"
 MACHINE = ("--hardware", "rtx3060", "--vram-budget", 0)  # so that free RAM is not recorded
 
 

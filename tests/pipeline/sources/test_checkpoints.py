@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ import tiny
 import torch
 import transformers
 import variants
+from folders import FIXTURES
 from hotcold import pipeline
 from hotcold.data.traces import Sample
 from hotcold.pipeline.finetuning.export import export
@@ -117,7 +117,7 @@ def test_ignored_settings_and_yarns_whole_context_match_transformers(tmp_path, c
 
 
 def test_identities_are_those_that_work_folders_have_recorded(tmp_path):
-    folder = shutil.copytree(Path(__file__).parent / "fixtures/v1/model", tmp_path / "model")
+    folder = shutil.copytree(FIXTURES / "v1/model", tmp_path / "model")
     for kind, identity in {
         "default": "17cac7cad345e6f7b50870c9c4043e6ad95159c20fbbc810b8d8041dc6b7580b",
         "yarn": "0ab31b0d12c0132a546b8a1a39d64e91188eccb955aae64fd931b572129fe6b4",

@@ -12,15 +12,13 @@ import pyarrow.parquet as pq
 import pytest
 import tiny
 import transformers
-from folders import edit_json
+from folders import FIXTURES, edit_json
 from hotcold import pipeline
 from hotcold.data.traces import TRACE_VERSION
 from hotcold.runtime.bundle.manifest import BUNDLE_VERSION
 from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
 from same_weights import SameWeights, assert_computes_the_same
-
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 @pytest.fixture(params=sorted(path.name for path in FIXTURES.glob("v*")))
