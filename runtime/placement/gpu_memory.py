@@ -8,7 +8,7 @@ from ..model.blocks import CHUNK, FeedForwardSpec, RotarySpec
 from ..model.formats import row_bytes
 from ..model.spec import ModelSpec
 
-PARTS = 32  # partial sums of the down projection for one token
+PORTIONS = 32  # partial sums of the down projection for one token
 ALIGNMENT = 16
 SLACK = 32 * ALIGNMENT  # covers the padding between the arrays of one layer
 _STAGING_BYTES = 2**23
@@ -38,7 +38,7 @@ def scratch_buffers(spec: ModelSpec, context: int) -> dict[str, tuple[int, type]
         "mixed": CHUNK * mixed,
         # Also a router's logits, and a predictor's features.
         "activations": max(neurons, CHUNK * experts, *(CHUNK * f.routed_neurons for f in ffns)),
-        "sums": max(CHUNK * slots, PARTS) * hidden,
+        "sums": max(CHUNK * slots, PORTIONS) * hidden,
         "logits": spec.vocabulary,
         "rotary": context * sum(rotary.size for rotary in rotaries(spec)),
     }

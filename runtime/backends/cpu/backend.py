@@ -19,7 +19,7 @@ from .elementwise import ACTIVATIONS
 from .records import Structure, address_of, aligned_zeros, matrix_fields, norm_fields
 from .workspace import Workspace
 
-Lists = tuple[np.ndarray, ...]  # each with a row for every part of every token
+Lists = tuple[np.ndarray, ...]  # each with a row for every portion of every token
 
 
 class CpuBackend:
@@ -159,14 +159,14 @@ class CpuFeedForward:
     ) -> None:
         self.work, self.spec, self.first = work, weights.spec, first
         spec, predictor, buffers = weights.spec, weights.predictor, work.buffers
-        self.parts = feed_forward.count_parts(spec.routed_neurons, spec.hidden)
+        self.portions = feed_forward.count_portions(spec.routed_neurons, spec.hidden)
         router_fields, lists = _router_fields(weights, self.first)
         block = Structure(
             records.FEED_FORWARD,
             owner=(weights, lists),
             activation=ACTIVATIONS.index(spec.activation),
             activation_threshold=spec.activation_threshold,
-            parts=self.parts,
+            portions=self.portions,
             norm=norm_fields(weights.norm),
             predictor_norm=norm_fields(weights.predictor_norm),
             gate=matrix_fields(weights.gate, "dot"),
@@ -226,16 +226,16 @@ class CpuFeedForward:
 
     def lists(self, batch: Batch) -> Lists:
         """Views of the counts, selected neurons, kept neurons and factors of what it decoded."""
-        buffers, slots = self.work.buffers, len(batch) * self.parts
+        buffers, slots = self.work.buffers, len(batch) * self.portions
         counts = buffers["counts"][:slots, :2].view(np.int32)
         filled = np.s_[:slots, : counts.max()]
         selected, kept = (buffers[name][filled].view(np.int32) for name in ("selected", "kept"))
         return counts, selected, kept, buffers["factors"][filled]
 
     def activity(self, batch: Batch, row: int, lists: Lists = ()) -> Activity:
-        activity, own = Activity.none(self.spec.neurons), np.s_[row * self.parts :]
+        activity, own = Activity.none(self.spec.neurons), np.s_[row * self.portions :]
         counts, selected, kept, factors = (
-            rows[own][: self.parts] for rows in lists or self.lists(batch)
+            rows[own][: self.portions] for rows in lists or self.lists(batch)
         )
         places = np.arange(kept.shape[1])
         activity.selected[self.first + selected[places < counts[:, :1]]] = True

@@ -72,18 +72,20 @@ def run_router(work: Pointer, block: Pointer) -> None:
 
 @helper
 def deal_routed(
-    work: Pointer, block: Pointer, members: Pointer, token: int, part: int, target: int
+    work: Pointer, block: Pointer, members: Pointer, token: int, portion: int, target: int
 ) -> int:
-    """List at `target` a part's stripes of each expert that a token is routed to, and count them.
+    """List at `target` a portion's stripes of each of a token's experts, and count them.
 
-    A neuron's part does not depend on the routing, so a batch shares the rows that it can.
+    A neuron's portion does not depend on the routing, so a batch shares the rows that it can.
     """
     count = 0
     for expert, weight in enumerate(routing_of(work, block, token)):
         if weight > 0:
             neurons, total = members_of(members, expert)
-            turn = (part + expert) % block.parts  # or one part would get all the hottest stripes
-            for first in range(turn * STRIPE, total, block.parts * STRIPE):
+            turn = (
+                portion + expert
+            ) % block.portions  # or one portion would get all the hottest stripes
+            for first in range(turn * STRIPE, total, block.portions * STRIPE):
                 size = min(STRIPE, total - first)
                 copy(integers(neurons + 4 * first, size), integers(target + 4 * count, size))
                 count += size

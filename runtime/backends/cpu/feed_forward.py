@@ -1,10 +1,10 @@
 """The FFN block, in native code.
 
-In decoding the neurons are dealt out to a fixed number of *parts*, in stripes, so that each part
-gets its share of the hot ones. Parts are summed in order: the thread count changes no result.
+In decoding the neurons are dealt out to a fixed number of *portions*, in stripes, so that each
+gets its share of the hot ones. They are summed in order: the thread count changes no result.
 
 In a batch each token keeps its own selection, so the others change no result either. Within a
-part they take each matrix in turn, and a row that one has read is in the cache for the rest.
+portion they take each matrix in turn, and a row that one has read is in the cache for the rest.
 
 With experts, decoding deals out only the routed ones' neurons, and prefill goes expert by expert,
 each with its own tokens.
@@ -26,7 +26,7 @@ STRIPE = 32
 DENSE, SPARSE, GATES_ONLY = range(3)  # how to decode
 
 
-def count_parts(neurons: int, width: int) -> int:
+def count_portions(neurons: int, width: int) -> int:
     """Enough to keep many threads busy, but each well worth its own partial sum."""
     return min(16, 4 * math.ceil(neurons * width / 2**19))
 
@@ -39,18 +39,18 @@ def run_predictor(work: Pointer, block: Pointer) -> None:
         rectify(floats(at(work.features, token), block.features.rows), np.float32(0))
         pack(work, at(work.features, token), block.features.rows)
     if block.router:
-        run_tasks(work.pool, work.functions.score_part, block.parts, (work, block))
+        run_tasks(work.pool, work.functions.score_portion, block.portions, (work, block))
     else:
         project_whole(work, block.scores, work.features, work.tokens, work.scores)
 
 
 @native(int, int, WORKSPACE, FEED_FORWARD)
-def score_part(part: int, thread: int, work: Pointer, block: Pointer) -> None:
+def score_portion(portion: int, thread: int, work: Pointer, block: Pointer) -> None:
     """The predictor's scores for routed neurons. The others' stay as they were."""
     for token in range(work.tokens):
-        slot = _slot(block, token, part)
+        slot = _slot(block, token, portion)
         neurons, values = at(work.selected, slot), at(work.factors, slot)
-        count = deal_routed(work, block, block.scored_members, token, part, neurons)
+        count = deal_routed(work, block, block.scored_members, token, portion, neurons)
         features = at(work.features, token)
         _multiply_neurons(work, block.scores, neurons, count, features, np.int64(1), values, count)
         scores, found = floats(at(work.scores, token), block.scores.rows), floats(values, count)
@@ -59,9 +59,9 @@ def score_part(part: int, thread: int, work: Pointer, block: Pointer) -> None:
 
 
 @helper
-def _slot(block: Pointer, token: int, part: int) -> int:
+def _slot(block: Pointer, token: int, portion: int) -> int:
     """Their row in the buffers that have one for each."""
-    return token * block.parts + part
+    return token * block.portions + portion
 
 
 @helper
@@ -91,11 +91,11 @@ def _multiply_neurons(
 
 
 @helper
-def _select(work: Pointer, block: Pointer, slot: int, part: int, mask: int) -> int:
+def _select(work: Pointer, block: Pointer, slot: int, portion: int, mask: int) -> int:
     neurons = block.gate.rows
     selected = integers(at(work.selected, slot), neurons)
     count = np.uint64(0)  # unsigned, or Numba would allow for a negative index at every store
-    for stripe in range(part * STRIPE, neurons, block.parts * STRIPE):
+    for stripe in range(portion * STRIPE, neurons, block.portions * STRIPE):
         scores = floats((mask or work.scores.address) + 4 * stripe, min(STRIPE, neurons - stripe))
         for i in range(len(scores)):
             selected[count] = stripe + i  # kept only if the count moves on, which saves a branch
@@ -104,9 +104,9 @@ def _select(work: Pointer, block: Pointer, slot: int, part: int, mask: int) -> i
 
 
 @helper
-def _select_routed(work: Pointer, block: Pointer, token: int, part: int, mask: int) -> int:
-    listed = at(work.selected, _slot(block, token, part))
-    count = deal_routed(work, block, block.members, token, part, listed)
+def _select_routed(work: Pointer, block: Pointer, token: int, portion: int, mask: int) -> int:
+    listed = at(work.selected, _slot(block, token, portion))
+    count = deal_routed(work, block, block.members, token, portion, listed)
     if not mask:
         return count
     selected, scores, remaining = integers(listed, count), floats(mask, block.gate.rows), 0
@@ -163,33 +163,33 @@ def _drop_zeros(neurons: int, factors: int, count: int, scratch: int) -> tuple[i
 
 
 @helper
-def _run_gates(work: Pointer, block: Pointer, part: int, mask: int, thresholds: int) -> None:
+def _run_gates(work: Pointer, block: Pointer, portion: int, mask: int, thresholds: int) -> None:
     gate, together = block.gate, 1 if mask or block.router else work.tokens
     for token in range(work.tokens):
-        slot, own_mask = _slot(block, token, part), mask and mask + token * work.scores.stride
+        slot, own_mask = _slot(block, token, portion), mask and mask + token * work.scores.stride
         counts = _counts(work, slot)
         if block.router:
-            counts[0] = _select_routed(work, block, token, part, own_mask)
+            counts[0] = _select_routed(work, block, token, portion, own_mask)
         else:
-            counts[0] = _select(work, block, slot, part, own_mask)
+            counts[0] = _select(work, block, slot, portion, own_mask)
         counts[2] = _take_given_gates(work, block, slot, np.int64(counts[0]))
     for token in range(work.tokens):
-        slot = _slot(block, token, part)
+        slot = _slot(block, token, portion)
         counts = _counts(work, slot)
         selected, given = np.int64(counts[0]), np.int64(counts[2])
         rest, factors = at(work.selected, slot) + 4 * given, at(work.factors, slot) + 4 * given
         if token % together == 0:
-            inputs, stride = at(work.inputs, token), block.parts * work.factors.stride
+            inputs, stride = at(work.inputs, token), block.portions * work.factors.stride
             _multiply_neurons(work, gate, rest, selected - given, inputs, together, factors, stride)
         activate(block.activation, block.activation_threshold, floats(factors, selected - given))
         counts[1] = _keep(work, slot, selected, thresholds, gate.rows)
 
 
 @helper
-def _run_ups(work: Pointer, block: Pointer, part: int, together: int, scratch: int) -> None:
+def _run_ups(work: Pointer, block: Pointer, portion: int, together: int, scratch: int) -> None:
     stride = work.factors.stride
     for token in range(work.tokens):
-        slot = _slot(block, token, part)
+        slot = _slot(block, token, portion)
         kept, ups = np.int64(_counts(work, slot)[1]), scratch + token % together * stride
         if token % together == 0:
             neurons, inputs = at(work.kept, slot), at(work.inputs, token)
@@ -198,17 +198,17 @@ def _run_ups(work: Pointer, block: Pointer, part: int, together: int, scratch: i
 
 
 @native(int, int, WORKSPACE, FEED_FORWARD, int)
-def run_part(part: int, thread: int, work: Pointer, block: Pointer, mode: int) -> None:
+def run_portion(portion: int, thread: int, work: Pointer, block: Pointer, mode: int) -> None:
     down, scratch, sparse = block.down, at(work.scratch, thread), mode != DENSE
     mask, thresholds = block.mask if sparse else 0, block.thresholds if sparse else 0
-    _run_gates(work, block, part, mask, thresholds)
+    _run_gates(work, block, portion, mask, thresholds)
     if mode == GATES_ONLY:
         return
     if block.up.base:
         together = 1 if mask or thresholds or block.router else work.tokens
-        _run_ups(work, block, part, together, scratch)
+        _run_ups(work, block, portion, together, scratch)
     for token in range(work.tokens):
-        slot = _slot(block, token, part)
+        slot = _slot(block, token, portion)
         neurons, factors = at(work.kept, slot), at(work.factors, slot)
         count = np.int64(_counts(work, slot)[1])
         if block.router:
@@ -223,11 +223,11 @@ def run_part(part: int, thread: int, work: Pointer, block: Pointer, mode: int) -
 def run_decode(work: Pointer, block: Pointer, mode: int, normalized: int) -> None:
     if not normalized:  # else the predictor has just done it
         normalize_chunk(work, block.norm)
-    run_tasks(work.pool, work.functions.run_part, block.parts, (work, block, mode))
+    run_tasks(work.pool, work.functions.run_portion, block.portions, (work, block, mode))
     for token in range(0 if mode == GATES_ONLY else work.tokens):
-        total = floats(at(work.partial_sums, token * block.parts), work.width)
-        for part in range(1, block.parts):
-            add(total, floats(at(work.partial_sums, _slot(block, token, part)), work.width))
+        total = floats(at(work.partial_sums, token * block.portions), work.width)
+        for portion in range(1, block.portions):
+            add(total, floats(at(work.partial_sums, _slot(block, token, portion)), work.width))
         _add_output(work, block, token, total)
 
 

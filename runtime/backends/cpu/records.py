@@ -32,7 +32,7 @@ ATTENTION = _structure(
 )
 MEMBERS = _structure("neurons starts")  # the two arrays of `Router.members`
 FEED_FORWARD = _structure(
-    "activation parts thresholds mask given given_gates "
+    "activation portions thresholds mask given given_gates "
     "router expert_of experts scored chosen weighting early_router",
     activation_threshold=np.float32,
     members=MEMBERS,  # among the rows of gate, up and down
@@ -49,7 +49,8 @@ HEAD = _structure("", norm=NORM, matrix=MATRIX)
 
 _FUNCTIONS = _structure(
     "pack_input store_halves dot_halves add_halves combine_halves "
-    "project_rows attend_head run_part activate_neurons combine_columns score_experts score_part"
+    "project_rows attend_head run_portion activate_neurons combine_columns "
+    "score_experts score_portion"
 )
 WORKSPACE = _structure(
     "pool threads width every_row tokens decoding "
@@ -70,7 +71,7 @@ WORKSPACE = _structure(
     scores=BUFFER,
     gates=BUFFER,
     logits=BUFFER,
-    # A row for each part of the FFN, for each such token
+    # A row for each portion of the FFN, for each such token
     counts=BUFFER,
     selected=BUFFER,
     kept=BUFFER,

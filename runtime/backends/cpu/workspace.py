@@ -39,11 +39,11 @@ def _for_attention(spec: AttentionSpec, context: int, threads: int) -> BufferSha
 
 
 def _for_ffn(spec: FeedForwardSpec, threads: int) -> BufferShapes:
-    parts = feed_forward.count_parts(spec.routed_neurons, spec.hidden)
-    per_part = spec.neurons // parts + feed_forward.STRIPE
+    portions = feed_forward.count_portions(spec.routed_neurons, spec.hidden)
+    per_portion = spec.neurons // portions + feed_forward.STRIPE
     if spec.experts:
-        per_part = spec.experts.routed * (spec.expert_width // parts + experts.STRIPE)
-    slots = BATCH * parts
+        per_portion = spec.experts.routed * (spec.expert_width // portions + experts.STRIPE)
+    slots = BATCH * portions
     return {
         "activations": (CHUNK, spec.expert_width),
         "router_logits": (CHUNK, spec.expert_count),
@@ -53,11 +53,11 @@ def _for_ffn(spec: FeedForwardSpec, threads: int) -> BufferShapes:
         "scores": (BATCH, spec.neurons),
         "gates": (1, spec.neurons),
         "counts": (slots, 3),
-        "selected": (slots, per_part),
-        "kept": (slots, per_part),
-        "factors": (slots, per_part),
+        "selected": (slots, per_portion),
+        "kept": (slots, per_portion),
+        "factors": (slots, per_portion),
         "partial_sums": (slots, _padded(spec.hidden)),
-        "scratch": (threads, BATCH * (per_part + 32)),
+        "scratch": (threads, BATCH * (per_portion + 32)),
     }
 
 
@@ -94,12 +94,15 @@ def _function_addresses(spec: ModelSpec) -> dict[str, int]:
         "combine_halves": kernel("combine"),
         "project_rows": linear.project_rows,
         "attend_head": attention.attend_head,
-        "run_part": feed_forward.run_part,
+        "run_portion": feed_forward.run_portion,
         "activate_neurons": feed_forward.activate_neurons,
         "combine_columns": feed_forward.combine_columns,
     }
     if spec.has_experts:
-        functions |= {"score_experts": experts.score_experts, "score_part": feed_forward.score_part}
+        functions |= {
+            "score_experts": experts.score_experts,
+            "score_portion": feed_forward.score_portion,
+        }
     return {name: function.address for name, function in functions.items()}
 
 

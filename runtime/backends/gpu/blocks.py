@@ -13,7 +13,7 @@ from ...model.backend import Activity
 from ...model.batch import Batch
 from ...model.blocks import AttentionSpec
 from ...model.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
-from ...placement.gpu_memory import PARTS
+from ...placement.gpu_memory import PORTIONS
 from .card import DeviceArray, Launch
 from .experts import GpuExperts
 from .source import ACTIVATE, ADD, CAUSAL, FORMATS, MULTIPLY, PREPARATIONS, SET, THREADS
@@ -151,7 +151,7 @@ class GpuHead(_Block):
 
 
 class HotNeurons(_Block):
-    """The GPU's part of an FFN. Its result waits in `sums` until `merge`."""
+    """The GPU's side of an FFN. Its result waits in `sums` until `merge`."""
 
     def __init__(self, work: Workspace, weights: FeedForwardWeights, cut: Cut, leads: bool) -> None:
         """If it `leads`, it also has any router and predictor."""
@@ -193,20 +193,22 @@ class HotNeurons(_Block):
         """Returns how many partial sums it leaves. `with_cold` streams the other neurons in."""
         if len(batch) > 1:
             return self._prefill(len(batch), with_cold)
-        parts, sparse = min(PARTS, -(-self.cut.neurons // 64)), batch.mode == "sparse"
-        if parts:
-            self._launch(1, ("token", sparse), lambda: self._bind_token(sparse, parts))
-        return parts
+        portions, sparse = min(PORTIONS, -(-self.cut.neurons // 64)), batch.mode == "sparse"
+        if portions:
+            self._launch(1, ("token", sparse), lambda: self._bind_token(sparse, portions))
+        return portions
 
-    def merge(self, batch: Batch, parts: int, keep: bool = True, with_bias: bool = False) -> None:
+    def merge(
+        self, batch: Batch, portions: int, keep: bool = True, with_bias: bool = False
+    ) -> None:
         work, tokens, width = self.work, len(batch), self.spec.hidden
 
         def bind() -> list[Launch]:
             hidden = (work.packet.hidden(tokens), tokens * width, width, keep)
-            added = (self.down.bias if with_bias else None, work.buffers["sums"], parts)
+            added = (self.down.bias if with_bias else None, work.buffers["sums"], portions)
             return [work.gpu.bind("merge", (-(-tokens * width // THREADS),), *hidden, *added)]
 
-        if parts or with_bias:
+        if portions or with_bias:
             self._launch(tokens, ("merge", keep, with_bias), bind)
 
     def add_activity(self, batch: Batch, activity: Activity) -> None:
@@ -240,10 +242,10 @@ class HotNeurons(_Block):
         arguments = (*self.source, *gate.matrix.arguments, gate.bias, *ups, *selection, *output)
         return work.bind_rows("activate_rows", len(rows), gate.matrix, *arguments)
 
-    def _bind_token(self, sparse: bool, parts: int) -> list[Launch]:
+    def _bind_token(self, sparse: bool, portions: int) -> list[Launch]:
         work, down, count = self.work, self.down.matrix, self.cut.neurons
         columns = 32 * {"f16": 8, "q8_0": 16, "q4_0": 32}[down.format]  # of one warp
-        grid = (-(-down.width // columns), parts)
+        grid = (-(-down.width // columns), portions)
         skip_zeros = sparse or self.experts is not None
         arguments = (down.width, self.gates, count, skip_zeros, work.buffers["sums"])
         return [

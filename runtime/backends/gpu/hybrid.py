@@ -131,7 +131,7 @@ class _Fetching:
 
 
 class _FeedForward:
-    """The device with the layer's dense parts leads: it routes, predicts and adds up the result."""
+    """The device with the layer's attention leads: it routes, predicts and adds up the result."""
 
     def __init__(
         self, backend: HybridBackend, weights: FeedForwardWeights, choice: Choice, cpu: CpuDevice
@@ -190,7 +190,7 @@ class _FeedForward:
             self.hot.gates_of_cold_neurons(batch)
             before = 2 * neurons
         work.start_download(tokens, before, experts)
-        parts = self.hot.compute(batch)  # queued behind the download, so it overlaps the CPU
+        portions = self.hot.compute(batch)  # queued behind the download, so it overlaps the CPU
         packet = self._wait_for_download()
         backend.cpu.load(batch, backend.hidden_in(packet))
         if experts:
@@ -199,7 +199,7 @@ class _FeedForward:
             self.cold.supply(batch, packet.scores(neurons), packet.gates(neurons))
         self._compute_cold(batch, self.cold.run)
         backend.send(work)
-        self.hot.merge(batch, parts)
+        self.hot.merge(batch, portions)
 
     def _compute_from_cpu(self, batch: Batch) -> None:
         backend, work, cpu = self.backend, self.work, self.backend.cpu

@@ -181,12 +181,12 @@ KERNEL void repack(const u16* stored, int format, int rows, int blocks, u8* payl
     for (int i = 0; i < halves; i++) target[i] = group[lanes + 2 * (i / 2 * lanes + place) + i % 2];
 }
 
-// hidden = (hidden if `keep`) + bias + the sum of `parts` partial sums, in a fixed order.
+// hidden = (hidden if `keep`) + bias + the sum of `portions` partial sums, in a fixed order.
 KERNEL void merge(float* hidden, int count, int width, int keep, const float* bias,
-                  const float* sums, int parts) {
+                  const float* sums, int portions) {
     int i = blockIdx.x * THREADS + threadIdx.x;
     if (i >= count) return;
     float total = bias_at(bias, i % width);
-    for (int part = 0; part < parts; part++) total += sums[part * count + i];
+    for (int portion = 0; portion < portions; portion++) total += sums[portion * count + i];
     hidden[i] = keep ? hidden[i] + total : total;
 }

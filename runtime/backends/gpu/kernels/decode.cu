@@ -162,8 +162,8 @@ INLINE void add_rows_as(const Matrix& matrix, int width, const float* factors, i
     }
 }
 
-// The down projection: sums[part] = that part's share of the sum of factors[row] times each row.
-// The grid is (runs of 32 pieces, parts).
+// The down projection: sums[portion] = that portion's share of the sum of factors[row] times each row.
+// The grid is (runs of 32 pieces, portions).
 KERNEL void add_rows(const u8* payload, const u16* scales, int format, int width,
                      const float* factors, int count, int skip_zeros, float* sums) {
     __shared__ float shared[BLOCK][WARP + 1];
