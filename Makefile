@@ -108,7 +108,7 @@ test-page: $(READY) ## Try the chat page in headless Chromium, and save out/page
 	$(BIN)/python -m pytest -q tests/live/in_browser.py $(ARGS)
 
 test-load: $(READY) ## Send 1,000 mixed requests from 16 clients to a server of BUNDLE
-	PYTHONPATH=tests/support $(BIN)/python tests/live/under_load.py "$$BUNDLE" $(ARGS)
+	$(BIN)/python tests/support/under_load.py "$$BUNDLE" $(ARGS)
 
 test-granite: $(READY) ## Compare two published Granite models with transformers (a 3.4 GB download)
 	$(BIN)/python -m pytest -q -s tests/live/real_granite.py $(ARGS)
