@@ -17,7 +17,7 @@ Mode = Literal["prefill", "dense", "sparse"]
 
 @dataclass(slots=True)
 class Batch:
-    """A row for each token. A sequence's rows are together and in order."""
+    """A row for each token. A sequence's rows are together and in order. Prefill has only one."""
 
     mode: Mode
     caches: Sequence[Cache]

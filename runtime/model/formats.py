@@ -7,6 +7,7 @@ nibbles and a one-byte scale, so that the same kernels run it once it is unpacke
 
 import math
 from collections.abc import Iterator
+from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -113,13 +114,22 @@ def widened(format: Format) -> Format:
 
 def plain_blocks(encoded: np.ndarray, format: Format) -> np.ndarray:
     """Quantised rows as GGUF blocks of the widened format: [rows, blocks, bytes]."""
+    if format != "q3":  # in one gather, since every token's embedding comes this way
+        pairs = encoded.view(np.uint16).take(_plain_order(encoded.shape[1], format), 1)
+        return pairs.view(np.uint8)
     scales, words = _separate(encoded, format)
-    if format == "q3":
-        small = scales.astype(np.uint16)
-        scales = (small << 8 & 0x8000 | ((small & 0x7F) << 7) + Q3_SCALE_BIAS).view(np.uint8)
-        fourth = np.bitwise_or.reduce((words & LOW_BITS) << _SPREAD, -1, keepdims=True)
-        words = np.concatenate([words & ~np.uint32(LOW_BITS), fourth], -1)
+    small = scales.astype(np.uint16)
+    scales = (small << 8 & 0x8000 | ((small & 0x7F) << 7) + Q3_SCALE_BIAS).view(np.uint8)
+    fourth = np.bitwise_or.reduce((words & LOW_BITS) << _SPREAD, -1, keepdims=True)
+    words = np.concatenate([words & ~np.uint32(LOW_BITS), fourth], -1)
     return np.concatenate([scales, words.view(np.uint8)], -1)
+
+
+@cache
+def _plain_order(size: int, format: Format) -> np.ndarray:
+    """Where each pair of a plain block's bytes is, in a row of that size. [blocks, pairs]"""
+    scales, words = _separate(np.arange(size // 2, dtype=np.uint16).view(np.uint8)[None], format)
+    return np.concatenate([scales[0].view(np.uint16), words[0].view(np.uint16)], -1).astype(np.intp)
 
 
 def from_plain_blocks(blocks: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The forward pass, the same for every family and backend: a list of operations on a batch."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -144,21 +144,23 @@ class _Encoder:
             raise IndexError(f"positions up to {len(source)} are outside the cache")
         hidden = self.weights.embed(source, range(len(source)))
         self.scratch.set_source(len(source))
+        pieces = self._pieces(self.scratch, source, hidden)
         for attention, ffn in self.layers:
-            for piece, _ in self._loaded(self.scratch, source, hidden):
+            for piece, rows in pieces:
+                self.backend.load(piece, rows)
                 attention.store(piece)
-            for piece, rows in self._loaded(self.scratch, source, hidden):
+            for piece, rows in pieces:
+                self.backend.load(piece, rows)
                 attention.attend(piece)
                 ffn.compute(piece)
                 rows[:] = self.backend.read()
-        for piece, _ in self._loaded(cache, source, hidden):
+        for piece, rows in self._pieces(cache, source, hidden):
+            self.backend.load(piece, rows)
             for reader in self.readers:
                 reader.store(piece)
 
-    def _loaded(
+    def _pieces(
         self, cache: Cache, source: Sequence[int], hidden: np.ndarray
-    ) -> Iterator[tuple[Batch, np.ndarray]]:
-        for piece in self.backend.split(Batch.prefill(cache, source)):
-            rows = hidden[piece.positions[0] :][: len(piece)]
-            self.backend.load(piece, rows)
-            yield piece, rows
+    ) -> list[tuple[Batch, np.ndarray]]:
+        pieces = self.backend.split(Batch.prefill(cache, source))
+        return [(piece, hidden[piece.positions[0] :][: len(piece)]) for piece in pieces]

@@ -25,7 +25,9 @@ class TextStream:
             self._hold(self._tokenizer.token_bytes(token).decode(), shown=False)
         else:
             self._hold(self._characters.push(token), shown=True)
-        if found := self._found():
+        if not self._stop:
+            end = len(self._held)
+        elif found := self._found():
             end, self.stopped_at = min(found)
         else:
             starts = [

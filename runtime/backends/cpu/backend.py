@@ -127,8 +127,12 @@ class _Attention:
         self.add_held()
 
     def _list_states(self, batch: Batch) -> None:
+        states, name = self.work.states, self.name
+        if batch.mode == "prefill":  # of one sequence
+            states[: len(batch)] = batch.caches[0].states[name].address
+            return
         for row, cache in enumerate(batch.caches):
-            self.work.states[row] = cache.states[self.name].address
+            states[row] = cache.states[name].address
 
 
 def _router_fields(weights: FeedForwardWeights, first: int) -> tuple[dict[str, Any], Any]:

@@ -108,7 +108,7 @@ def _function_addresses(spec: ModelSpec) -> dict[str, int]:
 
 class Workspace:
     def __init__(self, spec: ModelSpec, context: int, threads: int) -> None:
-        self.context, self.pool, self._has_encoder = context, Pool(threads), spec.has_encoder
+        self.context, self.pool = context, Pool(threads)
         shapes = _buffer_shapes(spec, context, threads)
         self.buffers = {name: aligned_zeros(*shape) for name, shape in shapes.items()}
         self.hidden = self.buffers["hidden"][:, : spec.hidden]
@@ -134,11 +134,17 @@ class Workspace:
         rows, decoding, fields = len(batch), batch.mode != "prefill", self._structure.fields
         if not 0 < rows <= (BATCH if decoding else CHUNK):
             raise IndexError(f"a batch of {rows} tokens does not fit the buffers")
-        if not 0 <= min(batch.positions) <= max(batch.positions) < self.context:
-            raise IndexError(f"positions up to {max(batch.positions) + 1} are outside the cache")
-        self.hidden[:rows], self.positions[:rows] = hidden, batch.positions
-        if self._has_encoder:
-            self.source_lengths[:rows] = [cache.source_length for cache in batch.caches]
+        positions, caches = batch.positions, batch.caches
+        ends = positions if decoding else (positions[0], positions[-1])
+        if not 0 <= min(ends) <= max(ends) < self.context:
+            raise IndexError(f"positions up to {max(ends) + 1} are outside the cache")
+        self.hidden[:rows] = hidden
+        if decoding:
+            for row, cache in enumerate(caches):
+                self.positions[row], self.source_lengths[row] = positions[row], cache.source_length
+        else:  # of one sequence
+            self.positions[:rows] = np.arange(positions[0], positions[0] + rows)
+            self.source_lengths[:rows] = caches[0].source_length
         fields["tokens"], fields["decoding"] = rows, decoding
 
     def read(self) -> np.ndarray:
