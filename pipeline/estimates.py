@@ -16,7 +16,8 @@ FEWEST_TOKENS = 64
 SCORED_TOKENS = 4096  # positions behind a quality figure
 SENSITIVITY_TOKENS = 8192
 FITTING_SHARDS = 64  # the most that a predictor is fitted on
-_RANKED_TOKENS, _TUNING_PASSES = 10_000, 5  # typically
+_FEWEST_TUNED = 2048  # positions, unless less text is asked for than any default has
+_RANKED_TOKENS, _TUNING_PASSES, _TESTING_PASSES = 10_000, 5, 4  # typically
 
 
 def check_tokens(tokens: int | None) -> int | None:
@@ -40,6 +41,14 @@ def default_tokens(spec: ModelSpec, on_gpu: bool = False, own_text: bool = False
     if any(ffn.exact_zeros for ffn in spec.ffns):
         return 64_000 if on_gpu and own_text else 16_000
     return 4096 if spec.parameters >= 1e9 and not (on_gpu or spec.has_experts) else 12_288
+
+
+def held_out_tokens(spec: ModelSpec, tokens: int) -> dict[str, int]:
+    """Beside so many to fit on. Without an encoder, half of them are prompts and not scored."""
+    inputs_per_scored = 1 if spec.has_encoder else 2
+    tuned = max(tokens // (4 * inputs_per_scored), _FEWEST_TUNED * (tokens >= 2 * _FEWEST_TUNED))
+    scored = {"test": tokens // 3, "tune": tuned}
+    return {name: inputs_per_scored * min(SCORED_TOKENS, count) for name, count in scored.items()}
 
 
 def default_max_kl(spec: ModelSpec) -> float:
@@ -97,8 +106,9 @@ def bundle_bytes(spec: ModelSpec, weights: Weights, dense: bool = False) -> int:
 
 def multiplications(spec: ModelSpec, tokens: int, weights: Weights) -> float:
     """In float, over all the stages."""
-    tuning, testing = (2 * min(SCORED_TOKENS, tokens // share) for share in (8, 3))
-    total: float = (tokens + _TUNING_PASSES * tuning + testing) * spec.active_parameters
+    held_out = held_out_tokens(spec, tokens)
+    passes = tokens + _TUNING_PASSES * held_out["tune"] + _TESTING_PASSES * held_out["test"]
+    total: float = passes * spec.active_parameters
     if is_calibrated(weights):
         total += 2 * spec.hidden * spec.parameters
     for layer in spec.decoder:

@@ -11,7 +11,7 @@ from ...runtime.model.spec import ModelSpec
 from ...runtime.system.errors import HotcoldError
 from ...runtime.system.progress import notify, progress, track
 from ...runtime.text.tokenizer import Tokenizer
-from ..estimates import FEWEST_TOKENS, SCORED_TOKENS
+from ..estimates import FEWEST_TOKENS, held_out_tokens
 from .samples import (
     LONGEST_OUTPUT,
     SHORTEST_WINDOW,
@@ -56,12 +56,7 @@ def make_splits(
     author: Callable[[], Author],
 ) -> dict[str, list[Sample]]:
     """`tokens` to fit on, and held-out samples beside them. Short text shrinks all three."""
-    inputs_per_scored = 1 if spec.has_encoder else 2
-    wanted = {
-        "test": inputs_per_scored * min(SCORED_TOKENS, tokens // 3),
-        "tune": inputs_per_scored * min(SCORED_TOKENS, tokens // (4 * inputs_per_scored)),
-        "fit": tokens,
-    }
+    wanted = held_out_tokens(spec, tokens) | {"fit": tokens}
     total = sum(wanted.values())
     # Each kind takes two samples to spare, since each held-out set ends on a whole one.
     if spec.has_encoder:
