@@ -160,8 +160,8 @@ class QuantizedGroup:
                     yield (word >> 8 * byte & 0xF0).to_float(), 16.0
 
 
-def _multipliers(groups: list[QuantizedGroup], factors: list[Value]) -> list[Value]:
-    """A step, an offset, and scale times factor in 16 bits, two rows a word."""
+def _multipliers(groups: list[QuantizedGroup], factors: list[Value]) -> tuple[Value, list[Value]]:
+    """A step, and each row's scale times its factor in 16 bits of that, two rows a word."""
     code = factors[0].code
     scales = [group.scales * factor for group, factor in zip(groups, factors, strict=True)]
     largest = code.constant(WORDS, 1 << 27)
@@ -170,30 +170,36 @@ def _multipliers(groups: list[QuantizedGroup], factors: list[Value]) -> list[Val
     step = largest.view(F32) * (1 / 32767)
     inverse = step.like(1.0) / step
     rounded = [scale.times_plus(inverse, step.like(_ROUNDING)).view(I32) for scale in scales]
-    pairs = [_low_halves(*rounded[row : row + 2]) for row in range(0, len(groups), 2)]
-    offset = code.constant(WORDS, 0)
-    for pair in pairs:
-        offset = _add_short_products(offset, pair, pair.view(I16).like(-8).view(I32))
-    return [step, offset, *pairs]
+    return step, [_low_halves(*rounded[row : row + 2]) for row in range(0, len(groups), 2)]
 
 
-def add_nibbles(groups: list[QuantizedGroup], factors: list[Value], output: Value) -> None:
-    """Add multiples of q4_0 groups to the floats at `output`, in the order of `levels`.
+def add_groups(groups: list[QuantizedGroup], factors: list[Value], output: Value) -> None:
+    """Add multiples of the groups to the floats at `output`, in the order of `levels`.
 
     Rows pair up in integer products, which takes far fewer instructions than floats would.
     """
-    code, (step, offset, *pairs) = output.code, _multipliers(groups, factors)
+    code, (step, pairs) = output.code, _multipliers(groups, factors)
+    offset, nibbles = code.constant(WORDS, 0), groups[0].format == "q4_0"
+    for pair in pairs if nibbles else ():
+        offset = _add_short_products(offset, pair, pair.view(I16).like(-8).view(I32))
     for word in range(len(groups[0].words)):
-        sums = [offset, offset << 4] * 4
+        sums = [offset, offset << 4] * 4 if nibbles else [offset] * 4
         for pair, first, second in zip(pairs, groups[::2], groups[1::2], strict=True):
             a, b = first.words[word], second.words[word]
-            low, high = _low_halves(a, b), _high_halves(a, b)
-            for byte, shorts in enumerate([low, low >> 8, high, high >> 8]):
-                for place, mask in ((2 * byte, 0x000F000F), (2 * byte + 1, 0x00F000F0)):
-                    sums[place] = _add_short_products(sums[place], pair, shorts & mask)
-        for place, total in enumerate(sums):
-            address = output + (8 * word + place) * VECTOR_BYTES
+            halves = _low_halves(a, b), _high_halves(a, b)
+            fields = (field for half in halves for field in _fields(half, nibbles))
+            sums = [_add_short_products(s, pair, f) for s, f in zip(sums, fields, strict=True)]
+        for place, total in enumerate(sums, len(sums) * word):
+            address = output + place * VECTOR_BYTES
             code.store(address, total.to_float().times_plus(step, code.load(address, FLOATS)))
+
+
+def _fields(shorts: Value, nibbles: bool) -> list[Value]:
+    """The weights in each 16 bits, lowest first."""
+    if nibbles:
+        return [byte & mask for byte in (shorts, shorts >> 8) for mask in (0x000F000F, 0x00F000F0)]
+    both = shorts.view(I16)
+    return [byte.shift_right_signed(8).view(I32) for byte in (both << 8, both)]
 
 
 def _low_halves(a: Value, b: Value) -> Value:

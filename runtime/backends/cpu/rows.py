@@ -9,21 +9,21 @@ from functools import partial
 
 from ...jit.simd import F32, I32, I64, Code, Value, Variable, horizontal_sums, to_halves, vector
 from ...jit.target import AVX512, LANES
-from ...model.formats import BLOCK, BLOCK_BYTES, GROUP, GROUP_BLOCKS, Format, widened
+from ...model.formats import BLOCK, BLOCK_BYTES, GROUP, GROUP_BLOCKS, Format
 from .groups import (
     FLOATS,
     PACKED_BYTES,
     VECTOR_BYTES,
     WORDS,
     QuantizedGroup,
-    add_nibbles,
+    add_groups,
     groups_in,
     half_block,
     lane_order,
 )
 
 PREFETCH_BYTES = 4096  # how far ahead of the rows in use
-ROWS_AT_ONCE, NIBBLE_ROWS_AT_ONCE = 4, 8
+ROWS_AT_ONCE, ADDED_AT_ONCE = 4, 8
 PROMPT_TILE = (4, 3) if AVX512 else (2, 4)  # rows and tokens held in registers
 COMBINE_TILE = (4, 6) if AVX512 else (2, 6)  # vectors of columns and tokens held in registers
 COMBINE_ROWS = 128  # rows turned into floats at a time
@@ -80,15 +80,19 @@ class RowKernels:
         code = self.code
         width = self.blocks * BLOCK if self.format == "f16" else groups_in(self.blocks) * GROUP
         self._zero(output, width)
-        size = NIBBLE_ROWS_AT_ONCE if widened(self.format) == "q4_0" else ROWS_AT_ONCE
-        with code.loop(0, count, size) as first:
-            current, upcoming = self._addresses(rows, count, first, size)
+        size = ROWS_AT_ONCE if self.format == "f16" else ADDED_AT_ONCE
+        apart = (count + (size - 1)) // size
+        with code.loop(0, apart) as turn:
+            # Several runs at once or neighbours, for the same reasons as in `dot`
+            first, gap = (turn * size, None) if self.format == "f16" else (turn, apart)
+            current, upcoming = self._addresses(rows, count, first, size, gap)
+            indices = [first + (row if gap is None else gap * row) for row in range(size)]
             weights = []
-            for index in (first + row for row in range(size)):
+            for index in indices:
                 factor = code.load(factors + index.at_most(count - 1) * 4, F32)
                 weights.append(factor.where(index < count, 0.0).repeat(LANES))
-            adders = {"f16": self._add_halves, "q8_0": self._add_bytes, "q4_0": self._add_nibbles}
-            adders[widened(self.format)](current, upcoming, weights, output)
+            add = self._add_halves if self.format == "f16" else self._add_groups
+            add(current, upcoming, weights, output)
         if self.format != "f16":
             with code.loop(0, groups_in(self.blocks)) as group:
                 self._restore_order(output + group * (4 * GROUP))
@@ -224,25 +228,11 @@ class RowKernels:
 
         self._each_half_vector(current, upcoming, use)
 
-    def _add_nibbles(
+    def _add_groups(
         self, current: list[Value], upcoming: list[Value], factors: list[Value], output: Value
     ) -> None:
         def use(index: Value, groups: list[QuantizedGroup]) -> None:
-            add_nibbles(groups, factors, output + index * (4 * GROUP))
-
-        self._each_group(current, upcoming, use)
-
-    def _add_bytes(
-        self, current: list[Value], upcoming: list[Value], factors: list[Value], output: Value
-    ) -> None:
-        def use(index: Value, groups: list[QuantizedGroup]) -> None:
-            scales = [group.scales * factor for group, factor in zip(groups, factors, strict=True)]
-            for place, levels in enumerate(zip(*(group.levels() for group in groups), strict=True)):
-                address = output + index * (4 * GROUP) + place * VECTOR_BYTES
-                total = self.code.load(address, FLOATS)
-                for (level, _), scale in zip(levels, scales, strict=True):
-                    total = level.times_plus(scale, total)
-                self.code.store(address, total)
+            add_groups(groups, factors, output + index * (4 * GROUP))
 
         self._each_group(current, upcoming, use)
 
