@@ -44,6 +44,7 @@ class Segment:
     vector_bytes: int = 0  # its norm, biases and thresholds, on any GPU that works on it
     narrowed: tuple[int, int] | None = None  # `ram_bytes`, if RAM holds narrower rows than a GPU
     routed: np.ndarray | float = 1.0  # how often each one's expert is
+    summed: np.ndarray | None = None  # how often its down row is read, if not whenever it is kept
 
     @property
     def ram_bytes(self) -> tuple[int, int]:
@@ -63,8 +64,11 @@ class Segment:
     @cached_property
     def other_costs(self) -> np.ndarray:
         row_bytes = self.ram_bytes[1] / self.other_rows
-        costs = self.other_rows * read_cost(self.kept.astype(float), row_bytes, self.routed)
-        return np.append(0.0, costs.cumsum())
+        up, down = (
+            read_cost(frequency.astype(float), row_bytes, self.routed)
+            for frequency in (self.kept, self.kept if self.summed is None else self.summed)
+        )
+        return np.append(0.0, ((self.other_rows - 1) * up + down).cumsum())
 
     def record_bytes(self, with_gate: bool) -> int:
         """What the disk holds of one neuron."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from ..model.batch import BATCH, Batch
 from ..model.blocks import ExpertsSpec, FeedForwardSpec
 from ..model.formats import BLOCK
 from ..model.spec import ModelSpec
-from ..model.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
+from ..model.weights import AttentionWeights, ByInput, FeedForwardWeights, Linear, Matrix, Norm
 
 ACTIVATIONS = {
     "relu": lambda x: np.maximum(x, 0),
@@ -56,6 +56,11 @@ def project(linear: Linear, x: np.ndarray) -> np.ndarray:
     return _add_bias(inputs @ linear.matrix.floats().T, linear.bias)
 
 
+def large_inputs(copy: ByInput, x: np.ndarray) -> np.ndarray:
+    """From their centres, and zero where they are skipped."""
+    return np.where(np.abs(x - copy.centres) <= copy.thresholds, 0, x - copy.centres)
+
+
 def _add_bias(x: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
     return x if bias is None else x + bias
 
@@ -70,6 +75,8 @@ def normalize(norm: Norm | None, x: np.ndarray) -> np.ndarray:
 
 
 class ReferenceBackend:
+    takes_shortcuts = True
+
     def __init__(self, spec: ModelSpec, context: int) -> None:
         self.context, self.hidden = context, np.zeros((1, spec.hidden), np.float32)
 
@@ -121,6 +128,7 @@ class _KeysAndValues:
 class _Attention:
     backend: ReferenceBackend
     weights: AttentionWeights
+    inputs_read: dict[str, int] = field(default_factory=dict)
 
     def new_state(self) -> _KeysAndValues:
         spec = self.weights.spec
@@ -136,16 +144,28 @@ class _Attention:
         if self.weights.spec.causal:
             self.store(batch)
         mixed = [self._mix(batch, row, query) for row, query in enumerate(self._qkv(batch)[0])]
-        self.result = project(self.weights.output, np.array(mixed))
+        self.result = self._project(batch, "output", np.array(mixed))
         if not self.weights.deferred:
             self.finish(batch)
 
     def finish(self, batch: Batch) -> None:
         self.backend.hidden += self.result
 
+    def skipped_bytes(self, batch: Batch) -> int:
+        read = [self.inputs_read.get(name, 0) for name in ("qkv", "output")]
+        return self.weights.skipped_bytes(read) * (batch.mode == "sparse")
+
+    def _project(self, batch: Batch, name: str, x: np.ndarray) -> np.ndarray:
+        copy = getattr(self.weights, f"{name}_by_input")
+        if not copy or batch.mode != "sparse":
+            return project(getattr(self.weights, name), x)
+        factors = large_inputs(copy, x)
+        self.inputs_read[name] = int(np.count_nonzero(factors[0]))
+        return factors @ copy.linear.matrix.floats() + copy.linear.bias
+
     def _qkv(self, batch: Batch) -> list[np.ndarray]:
         spec = self.weights.spec
-        qkv = project(self.weights.qkv, normalize(self.weights.norm, self.backend.hidden))
+        qkv = self._project(batch, "qkv", normalize(self.weights.norm, self.backend.hidden))
         heads = qkv.reshape(len(qkv), -1, spec.head_size)
         queries, keys, values = np.split(heads, [spec.heads, spec.heads + spec.kv_heads], 1)
         if norms := self.weights.head_norms:
@@ -183,6 +203,8 @@ class _FeedForward:
         assert router
         x = normalize(None if router.experts.early else self.weights.norm, self.backend.hidden)
         self.routing = routing_weights(router.experts, x @ router.matrix.T)
+        if batch.mode == "sparse" and router.thresholds is not None:
+            self.routing[self.routing <= router.thresholds] = 0
 
     def predict(self, batch: Batch) -> None:
         predictor, x = self.weights.predictor, self.backend.hidden
@@ -194,19 +216,19 @@ class _FeedForward:
         weights, sparse = self.weights, batch.mode == "sparse"
         x = normalize(weights.norm, self.backend.hidden)
         activations = activate(weights.spec, project(weights.gate, x))
-        selected = kept = np.ones(activations.shape, bool)
+        routing = self.routing[:, weights.router.expert_of] if weights.router else np.float32(1)
+        selected = kept = np.broadcast_to(routing > 0, activations.shape)
         if sparse and weights.predictor:
-            selected = kept = self.predicted
+            selected = kept = selected & self.predicted
         if sparse and weights.gate_thresholds is not None:
-            kept = selected & (np.abs(activations) > weights.gate_thresholds)
+            weight = 1 if weights.contribution_thresholds is None else routing
+            kept = selected & (np.abs(activations * weight) > weights.gate_thresholds)
         if weights.up:
             ups, rectified = project(weights.up, x), weights.spec.activation == "drelu"
             activations = activations * (np.maximum(ups, 0) if rectified else ups)
-        activations = activations * kept
-        if weights.router:
-            routing = self.routing[:, weights.router.expert_of]
-            activations = activations * routing
-            selected, kept = selected & (routing > 0), kept & (routing > 0)
+        activations = activations * kept * routing
+        if sparse and weights.contribution_thresholds is not None:
+            activations[np.abs(activations) <= weights.contribution_thresholds] = 0
         output = activations @ weights.down.matrix.floats()
         self.backend.hidden += _add_bias(output, weights.down.bias)
         self.activities = list(map(Activity, selected, kept, activations))
@@ -233,3 +255,6 @@ class _Head:
     def logits(self, batch: Batch) -> np.ndarray:
         wanted = self.backend.hidden[-1 if batch.mode == "prefill" else 0 :]
         return project(Linear(self.matrix), normalize(self.norm, wanted))
+
+    def listed(self, batch: Batch, row: int, tokens: np.ndarray) -> np.ndarray:
+        return self.logits(batch)[row, tokens]

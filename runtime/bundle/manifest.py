@@ -8,6 +8,7 @@ from ..model.blocks import Shapes
 from ..model.formats import Format
 from ..model.precision import Weights, matrix_format
 from ..model.selector import Selector
+from ..model.shortcuts import NO_SHORTCUTS, Shortcuts
 from ..model.spec import ModelSpec
 from ..system.files import Record
 from ..text.settings import CHAT_TEMPLATE, PIECES, TOKENIZER, TextSettings
@@ -23,6 +24,7 @@ class FloatComparison(Record, frozen=True, kw_only=True):
     kl: float
     top1_agreement: float
     tokens: int
+    kl_interval: tuple[float, float] | None = None  # 95%
 
 
 class File(Record, frozen=True, kw_only=True):
@@ -46,6 +48,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     text: TextSettings
     sampling: dict[str, int | float] = {}  # noqa: RUF012  # the model's own, as `Sampling` names them
     selectors: list[Selector]  # for each of `spec.ffns`
+    shortcuts: Shortcuts = NO_SHORTCUTS
     recalls: list[float] | None = None  # theirs, if they were fitted here
     files: dict[str, File]
     against_float: FloatComparison | None = None
@@ -62,6 +65,10 @@ class Manifest(Record, frozen=True, kw_only=True):
             raise ValueError(f"{len(self.recalls)} recalls for {len(ffns)} FFNs")
         if any((s.width or 0) > ffn.neurons for s, ffn in zip(self.selectors, ffns, strict=True)):
             raise ValueError("a predictor is wider than its FFN")
+        pairs = zip(self.selectors, ffns, strict=True)
+        if any(selector.kind == "contribution" and not ffn.gated for selector, ffn in pairs):
+            raise ValueError("only a gated FFN can select by contribution")
+        self.shortcuts.check(spec)
         if self.text.start_token >= spec.vocabulary:
             raise ValueError("the start token is outside the vocabulary")
         if set(self.files) - {CHAT_TEMPLATE, PIECES} != {TOKENIZER, *map(part_file, spec.parts)}:
@@ -78,10 +85,11 @@ class Manifest(Record, frozen=True, kw_only=True):
 
     def shapes(self, part: str) -> Shapes:
         spec = self.spec
+        shapes = spec.tensors(part) | self.shortcuts.tensors(spec, part)
         if part not in spec.ffn_parts:
-            return spec.tensors(part)
+            return shapes
         selector = self.selectors[spec.ffn_parts.index(part)]
-        return spec.tensors(part) | selector.tensors(spec.ffn(part))
+        return shapes | selector.tensors(spec.ffn(part))
 
 
 def part_file(part: str) -> str:

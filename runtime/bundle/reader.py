@@ -8,7 +8,7 @@ import numpy as np
 
 from ..model.blocks import FeedForwardSpec
 from ..model.formats import row_bytes
-from ..model.selector import EXPERT, KEPT, SELECTED
+from ..model.selector import EXPERT, KEPT, SELECTED, SUMMED
 from ..model.weights import Matrix, ModelWeights, Tensors, arrange
 from ..placement.layout import Layout
 from ..placement.stored import Placement, read_placement
@@ -59,7 +59,7 @@ class Bundle:
 
     @cached_property
     def weights(self) -> ModelWeights:
-        return arrange(self.spec, self.parts, self.manifest.selectors)
+        return arrange(self.spec, self.parts, self.manifest.selectors, self.manifest.shortcuts)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -68,11 +68,20 @@ class Bundle:
     @cached_property
     def layout(self) -> Layout:
         def statistics(name: str) -> list[np.ndarray]:
-            return [np.asarray(self.parts[part][name]) for part in self.spec.ffn_parts]
+            parts = (self.parts[part] for part in self.spec.ffn_parts)
+            return [np.asarray(tensors.get(name, tensors[KEPT])) for tensors in parts]
 
-        selectors = self.manifest.selectors
-        frequencies = statistics(SELECTED), statistics(KEPT)
-        return Layout(self.spec, selectors, *frequencies, self.manifest.narrowed)
+        manifest = self.manifest
+        selected, kept, summed = map(statistics, (SELECTED, KEPT, SUMMED))
+        return Layout(
+            self.spec,
+            manifest.selectors,
+            selected,
+            kept,
+            manifest.narrowed,
+            summed,
+            manifest.shortcuts,
+        )
 
     @cached_property
     def placement(self) -> Placement:

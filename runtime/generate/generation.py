@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from ..model.batch import Ranking
 from ..text.stream import TextStream
 from ..text.tokenizer import Tokenizer
-from .sampling import Sampler, Sampling, log_softmax
+from .sampling import Sampler, Sampling, adjusted, log_softmax
 
 if TYPE_CHECKING:
     from ..text.chat_format import ChatFormat
@@ -98,6 +99,7 @@ class Generation:
         self._sampler = Sampler(job.sampling)
         self._stream = TextStream(tokenizer, prompt, job.stop)
         self._constraint = job.constraint and job.constraint.copy()
+        self._allowed: np.ndarray | None = None  # by the grammar, as the next token
         self._ends = {*tokenizer.settings.end_tokens, *job.end_tokens}
         self._new, self._pieces = list[int](), list[str]()
         self._submitted = self._first = self._last = time.perf_counter()
@@ -105,6 +107,14 @@ class Generation:
     def cancel(self) -> None:
         """From any thread. It ends at the next step."""
         self.cancelled = True
+
+    def ranking(self) -> Ranking | None:
+        """For the logits that follow `history`. None if even the unlikely ones must be exact."""
+        job, sampling = self.job, self.job.sampling
+        if job.logprobs is not None or (sampling.temperature > 1 and not sampling.top_k):
+            return None
+        self._find_allowed()  # now, so that a grammar's failure is not the whole batch's
+        return lambda row: adjusted(self._within_grammar(row), self.history, sampling, self._new)
 
     def advance(self, logits: np.ndarray) -> None:
         """Take the logits that follow `history`, and add a token to it or finish."""
@@ -140,11 +150,19 @@ class Generation:
             self.finished = True
             self._listen(outcome)
 
+    def _find_allowed(self) -> None:
+        if self._constraint and self._allowed is None:
+            self._allowed = self._constraint.allowed()
+
+    def _within_grammar(self, logits: np.ndarray) -> np.ndarray:
+        self._find_allowed()
+        allowed = self._allowed
+        return logits if allowed is None else np.where(allowed[: len(logits)], logits, -np.inf)
+
     def _generate(self, logits: np.ndarray) -> None:
-        constraint, allowed = self._constraint, logits
-        if constraint:
-            allowed = np.where(constraint.allowed()[: len(logits)], logits, -np.inf)
-        token = self._sampler.choose(allowed, self.history, self._new)
+        constraint = self._constraint
+        token = self._sampler.choose(self._within_grammar(logits), self.history, self._new)
+        self._allowed = None
         self._new.append(token)
         self._last = time.perf_counter()
         if len(self._new) == 1:

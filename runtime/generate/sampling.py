@@ -49,10 +49,10 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum())
 
 
-def candidates(
+def adjusted(
     logits: np.ndarray, history: Sequence[int], settings: Sampling, generated: Sequence[int] = ()
-) -> tuple[np.ndarray, np.ndarray]:
-    """The tokens that may come next, and their probabilities."""
+) -> np.ndarray:
+    """With the biases and penalties."""
     if bias := settings.logit_bias:
         logits = logits.copy()
         logits[list(bias)] += list(bias.values())
@@ -62,6 +62,14 @@ def candidates(
     if generated and (settings.presence_penalty or settings.frequency_penalty):
         logits, (tokens, counts) = logits.copy(), np.unique(generated, return_counts=True)
         logits[tokens] -= settings.presence_penalty + settings.frequency_penalty * counts
+    return logits
+
+
+def candidates(
+    logits: np.ndarray, history: Sequence[int], settings: Sampling, generated: Sequence[int] = ()
+) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens that may come next, and their probabilities."""
+    logits = adjusted(logits, history, settings, generated)
     if settings.temperature < 1e-6:
         return np.array([logits.argmax()]), np.ones(1)
 

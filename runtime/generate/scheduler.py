@@ -14,7 +14,7 @@ import numpy as np
 
 from ..loading.building import Loaded
 from ..model.backend import Activity
-from ..model.batch import Batch
+from ..model.batch import Batch, Ranking
 from ..model.blocks import CHUNK
 from ..model.cache import Cache, Snapshot
 from ..model.forward import watching
@@ -178,6 +178,8 @@ class Scheduler:
                 watched[cache].append(_shares(activity, self._gpu_neurons[ffn]))
 
         tokens = Batch.decode({one.slot.cache: one.generation.history[-1:] for one in batch}, dense)
+        if self._model.weights.screen and not dense:
+            tokens.rankings = {one.slot.cache: _ranking(one.generation) for one in batch}
         logits = self._model.forward(tokens, watching(note) if watched else None)
         self.totals.decoded_tokens += len(batch)
         self.totals.batches += 1
@@ -185,11 +187,21 @@ class Scheduler:
             self._advance(one.generation, row_logits)
 
     def _advance(self, generation: Generation, logits: np.ndarray) -> None:
+        if generation.finished:
+            return
         try:
             self._check(logits)
             generation.advance(logits)
         except Exception as error:  # its own trouble, which must not reach the others
             generation.end_with(error)
+
+
+def _ranking(generation: Generation) -> Ranking | None:
+    try:
+        return generation.ranking()
+    except Exception as error:  # as in `_advance`
+        generation.end_with(error)
+        return None
 
 
 def _common(one: list[int], other: list[int]) -> int:

@@ -20,7 +20,7 @@ class Activity:
     """What an FFN did for one token, by neuron. An expert that was not routed did nothing."""
 
     selected: np.ndarray  # its gate row was read
-    kept: np.ndarray  # its up and down rows were read too; dReLU skips down if up gives zero
+    kept: np.ndarray  # its up row was read too, and its down row unless up left too little
     activations: np.ndarray  # what its down row was multiplied by, any routing weight included
 
     @staticmethod
@@ -43,6 +43,9 @@ class Attention(Protocol):
 
     def finish(self, batch: Batch) -> None:
         """Add the result that a `deferred` block has held back while the FFN ran."""
+
+    def skipped_bytes(self, batch: Batch) -> int:
+        """Of its matrices, by the `attend` that has just run, for the first row."""
 
 
 class FeedForward(Protocol):
@@ -68,9 +71,14 @@ class Head(Protocol):
     def logits(self, batch: Batch) -> np.ndarray:
         """[rows, vocabulary], or in prefill the last row alone. Valid until the next call."""
 
+    def listed(self, batch: Batch, row: int, tokens: np.ndarray) -> np.ndarray:
+        """Those logits of one decoded row. Only on a device that takes shortcuts."""
+
 
 class Device(Protocol):
     """Makes the blocks of one step of a placement: the encoder, a decoder layer or the head."""
+
+    takes_shortcuts: bool
 
     def attention(self, weights: AttentionWeights) -> Attention: ...
 

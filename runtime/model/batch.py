@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
+
+import numpy as np
 
 from .cache import Cache
 
@@ -13,6 +15,8 @@ BATCH = 16  # tokens that are decoded together
 # Prefill computes every neuron, in tiles of tokens. The other two decode: each token has its own
 # neurons and its own sums, so its result does not depend on what else is in the batch.
 Mode = Literal["prefill", "dense", "sparse"]
+# From a row of logits, the values by which its next token will be chosen.
+Ranking = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(slots=True)
@@ -24,6 +28,8 @@ class Batch:
     positions: Sequence[int]
     tokens: Sequence[int]
     logits: bool = True  # for each row when decoding, and for the last in prefill
+    # For a screened head, where a sequence's logits will be changed. None asks for all exactly.
+    rankings: Mapping[Cache, Ranking | None] = field(default_factory=dict)
 
     @staticmethod
     def prefill(cache: Cache, tokens: Sequence[int], logits: bool = True) -> Batch:
@@ -53,4 +59,5 @@ class Batch:
         for first in range(0, count, size):
             own = slice(first, first + size)
             logits = self.logits and (decodes or own.stop >= count)
-            yield Batch(self.mode, self.caches[own], self.positions[own], self.tokens[own], logits)
+            rows_of = self.caches[own], self.positions[own], self.tokens[own]
+            yield Batch(self.mode, *rows_of, logits, self.rankings)

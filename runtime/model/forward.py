@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from .backend import Activity, Attention, Backend, Device, FeedForward
 from .batch import Batch
 from .cache import Cache
+from .head import Logits
 from .weights import AttentionWeights, FeedForwardWeights, LayerWeights, ModelWeights
 
 
@@ -16,6 +18,7 @@ from .weights import AttentionWeights, FeedForwardWeights, LayerWeights, ModelWe
 class Operation:
     kind: Literal["attention", "router", "predictor", "ffn", "norm", "head"]
     run: Callable[[Batch], object]
+    read: Callable[[Batch], int] = lambda _: 0  # the bytes that it has just read, for one token
     ffn: FeedForward | None = None  # if it is one of an FFN's three
     index: int = 0  # of that FFN
 
@@ -47,8 +50,7 @@ class Model:
             for step, layer in enumerate(weights.decoder, first)
             for operation in self._layer(backend.device(step), layer)
         ]
-        last = backend.device(first + len(weights.decoder))
-        self._head = last.head(weights.decoder_norm, weights.head)
+        self._head = Logits(weights, backend.device(first + len(weights.decoder)))
 
     def new_cache(self) -> Cache:
         """On a GPU, only as many as the placement has slots."""
@@ -60,14 +62,15 @@ class Model:
         logits: list[np.ndarray] = []
 
         def run_head(piece: Batch) -> None:
-            logits.append(self._head.logits(piece) * self.spec.logit_scale)
+            logits.append(self._head.compute(piece))
 
         for piece in self.backend.split(batch):
             for cache, position in zip(piece.caches, piece.positions, strict=True):
                 cache.grow_to(position + 1)
             self.backend.load(piece, self.weights.embed(piece.tokens, piece.positions))
             if intercept:
-                for operation in self._operations + [Operation("head", run_head)] * piece.logits:
+                head = Operation("head", run_head, self._head.bytes_read)
+                for operation in self._operations + [head] * piece.logits:
                     intercept(operation, piece)
                 continue
             for operation in self._operations:
@@ -101,7 +104,8 @@ class Model:
                 case AttentionWeights():
                     attention = device.attention(weights)
                     self._stateful.append((weights, attention))
-                    operations.append(Operation("attention", attention.attend))
+                    read = partial(_attention_bytes, weights, attention)
+                    operations.append(Operation("attention", attention.attend, read))
                     if weights.deferred:
                         last.append(Operation("attention", attention.finish))
                     if self._encoder and not weights.spec.causal:
@@ -110,14 +114,38 @@ class Model:
                     ffn, index = device.feed_forward(weights), self._ffn_count
                     self._ffn_count += 1
                     if experts := weights.spec.experts:
-                        routing = Operation("router", ffn.route, ffn, index)
+                        read = partial(_router_bytes, weights)
+                        routing = Operation("router", ffn.route, read, ffn, index)
                         (first if experts.early else operations).append(routing)
                     if weights.predictor:
-                        operations.append(Operation("predictor", ffn.predict, ffn, index))
-                    operations.append(Operation("ffn", ffn.compute, ffn, index))
+                        read = partial(_predictor_bytes, weights)
+                        operations.append(Operation("predictor", ffn.predict, read, ffn, index))
+                    read = partial(_ffn_bytes, weights, ffn)
+                    operations.append(Operation("ffn", ffn.compute, read, ffn, index))
             if weights.post_norm:
                 operations.append(Operation("norm", device.post_norm(weights.post_norm).apply))
         return first + operations + last
+
+
+def _attention_bytes(weights: AttentionWeights, attention: Attention, batch: Batch) -> int:
+    positions = weights.spec.held(batch.positions[0] + 1, batch.caches[0].source_length)
+    return weights.dense_bytes(positions) - attention.skipped_bytes(batch)
+
+
+def _router_bytes(weights: FeedForwardWeights, batch: Batch) -> int:
+    return weights.router_bytes
+
+
+def _predictor_bytes(weights: FeedForwardWeights, batch: Batch) -> int:
+    return weights.predictor_bytes * (batch.mode == "sparse")
+
+
+def _ffn_bytes(weights: FeedForwardWeights, ffn: FeedForward, batch: Batch) -> int:
+    done = ffn.activity(batch, 0)
+    downs = done.activations if batch.mode == "sparse" and weights.decides_after_up else done.kept
+    return weights.bytes_read(
+        *(int(np.count_nonzero(n)) for n in (done.selected, done.kept, downs))
+    )
 
 
 class _Encoder:

@@ -9,6 +9,7 @@ from .formats import Format
 from .spec import HEAD, SHARED, ModelSpec
 
 Weights = Literal["f16", "q8_0", "q4_0", "mixed"]  # a whole bundle's
+SCREEN = "screen.weight"  # a coarse copy of the head
 
 
 def default_weights(spec: ModelSpec, may_mix: bool = True) -> Weights:
@@ -20,6 +21,8 @@ def default_weights(spec: ModelSpec, may_mix: bool = True) -> Weights:
 
 def matrix_format(part: str, name: str, weights: Weights, narrowed: Container[str] = ()) -> Format:
     """The format of one matrix. `mixed` is `q4_0` with some matrices, "part/name", narrowed."""
+    if name == SCREEN:
+        return "q3"
     if weights == "mixed":
         if f"{part}/{name}" in narrowed:
             return "q4_0" if part == SHARED else "q3"

@@ -7,9 +7,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .blocks import ROUTER, SEGMENT, AttentionSpec, ExpertsSpec, FeedForwardSpec, NormSpec
+from .blocks import ROUTER, SEGMENT, AttentionSpec, ExpertsSpec, FeedForwardSpec, NormSpec, Shapes
 from .formats import Format, decode
-from .selector import EXPERT, FEATURES, SCORES, THRESHOLDS, Selector
+from .precision import SCREEN
+from .selector import (
+    CONTRIBUTION_THRESHOLDS,
+    EXPERT,
+    FEATURES,
+    ROUTING_THRESHOLDS,
+    SCORES,
+    THRESHOLDS,
+    Selector,
+)
+from .shortcuts import BY_INPUT, NO_SHORTCUTS, Shortcuts
 from .spec import SHARED, ModelSpec
 
 
@@ -52,6 +62,25 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class ByInput:
+    """A projection again, transposed. An input within its threshold of its centre counts as that,
+    and its row is not read."""
+
+    linear: Linear  # its bias includes what the centres give
+    centres: np.ndarray
+    thresholds: np.ndarray
+
+
+@dataclass(frozen=True)
+class Screen:
+    """A coarse copy of the head."""
+
+    matrix: Matrix
+    scale: float  # what its logits are multiplied by
+    shortlist: int  # how many of the best are then computed exactly
+
+
+@dataclass(frozen=True)
 class AttentionWeights:
     spec: AttentionSpec
     norm: Norm | None
@@ -62,6 +91,29 @@ class AttentionWeights:
     deferred: bool = False  # its result is added after the FFN's, as in a parallel layer
     post_norm: Norm | None = None
     name: str = ""  # of its state in a cache
+    qkv_by_input: ByInput | None = None
+    output_by_input: ByInput | None = None
+
+    def dense_bytes(self, positions: int) -> int:
+        """For one token that attends to so many."""
+
+        def stored(shapes: Shapes) -> int:
+            total = 0
+            for name, shape in shapes.items():
+                matrix = (self.qkv if ".qkv." in name else self.output).matrix
+                total += shape[0] * matrix.row_bytes if len(shape) == 2 else 4 * shape[0]
+            return total
+
+        return self.spec.read_bytes(stored, positions)
+
+    def skipped_bytes(self, inputs_read: Sequence[int]) -> int:
+        """If the two projections read so many of their inputs."""
+        total, copies = 0, (self.qkv_by_input, self.output_by_input)
+        for usual, copy, read in zip((self.qkv, self.output), copies, inputs_read, strict=True):
+            if copy:
+                matrix = copy.linear.matrix
+                total += matrix.width * usual.matrix.row_bytes - read * matrix.row_bytes
+        return total
 
 
 @dataclass(frozen=True)
@@ -80,6 +132,8 @@ class Router:
     experts: ExpertsSpec
     matrix: np.ndarray  # floats [scored experts, hidden]
     expert_of: np.ndarray  # int32, for each of the layer's neurons
+    # In sparse decoding, an expert whose weight is no larger than its own counts as not routed.
+    thresholds: np.ndarray | None = None
 
     def members(self, neurons: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
         """Places in `neurons`, listed by expert. Expert e's are from starts[e] to starts[e + 1]."""
@@ -102,6 +156,9 @@ class FeedForwardWeights:
     router: Router | None = None
     post_norm: Norm | None = None
     name: str = ""
+    # One whose factor is no larger skips its down row. Gates are then weighed by the routing
+    # before they meet their thresholds.
+    contribution_thresholds: np.ndarray | None = None
 
     @property
     def predictor_norm(self) -> Norm | None:
@@ -115,15 +172,28 @@ class FeedForwardWeights:
             bias = linear.bias[own] if bias_by_row and linear.bias is not None else linear.bias
             return Linear(replace(linear.matrix, data=linear.matrix.data[own]), bias)
 
-        thresholds = None if self.gate_thresholds is None else self.gate_thresholds[own]
-        gate, up, down = cut(self.gate), self.up and cut(self.up), cut(self.down, False)
-        return replace(self, gate=gate, up=up, down=down, gate_thresholds=thresholds)
+        def cut_vector(vector: np.ndarray | None) -> np.ndarray | None:
+            return None if vector is None else vector[own]
+
+        return replace(
+            self,
+            gate=cut(self.gate),
+            up=self.up and cut(self.up),
+            down=cut(self.down, False),
+            gate_thresholds=cut_vector(self.gate_thresholds),
+            contribution_thresholds=cut_vector(self.contribution_thresholds),
+        )
+
+    @property
+    def decides_after_up(self) -> bool:
+        """Whether sparse decoding reads only those down rows whose factor is not zero."""
+        return self.contribution_thresholds is not None or self.spec.activation == "drelu"
 
     @property
     def dense_bytes(self) -> int:
         """For one token that uses every neuron, or with experts every routed one."""
         neurons = self._routed(self.gate.matrix.rows)
-        return self.bytes_read(neurons, neurons) - self.predictor_bytes
+        return self.bytes_read(neurons, neurons, neurons) + self.router_bytes
 
     @property
     def predictor_bytes(self) -> int:
@@ -132,11 +202,14 @@ class FeedForwardWeights:
             return 0
         return self.predictor.features.bytes + self._routed(self.predictor.scores.bytes)
 
-    def bytes_read(self, selected: int, kept: int) -> int:
-        """For one token in the sparse path, the predictor and the router included."""
-        rows = selected * self.gate.matrix.row_bytes
-        rows += kept * sum(m.matrix.row_bytes for m in (self.up, self.down) if m)
-        return rows + self.predictor_bytes + (self.router.matrix.nbytes if self.router else 0)
+    @property
+    def router_bytes(self) -> int:
+        return self.router.matrix.nbytes if self.router else 0
+
+    def bytes_read(self, gates: int, ups: int, downs: int) -> int:
+        """For so many rows of each matrix."""
+        rows = zip((gates, ups, downs), (self.gate, self.up, self.down), strict=True)
+        return sum(count * linear.matrix.row_bytes for count, linear in rows if linear)
 
     def _routed(self, count: int) -> int:
         experts = self.router and self.router.experts
@@ -156,6 +229,7 @@ class ModelWeights:
     decoder: list[LayerWeights]
     decoder_norm: Norm | None
     head: Matrix
+    screen: Screen | None = None
 
     @property
     def ffns(self) -> list[FeedForwardWeights]:
@@ -172,7 +246,10 @@ class ModelWeights:
 
 
 def arrange(
-    spec: ModelSpec, parts: dict[str, Tensors], selectors: Sequence[Selector] = ()
+    spec: ModelSpec,
+    parts: dict[str, Tensors],
+    selectors: Sequence[Selector] = (),
+    shortcuts: Shortcuts = NO_SHORTCUTS,
 ) -> ModelWeights:
     shared, by_part = _Part(parts[SHARED]), dict(zip(spec.ffn_parts, selectors, strict=False))
 
@@ -186,6 +263,10 @@ def arrange(
             for block in spec.layer(part).blocks
         ]
 
+    screen = None
+    if shortcuts.shortlist:
+        coarse = shared.linear(SCREEN.removesuffix(".weight")).matrix
+        screen = Screen(coarse, shortcuts.screen_scale, shortcuts.shortlist)
     return ModelWeights(
         spec=spec,
         embedding=shared.linear("embedding").matrix,
@@ -195,6 +276,7 @@ def arrange(
         decoder=list(map(layer, spec.decoder_parts)),
         decoder_norm=shared.norm(spec.final_norm, "decoder.norm"),
         head=shared.linear("embedding" if spec.tied_head else "head").matrix,
+        screen=screen,
     )
 
 
@@ -231,7 +313,15 @@ class _Part:
             deferred=deferred,
             post_norm=self.norm(spec.norm, f"{name}.post_norm"),
             name=f"{part}/{name}",
+            qkv_by_input=self._by_input(f"{name}.qkv.{BY_INPUT}"),
+            output_by_input=self._by_input(f"{name}.output.{BY_INPUT}"),
         )
+
+    def _by_input(self, name: str) -> ByInput | None:
+        centres, thresholds = self.array(f"{name}.centres"), self.array(f"{name}.thresholds")
+        if centres is None or thresholds is None:
+            return None
+        return ByInput(self.linear(name), centres, thresholds)
 
     def ffn(
         self, spec: FeedForwardSpec, part: str, selector: Selector | None
@@ -251,6 +341,7 @@ class _Part:
             router=self._router(spec),
             post_norm=self.norm(spec.norm, "ffn.post_norm"),
             name=f"{part}/{spec.name}",
+            contribution_thresholds=self.array(CONTRIBUTION_THRESHOLDS),
         )
 
     def _router(self, spec: FeedForwardSpec) -> Router | None:
@@ -259,4 +350,4 @@ class _Part:
             return None
         if expert_of is None:  # still in the checkpoint's order
             expert_of = np.arange(spec.neurons, dtype=np.int32) // spec.expert_width
-        return Router(spec.experts, matrix, expert_of)
+        return Router(spec.experts, matrix, expert_of, self.array(ROUTING_THRESHOLDS))

@@ -7,13 +7,14 @@ from math import prod
 
 import numpy as np
 
-from ...solver.cost import Problem, Segment, Step
+from ...solver.cost import Problem, Segment, Step, read_cost
 from ...solver.hardware import Hardware
 from ..model.batch import BATCH
 from ..model.blocks import CHUNK, GATE, FeedForwardSpec, Shapes
 from ..model.formats import row_bytes
 from ..model.precision import Weights, as_stored, matrix_format
-from ..model.selector import EXPERT, KEPT, SELECTED, Selector
+from ..model.selector import EXPERT, Selector
+from ..model.shortcuts import BY_INPUT, NO_SHORTCUTS, Shortcuts
 from ..model.spec import HEAD, SHARED, ModelSpec
 from .gpu_memory import SLACK, scratch_bytes
 from .stored import Placement
@@ -41,6 +42,8 @@ class Layout:
     selected: list[np.ndarray]
     kept: list[np.ndarray]
     narrowed: frozenset[str] = frozenset()  # if the weights are mixed
+    summed: list[np.ndarray] | None = None  # by default, as `kept`
+    shortcuts: Shortcuts = NO_SHORTCUTS
 
     @staticmethod
     def dense(spec: ModelSpec) -> "Layout":
@@ -66,7 +69,12 @@ class Layout:
         shared = partial(stored_bytes, SHARED, weights=weights, narrowed=self.narrowed)
         head = shared({HEAD: (spec.vocabulary, spec.hidden)})
         head_in_ram = 0 if spec.tied_head else head  # the embedding is there anyway
-        steps.append(Step("head", head + SLACK, head_in_ram, head))
+        screen, read = shared(self.shortcuts.tensors(spec, SHARED)), float(head)
+        if screen:
+            share = self.shortcuts.shortlist / spec.vocabulary
+            read = screen + spec.vocabulary * read_cost(share, head / spec.vocabulary)
+        in_ram, widening = head_in_ram + screen, round(head - read)
+        steps.append(Step("head", head + SLACK, in_ram, read, widening=widening))
         host = shared(spec.tensors(SHARED)) - head_in_ram + cpu_scratch_bytes(spec, context)
         host += slots * spec.snapshot_bytes(context)
         return Problem(steps, host, scratch_bytes(spec, context), hardware)
@@ -82,10 +90,11 @@ class Layout:
             index = self.spec.ffn_parts.index(part)
             selector, routed = self.selectors[index], ffn.routed_neurons
             dense |= ffn.undivided() | selector.predictor(ffn.hidden, ffn.neurons)
+            dense |= selector.routing(ffn)
             vectors = size(_vectors(ffn, selector, ffn.neurons))
             read += size(ffn.undivided() | selector.predictor(ffn.hidden, routed))
             read += size(_vectors(ffn, selector, routed))
-            always_in_ram = vectors + size(dict.fromkeys((SELECTED, KEPT), (ffn.neurons,)))
+            always_in_ram = vectors + size(dict.fromkeys(selector.frequencies, (ffn.neurons,)))
             gate = size({GATE: (1, ffn.hidden)})
             segment = Segment(
                 self.selected[index],
@@ -95,11 +104,24 @@ class Layout:
                 vector_bytes=vectors + SLACK,
                 narrowed=(gate, size(ffn.rows(1)) - gate),
                 routed=_routed(ffn, selector, self.selected[index]),
+                summed=self.summed[index] if self.summed else None,
             )
         state, widened = slots * layer.state_bytes(context), stored_bytes(part, dense, weights)
         vram, ram = widened + state + SLACK, size(dense) + state + always_in_ram
         name = f"layer {self.spec.decoder_parts.index(part)}"
-        return Step(name, vram, ram, read, segment, widening=widened - size(dense))
+        copies, saved = self._by_input(part, weights)
+        widening = widened - size(dense) + saved
+        return Step(name, vram, ram + copies, read - saved, segment, widening)
+
+    def _by_input(self, part: str, weights: Weights) -> tuple[int, int]:
+        """The bytes of a layer's transposed projections, and the reading that they save."""
+        shortcuts, saved = self.shortcuts.at(weights), 0.0
+        shapes = shortcuts.tensors(self.spec, part)
+        for name, share in shortcuts.inputs_of(part).items():
+            rows, width = shapes[f"{name}.{BY_INPUT}.weight"]
+            row = row_bytes(width, matrix_format(part, name, weights))
+            saved += rows * (row - read_cost(share, row))
+        return stored_bytes(part, shapes, weights), round(saved)
 
 
 def _vectors(ffn: FeedForwardSpec, selector: Selector, neurons: int) -> Shapes:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ from ...model.batch import BATCH, Batch
 from ...model.blocks import CHUNK
 from ...model.formats import BLOCK, blocks_in
 from ...model.spec import ModelSpec
-from ...model.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
-from . import attention, experts, feed_forward, linear, records
+from ...model.weights import AttentionWeights, ByInput, FeedForwardWeights, Linear, Matrix, Norm
+from . import attention, by_input, experts, feed_forward, linear, records
 from .elementwise import ACTIVATIONS
 from .records import Structure, address_of, aligned_zeros, matrix_fields, norm_fields
 from .workspace import Workspace
@@ -44,6 +45,8 @@ class CpuBackend:
 
 
 class CpuDevice:
+    takes_shortcuts = True
+
     def __init__(self, work: Workspace) -> None:
         self.work = work
 
@@ -77,6 +80,18 @@ class _KeysAndValues:
         self.halves[:, : saved.shape[1]] = saved
 
 
+def _by_input_fields(copy: ByInput | None, tally: int) -> dict[str, Any]:
+    if copy is None:
+        return {}
+    return {
+        "task": by_input.add_inputs.address,
+        "centres": address_of(copy.centres),
+        "thresholds": address_of(copy.thresholds),
+        "tally": tally,
+        "matrix": matrix_fields(copy.linear, "add"),
+    }
+
+
 class _Attention:
     def __init__(self, work: Workspace, weights: AttentionWeights) -> None:
         spec, (query_norm, key_norm) = weights.spec, weights.head_norms or (None, None)
@@ -106,8 +121,10 @@ class _Attention:
             key_norm=norm_fields(key_norm),
             qkv=matrix_fields(weights.qkv, "dot"),
             output=matrix_fields(weights.output, "dot"),
+            qkv_by_input=_by_input_fields(weights.qkv_by_input, 0),
+            output_by_input=_by_input_fields(weights.output_by_input, 1),
         )
-        self.work, self.name, self.causal = work, weights.name, spec.causal
+        self.work, self.weights, self.name, self.causal = work, weights, weights.name, spec.causal
         self.run = work.bind(attention.run_attention, block)
         if weights.deferred:
             self.add_held = work.bind(attention.finish_attention, block)
@@ -117,14 +134,18 @@ class _Attention:
 
     def store(self, batch: Batch) -> None:
         self._list_states(batch)
-        self.run(True, False)
+        self.run(True, False, False)
 
     def attend(self, batch: Batch) -> None:
         self._list_states(batch)
-        self.run(self.causal, True)
+        self.run(self.causal, True, batch.mode == "sparse")
 
     def finish(self, batch: Batch) -> None:
         self.add_held()
+
+    def skipped_bytes(self, batch: Batch) -> int:
+        counts = self.work.buffers["counts"][: by_input.PORTIONS, :2].view(np.int32)
+        return self.weights.skipped_bytes(counts.sum(0).tolist()) * (batch.mode == "sparse")
 
     def _list_states(self, batch: Batch) -> None:
         states, name = self.work.states, self.name
@@ -150,6 +171,7 @@ def _router_fields(weights: FeedForwardWeights, first: int) -> tuple[dict[str, A
         "weighting": experts.WEIGHTINGS.index(router.experts.weighting),
         "early_router": router.experts.early,
         "router": address_of(router.matrix),
+        "routing_thresholds": address_of(router.thresholds),
         "expert_of": address_of(router.expert_of[first:]),
     }
     return fields | {name: tuple(map(address_of, pair)) for name, pair in lists.items()}, lists
@@ -179,6 +201,7 @@ class CpuFeedForward:
             features=matrix_fields(predictor.features if predictor else None, "dot"),
             scores=matrix_fields(predictor.scores if predictor else None, "dot"),
             thresholds=address_of(weights.gate_thresholds),
+            contribution_thresholds=address_of(weights.contribution_thresholds),
             mask=address_of(buffers["scores"][0, self.first :] if predictor else None),
             given=given,
             given_gates=address_of(buffers["gates"][0, self.first :]),
@@ -194,7 +217,7 @@ class CpuFeedForward:
 
     def route(self, batch: Batch) -> None:
         """Into `routing`, where it serves all of this layer's neurons."""
-        self.run_router()
+        self.run_router(batch.mode == "sparse")
 
     def routing(self, batch: Batch) -> np.ndarray:
         """Weights [rows, experts], zero if not routed. A writable view."""
@@ -267,8 +290,18 @@ class _Head:
             matrix=matrix_fields(Linear(matrix), "dot"),
         )
         self.work, self.run = work, work.bind(linear.run_head, block)
-        self.rows = work.buffers["logits"][:, : matrix.rows]
+        self.block, self.rows = block, work.buffers["logits"][:, : matrix.rows]
 
     def logits(self, batch: Batch) -> np.ndarray:
         self.run()
         return self.rows[: 1 if batch.mode == "prefill" else len(batch)]
+
+    def listed(self, batch: Batch, row: int, tokens: np.ndarray) -> np.ndarray:
+        rows = tokens.astype(np.int32)
+        self._run_listed(row, address_of(rows), len(rows), address_of(self.rows))
+        return self.rows[0, : len(rows)]
+
+    @cached_property
+    def _run_listed(self) -> Callable[..., None]:
+        run = self.work.bind(linear.run_listed_head, self.block)
+        return partial(run, linear.multiply_listed.address)

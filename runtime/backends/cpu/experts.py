@@ -59,15 +59,19 @@ def _choose(block: Pointer, logits: np.ndarray, weights: np.ndarray) -> None:
     weights[block.scored :] = 1
 
 
-@native(WORKSPACE, FEED_FORWARD)
-def run_router(work: Pointer, block: Pointer) -> None:
+@native(WORKSPACE, FEED_FORWARD, int)
+def run_router(work: Pointer, block: Pointer, sparse: int) -> None:
     if not block.early_router:
         normalize_chunk(work, block.norm)
     tasks = divide_up(block.scored, _EXPERTS_PER_TASK)
     run_tasks(work.pool, work.functions.score_experts, tasks, (work, block))
     for token in range(work.tokens):
         logits = floats(at(work.router_logits, token), block.scored)
-        _choose(block, logits, routing_of(work, block, token))
+        weights = routing_of(work, block, token)
+        _choose(block, logits, weights)
+        if sparse and block.routing_thresholds:
+            for expert, limit in enumerate(floats(block.routing_thresholds, block.experts)):
+                weights[expert] = 0 if weights[expert] <= limit else weights[expert]
 
 
 @helper

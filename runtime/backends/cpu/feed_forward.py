@@ -151,6 +151,13 @@ def _multiply_by_ups(block: Pointer, gates: np.ndarray, ups: np.ndarray) -> None
 
 
 @helper
+def _clear_small(block: Pointer, neurons: np.ndarray, factors: np.ndarray) -> None:
+    limits = floats(block.contribution_thresholds, block.gate.rows)
+    for i in range(len(neurons)):
+        factors[i] *= np.float32(abs(factors[i]) > limits[np.uint32(neurons[i])])  # a NaN stays
+
+
+@helper
 def _drop_zeros(neurons: int, factors: int, count: int, scratch: int) -> tuple[int, int, int]:
     """The same three arguments, in `scratch`, without the neurons whose factor is zero."""
     old_neurons, old_factors = integers(neurons, count), floats(factors, count)
@@ -182,6 +189,9 @@ def _run_gates(work: Pointer, block: Pointer, portion: int, mask: int, threshold
             inputs, stride = at(work.inputs, token), block.portions * work.factors.stride
             _multiply_neurons(work, gate, rest, selected - given, inputs, together, factors, stride)
         activate(block.activation, block.activation_threshold, floats(factors, selected - given))
+        if block.router and block.contribution_thresholds:
+            listed, gates = at(work.selected, slot), at(work.factors, slot)
+            weigh(work, block, token, integers(listed, selected), floats(gates, selected))
         counts[1] = _keep(work, slot, selected, thresholds, gate.rows)
 
 
@@ -211,9 +221,11 @@ def run_portion(portion: int, thread: int, work: Pointer, block: Pointer, mode: 
         slot = _slot(block, token, portion)
         neurons, factors = at(work.kept, slot), at(work.factors, slot)
         count = np.int64(_counts(work, slot)[1])
-        if block.router:
+        if block.router and not block.contribution_thresholds:  # else the gates were weighed
             weigh(work, block, token, integers(neurons, count), floats(factors, count))
-        if sparse and block.activation == DRELU:
+        if sparse and block.contribution_thresholds:
+            _clear_small(block, integers(neurons, count), floats(factors, count))
+        if sparse and (block.contribution_thresholds or block.activation == DRELU):
             neurons, factors, count = _drop_zeros(neurons, factors, count, scratch)
         rows = (down.base, down.stride, down.blocks, neurons, count)
         call(down.add, rows + (factors, at(work.partial_sums, slot)))

@@ -141,3 +141,22 @@ def run_head(work: Pointer, head: Pointer) -> None:
     for row in range(count):
         normalize(work, head.norm, work.tokens - count + row, row)
     project_whole(work, head.matrix, work.inputs, count, work.logits)
+
+
+@native(int, int, WORKSPACE, MATRIX, int, int, int)
+def multiply_listed(
+    task: int, thread: int, work: Pointer, matrix: Pointer, rows: int, count: int, outputs: int
+) -> None:
+    first = task * PROMPT_ROWS
+    own = (matrix.base, matrix.stride, matrix.blocks, rows + 4 * first)
+    inputs = (min(PROMPT_ROWS, count - first), work.inputs.address, 0, 1)
+    call(matrix.dot, own + inputs + (outputs + 4 * first, 0))
+
+
+@native(WORKSPACE, HEAD, int, int, int, int, int)
+def run_listed_head(
+    work: Pointer, head: Pointer, task: int, token: int, rows: int, count: int, outputs: int
+) -> None:
+    normalize(work, head.norm, token, np.int64(0))
+    arguments = (work, head.matrix, rows, count, outputs)
+    run_tasks(work.pool, task, divide_up(count, PROMPT_ROWS), arguments)

@@ -79,6 +79,9 @@ class GpuAttention(_Block):
         """The mixed values have waited in their buffer, which an FFN does not touch."""
         self._launch(len(batch), "finish", lambda: self._bind_output(len(batch)))
 
+    def skipped_bytes(self, batch: Batch) -> int:
+        return 0
+
     def _run(self, batch: Batch, store: bool, visible: int | None) -> None:
         """Store the batch's keys and values if `store`, then attend unless `visible` is None."""
         tokens, key = len(batch), (batch.caches[0].states[self.name], store, visible)
@@ -162,6 +165,7 @@ class HotNeurons(_Block):
         self.up = work.linear(weights.up, cut.neurons) if weights.up else None
         self.down = work.linear(weights.down, cut.neurons)
         self.thresholds = work.gpu.vector(weights.gate_thresholds)
+        self.contribution_thresholds = work.gpu.vector(weights.contribution_thresholds)
         self.gates = work.packet.gates(self.spec.neurons)
         self.scores = work.packet.scores(self.spec.neurons)
         self.experts = GpuExperts(work, weights, leads) if weights.router else None
@@ -170,7 +174,8 @@ class HotNeurons(_Block):
 
     def route(self, batch: Batch) -> None:
         assert self.experts
-        self._launch(len(batch), "route", partial(self.experts.bind_route, len(batch)))
+        tokens, sparse = len(batch), batch.mode == "sparse"
+        self._launch(tokens, ("route", sparse), partial(self.experts.bind_route, tokens, sparse))
 
     def predict(self, batch: Batch) -> None:
         work, (features, scores) = self.work, self.predictor
@@ -228,7 +233,7 @@ class HotNeurons(_Block):
         """As gates with a ReLU, since that kernel skips rows and only a score's sign matters."""
         assert self.experts
         matrices = (*scores.matrix.arguments, scores.bias, None, None, None)
-        selection = (None, None, *self.experts.selection)
+        selection = (None, None, None, *self.experts.selection)
         arguments = (*features, *matrices, *selection, *RELU, 0, self.spec.neurons, self.scores)
         return self.work.bind_rows("activate_rows", self.spec.neurons, scores.matrix, *arguments)
 
@@ -237,7 +242,8 @@ class HotNeurons(_Block):
         ups = (up.matrix.payload, up.matrix.scales, up.bias) if up else (None, None, None)
         scores = self.scores if sparse and self.weights.predictor else None
         routing = self.experts.selection if self.experts else (None, None)
-        selection = (scores, self.thresholds if sparse else None, *routing)
+        thresholds = (self.thresholds, self.contribution_thresholds) if sparse else (None, None)
+        selection = (scores, *thresholds, *routing)
         output = (*self.activation, rows.start, rows.stop, self.gates)
         arguments = (*self.source, *gate.matrix.arguments, gate.bias, *ups, *selection, *output)
         return work.bind_rows("activate_rows", len(rows), gate.matrix, *arguments)

@@ -14,14 +14,16 @@ class GpuExperts:
         self.work, self.spec, self.experts = work, weights.spec, router.experts
         self.source = work.normalized(None if router.experts.early else weights.norm)
         self.router = work.gpu.vector(router.matrix if routes else None)
+        self.thresholds = work.gpu.vector(router.thresholds if routes else None)
         self.expert_of = work.gpu.vector(router.expert_of)
         self.members = work.gpu.vector(router.members()[0])
 
-    def bind_route(self, tokens: int) -> list[Launch]:
+    def bind_route(self, tokens: int, sparse: bool) -> list[Launch]:
         work, experts, logits = self.work, self.experts, self.work.buffers["activations"]
         scoring = (*self.source, self.router, experts.scored, logits)
         counts = (experts.scored, experts.chosen, experts.shared)
-        choosing = (*counts, WEIGHTINGS.index(experts.weighting), self._routing(tokens))
+        thresholds = self.thresholds if sparse else None
+        choosing = (*counts, WEIGHTINGS.index(experts.weighting), thresholds, self._routing(tokens))
         return [
             work.gpu.bind("score_experts", (-(-experts.scored // WARPS), tokens), *scoring),
             work.gpu.bind("route", (tokens,), logits, *choosing),

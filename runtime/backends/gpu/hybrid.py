@@ -88,6 +88,7 @@ class _Device:
     def __init__(self, backend: HybridBackend, choice: Choice, cpu: CpuDevice) -> None:
         self.backend, self.choice, self.cpu = backend, choice, cpu
         self.work = backend.workspaces[choice.gpu] if choice.dense_on_gpu else None
+        self.takes_shortcuts = not self.work
 
     def attention(self, weights: AttentionWeights) -> Attention:
         work = self.work

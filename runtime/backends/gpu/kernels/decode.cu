@@ -84,11 +84,14 @@ KERNEL void project(const float* values, int width, int preparation, const float
 // Gate, activation and up in one. A neuron that is not selected, or stays under its threshold,
 // gives zero and reads no further row. Without `up_payload` the activated gates are the result.
 // With `routing`, only routed experts' neurons count, and their weight comes in together with up.
+// With `contribution_thresholds`, a gate is weighed before it meets its threshold, and a result
+// under its own becomes a negative zero.
 KERNEL void activate_rows(const float* values, int width, int preparation, const float* gain,
                           const float* norm_bias, float epsilon, const u8* gate_payload,
                           const u16* gate_scales, int format, const float* gate_bias,
                           const u8* up_payload, const u16* up_scales, const float* up_bias,
-                          const float* scores, const float* thresholds, const int* expert_of,
+                          const float* scores, const float* thresholds,
+                          const float* contribution_thresholds, const int* expert_of,
                           const float* routing, int activation, float activation_threshold,
                           int first, int stop, float* output) {
     stage_input(read_input(values, width, preparation, gain, norm_bias, epsilon), format);
@@ -99,10 +102,14 @@ KERNEL void activate_rows(const float* values, int width, int preparation, const
         if (weight > 0 && (!scores || scores[row] > 0)) {
             value = dot_row(gate, row) + bias_at(gate_bias, row);
             value = activate(activation, activation_threshold, value);
-            if (thresholds && fabsf(value) <= thresholds[row])
+            float gate_size = fabsf(contribution_thresholds ? value * weight : value);
+            if (thresholds && gate_size <= thresholds[row]) {
                 value = 0;
-            else if (up_payload)
+            } else if (up_payload) {
                 value *= weight * up_factor(activation, dot_row(up, row) + bias_at(up_bias, row));
+                if (contribution_thresholds && fabsf(value) <= contribution_thresholds[row])
+                    value = -0.0f;
+            }
         }
         if (lane() == 0) output[row] = value;
     }
@@ -162,7 +169,7 @@ INLINE void add_rows_as(const Matrix& matrix, int width, const float* factors, i
     }
 }
 
-// The down projection: sums[portion] = that portion's share of the sum of factors[row] times each row.
+// The down projection: sums[portion] = its share of the sum of factors[row] times each row.
 // The grid is (runs of 32 pieces, portions).
 KERNEL void add_rows(const u8* payload, const u16* scales, int format, int width,
                      const float* factors, int count, int skip_zeros, float* sums) {

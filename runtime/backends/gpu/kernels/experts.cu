@@ -17,9 +17,9 @@ KERNEL void score_experts(const float* values, int width, int preparation, const
 }
 
 // A block for each token. It picks `chosen` of the `experts` that have logits. The `shared` ones,
-// which follow those, take every token.
+// which follow those, take every token. A weight no larger than its threshold becomes zero.
 KERNEL void route(const float* logits, int experts, int chosen, int shared, int weighting,
-                  float* routing) {
+                  const float* thresholds, float* routing) {
     logits += blockIdx.x * experts;
     routing += blockIdx.x * (experts + shared);
     float total = 0;
@@ -37,8 +37,10 @@ KERNEL void route(const float* logits, int experts, int chosen, int shared, int 
         total += weighting == SOFTMAX ? share : routing[expert];
     }
     total = block_sum(total);
-    for (int expert = threadIdx.x; expert < experts + shared; expert += THREADS)
-        routing[expert] = expert < experts ? routing[expert] / total : 1.0f;
+    for (int expert = threadIdx.x; expert < experts + shared; expert += THREADS) {
+        float weight = expert < experts ? routing[expert] / total : 1.0f;
+        routing[expert] = thresholds && weight <= thresholds[expert] ? 0.0f : weight;
+    }
 }
 
 INLINE int count_routed(const float* weights, int count, int stride) {

@@ -1,0 +1,49 @@
+"""The logits. Sparse decoding may screen them: all roughly, and then the best exactly."""
+
+import numpy as np
+
+from .backend import Device
+from .batch import Batch, Ranking
+from .weights import ModelWeights
+
+
+def shortlist(values: np.ndarray, count: int) -> np.ndarray:
+    """Where the highest values are, in order. Fewer if the last ones tie."""
+    return np.flatnonzero(values > np.partition(values, -count - 1)[-count - 1])
+
+
+def _as_they_are(logits: np.ndarray) -> np.ndarray:
+    return logits
+
+
+class Logits:
+    def __init__(self, weights: ModelWeights, device: Device) -> None:
+        self.matrix, self.scale = weights.head, weights.spec.logit_scale
+        self.screen = weights.screen if device.takes_shortcuts else None
+        self._exact = device.head(weights.decoder_norm, weights.head)
+        if self.screen:
+            self._coarse = device.head(weights.decoder_norm, self.screen.matrix)
+
+    def compute(self, batch: Batch) -> np.ndarray:
+        rankings = self._rankings(batch)
+        if not (self.screen and any(rankings)):
+            return self._exact.logits(batch) * self.scale
+        logits = self._coarse.logits(batch) * (self.scale * self.screen.scale)
+        for row, ranking in enumerate(rankings):
+            if ranking:
+                best = shortlist(ranking(logits[row]), self.screen.shortlist)
+                logits[row, best] = self._exact.listed(batch, row, best) * self.scale
+        if whole := [row for row, ranking in enumerate(rankings) if not ranking]:
+            logits[whole] = self._exact.logits(batch)[whole] * self.scale
+        return logits
+
+    def bytes_read(self, batch: Batch) -> int:
+        """For a batch of one token."""
+        if self.screen and any(self._rankings(batch)):
+            return self.screen.matrix.data.nbytes + self.screen.shortlist * self.matrix.row_bytes
+        return self.matrix.data.nbytes
+
+    def _rankings(self, batch: Batch) -> list[Ranking | None]:
+        if not self.screen or batch.mode != "sparse":
+            return []
+        return [batch.rankings.get(cache, _as_they_are) for cache in batch.caches]
