@@ -57,20 +57,27 @@ def inspect(
     if verify:
         opened.verify()
         notify("Every file matches its hash.")
+    shares = {
+        "selected": layout.selected,
+        "kept": layout.kept,
+        "summed": layout.summed or layout.kept,
+    }
     layers = [
-        {"selector": selector, "selected": float(selected.mean()), "kept": float(kept.mean())}
-        for selector, selected, kept in zip(
-            layout.selectors, layout.selected, layout.kept, strict=True
-        )
+        {"selector": selector} | {name: float(own[index].mean()) for name, own in shares.items()}
+        for index, selector in enumerate(layout.selectors)
     ]
     if json:
         facts = {"model": manifest.model, "version": manifest.version, "bytes": opened.bytes}
         stated = {"commit": manifest.commit, "sampling": manifest.sampling}
         model = {"architecture": manifest.architecture, "spec": opened.spec}
-        details = {"layers": layers, "against_float": manifest.against_float}
+        details = {
+            "layers": layers,
+            "shortcuts": manifest.shortcuts,
+            "against_float": manifest.against_float,
+        }
         return show.as_json(facts | stated | model | details | plan)
     show.bundled(manifest, bundle)
-    show.layers(opened.spec, layers)
+    show.layers(opened.spec, layers, manifest.shortcuts)
     print()
     show.placement(plan)
 

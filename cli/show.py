@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -18,10 +19,11 @@ from ..solver.strategies import BASELINES
 if TYPE_CHECKING:
     from ..pipeline.evaluation.against_dense import Evaluation
     from ..pipeline.stages.preparing import Prepared
-    from ..pipeline.workdir import Traced, Trained
+    from ..pipeline.workdir import Traced, Trained, TrainedLayer
     from ..runtime.bundle.manifest import Manifest
     from ..runtime.model.blocks import FeedForwardSpec
     from ..runtime.model.selector import Selector
+    from ..runtime.model.shortcuts import Shortcuts
     from ..runtime.model.spec import ModelSpec
 
 
@@ -48,22 +50,39 @@ def traced(result: Traced) -> None:
 
 
 def trained(result: Trained) -> None:
-    rows = (
-        _layer_row(index, layer.selector, layer.selected, layer.kept, layer.recall, layer.time)
-        for index, layer in enumerate(result.layers)
-    )
-    table(("Layer", "Selector", "Selected", "Kept", "Recall", "Est. FFN time"), rows)
+    def row(index: int, layer: TrainedLayer) -> tuple[object, ...]:
+        read = layer.selected, layer.kept, layer.kept if layer.summed is None else layer.summed
+        return _layer_row(index, layer.selector, *read, layer.recall, layer.time)
+
+    headings = ("Layer", "Selector", "Selected", "Kept", "Summed", "Recall", "Est. FFN time")
+    table(headings, starmap(row, enumerate(result.layers)))
+    _shortcuts(result.shortcuts)
     what = "KL from the dense model"
     if result.narrowed is not None:
         print(f"Mixed weights: {len(result.narrowed)} matrices take fewer bits than at q4_0.")
         what = "KL added to the dense q4_0 model's"
-    print(f"{what}: {result.kl:.4f} on the tuning text (budget {result.max_kl:g}).")
+    kl = _kl(result.kl, result.kl_interval)
+    print(f"{what}: {kl} on the tuning text (budget {result.max_kl:g}).")
+    if other := result.held_out:
+        print(f"On {other.tokens:,} positions of other text: {_kl(other.kl, other.kl_interval)}.")
     print(
-        f"Estimated speed-up on a CPU: {result.speedup:.2f}x, of which skipping neurons gives "
+        f"Estimated speed-up on a CPU: {result.speedup:.2f}x, of which skipping gives "
         f"{result.sparsity_speedup:.2f}x."
     )
     if result.sparsity_speedup < WORTHWHILE_SPEEDUP:
         print("Sparsity will not help this model much within that budget.")
+
+
+def _kl(kl: float, interval: tuple[float, float] | None) -> str:
+    return f"{kl:.4f}" + (f" (95%: {interval[0]:.4f} to {interval[1]:.4f})" if interval else "")
+
+
+def _shortcuts(shortcuts: Shortcuts) -> None:
+    if shortcuts.shortlist:
+        print(f"The head is screened, and its best {shortcuts.shortlist:,} rows are then exact.")
+    if shares := shortcuts.inputs.values():
+        mean = sum(shares) / len(shares)
+        print(f"{len(shares)} of attention's projections skip small inputs, and read {mean:.0%}.")
 
 
 def outlook(plan: dict[str, Any]) -> None:
@@ -170,9 +189,10 @@ def bundled(manifest: Manifest, folder: object) -> None:
     if manifest.version == 1:
         print(f"Its tokenizer may differ from the checkpoint's. Run `hotcold refresh {folder}`.")
     if measured := manifest.against_float:
+        kl = _kl(measured.kl, measured.kl_interval)
         print(
-            f"Total KL from the float model, quantisation included: {measured.kl:.4f} "
-            f"(top-1 agreement {measured.top1_agreement:.1%}, {measured.tokens:,} held-out tokens)."
+            f"Total KL from the float model, quantisation included: {kl}. Top-1 agreement "
+            f"{measured.top1_agreement:.1%}, on {measured.tokens:,} held-out tokens."
         )
 
 
@@ -199,11 +219,12 @@ def _ffn_facts(ffn: FeedForwardSpec) -> str:
     return f"{ffn.neurons:,} {ffn.activation} neurons{experts}"
 
 
-def layers(model: ModelSpec, facts: list[dict[str, Any]]) -> None:
+def layers(model: ModelSpec, facts: list[dict[str, Any]], shortcuts: Shortcuts) -> None:
     print(_model_facts(model), end="\n\n")
     indices = (index for index, layer in enumerate(model.decoder) if layer.ffn)
     rows = (_layer_row(i, *layer.values()) for i, layer in zip(indices, facts, strict=True))
-    table(("Layer", "Selector", "Selected", "Kept"), rows)
+    table(("Layer", "Selector", "Selected", "Kept", "Summed"), rows)
+    _shortcuts(shortcuts)
 
 
 def prepared(result: Prepared) -> None:
@@ -218,17 +239,19 @@ def prepared(result: Prepared) -> None:
 
 
 def evaluation(result: Evaluation) -> None:
+    read, dense = result.bytes_per_token / 1e6, result.dense_bytes_per_token / 1e6
     rows = (
         ("Perplexity", f"{result.perplexity:.3f} (dense {result.dense_perplexity:.3f})"),
-        ("KL", f"{result.kl:.4f}"),
+        ("KL", _kl(result.kl, result.kl_interval)),
         ("Top-1 agreement", f"{result.top1_agreement:.1%}"),
         ("Recall", f"{result.recall:.1%}"),
         ("FFN bytes read", f"{result.ffn_bytes_share:.1%}, predictors included"),
+        ("MB read for a token", f"{read:,.1f} (dense {dense:,.1f})"),
     )
     table(("Sparse against dense", f"{result.tokens:,} tokens"), rows)
     if result.total_kl is not None:
         totals = (
-            ("Total KL", f"{result.total_kl:.4f}"),
+            ("Total KL", _kl(result.total_kl, result.total_kl_interval)),
             ("  from quantisation", f"{result.quantization_kl:.4f}"),
             ("  from sparsity", f"{result.sparsity_kl:.4f}"),
             ("Top-1 agreement", f"{result.total_top1_agreement:.1%}"),

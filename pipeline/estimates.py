@@ -7,7 +7,8 @@ import numpy as np
 
 from ..runtime.model.blocks import FeedForwardSpec, Shapes
 from ..runtime.model.formats import row_bytes
-from ..runtime.model.precision import Weights, as_stored
+from ..runtime.model.precision import Weights, as_stored, default_weights
+from ..runtime.model.shortcuts import projections
 from ..runtime.model.spec import HEAD, SHARED, ModelSpec
 from ..runtime.placement.layout import stored_bytes
 from ..runtime.system.errors import HotcoldError
@@ -16,6 +17,7 @@ FEWEST_TOKENS = 64
 SCORED_TOKENS = 4096  # positions behind a quality figure
 SENSITIVITY_TOKENS = 8192
 FITTING_SHARDS = 64  # the most that a predictor is fitted on
+_SHORTLISTS, _NARROWEST_BY_INPUT = (256, 1024, 4096), 768
 _FEWEST_TUNED = 2048  # positions, unless less text is asked for than any default has
 _RANKED_TOKENS, _TUNING_PASSES, _TESTING_PASSES = 10_000, 5, 4  # typically
 
@@ -55,6 +57,16 @@ def default_max_kl(spec: ModelSpec) -> float:
     return 0.01 if spec.exact_zeros else 0.05
 
 
+def shortlists(spec: ModelSpec) -> list[int]:
+    """The lengths worth trying for a screened head."""
+    return [length for length in _SHORTLISTS if 8 * length <= spec.vocabulary]
+
+
+def skips_inputs(spec: ModelSpec) -> bool:
+    """Whether attention may. Shorter rows cost too much to scatter, and four bits to transpose."""
+    return default_weights(spec) == "q8_0" and spec.hidden >= _NARROWEST_BY_INPUT
+
+
 def is_calibrated(weights: Weights) -> bool:
     """Whether its quantisation is. At eight bits there is nothing to gain."""
     return weights in ("q4_0", "mixed")
@@ -89,6 +101,7 @@ def sensitivity_bytes(spec: ModelSpec, tokens: int) -> int:
 def work_bytes(spec: ModelSpec, tokens: int, weights: Weights) -> int:
     size = trace_bytes(spec, tokens) + predictor_bytes(spec, tokens)
     size += 4 * spec.hidden**2  # the head's Hessian
+    size += _screen_bytes(spec)
     if weights == "q8_0":  # only its head is calibrated, and kept
         size += spec.vocabulary * row_bytes(spec.hidden, weights)
     if is_calibrated(weights):  # whose quantised matrices are kept, in two formats if mixed
@@ -101,7 +114,16 @@ def bundle_bytes(spec: ModelSpec, weights: Weights, dense: bool = False) -> int:
     """At most."""
     stored = as_stored(spec, {f"{SHARED}/{HEAD}"} if weights == "mixed" else ())
     size = sum(stored_bytes(part, stored.tensors(part), weights) for part in stored.parts)
-    return size + (0 if dense else sum(_predictor_weights(ffn, ffn.neurons) for ffn in spec.ffns))
+    if dense:
+        return size
+    for part in spec.decoder_parts if skips_inputs(spec) and not is_calibrated(weights) else ():
+        copies: Shapes = {f"{name}.weight": own for name, own in projections(spec, part).items()}
+        size += stored_bytes(part, copies, weights)
+    return size + _screen_bytes(spec) + sum(_predictor_weights(f, f.neurons) for f in spec.ffns)
+
+
+def _screen_bytes(spec: ModelSpec) -> int:
+    return spec.vocabulary * row_bytes(spec.hidden, "q3") if shortlists(spec) else 0
 
 
 def multiplications(spec: ModelSpec, tokens: int, weights: Weights) -> float:

@@ -20,6 +20,8 @@ _LOGIT_ROWS = 128
 
 # Takes an FFN's index in `spec.ffns`, that FFN and what it is given; returns its output.
 RunFeedForward = Callable[[int, FeedForward, Inputs], Tensor]
+# Takes the name of a projection in the decoder's attention, and its input; returns the one to use.
+AlterInput = Callable[[str, Tensor], Tensor]
 
 
 def choose_device(name: str) -> torch.device:
@@ -55,12 +57,30 @@ def _run_dense(index: int, ffn: FeedForward, inputs: Inputs) -> Tensor:
     return dense_output(ffn, inputs)
 
 
+def unaltered(name: str, x: Tensor) -> Tensor:
+    return x
+
+
 def positions_of(sequences: list[list[int]]) -> Tensor:
     return torch.cat([torch.arange(len(sequence)) for sequence in sequences])
 
 
 def scored_rows(samples: list[Sample]) -> Tensor:
     return torch.cat([torch.arange(len(sample.inputs)) >= sample.prompt for sample in samples])
+
+
+def divergences(
+    logits: Callable[[Tensor], Tensor],
+    states: Tensor,
+    other_logits: Callable[[Tensor], Tensor],
+    others: Tensor,
+) -> Tensor:
+    """For each token, the KL of the other's prediction from the first's."""
+    found = []
+    for one, other in zip(states.split(_LOGIT_ROWS), others.split(_LOGIT_ROWS), strict=True):
+        p, q = logits(one).log_softmax(-1), other_logits(other).log_softmax(-1)
+        found.append((p.exp() * (p - q)).sum(1))
+    return torch.cat(found)
 
 
 class FloatModel:
@@ -87,12 +107,13 @@ class FloatModel:
         run_ffn: RunFeedForward = _run_dense,
         after_layer: Callable[[], None] = lambda: None,
         memory: Tensor | None = None,
+        alter: AlterInput = unaltered,
     ) -> Tensor:
         """What the head reads, for every input. `memory` is `encode`'s result, if it is at hand."""
         memory = self.encode(samples) if memory is None else memory
         hidden = self.embed([sample.inputs for sample in samples])
         for index, part in enumerate(self.spec.decoder_parts):
-            hidden = self.run_layer(index, self.load(part), hidden, samples, memory, run_ffn)
+            hidden = self.run_layer(index, self.load(part), hidden, samples, memory, run_ffn, alter)
             after_layer()
         return self.normalize_output(hidden)
 
@@ -104,12 +125,13 @@ class FloatModel:
         samples: list[Sample],
         memory: Tensor | None,
         run_ffn: RunFeedForward = _run_dense,
+        alter: AlterInput = unaltered,
     ) -> Tensor:
         """The decoder's layer of that index, whose tensors are `layer`."""
         ffn_index = sum(bool(earlier.ffn) for earlier in self.spec.decoder[:index])
         inputs, run = [sample.inputs for sample in samples], partial(run_ffn, ffn_index)
         encoded = None if memory is None else (memory, [len(sample.source) for sample in samples])
-        return self._run_blocks(f"decoder.{index}", layer, hidden, inputs, run, encoded)
+        return self._run_blocks(f"decoder.{index}", layer, hidden, inputs, run, encoded, alter)
 
     def normalize_output(self, hidden: Tensor) -> Tensor:
         if not hidden.isfinite().all():
@@ -132,11 +154,7 @@ class FloatModel:
 
     def divergence(self, states: Tensor, other: "FloatModel", others: Tensor) -> float:
         """The KL of another model's final states from these, summed over the tokens."""
-        total = 0.0
-        for one, rows in zip(states.split(_LOGIT_ROWS), others.split(_LOGIT_ROWS), strict=True):
-            p, q = self.logits(one).log_softmax(-1), other.logits(rows).log_softmax(-1)
-            total += float((p.exp() * (p - q)).sum())
-        return total
+        return float(divergences(self.logits, states, other.logits, others).sum())
 
     def embed(self, sequences: list[list[int]]) -> Tensor:
         tokens = torch.tensor([token for sequence in sequences for token in sequence])
@@ -153,18 +171,27 @@ class FloatModel:
         sequences: list[list[int]],
         run_ffn: Callable[[FeedForward, Inputs], Tensor],
         encoded: tuple[Tensor, list[int]] | None = None,
+        alter: AlterInput = unaltered,
     ) -> Tensor:
         """`encoded` is the encoder's output, and the length of each sequence in it."""
         spec, before = self.spec.layer(part), hidden
+
+        def attend(block: AttentionSpec, x: Tensor) -> Tensor:
+            name = block.name
+            x = alter(f"{part}/{name}.qkv", normalize(block.norm, layer, f"{name}.norm", x))
+            if isinstance(block, CrossAttentionSpec):
+                assert encoded
+                mixed = _cross_attention(block, layer, x, sequences, *encoded)
+            else:
+                table = self.shared.get(f"{part.partition('.')[0]}.position_bias")
+                mixed = _self_attention(block, layer, x, sequences, table)
+            return linear(layer, f"{name}.output", alter(f"{part}/{name}.output", mixed))
+
         for block in spec.blocks:
             x = before if spec.parallel else hidden
             match block:
-                case CrossAttentionSpec():
-                    assert encoded
-                    hidden = hidden + _cross_attention(block, layer, x, sequences, *encoded)
                 case AttentionSpec():
-                    table = self.shared.get(f"{part.partition('.')[0]}.position_bias")
-                    hidden = hidden + _self_attention(block, layer, x, sequences, table)
+                    hidden = hidden + attend(block, x)
                 case FeedForwardSpec():
                     ffn = FeedForward(block, layer)
                     hidden = hidden + run_ffn(ffn, ffn.inputs(x, before))
@@ -175,14 +202,14 @@ class FloatModel:
 def _self_attention(
     spec: AttentionSpec,
     layer: Tensors,
-    hidden: Tensor,
+    x: Tensor,
     sequences: list[list[int]],
     position_bias: Tensor | None,
 ) -> Tensor:
     lengths = [len(sequence) for sequence in sequences]
-    steps = torch.arange(max(lengths), device=hidden.device)
+    steps = torch.arange(max(lengths), device=x.device)
     distance = steps - steps[:, None]
-    bias = torch.zeros(1, 1, *distance.shape, device=hidden.device)
+    bias = torch.zeros(1, 1, *distance.shape, device=x.device)
     if reach := spec.max_distance:
         assert position_bias is not None
         bias = bias + position_bias[:, distance.clamp(-reach, reach) + reach]
@@ -191,26 +218,25 @@ def _self_attention(
     if spec.window:
         bias = bias.masked_fill(distance <= -spec.window, -torch.inf)
 
-    x = normalize(spec.norm, layer, f"{spec.name}.norm", hidden)
     queries, keys, values = _heads(spec, layer, x)
     if spec.rotary:
         table = torch.from_numpy(spec.rotary.table(max(lengths)))[positions_of(sequences)]
-        queries, keys = (_rotate(heads, table.to(hidden.device)) for heads in (queries, keys))
-    return _attend(spec, layer, queries, keys, values, lengths, lengths, bias)
+        queries, keys = (_rotate(heads, table.to(x.device)) for heads in (queries, keys))
+    return _attend(spec, queries, keys, values, lengths, lengths, bias)
 
 
 def _cross_attention(
     spec: CrossAttentionSpec,
     layer: Tensors,
-    hidden: Tensor,
+    x: Tensor,
     sequences: list[list[int]],
     memory: Tensor,
     source_lengths: list[int],
 ) -> Tensor:
-    queries, _, _ = _heads(spec, layer, normalize(spec.norm, layer, f"{spec.name}.norm", hidden))
+    queries, _, _ = _heads(spec, layer, x)
     _, keys, values = _heads(spec, layer, memory)
     lengths = [len(sequence) for sequence in sequences]
-    return _attend(spec, layer, queries, keys, values, lengths, source_lengths)
+    return _attend(spec, queries, keys, values, lengths, source_lengths)
 
 
 def _heads(spec: AttentionSpec, layer: Tensors, x: Tensor) -> list[Tensor]:
@@ -223,7 +249,6 @@ def _heads(spec: AttentionSpec, layer: Tensors, x: Tensor) -> list[Tensor]:
 
 def _attend(
     spec: AttentionSpec,
-    layer: Tensors,
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -247,7 +272,7 @@ def _attend(
         )
         for q, k, v in zip(*split, strict=True)
     ]
-    return linear(layer, f"{spec.name}.output", torch.cat(mixed, 2)[0].transpose(0, 1).flatten(1))
+    return torch.cat(mixed, 2)[0].transpose(0, 1).flatten(1)
 
 
 def _rotate(heads: Tensor, table: Tensor) -> Tensor:

@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
+from msgspec import to_builtins
 
 from ..runtime.bundle.architecture import Architecture, summarize, with_spec
 from ..runtime.bundle.manifest import part_file
 from ..runtime.model.blocks import FeedForwardSpec
-from ..runtime.model.selector import KEPT, SELECTED, Selector
+from ..runtime.model.selector import KEPT, SELECTED, SUMMED, Selector
+from ..runtime.model.shortcuts import NO_SHORTCUTS, Shortcuts
 from ..runtime.model.spec import ModelSpec
 from ..runtime.placement.layout import Layout
 from ..runtime.system.errors import HotcoldError, NewerFormat, first_line
@@ -30,6 +33,7 @@ WORK_VERSION = 2
 WORK, STAGE, KIND = "work.json", "stage.json", "work folder"
 LEFT_OUT = "Options that are left out stay as they were."
 HEAD_HESSIAN = "head_moment.safetensors"
+INPUT_TENSORS = "attention.safetensors"  # in the train stage, if any projection skips inputs
 SOLVED = "solved.json"  # which selectors the placement was made for
 
 
@@ -63,8 +67,15 @@ class TrainedLayer(Record, frozen=True, kw_only=True):
     selector: Selector
     selected: float
     kept: float
+    summed: float | None = None  # if fewer down rows are read than that
     recall: float
     time: float  # estimated, as a share of the dense FFN's
+
+
+class Measured(Record, frozen=True, kw_only=True):
+    kl: float
+    kl_interval: tuple[float, float] | None  # 95%, if the text has enough samples for one
+    tokens: int
 
 
 class Trained(Stage, frozen=True, kw_only=True):
@@ -74,7 +85,20 @@ class Trained(Stage, frozen=True, kw_only=True):
     layers: list[TrainedLayer]  # for each FFN
     narrowed: list[str] | None = None  # if trained for mixed weights: the matrices, as "part/name"
     speedup: float = 1  # estimated, over the dense model with nothing narrowed
-    sparsity_speedup: float = 1  # how much of that comes from skipping neurons
+    sparsity_speedup: float = 1  # how much of that comes from skipping and screening
+    kl_interval: tuple[float, float] | None = None
+    held_out: Measured | None = None  # the same on other text
+    shortcuts: Shortcuts = NO_SHORTCUTS
+
+    def for_hashing(self) -> dict[str, Any]:
+        """Without what version 1 lacked, where that is unused, so that its bundles stay current."""
+        fields = to_builtins(self)
+        for layer in fields["layers"]:
+            del layer["summed"]
+        del fields["kl_interval"], fields["held_out"]
+        if self.shortcuts == NO_SHORTCUTS:
+            del fields["shortcuts"]
+        return fields
 
 
 T = TypeVar("T")
@@ -247,6 +271,22 @@ class Work:
         paths = (self.train_folder / part_file(part) for part in self.spec.ffn_parts)
         return [layer for layer, path in enumerate(paths) if not is_whole(path)]
 
+    def has_input_tensors(self) -> bool:
+        """Whole, if any are needed. Only tuning can make them again."""
+        return not self.trained().shortcuts.inputs or is_whole(self.train_folder / INPUT_TENSORS)
+
+    def input_tensors(self) -> dict[str, np.ndarray]:
+        if not self.has_input_tensors():
+            raise HotcoldError(
+                f"{self.train_folder / INPUT_TENSORS} is damaged or missing. "
+                f"Run `hotcold train {self.folder}` first."
+            )
+        return (
+            read_arrays(self.train_folder / INPUT_TENSORS)
+            if self.trained().shortcuts.inputs
+            else {}
+        )
+
     def selector_arrays(self, part: str) -> dict[str, np.ndarray]:
         """An FFN's predictor, thresholds and frequencies, in the checkpoint's neuron order."""
         return read_arrays(self.train_folder / part_file(part))
@@ -257,7 +297,8 @@ class Work:
         parts, folder = self.spec.ffn_parts, folder or self.train_folder
         arrays = (read_arrays(folder / part_file(part)) for part in parts)
         selectors = [layer.selector for layer in trained.layers]
-        return layout_of(self.spec, selectors, arrays, frozenset(trained.narrowed or ()))
+        layout = layout_of(self.spec, selectors, arrays, frozenset(trained.narrowed or ()))
+        return replace(layout, shortcuts=trained.shortcuts)
 
 
 def layout_of(
@@ -267,17 +308,18 @@ def layout_of(
     narrowed: frozenset[str] = frozenset(),
 ) -> Layout:
     """From each FFN's selector arrays, in the checkpoint's neuron order."""
-    selected, kept = [], []
+    selected, kept, summed = [], [], []
     for ffn, arrays in zip(spec.ffns, layers, strict=True):
         order = hottest_first(ffn, arrays)
         selected.append(arrays[SELECTED][order])
         kept.append(arrays[KEPT][order])
-    return Layout(spec, selectors, selected, kept, narrowed)
+        summed.append(arrays.get(SUMMED, arrays[KEPT])[order])
+    return Layout(spec, selectors, selected, kept, narrowed, summed)
 
 
 def hottest_first(ffn: FeedForwardSpec, arrays: dict[str, np.ndarray]) -> np.ndarray:
     """The stored order of an FFN's neurons. Experts take turns by runs, each all one expert's."""
-    heat = arrays[SELECTED] + arrays[KEPT]
+    heat = arrays[SELECTED] + arrays[KEPT] + arrays.get(SUMMED, 0)
     by_expert = np.lexsort((-heat, np.arange(ffn.neurons) // ffn.expert_width))
     runs = by_expert.reshape(-1, ffn.expert_run)
     return runs[np.argsort(-heat[runs].sum(1), kind="stable")].ravel()

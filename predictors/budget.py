@@ -1,11 +1,12 @@
 """Spends a KL budget across the layers, for the least time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from .options import Option
+from .projections import InputOption
 
 AIM = 0.8  # of the budget, which leaves room for text unlike the calibration's
 MAX_PASSES = 7
@@ -18,14 +19,15 @@ class Narrowing:
     """A matrix that could be stored in fewer bits."""
 
     name: str
-    time: float  # saved, as a share of the largest dense FFN's
+    time: float  # saved, in streamed bytes
     kl: float  # added, by an estimate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
     options: list[Option]  # for each FFN
     narrowed: frozenset[str]
+    inputs: dict[str, InputOption]  # for the projections that skip any
     error: float
 
 
@@ -34,31 +36,43 @@ def frontier(
     sizes: Sequence[float],
     sensitivities: Sequence[float] | None = None,
     narrowings: Sequence[Narrowing] = (),
+    inputs: Mapping[str, list[InputOption]] = {},
 ) -> list[Plan]:
     """The best plan at every price of error, from the exact to the fastest.
 
-    `sizes` are the dense FFNs' times, as shares of the largest.
-    `sensitivities` turn each layer's errors into KL, so that they can be weighed with narrowings'.
+    `sizes` are the dense FFNs' times, in streamed bytes.
+    `sensitivities` turn each layer's errors into KL, so that they can be weighed with the others'.
     """
-    prices, picks = np.geomspace(1e7, 1e-3, 2000), []
+    prices, picks = max(sizes) * np.geomspace(1e7, 1e-3, 2000), []
     weights = sensitivities or [1.0] * len(layers)
     for options, size, weight in zip(layers, sizes, weights, strict=True):
         times, errors = np.array([(option.time, option.error) for option in options]).T
         exact = np.where([option.is_exact for option in options], times, np.inf).argmin()
         picks.append([exact, *(size * times + prices[:, None] * weight * errors).argmin(1)])
     picks += [[False, *(prices * narrowing.kl < narrowing.time)] for narrowing in narrowings]
+    for own in inputs.values():
+        saved, kls = np.array([(0, 0), *((option.saved, option.kl) for option in own)]).T
+        picks.append([0, *(prices[:, None] * kls - saved).argmin(1)])
 
     plans = []
-    for pick in dict.fromkeys(zip(*picks, strict=True)):
-        options = [options[index] for options, index in zip(layers, pick, strict=False)]
-        chosen = [n for n, wanted in zip(narrowings, pick[len(layers) :], strict=True) if wanted]
-        error = np.dot(weights, [o.error for o in options]) + sum(n.kl for n in chosen)
-        plans.append(Plan(options, frozenset(n.name for n in chosen), float(error)))
+    for pick in map(iter, dict.fromkeys(zip(*picks, strict=True))):
+        options = [own[next(pick)] for own in layers]
+        chosen = [narrowing for narrowing in narrowings if next(pick)]
+        skipped = {name: own[index - 1] for name, own in inputs.items() if (index := next(pick))}
+        error = np.dot(weights, [option.error for option in options])
+        error += sum(n.kl for n in chosen) + sum(option.kl for option in skipped.values())
+        plans.append(Plan(options, frozenset(n.name for n in chosen), skipped, float(error)))
     return plans
 
 
-def spend(plans: list[Plan], max_kl: float, measure: Callable[[Plan], float]) -> tuple[Plan, float]:
-    """The fastest plan found within the budget, and its KL as measured end to end.
+def tightened(plans: list[Plan], plan: Plan, share: float) -> Plan:
+    """An earlier plan, for one of whose KL only that share is allowed."""
+    earlier = plans[: plans.index(plan)]
+    return [plans[0], *(other for other in earlier if other.error <= AIM * share * plan.error)][-1]
+
+
+def spend(plans: list[Plan], max_kl: float, measure: Callable[[Plan], float]) -> Plan:
+    """The fastest plan found whose KL, as measured end to end, is within the budget.
 
     KL is nearly proportional to error, so each measurement says where to try next.
     """
@@ -75,4 +89,4 @@ def spend(plans: list[Plan], max_kl: float, measure: Callable[[Plan], float]) ->
             bad = index
         found = kl / errors[index] if errors[index] else 0
         kl_per_error = min(max(found, kl_per_error / 100), 100 * kl_per_error)
-    return plans[good], good_kl
+    return plans[good]

@@ -93,19 +93,31 @@ def predict(predictor: Tensors, x: Tensor, routing: Routing) -> Tensor:
 
 @dataclass(frozen=True)
 class Selection:
-    """A selector with its weights. With neither field it is dense."""
+    """A selector with its weights, as the runtime has them. With no field it is dense."""
 
     predictor: Tensors | None = None
     gate_thresholds: Tensor | None = None
+    contribution_thresholds: Tensor | None = None
+    routing_thresholds: Tensor | None = None
 
     def masks(self, x: Tensor, routing: Routing, gates: Tensor) -> tuple[Tensor, Tensor]:
-        """Whose gate rows are read, and whose other rows."""
+        """Whose gate rows are read, and whose up rows."""
         selected = torch.ones_like(gates, dtype=torch.bool)
         if self.predictor:
             selected = predict(self.predictor, x, routing) > 0
+        if self.routing_thresholds is not None:
+            routed = routing.weights > self.routing_thresholds[routing.experts]
+            selected &= routed.repeat_interleave(gates.shape[1] // routed.shape[1], 1)
         if self.gate_thresholds is None:
             return selected, selected
-        return selected, selected & (gates.abs() > routing.pick(self.gate_thresholds))
+        sizes = gates.abs() if self.contribution_thresholds is None else routing.weigh(gates.abs())
+        return selected, selected & (sizes > routing.pick(self.gate_thresholds))
+
+    def summed(self, kept: Tensor, routing: Routing, activations: Tensor) -> Tensor:
+        """Whose down rows are read."""
+        if self.contribution_thresholds is None:
+            return kept
+        return kept & (activations.abs() > routing.pick(self.contribution_thresholds))
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,6 @@ from ...runtime.model.batch import Batch
 from ...runtime.model.cache import Cache
 from ...runtime.model.forward import Intercept, Model, Operation, watching
 from ...runtime.placement.explaining import planned_activation_share
-from ...runtime.placement.layout import stored_bytes
 from ...runtime.placement.stored import Placement
 from ...solver.cost import total_cost
 from .workload import SAMPLING
@@ -46,7 +44,7 @@ class _Replay:
 def profile(
     bundle: Bundle, loaded: Loaded, cache: Cache, tokens: list[int], dense: bool
 ) -> dict[str, Any]:
-    model, attention = loaded.model, _attention_bytes(bundle, cache, len(tokens) // 2)
+    model = loaded.model
     replay = _Replay(model, cache, tokens, dense)
     gpu = _gpu_facts(bundle, loaded, replay)
     host = model.backend.cpu if isinstance(model.backend, HybridBackend) else model.backend
@@ -55,16 +53,8 @@ def profile(
     seconds, disk = _time_uses(replay), None
     if isinstance(host, DiskBackend) and loaded.placement:
         disk = _disk_facts(bundle, loaded.placement, host, len(tokens), dense)
-    shares, ffn_bytes = _count_neurons(replay)
-    predictors = sum(ffn.predictor_bytes for ffn in model.weights.ffns)
-    read = {
-        "attention": attention,
-        "predictor": 0 if dense else predictors,
-        "ffn": ffn_bytes - predictors,
-        "head": model.weights.head.data.nbytes,
-        "overhead": 0,
-    }
-    return shares | {
+    read = _count_bytes(replay)
+    return _count_neurons(replay) | {
         "gpu": gpu,
         "disk": disk,
         "bytes_per_token": sum(read.values()),
@@ -128,33 +118,32 @@ def _time_uses(replay: _Replay) -> dict[str, float]:
     return {use: total / len(replay.tokens) for use, total in seconds.items()}
 
 
-def _count_neurons(replay: _Replay) -> tuple[dict[str, float], float]:
+def _count_neurons(replay: _Replay) -> dict[str, float]:
     counts, previous, ffns = Counter[str](), dict[int, np.ndarray](), replay.model.weights.ffns
 
     def count(_: Cache, index: int, activity: Activity) -> None:
-        selected, kept = int(activity.selected.sum()), int(activity.kept.sum())
+        selected = int(activity.selected.sum())
         counts.update(selected=selected, active=int(np.count_nonzero(activity.activations)))
-        counts.update(bytes=ffns[index].bytes_read(selected, kept))
         if index in previous:
             counts.update(again=int((previous[index] & activity.selected).sum()), later=selected)
         previous[index] = activity.selected
 
     replay.run(watching(count))
     routed, tokens = sum(ffn.spec.routed_neurons for ffn in ffns), len(replay.tokens)
-    shares = {
+    return {
         "routed_share": routed / sum(ffn.spec.neurons for ffn in ffns),  # the next two are of these
         "selected_share": counts["selected"] / (tokens * routed),
         "firing_share": counts["active"] / (tokens * routed),
         "overlap": counts["again"] / max(1, counts["later"]),
     }
-    return shares, counts["bytes"] / tokens
 
 
-def _attention_bytes(bundle: Bundle, cache: Cache, ahead: int) -> int:
-    """For the token that is so many after the cache's last."""
-    manifest, total = bundle.manifest, 0
-    for part, layer in zip(bundle.spec.decoder_parts, bundle.spec.decoder, strict=True):
-        stored = partial(stored_bytes, part, weights=manifest.weights, narrowed=manifest.narrowed)
-        for block in (block for block in layer.blocks if block is not layer.ffn):
-            total += block.read_bytes(stored, block.held(cache.length + ahead, cache.source_length))
-    return total
+def _count_bytes(replay: _Replay) -> dict[str, float]:
+    read = dict.fromkeys(USES, 0)
+
+    def counted(operation: Operation, batch: Batch) -> None:
+        operation.run(batch)
+        read[_USE_OF.get(operation.kind, operation.kind)] += operation.read(batch)
+
+    replay.run(counted)
+    return {use: total / len(replay.tokens) for use, total in read.items()}

@@ -1,5 +1,6 @@
 """What selecting neurons costs in quality and saves in reading, measured in the runtime."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from ...runtime.engine import load_model
 from ...runtime.generate.runner import check_finite
 from ...runtime.loading.building import load
 from ...runtime.loading.placements import Devices
+from ...runtime.model.backend import FeedForward
 from ...runtime.model.batch import Batch
 from ...runtime.model.forward import Model, Operation
 from ...runtime.system.errors import HotcoldError
@@ -29,6 +31,7 @@ from ..calibration.samples import (
 )
 from ..estimates import SCORED_TOKENS
 from ..workdir import Work
+from .intervals import Interval
 from .scoring import Comparison, scored_logits
 
 
@@ -47,6 +50,12 @@ class Evaluation:
     quantization_kl: float | None = None  # the bundle's, dense
     sparsity_kl: float | None = None  # what the sparse path adds to that
     total_top1_agreement: float | None = None
+    # At 95%, if the text has enough windows:
+    kl_interval: Interval | None = None
+    total_kl_interval: Interval | None = None
+    # Of weights and of the KV cache:
+    bytes_per_token: float = 0
+    dense_bytes_per_token: float = 0
 
 
 def evaluate(
@@ -125,17 +134,19 @@ def compare_with_dense(
     probe, floats = _Probe(model), iter(references or ())
     sparsity, quantization, total = Comparison(), Comparison(), Comparison()
     with progress("Scoring sparse against dense", sum(s.scored for s in samples)) as advance:
-        for sample in samples:
+        for index, sample in enumerate(samples):
             expected = next(floats, None)
             paths = (
-                scored_logits(model, dense_cache, sample, dense=True),
+                scored_logits(model, dense_cache, sample, dense=True, intercept=probe.count),
                 scored_logits(model, sparse_cache, sample, intercept=probe.intercept),
             )
             for row, (target, dense, sparse) in enumerate(zip(sample.targets, *paths, strict=True)):
-                sparsity.add(check_finite(dense, bundle), check_finite(sparse, bundle), target)
+                sparsity.add(
+                    check_finite(dense, bundle), check_finite(sparse, bundle), target, index
+                )
                 if expected is not None:
                     quantization.add(expected[row], dense, target)
-                    total.add(expected[row], sparse, target)
+                    total.add(expected[row], sparse, target, index)
                 advance(1)
     result = Evaluation(
         tokens=sparsity.tokens,
@@ -144,7 +155,10 @@ def compare_with_dense(
         kl=sparsity.kl,
         top1_agreement=sparsity.top1_agreement,
         recall=probe.computed / probe.active if probe.active else 1.0,
-        ffn_bytes_share=probe.read_bytes / probe.dense_bytes,
+        ffn_bytes_share=probe.ffn_bytes["sparse"] / probe.ffn_bytes["dense"],
+        kl_interval=sparsity.kl_interval,
+        bytes_per_token=probe.bytes["sparse"] / sparsity.tokens,
+        dense_bytes_per_token=probe.bytes["dense"] / sparsity.tokens,
     )
     if not total.tokens:
         return result
@@ -155,6 +169,7 @@ def compare_with_dense(
         quantization_kl=quantization.kl,
         sparsity_kl=total.kl - quantization.kl,
         total_top1_agreement=total.top1_agreement,
+        total_kl_interval=total.kl_interval,
     )
 
 
@@ -164,21 +179,37 @@ class _Probe:
     def __init__(self, model: Model) -> None:
         self.backend, self.ffns = model.backend, model.weights.ffns
         self.active = self.computed = 0.0
-        self.read_bytes = self.dense_bytes = 0
+        self.bytes, self.ffn_bytes = Counter[str](), Counter[str]()  # by mode
+
+    def count(self, operation: Operation, batch: Batch) -> None:
+        operation.run(batch)
+        self.bytes[batch.mode] += (read := operation.read(batch))
+        self.ffn_bytes[batch.mode] += read if operation.ffn else 0
 
     def intercept(self, operation: Operation, batch: Batch) -> None:
         ffn, weights = operation.ffn, self.ffns[operation.index]
+        if operation.kind == "router":
+            self.routed_from = self.backend.read()
         if ffn and operation.kind == ("predictor" if weights.predictor else "ffn"):
             hidden, dense = self.backend.read(), replace(batch, mode="dense")
+            drops_experts = weights.router is not None and weights.router.thresholds is not None
+            if drops_experts:
+                self._route(ffn, dense, hidden)
             ffn.compute(dense)
             # Without a ReLU every neuron is a little active, so recall weighs it by its magnitude.
             sizes = np.abs(ffn.activity(dense, 0).activations)
             self.truth = np.sign(sizes) if weights.spec.exact_zeros else sizes
+            if drops_experts:
+                self._route(ffn, batch, hidden)
             self.backend.load(batch, hidden)
-        operation.run(batch)
+        self.count(operation, batch)
         if ffn and operation.kind == "ffn":
             found = ffn.activity(batch, 0)
+            summed = found.activations != 0 if weights.decides_after_up else found.kept
             self.active += float(self.truth.sum())
-            self.computed += float((self.truth * found.kept).sum())
-            self.read_bytes += weights.bytes_read(int(found.selected.sum()), int(found.kept.sum()))
-            self.dense_bytes += weights.dense_bytes
+            self.computed += float((self.truth * summed).sum())
+
+    def _route(self, ffn: FeedForward, batch: Batch, hidden: np.ndarray) -> None:
+        self.backend.load(batch, self.routed_from)
+        ffn.route(batch)
+        self.backend.load(batch, hidden)

@@ -58,9 +58,14 @@ def compare_with_float(
             expected = list(islice(references, len(batch)))
             for index, row, logits in scored_together(model, batch):
                 target = batch[index].targets[row]
-                comparison.add(expected[index][row], check_finite(logits, written), target)
+                comparison.add(
+                    expected[index][row], check_finite(logits, written), target, first + index
+                )
                 advance(1)
             del expected
     return FloatComparison(
-        kl=comparison.kl, top1_agreement=comparison.top1_agreement, tokens=comparison.tokens
+        kl=comparison.kl,
+        top1_agreement=comparison.top1_agreement,
+        tokens=comparison.tokens,
+        kl_interval=comparison.kl_interval,
     )

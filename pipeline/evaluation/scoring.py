@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 
 import numpy as np
@@ -12,6 +12,7 @@ from ...runtime.generate.sampling import log_softmax
 from ...runtime.model.batch import Batch
 from ...runtime.model.cache import Cache
 from ...runtime.model.forward import Intercept, Model
+from .intervals import Interval, mean_interval
 
 SAMPLES_AT_ONCE = 3
 
@@ -58,11 +59,13 @@ class Comparison:
     agreements: int = 0
     loss: float = 0
     reference_loss: float = 0
+    by_sample: dict[int, list[float]] = field(default_factory=dict)  # each position's KL
 
-    def add(self, reference: np.ndarray, logits: np.ndarray, target: int) -> None:
+    def add(self, reference: np.ndarray, logits: np.ndarray, target: int, sample: int = 0) -> None:
         p, q = log_softmax(reference), log_softmax(logits)
         self.tokens += 1
-        self.divergence += float((np.exp(p) * (p - q)).sum())
+        self.divergence += (kl := float((np.exp(p) * (p - q)).sum()))
+        self.by_sample.setdefault(sample, []).append(kl)
         self.agreements += int(p.argmax() == q.argmax())
         self.loss -= float(q[target])
         self.reference_loss -= float(p[target])
@@ -70,6 +73,11 @@ class Comparison:
     @property
     def kl(self) -> float:
         return max(0.0, self.divergence / self.tokens)
+
+    @property
+    def kl_interval(self) -> Interval | None:
+        samples = self.by_sample.values()
+        return mean_interval(list(map(sum, samples)), list(map(len, samples)))
 
     @property
     def top1_agreement(self) -> float:

@@ -17,7 +17,7 @@ from ...predictors.ffn import FeedForward, Inputs, Tensors
 from ...predictors.routing import Routing
 from ...runtime.model.blocks import DOWN, GATE, UP
 from ...runtime.model.spec import HEAD
-from ..float_model import FloatModel
+from ..float_model import AlterInput, FloatModel, positions_of, unaltered
 
 MATRICES = ("attention.qkv.weight", "attention.output.weight", GATE, UP, DOWN)
 _HEAD_ROWS = 128  # of logits at a time
@@ -90,11 +90,12 @@ def through_layer(
     model: FloatModel,
     index: int,
     layer: Tensors,
-    sample: Sample,
+    samples: list[Sample],
     memory: Tensor | None,
     hidden: Tensor,
     gradient: Tensor,
     sums: Sums,
+    alter: AlterInput = unaltered,
 ) -> Tensor:
     """From the gradient for a layer's output, the one for its input `hidden`."""
     hidden = hidden.detach().requires_grad_()
@@ -105,13 +106,14 @@ def through_layer(
         return ffn.output(ffn.normalize(inputs.residuals), inputs.routing)
 
     with torch.enable_grad(), _Products(layer) as products:
-        output = model.run_layer(index, layer, hidden, [sample], memory, run_ffn)
+        output = model.run_layer(index, layer, hidden, samples, memory, run_ffn, alter)
     inputs, outputs = zip(*products.found.values(), strict=True)
     result, *gradients = torch.autograd.grad(output, [hidden, *outputs], gradient)
     for name, x, slope in zip(products.found, inputs, gradients, strict=True):
         along, across = (slope, x) if name == DOWN else (x, slope)  # down is transposed
         sums.add(name, along, across, given[0].routing if name in (GATE, UP, DOWN) else None)
         if name == DOWN:  # position 0 always runs densely
-            sizes = given[0].residuals[1:].detach().square().sum(1)
-            sums.ffn_outputs += float(slope[1:].square().sum(1) @ sizes)
+            later = positions_of([sample.inputs for sample in samples]).to(slope.device) > 0
+            sizes = given[0].residuals[later].detach().square().sum(1)
+            sums.ffn_outputs += float(slope[later].square().sum(1) @ sizes)
     return result

@@ -1,7 +1,7 @@
 """Turning a checkpoint's float tensors into the arrays that the runtime reads."""
 
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,9 +14,10 @@ from ...runtime.jit.target import choose_threads
 from ...runtime.model.blocks import SEGMENT
 from ...runtime.model.formats import Format, encode
 from ...runtime.model.forward import Model
-from ...runtime.model.precision import Weights, as_stored, matrix_format
+from ...runtime.model.precision import SCREEN, Weights, as_stored, matrix_format
 from ...runtime.model.selector import EXPERT, FEATURES
-from ...runtime.model.spec import EMBEDDING, HEAD, ModelSpec
+from ...runtime.model.shortcuts import BY_INPUT, NO_SHORTCUTS, Shortcuts, projections
+from ...runtime.model.spec import EMBEDDING, HEAD, SHARED, ModelSpec
 from ...runtime.model.weights import Matrix, Tensors, arrange
 from ...runtime.system.files import sha256
 from ...runtime.system.progress import track
@@ -65,6 +66,8 @@ class Quantizer:
     weights: Weights
     narrowed: frozenset[str] = frozenset()
     prequantized: Prequantized | None = None
+    shortcuts: Shortcuts = NO_SHORTCUTS
+    input_tensors: Arrays = field(default_factory=dict)  # their centres and thresholds
 
     @property
     def spec(self) -> ModelSpec:
@@ -75,7 +78,7 @@ class Quantizer:
         arrays = {name: tensor.numpy() for name, tensor in self.source.load(part).items()}
         if HEAD in self.spec.tensors(part):
             arrays.setdefault(HEAD, arrays[EMBEDDING])
-        arrays |= selector
+        arrays |= selector | self._copies(part, arrays)
         for name in arrays:
             if name.endswith(".weight"):
                 arrays[name] = self._quantize(part, name, arrays[name])
@@ -88,9 +91,25 @@ class Quantizer:
                 arrays[EXPERT] = order.astype(np.int32) // ffn.expert_width
         return arrays
 
+    def _copies(self, part: str, arrays: Arrays) -> Arrays:
+        """What the shortcuts store."""
+        if part == SHARED:
+            head = arrays.get(HEAD, arrays[EMBEDDING])
+            return {SCREEN: head / self.shortcuts.screen_scale} if self.shortcuts.shortlist else {}
+        copies = {}
+        for name in self.shortcuts.inputs_of(part):
+            outputs, copy = projections(self.spec, part)[name][1], f"{name}.{BY_INPUT}"
+            for vector in f"{copy}.centres", f"{copy}.thresholds":
+                copies[vector] = self.input_tensors[f"{part}/{vector}"]
+            matrix, bias = arrays[f"{name}.weight"][:outputs], arrays.get(f"{name}.bias")
+            copies[f"{copy}.weight"] = matrix.T
+            centred = matrix @ copies[f"{copy}.centres"]
+            copies[f"{copy}.bias"] = centred if bias is None else centred + bias[:outputs]
+        return copies
+
     def _quantize(self, part: str, name: str, matrix: np.ndarray) -> np.ndarray:
         format = matrix_format(part, name, self.weights, self.narrowed)
-        if name == EMBEDDING and self.spec.tied_head:
+        if name == SCREEN or (name == EMBEDDING and self.spec.tied_head):
             name = HEAD
         tensor = torch.from_numpy(matrix)
         found = (

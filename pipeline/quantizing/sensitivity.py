@@ -113,7 +113,7 @@ class _Passes:
             gradients = [through_head(model, x, sums, seed) for seed, x in enumerate(inputs)]
         else:
             tensors, later = model.load(part), self._read("gradient", index + 1)
-            each = zip(self.samples, self.memories, inputs, later, strict=True)
+            each = zip(([s] for s in self.samples), self.memories, inputs, later, strict=True)
             gradients = [through_layer(model, index, tensors, *one, sums) for one in each]
         self._write("gradient", index, gradients)
         if not keep:
@@ -153,7 +153,11 @@ def _summarize(part: str, tensors: Tensors, sums: Sums, tokens: int) -> Sensitiv
                 narrowing[name] = (narrow - wide) / (2 * tokens)
     if DOWN not in tensors:
         return Sensitivity(narrowing=narrowing)
+    return Sensitivity(narrowing=narrowing, ffn=ffn_sensitivity(tensors, sums, tokens))
+
+
+def ffn_sensitivity(tensors: Tensors, sums: Sums, tokens: int) -> float:
     # Skipped neurons leave errors along rows of down, so only those directions count.
     hessian, rows = sums.hessians[DOWN], tensors[DOWN][::8]
     alignment = ((rows @ hessian) * rows).sum() / (rows.square().sum() * hessian.trace() + 1e-30)
-    return Sensitivity(narrowing=narrowing, ffn=float(alignment) * sums.ffn_outputs / (2 * tokens))
+    return float(alignment) * sums.ffn_outputs / (2 * tokens)

@@ -40,7 +40,7 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
     opened, output, chosen_device = Work(work), Path(output).expanduser(), choose_device(device)
     with opened.locked(), torch.no_grad():
         placement, trained = _current_placement(opened), opened.trained()
-        weights, wanted = placement.weights, fingerprint(trained, placement.weights)
+        weights, wanted = placement.weights, fingerprint(trained.for_hashing(), placement.weights)
 
         def fill(folder: Path) -> Manifest:
             mend_trace(opened, chosen_device, activations=False)
@@ -48,9 +48,9 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
             if is_calibrated(weights):
                 sensitivity.measure(opened, FloatModel(opened.checkpoint, chosen_device))
             narrowed = layout.narrowed if weights == "mixed" else frozenset[str]()
-            quantizer = Quantizer(
-                opened.checkpoint, weights, narrowed, CalibratedMatrices(opened, chosen_device)
-            )
+            calibrated = CalibratedMatrices(opened, chosen_device)
+            shortcuts = trained.shortcuts.at(weights), opened.input_tensors()
+            quantizer = Quantizer(opened.checkpoint, weights, narrowed, calibrated, *shortcuts)
             manifest = _fill(folder, quantizer, opened.selector_arrays, layout, wanted)
             write_json(folder / MANIFEST, manifest)
             samples = traces.read_samples(opened.trace_folder, "test")
@@ -214,5 +214,6 @@ def _fill(
         text=text,
         sampling=source.sampling,
         selectors=layout.selectors,
+        shortcuts=quantizer.shortcuts,
         files=list_files(folder, quantizer.spec, quantizer.weights, quantizer.narrowed),
     )

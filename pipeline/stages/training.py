@@ -16,7 +16,14 @@ from ...predictors.routing import Routing
 from ...runtime.bundle.manifest import part_file
 from ...runtime.model.blocks import GATE, SEGMENT, FeedForwardSpec
 from ...runtime.model.precision import default_weights, matrix_format
-from ...runtime.model.selector import KEPT, SELECTED, THRESHOLDS
+from ...runtime.model.selector import (
+    CONTRIBUTION_THRESHOLDS,
+    KEPT,
+    ROUTING_THRESHOLDS,
+    SELECTED,
+    SUMMED,
+    THRESHOLDS,
+)
 from ...runtime.model.spec import ModelSpec
 from ...runtime.placement.budget import cpu_seconds
 from ...runtime.placement.layout import Layout
@@ -30,6 +37,7 @@ from ..storage.checksums import is_whole, seal
 from ..storage.free_space import check_disk
 from ..storage.staging import fingerprint, staged
 from ..workdir import (
+    INPUT_TENSORS,
     LEFT_OUT,
     STAGE,
     Trained,
@@ -75,25 +83,31 @@ def train(
         max_kl, mixed = _settings(opened.spec, done, max_kl, mixed)
         wanted = fingerprint(traced.fingerprint, float(max_kl), mixed)
         if done and done.fingerprint == wanted:
-            if _redo_layers(opened, opened.damaged_selectors(), chosen_device):
+            damaged = opened.damaged_selectors()
+            if opened.has_input_tensors() and _redo_layers(opened, damaged, chosen_device):
                 notify("The selectors are up to date.")
                 return done
         elif done and done.trace == traced.fingerprint:
             notify(f"The selectors were tuned with {_options(done)}, and will be tuned again.")
         trainer = _Trainer(opened, chosen_device)
-        plan, kl = tune(opened, trainer.model, trainer.options, max_kl, mixed)
+        tuned = tune(opened, trainer.model, trainer.options, max_kl, mixed)
         with staged(opened.train_folder, wanted, STAGE, sealed=True) as staging:
             layers = [
                 trainer.save(layer, option, staging)
-                for layer, option in track(enumerate(plan.options), "Counting selections")
+                for layer, option in track(enumerate(tuned.plan.options), "Counting selections")
             ]
+            if tuned.input_tensors:
+                _write_torch(staging / INPUT_TENSORS, tuned.input_tensors)
             done = Trained(
                 fingerprint=wanted,
                 trace=traced.fingerprint,
                 max_kl=max_kl,
-                kl=kl,
+                kl=tuned.tuning.kl if tuned.tuning else 0.0,
                 layers=layers,
-                narrowed=sorted(plan.narrowed) if mixed else None,
+                narrowed=sorted(tuned.plan.narrowed) if mixed else None,
+                kl_interval=tuned.tuning.kl_interval if tuned.tuning else None,
+                held_out=tuned.held_out,
+                shortcuts=tuned.shortcuts,
             )
             done = _with_speedups(done, opened.layout(done, staging))
             write_record(staging / STAGE, done)
@@ -185,12 +199,17 @@ class _Trainer:
         selection = self.options(layer).selection(option)
         inputs = self._inputs(layer, _COUNTING_SHARDS)
         if option.selector.kind == "dense":
-            selected = kept = _routed_frequencies(self.work.spec.ffns[layer], inputs)
+            selected = kept = summed = _routed_frequencies(self.work.spec.ffns[layer], inputs)
         else:
-            selected, kept = _frequencies(self._ffn(layer), selection, inputs)
-        tensors = {SELECTED: selected, KEPT: kept}
-        if selection.gate_thresholds is not None:
-            tensors[THRESHOLDS] = selection.gate_thresholds
+            selected, kept, summed = _frequencies(self._ffn(layer), selection, inputs)
+        frequencies = {SELECTED: selected, KEPT: kept, SUMMED: summed}
+        thresholds = {
+            THRESHOLDS: selection.gate_thresholds,
+            CONTRIBUTION_THRESHOLDS: selection.contribution_thresholds,
+            ROUTING_THRESHOLDS: selection.routing_thresholds,
+        }
+        tensors = {name: frequencies[name] for name in option.selector.frequencies}
+        tensors |= {name: tensor for name, tensor in thresholds.items() if tensor is not None}
         for name, tensor in (selection.predictor or {}).items():
             tensors[f"{SEGMENT}.predictor.{name}"] = tensor
         _write_torch(folder / part_file(self.parts[layer]), tensors)
@@ -198,6 +217,7 @@ class _Trainer:
             selector=option.selector,
             selected=float(selected.mean()),
             kept=float(kept.mean()),
+            summed=float(summed.mean()) if SUMMED in tensors else None,
             recall=option.recall,
             time=option.time,
         )
@@ -237,10 +257,14 @@ def _routed_frequencies(ffn: FeedForwardSpec, inputs: Iterator[Inputs]) -> Tenso
 
 
 def _frequencies(ffn: FeedForward, selection: Selection, inputs: Iterator[Inputs]) -> Tensor:
-    counts, total = torch.zeros(2, ffn.spec.neurons), 0
+    counts, total = torch.zeros(3, ffn.spec.neurons), 0
     for shard in inputs:
         for x, routing in ffn.chunks(shard):
-            masks = selection.masks(x, routing, ffn.gates(x, routing))
+            gates = ffn.gates(x, routing)
+            selected, kept = selection.masks(x, routing, gates)
+            masks = [selected, kept, kept]
+            if selection.contribution_thresholds is not None:
+                masks[2] = selection.summed(kept, routing, gates * ffn.ups(x, routing))
             counts += torch.stack([routing.total(mask) for mask in masks]).cpu()
             total += len(x)
     return counts / total

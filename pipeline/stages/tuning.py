@@ -1,26 +1,39 @@
-"""Choosing among the layers' options, and fewer bits, by end-to-end passes on held-out text."""
+"""Spending one KL budget on skipping, screening and fewer bits, and checking that it holds."""
 
-import math
 from collections.abc import Callable
-from functools import cached_property, partial
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 
-import torch
 from torch import Tensor
 
-from ...data import traces
 from ...predictors import budget
 from ...predictors.budget import Narrowing, Plan
-from ...predictors.ffn import ROWS_AT_ONCE, FeedForward, Inputs
 from ...predictors.options import LayerOptions, Option
-from ...runtime.model.formats import row_bytes
+from ...predictors.prices import Use, neuron_price, row_price
+from ...runtime.model.blocks import DOWN, GATE
+from ...runtime.model.precision import default_weights, matrix_format
+from ...runtime.model.shortcuts import BY_INPUT, NO_SHORTCUTS, Shortcuts
 from ...runtime.model.spec import HEAD, SHARED, ModelSpec
-from ...runtime.placement.layout import stored_bytes
-from ...runtime.system.progress import progress
-from ..calibration.samples import in_shards
-from ..float_model import FloatModel, rough_products, scored_rows
+from ...runtime.system.progress import notify
+from ..estimates import shortlists, skips_inputs
+from ..float_model import FloatModel, rough_products
 from ..quantizing import sensitivity
-from ..quantizing.calibrated import CalibratedMatrices, MixedModel
-from ..workdir import Work
+from ..workdir import Measured, Work
+from .passes import Divergence, Passes, Skipping
+from .shortcuts import FloatScreen, measure_inputs
+
+# Shares of the budget: a shortlist is long enough under the first, and no use over the second.
+_NEGLIGIBLE_SCREEN, _TOLERABLE_SCREEN = 0.025, 0.2
+
+
+@dataclass(frozen=True)
+class Tuned:
+    plan: Plan
+    # What it adds to the dense model's KL: in float, or at q4_0 if the weights are mixed.
+    tuning: Measured | None = None
+    held_out: Measured | None = None
+    shortcuts: Shortcuts = NO_SHORTCUTS
+    input_tensors: dict[str, Tensor] = field(default_factory=dict)  # as "part/name"
 
 
 def tune(
@@ -29,91 +42,116 @@ def tune(
     options: Callable[[int], LayerOptions],
     max_kl: float,
     mixed: bool,
-) -> tuple[Plan, float]:
-    """The plan, and the KL that it adds to the dense model's: in float, or at q4_0 if `mixed`."""
-    layers = [options(layer).options for layer in range(len(work.spec.ffns))]
-    sizes = _ffn_bytes(work.spec)
-    shares = [size / max(sizes) for size in sizes]
+) -> Tuned:
+    spec, layers = work.spec, [options(layer).options for layer in range(len(work.spec.ffns))]
     if max_kl == 0:
-        return budget.frontier(layers, shares)[0], 0.0
-    passes = _Passes(work, model, options, mixed)
-    if not mixed:
-        return budget.spend(budget.frontier(layers, shares), max_kl, passes.kl)
-    sensitivity.measure(work, model)
-    plans = _mixed_frontier(work, layers, shares)
-    with rough_products(work.spec):  # what that adds is taken off with the baseline
-        quantization = passes.kl(plans[0])
-        return budget.spend(plans, max_kl, lambda plan: max(0, passes.kl(plan) - quantization))
+        return Tuned(budget.frontier(layers, _ffn_prices(spec, mixed))[0])
+    tuning, testing = (Passes(work, model, split, mixed) for split in ("tune", "test"))
+    skipping = Skipping(lambda layer, plan: options(layer).selection(plan.options[layer]))
+    # What rough products add is taken off with the baseline, which only mixed weights have.
+    with rough_products(spec) if mixed else nullcontext():
+        _choose_screen(tuning, skipping, max_kl)
+        plans = _plans(work, model, layers, skipping, mixed)
+        on_tuning, on_testing = (_Added(each, plans[0], skipping) for each in (tuning, testing))
+        plan = budget.spend(plans, max_kl, on_tuning.with_margin)
+        while (found := on_testing.measure(plan).kl) > max_kl and plan is not plans[0]:
+            notify(f"On other text the KL is {found:.4f}, over the budget. Tightening.")
+            plan = budget.tightened(plans, plan, max_kl / found)
+        measured = on_tuning.measure(plan), on_testing.measure(plan)
+    shortcuts = Shortcuts(
+        shortlist=skipping.shortlist,
+        screen_scale=skipping.screen.scale if skipping.screen else 1.0,
+        inputs={name: option.read for name, option in plan.inputs.items()},
+    )
+    tensors = {}
+    for name, option in plan.inputs.items():
+        tensors[f"{name}.{BY_INPUT}.centres"] = skipping.inputs[name].centres
+        tensors[f"{name}.{BY_INPUT}.thresholds"] = skipping.inputs[name].thresholds(option)
+    return Tuned(plan, *measured, shortcuts, tensors)
 
 
-def _ffn_bytes(spec: ModelSpec) -> list[int]:
-    """Of the rows that a token reads densely in each, at q4_0."""
-    row = row_bytes(spec.hidden, "q4_0")
-    return [(2 + ffn.gated) * ffn.routed_neurons * row for ffn in spec.ffns]
+class _Added:
+    """The KL that a plan adds to the exact one's, on one text. Each is measured once."""
+
+    def __init__(self, passes: Passes, exact: Plan, skipping: Skipping) -> None:
+        self.passes, self.exact, self.skipping = passes, exact, skipping
+        self.found: dict[Plan, Measured] = {}
+        counts = [sample.scored for sample in passes.samples]
+        self.baseline: Divergence | None = None
+        self.nothing = Divergence([0.0] * len(counts), counts)
+
+    def measure(self, plan: Plan) -> Measured:
+        if plan not in self.found:
+            added = self.nothing
+            if plan is not self.exact or self.skipping.screen:
+                added = self.passes.of_plan(plan, self.skipping) - self._baseline()
+            self.found[plan] = Measured(
+                kl=added.kl, kl_interval=added.interval, tokens=sum(added.counts)
+            )
+        return self.found[plan]
+
+    def with_margin(self, plan: Plan) -> float:
+        """Within the aim only if the top of its interval is within the budget too."""
+        found = self.measure(plan)
+        return max(found.kl, budget.AIM * found.kl_interval[1] if found.kl_interval else 0)
+
+    def _baseline(self) -> Divergence:
+        if self.passes.mixed and not self.baseline:
+            self.baseline = self.passes.of_plan(self.exact, replace(self.skipping, screen=None))
+        return self.baseline or self.nothing
 
 
-def _mixed_frontier(work: Work, layers: list[list[Option]], shares: list[float]) -> list[Plan]:
-    spec, largest, narrowings = work.spec, max(_ffn_bytes(work.spec)), []
-    found = {p: sensitivity.read_sensitivity(work, p) for p in [*spec.decoder_parts, SHARED]}
+def _choose_screen(passes: Passes, skipping: Skipping, max_kl: float) -> None:
+    if not (lengths := shortlists(passes.work.spec)):
+        return
+    screen = FloatScreen(passes.work, passes.model)
+    for length in lengths:
+        kl = passes.of_head(screen.over(passes.model.logits, length)).kl
+        if kl <= _TOLERABLE_SCREEN * max_kl:
+            skipping.screen, skipping.shortlist = screen, length
+        if kl <= _NEGLIGIBLE_SCREEN * max_kl:
+            return
+
+
+def _ffn_prices(spec: ModelSpec, mixed: bool) -> list[float]:
+    """Of each, dense."""
+    format = matrix_format("decoder", GATE, "mixed" if mixed else default_weights(spec))
+    return [ffn.routed_neurons * neuron_price(ffn.hidden, format, ffn.gated) for ffn in spec.ffns]
+
+
+def _plans(
+    work: Work, model: FloatModel, layers: list[list[Option]], skipping: Skipping, mixed: bool
+) -> list[Plan]:
+    spec, prices = work.spec, _ffn_prices(work.spec, mixed)
+    if mixed:
+        sensitivity.measure(work, model)
+        found = {p: sensitivity.read_sensitivity(work, p) for p in [*spec.decoder_parts, SHARED]}
+        kls = {part: found[part].narrowing for part in found}
+        if skipping.screen:  # of which the exact head is only a few rows
+            del kls[SHARED]
+        sensitivities = [found[part].ffn for part in spec.ffn_parts]
+        return budget.frontier(layers, prices, sensitivities, _narrowings(spec, layers, kls))
+    if not skips_inputs(spec):
+        return budget.frontier(layers, prices)
+    skipping.inputs, sensitivities = measure_inputs(work, model)
+    inputs = {name: own.options for name, own in skipping.inputs.items()}
+    return budget.frontier(layers, prices, sensitivities, inputs=inputs)
+
+
+def _narrowings(
+    spec: ModelSpec, layers: list[list[Option]], kls: dict[str, dict[str, float]]
+) -> list[Narrowing]:
     read: dict[str, float] = {}  # the share of a matrix that a token reads; only that can shrink
     for part, ffn, options in zip(spec.ffn_parts, spec.ffns, layers, strict=True):
         share = min(o.time for o in options if o.is_exact) * ffn.routed_neurons / ffn.neurons
         read |= {f"{part}/{name}": share for name in ffn.rows(0)}
-    for part in found:
+    narrowings = []
+    for part, own in kls.items():
         shapes = spec.tensors(part) | {HEAD: (spec.vocabulary, spec.hidden)}
-        for name, kl in found[part].narrowing.items():
-            key, shape = f"{part}/{name}", {name: shapes[name]}
-            wide, narrow = (stored_bytes(part, shape, "mixed", keys) for keys in ((), {key}))
-            narrowings.append(Narrowing(key, read.get(key, 1) * (wide - narrow) / largest, kl))
-    return budget.frontier(layers, shares, [found[p].ffn for p in spec.ffn_parts], narrowings)
-
-
-class _Passes:
-    def __init__(
-        self, work: Work, model: FloatModel, options: Callable[[int], LayerOptions], mixed: bool
-    ) -> None:
-        self.work, self.model, self.options, self.mixed = work, model, options, mixed
-        self.shards = list(in_shards(traces.read_samples(work.trace_folder, "tune")))
-        self.scored = [scored_rows(shard).to(model.device) for shard in self.shards]
-        self.layer_runs, self.count = len(self.shards) * len(work.spec.decoder), 0
-
-    @cached_property
-    def references(self) -> list[tuple[Tensor | None, Tensor]]:
-        """For each shard, the encoder's output and the float model's final states."""
-        found = []
-        with progress("Running the float model", self.layer_runs) as advance:
-            for shard, scored in zip(self.shards, self.scored, strict=True):
-                memory, after_layer = self.model.encode(shard), partial(advance, 1)
-                states = self.model.final_states(shard, after_layer=after_layer, memory=memory)
-                found.append((memory, states[scored]))
-        return found
-
-    def kl(self, plan: Plan) -> float:
-        """From the float model."""
-        model, references, total = self.model, self.references, 0.0
-        self.count += 1
-        with progress(f"Tuning, pass {self.count}", self.layer_runs) as advance:
-            if self.mixed:
-                model = MixedModel(
-                    model, CalibratedMatrices(self.work, model.device), plan.narrowed
-                )
-            for shard, scored, (memory, wanted) in zip(
-                self.shards, self.scored, references, strict=True
-            ):
-                run = partial(self._sparse_output, plan, scored)
-                found = model.final_states(shard, run, partial(advance, 1), memory)[scored]
-                total += self.model.divergence(wanted, model, found)
-        tokens = sum(len(states) for _, states in references)
-        return max(0.0, total / tokens) if math.isfinite(total) else math.inf
-
-    def _sparse_output(
-        self, plan: Plan, scored: Tensor, layer: int, ffn: FeedForward, inputs: Inputs
-    ) -> Tensor:
-        """Prompt rows stay dense, as in the runtime."""
-        outputs, selection = [], self.options(layer).selection(plan.options[layer])
-        chunks = ffn.chunks(inputs), scored.split(ROWS_AT_ONCE)
-        for (x, routing), sparse in zip(*chunks, strict=True):
-            gates = ffn.gates(x, routing)
-            kept = selection.masks(x, routing, gates)[1] | ~sparse[:, None]
-            outputs.append(ffn.down(gates * kept * ffn.ups(x, routing), routing))
-        return torch.cat(outputs)
+        for name, kl in own.items():
+            key, (rows, width) = f"{part}/{name}", shapes[name]
+            use: Use = "add" if name == DOWN else "dot"
+            formats = (matrix_format(part, name, "mixed", keys) for keys in ((), {key}))
+            wide, narrow = (row_price(use, width, format, 1.0) for format in formats)
+            narrowings.append(Narrowing(key, read.get(key, 1) * rows * (wide - narrow), kl))
+    return narrowings

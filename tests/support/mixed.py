@@ -10,7 +10,13 @@ from hotcold.runtime.model.blocks import (
     RotarySpec,
 )
 from hotcold.runtime.model.formats import encode
-from hotcold.runtime.model.selector import THRESHOLDS, Selector
+from hotcold.runtime.model.selector import (
+    CONTRIBUTION_THRESHOLDS,
+    ROUTING_THRESHOLDS,
+    THRESHOLDS,
+    Selector,
+)
+from hotcold.runtime.model.shortcuts import NO_SHORTCUTS, Shortcuts
 from hotcold.runtime.model.spec import LayerSpec, ModelSpec
 from hotcold.runtime.model.weights import Matrix, arrange
 
@@ -61,32 +67,51 @@ SPEC = ModelSpec(
     ),
 )
 SELECTORS = (
-    Selector(kind="gate-first"),
+    Selector(kind="contribution"),
     Selector(kind="predicted", width=32),
     Selector(kind="predicted", width=64),
     Selector(kind="dense"),
-    Selector(kind="gate-first"),
+    Selector(kind="contribution"),
+)
+_PROJECTIONS = (
+    "0/attention.qkv",
+    "1/attention.output",
+    "2/attention.qkv",
+    "2/attention.output",
+    "4/attention.output",
+    "5/attention.qkv",
+)
+SHORTCUTS = Shortcuts(
+    shortlist=12, screen_scale=4.0, inputs={f"decoder.{name}": 0.6 for name in _PROJECTIONS}
 )
 
 
-def mixed_parts(format="f16", seed=0):
+def mixed_parts(format="f16", seed=0, shortcuts=NO_SHORTCUTS):
     rng = np.random.default_rng(seed)
 
     def tensor(name, shape):
         values = rng.standard_normal(shape).astype(np.float32)
         if name.endswith(".weight"):
             return Matrix(encode(values / shape[1] ** 0.5, format), format, shape[1])
-        if name == THRESHOLDS:
+        if name in (THRESHOLDS, CONTRIBUTION_THRESHOLDS):
             return 0.05 * abs(values)
+        if name == ROUTING_THRESHOLDS:
+            return np.linspace(0.3, 0.99, *shape, dtype=np.float32)
+        if name.endswith(".thresholds"):
+            return 0.4 * abs(values)
         return values if name == ROUTER else name.endswith(".gain") + 0.2 * values
 
     shapes = {part: SPEC.tensors(part) for part in SPEC.parts}
     for part, selector in zip(SPEC.ffn_parts, SELECTORS, strict=True):
         neurons = SPEC.ffn(part).neurons
         shapes[part] |= selector.thresholds(neurons) | selector.predictor(HIDDEN, neurons)
-    return {part: {n: tensor(n, shape) for n, shape in own.items()} for part, own in shapes.items()}
+        shapes[part] |= selector.routing(SPEC.ffn(part))
+    parts = {part: {n: tensor(n, size) for n, size in own.items()} for part, own in shapes.items()}
+    for part, tensors in parts.items():
+        tensors |= {n: tensor(n, size) for n, size in shortcuts.tensors(SPEC, part).items()}
+    return parts
 
 
-def mixed_model(format="f16", seed=0):
-    """Its `ModelWeights`."""
-    return arrange(SPEC, mixed_parts(format, seed), SELECTORS)
+def mixed_model(format="f16", seed=0, shortcuts=NO_SHORTCUTS):
+    """Its `ModelWeights`. The shortcuts' copies are random too, so using the wrong one shows."""
+    return arrange(SPEC, mixed_parts(format, seed, shortcuts), SELECTORS, shortcuts)
