@@ -76,6 +76,14 @@ def prepared(tmp_path_factory, checkpoint, texts):
     return prepare
 
 
+@pytest.fixture(scope="session")
+def skipping(tmp_path_factory, texts):
+    """Likewise, with a budget at which it takes every shortcut."""
+    from skipping import prepare
+
+    return cache(lambda name: prepare(name, tmp_path_factory.mktemp(name), texts[0]))
+
+
 @pytest.fixture
 def bundle(prepared, tmp_path):
     return shutil.copytree(prepared("llama-relu").bundle, tmp_path / "bundle")

@@ -16,7 +16,7 @@ from hotcold.runtime.placement.gpu_memory import SLACK
 from hotcold.runtime.placement.layout import Layout
 from hotcold.solver.cost import Choice, Cut, vram_by_gpu
 from hotcold.solver.hardware import PROFILES
-from mixed import SELECTORS, SPEC, mixed_model, mixed_parts
+from mixed import SELECTORS, SHORTCUTS, SPEC, mixed_model, mixed_parts
 from msgspec.structs import replace
 
 # The windows are 5 and 40, so the rings hold 196 and 231 positions.
@@ -107,6 +107,38 @@ def test_prefill_and_decode(load, where, prompt):
     (got, kept), (wanted, wanted_kept) = run(load(where)), run(twin())
     assert_close(got, wanted)
     assert kept == wanted_kept and len(kept) == 3 * len(SPEC.ffns)
+
+
+@CPU_AND_GPUS
+def test_shortcuts_are_taken_by_the_steps_on_the_cpu(load, where):
+    """In a batch as singly, and with the bytes that the twin counts."""
+    on_gpu = [choice.dense_on_gpu for choice in PLACEMENTS.get(where, everywhere(False, 0, 0))]
+    inputs = {key: share for key, share in SHORTCUTS.inputs.items() if not on_gpu[int(key[8])]}
+    taken = replace(SHORTCUTS, inputs=inputs, shortlist=SHORTCUTS.shortlist * (not on_gpu[-1]))
+    whole = mixed_parts(shortcuts=SHORTCUTS)
+    parts = {
+        part: {
+            n: t for n, t in own.items() if "by_input" not in n or n in taken.tensors(SPEC, part)
+        }
+        for part, own in whole.items()
+    }
+    plain = Model(arrange(SPEC, parts, SELECTORS, taken), ReferenceBackend(SPEC, CONTEXT))
+
+    def run(model):
+        cache, read = filled(model, TOKENS[:9]), []
+
+        def count(operation, batch):
+            operation.run(batch)
+            read.append(operation.read(batch))
+
+        return [model.decode(cache, token, token == 3, count) for token in range(1, 6)], read
+
+    model = load(where, mixed_model(shortcuts=SHORTCUTS))
+    (got, read), (wanted, wanted_read) = run(model), run(plain)
+    assert_close(got, wanted)
+    assert read == wanted_read and read != run(twin())[1]
+    together = model.forward(Batch.decode({filled(model, TOKENS[:9]): [1, 2]}))
+    assert np.array_equal(together, got[:2])
 
 
 @CPU_AND_GPUS
