@@ -11,11 +11,14 @@ from hotcold.runtime.generate.runner import Runner
 from hotcold.runtime.generate.sampling import BANNED
 
 PROMPTS = [[2, 40 + first, 90, 70 - first] for first in range(6)]
-MOST_BANNED = Sampling(logit_bias=dict.fromkeys(range(300), BANNED))
 CASES = {
     "greedy": {},
     "grammar": {"grammar": "root ::= [0-9A-F]{16}"},
-    "bans": {"sampling": MOST_BANNED},
+    "bans": {
+        "sampling": Sampling(
+            logit_bias=dict.fromkeys(range(300), BANNED), temperature=1, top_k=20, seed=2
+        )
+    },
     "favours": {"sampling": Sampling(logit_bias=dict.fromkeys(range(100, 120), 50))},
     "penalties": {
         "sampling": Sampling(repeat_penalty=5, presence_penalty=2, frequency_penalty=2),
@@ -87,9 +90,9 @@ def test_a_grammar_that_fails_ends_only_its_own_text(runners):
 
     scheduler, events = runners[0].scheduler, ([], [])
     job = Job(prompt=PROMPTS[0], max_tokens=8, sampling=Sampling(logit_bias={1: BANNED}))
-    scheduler.submit(replace(job, constraint=Failing()), events[0].append)
-    scheduler.submit(job, events[1].append)
-    while scheduler.running or scheduler.waiting:
+    runners[0].submit(replace(job, constraint=Failing()), events[0].append)
+    runners[0].submit(job, events[1].append)
+    while scheduler.load:
         scheduler.step()
     assert [type(event) for event in events[0]] == [Token, Token, RuntimeError]
     assert isinstance(events[1][-1], Completion) and len(events[1][-1].token_ids) == 8
