@@ -77,6 +77,10 @@ class Measured(Record, frozen=True, kw_only=True):
     kl_interval: tuple[float, float] | None  # 95%, if the text has enough samples for one
     tokens: int
 
+    @property
+    def at_most(self) -> float:
+        return self.kl_interval[1] if self.kl_interval else self.kl
+
 
 class Trained(Stage, frozen=True, kw_only=True):
     trace: str  # its fingerprint

@@ -67,8 +67,8 @@ def frontier(
 
 def tightened(plans: list[Plan], plan: Plan, share: float) -> Plan:
     """An earlier plan, for one of whose KL only that share is allowed."""
-    earlier = plans[: plans.index(plan)]
-    return [plans[0], *(other for other in earlier if other.error <= AIM * share * plan.error)][-1]
+    earlier, most = plans[: plans.index(plan)], (1 + _CLOSE_ENOUGH) / 2 * share * plan.error
+    return [plans[0], *(other for other in earlier if other.error <= most)][-1]
 
 
 def spend(plans: list[Plan], max_kl: float, measure: Callable[[Plan], float]) -> Plan:

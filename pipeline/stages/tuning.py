@@ -54,8 +54,8 @@ def tune(
         plans = _plans(work, model, layers, skipping, mixed)
         on_tuning, on_testing = (_Added(each, plans[0], skipping) for each in (tuning, testing))
         plan = budget.spend(plans, max_kl, on_tuning.with_margin)
-        while (found := on_testing.measure(plan).kl) > max_kl and plan is not plans[0]:
-            notify(f"On other text the KL is {found:.4f}, over the budget. Tightening.")
+        while (found := on_testing.measure(plan).at_most) > max_kl and plan is not plans[0]:
+            notify(f"On other text the KL may be {found:.4f}, over the budget. Tightening.")
             plan = budget.tightened(plans, plan, max_kl / found)
         measured = on_tuning.measure(plan), on_testing.measure(plan)
     shortcuts = Shortcuts(
@@ -93,7 +93,7 @@ class _Added:
     def with_margin(self, plan: Plan) -> float:
         """Within the aim only if the top of its interval is within the budget too."""
         found = self.measure(plan)
-        return max(found.kl, budget.AIM * found.kl_interval[1] if found.kl_interval else 0)
+        return max(found.kl, budget.AIM * found.at_most)
 
     def _baseline(self) -> Divergence:
         if self.passes.mixed and not self.baseline:
