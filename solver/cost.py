@@ -11,8 +11,9 @@ from msgspec import Struct
 from .hardware import Disk, Hardware
 
 # A row that does not follow the last one read takes longer, since the processor has fetched
-# ahead in vain: by the time for this many bytes, but at least half its own and at most all of it.
+# ahead in vain: by the time for this many bytes, but at least half its own.
 JUMP_BYTES = 1152
+_CACHED_ROW_BYTES = 512  # a model with shorter rows mostly stays in the processor's cache
 SPILL_SECONDS = 500e-6  # planning a layer's reads from the disk, and waiting for the first
 
 Share = TypeVar("Share", float, np.ndarray)
@@ -23,7 +24,7 @@ def read_cost(frequency: Share, row_bytes: float, routed: Share | float = 1.0) -
 
     A row's neighbours are its expert's, so only the tokens `routed` to that can make it a jump.
     """
-    jump = min(max(JUMP_BYTES, row_bytes / 2), row_bytes)
+    jump = max(JUMP_BYTES, row_bytes / 2) if row_bytes >= _CACHED_ROW_BYTES else row_bytes
     return frequency * (row_bytes + jump * (1 - frequency / routed))
 
 
