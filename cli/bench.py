@@ -29,6 +29,13 @@ def bench(
         list[str] | None,
         Option(help="llama.cpp, llama.cpp:FORMAT, transformers or powerinfer; repeatable."),
     ] = None,
+    llama_bench: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=PROGRAM", help="A build of llama-bench, as a peer; repeatable."),
+    ] = None,
+    gguf: Annotated[
+        list[Path] | None, Option(help="A file for llama.cpp or each --llama-bench; repeatable.")
+    ] = None,
     powerinfer: Annotated[Path | None, Option(help="PowerInfer's `main` program.")] = None,
     prompt_tokens: Annotated[int, Option(min=2, help="The length of the timed prompt.")] = 128,
     tokens: Annotated[int, Option("-n", "--tokens", min=2, help="Tokens to decode.")] = 64,
@@ -61,6 +68,8 @@ def bench(
         scored=scored,
         peers=peer or (),
         powerinfer=powerinfer,
+        llama_benches=llama_bench or (),
+        ggufs=gguf or (),
         lengths=run.Lengths(depth, prompt_tokens, tokens),
         rounds=rounds,
         threads=threads,
@@ -98,18 +107,19 @@ def show_report(report: dict[str, Any]) -> None:
         digits, ratio = 1 + (result[key] < 10), f"{ours[key] / result[key]:.2f}x"
         return f"{result[key]:.{digits}f} ({least:.{digits}f}-{most:.{digits}f})", ratio
 
-    headings = ("Decode tok/s", "Ours is", "Prefill tok/s", "Ours is", "First token", "Peak memory")
+    speeds = ("Decode tok/s", "Ours is", "Prefill tok/s", "Ours is")
     rows = (
         (
             result["engine"],
             *speed(result, "decode"),
             *speed(result, "prefill"),
             f"{result['first_token_seconds']:.2f} s",
+            f"{result['bytes_per_token'] / 1e6:,.0f}",
             show_size(result["peak_memory_bytes"]),
         )
         for result in report["results"]
     )
-    show.table(("Engine", *headings), rows)
+    show.table(("Engine", *speeds, "First token", "MB a token", "Peak memory"), rows)
     for peer in (one for one in report["results"] if not one["engine"].startswith("hotcold")):
         facts = [peer.get("version"), " ".join(peer.get("features", []))]
         best = (
@@ -117,10 +127,16 @@ def show_report(report: dict[str, Any]) -> None:
         )
         if peer["settings_in_memory"] > 1:
             best += "; its peak memory is that of both settings together"
-        print(f"{peer['engine']}: {'; '.join(filter(None, [*facts, best]))}")
+        print(f"{peer['engine']}: {'; '.join(filter(None, [*facts, best, peer.get('notice')]))}")
+    if text := next(
+        filter(None, (one.get("importance_matrix") for one in report["results"])), None
+    ):
+        print(f"Their importance matrix is from {text['tokens']:,} tokens of {text['text']}.")
     print()
     if ours["quality"]:
         _show_quality([result for result in report["results"] if result["quality"]])
+    if report["against_peers"]:
+        print(*map(_against_peers, report["against_peers"]), "", sep="\n")
     if ours["disk"]:
         _show_disk([result for result in report["results"] if result["disk"]])
     _show_parts(ours, report["read_bytes_per_second"])
@@ -146,6 +162,21 @@ def _show_quality(results: list[dict[str, Any]]) -> None:
     )
     show.table(("KL from float (top-1)", *headings), rows)
     print()
+
+
+def _against_peers(reading: dict[str, Any]) -> str:
+    opening, formats = f"On {Path(reading['data']).name}", " and ".join(reading["formats"])
+    if side := reading["outside"]:
+        size = "larger" if side == "below" else "smaller"
+        return (
+            f"{opening}, our KL of {reading['kl']:.4f} is outside the peers' range, {side} that of "
+            f"{formats}. To compare bytes, add a {size} format."
+        )
+    return (
+        f"{opening}, we read {reading['bytes_share']:.2f} of the "
+        f"{reading['peer_bytes_per_token'] / 1e6:,.0f} MB that the peers read at our KL of "
+        f"{reading['kl']:.4f}, between {formats}."
+    )
 
 
 def _show_disk(results: list[dict[str, Any]]) -> None:

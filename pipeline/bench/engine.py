@@ -32,6 +32,7 @@ class Job:
     binary: Path | None = None
     devices: Devices = field(default_factory=Devices)
     vram_bytes: tuple[int, ...] | None = None  # the first engine's budgets, if it uses a GPU
+    kind: str = ""  # of engine, if that is not its name
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A Llama-shaped model's weights as a peer's GGUF file."""
+"""A model's weights as a peer's GGUF file."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,99 +7,110 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from ...runtime.model.blocks import SEGMENT, AttentionSpec, FeedForwardSpec, RotarySpec
 from ...runtime.model.formats import encode, widened
-from ...runtime.model.spec import EMBEDDING, HEAD, SHARED, LayerSpec, ModelSpec
-from ...runtime.model.weights import FeedForwardWeights, Matrix, Tensors, arrange
-from ...runtime.system.errors import HotcoldError
+from ...runtime.model.spec import EMBEDDING, HEAD, SHARED, ModelSpec
+from ...runtime.model.weights import (
+    AttentionWeights,
+    FeedForwardWeights,
+    Linear,
+    Matrix,
+    ModelWeights,
+    Norm,
+    Tensors,
+    arrange,
+)
 from ..powerinfer.gguf_writing import Deferred, Named, renamed, write_file
-
-
-def _is_plain_llama(spec: ModelSpec) -> bool:
-    """It is rebuilt from all that the file can state, so that anything else shows."""
-    attention, ffn, norm = spec.attentions[0], spec.ffns[0], spec.final_norm
-    if not (norm and norm.kind == "rms" and attention.rotated == attention.head_size):
-        return False
-    assert attention.rotary
-    plain_attention = AttentionSpec(
-        hidden=spec.hidden,
-        norm=norm,
-        heads=attention.heads,
-        kv_heads=attention.kv_heads,
-        head_size=attention.head_size,
-        scale=attention.head_size**-0.5,
-        rotary=RotarySpec(size=attention.head_size, theta=attention.rotary.theta),
-    )
-    plain_ffn = FeedForwardSpec(
-        hidden=spec.hidden,
-        norm=norm,
-        neurons=ffn.neurons,
-        activation="relu" if ffn.activation == "relu" else "silu",
-        gated=True,
-        experts=ffn.experts,
-    )
-    return spec == ModelSpec(
-        vocabulary=spec.vocabulary,
-        hidden=spec.hidden,
-        max_context=spec.max_context,
-        tied_head=spec.tied_head,
-        final_norm=norm,
-        decoder=(LayerSpec(blocks=(plain_attention, plain_ffn)),) * len(spec.decoder),
-    )
-
-
-def check_shape(spec: ModelSpec, peer: str) -> None:
-    attention, ffn = spec.attentions[0], spec.ffns[0]
-    widths = (spec.hidden, ffn.expert_width, attention.query_rows)
-    if not _is_plain_llama(spec) or any(width % 32 for width in widths):
-        raise HotcoldError(
-            f"The {peer} peer takes only plain Llama models (layers all alike, with no biases, "
-            "windows, head norms, multipliers or RoPE scaling) whose widths are multiples of 32. "
-            "Compare this one with --peer transformers."
-        )
-    experts = ffn.experts
-    if experts and (experts.early or experts.shared or experts.weighting != "normalized-softmax"):
-        raise HotcoldError(
-            f"The {peer} peer takes only experts that are routed as Mixtral's are. "
-            "Compare this shape with --synthetic moe."
-        )
+from .gguf_architectures import Architecture, architecture_of
 
 
 def write_gguf(
     spec: ModelSpec, parts: dict[str, Tensors], path: Path, powerinfer: bool = False
 ) -> None:
-    """Of a model that `check_shape` has passed."""
-    head = {HEAD: parts[SHARED][EMBEDDING]} if powerinfer else {}
-    tensors = renamed("llama", spec, SHARED, head | parts[SHARED])
-    for index, weights in enumerate(arrange(spec, parts).ffns):
-        part = spec.ffn_parts[index]
-        own = {n: t for n, t in parts[part].items() if powerinfer or not n.startswith(SEGMENT)}
-        tensors |= renamed("llama", spec, part, own)
-        if not powerinfer:
-            ffn = _llama_cpp_ffn(weights)
-            tensors |= {f"blk.{index}.{name}.weight": tensor for name, tensor in ffn.items()}
-    write_file(path, "llama", spec, tensors, partial(_add_settings, spec), powerinfer)
+    """Of a model that `check_writable` has passed. PowerInfer gets only the synthetic shapes."""
+    architecture = architecture_of(spec)
+    if powerinfer:
+        tensors = renamed("llama", spec, SHARED, {HEAD: parts[SHARED][EMBEDDING]} | parts[SHARED])
+        for part in spec.decoder_parts:
+            tensors |= renamed("llama", spec, part, parts[part])
+    else:
+        tensors = _tensors(architecture, arrange(spec, parts))
+    write_file(path, architecture.name, spec, tensors, partial(_add_settings, spec), powerinfer)
 
 
 def _add_settings(spec: ModelSpec, writer: gguf.GGUFWriter) -> None:
-    if experts := spec.ffns[0].experts:
+    attention, ffn = spec.attentions[0], spec.ffns[0]
+    if experts := ffn.experts:
         writer.add_expert_count(experts.count)
         writer.add_expert_used_count(experts.routed)
-    writer.add_key_length(spec.attentions[0].head_size)
-    writer.add_value_length(spec.attentions[0].head_size)
-    # Peers are fed token numbers, so the vocabulary need only load: controls, bytes, fillers.
+        writer.add_expert_feed_forward_length(ffn.expert_width)
+        kinds, sigmoid = gguf.ExpertGatingFuncType, "sigmoid" in experts.weighting
+        writer.add_expert_gating_func(kinds.SIGMOID if sigmoid else kinds.SOFTMAX)
+    writer.add_key_length(attention.head_size)
+    writer.add_value_length(attention.head_size)
+    if rotary := attention.rotary:
+        writer.add_rope_dimension_count(rotary.size)
+        writer.add_rope_scaling_attn_factors(rotary.gain)
+    if writer.arch.startswith("granite"):
+        writer.add_embedding_scale(spec.embedding_scale)
+        writer.add_attention_scale(attention.scale)
+        writer.add_residual_scale(1.0)  # the model's own is already in its weights
+        writer.add_logit_scale(1 / spec.logit_scale)
+    _add_vocabulary(spec.vocabulary, writer)
+
+
+def _add_vocabulary(size: int, writer: gguf.GGUFWriter) -> None:
+    """Peers are fed token numbers, so it need only load: controls, bytes, fillers."""
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    kinds = [2, 3, 3] + [6] * 256 + [1] * (spec.vocabulary - len(tokens))
+    kinds = [2, 3, 3] + [6] * 256 + [1] * (size - len(tokens))
     writer.add_tokenizer_model("llama")
-    writer.add_token_list(tokens + [f"[{i}]" for i in range(len(tokens), spec.vocabulary)])
-    writer.add_token_scores([0.0] * spec.vocabulary)
+    writer.add_token_list(tokens + [f"[{i}]" for i in range(len(tokens), size)])
+    writer.add_token_scores([0.0] * size)
     writer.add_token_types(kinds)
 
 
-def _llama_cpp_ffn(ffn: FeedForwardWeights) -> Named:
+def _tensors(architecture: Architecture, model: ModelWeights) -> Named:
+    spec, rotary = model.spec, model.spec.attentions[0].rotary
+    named = _linear("token_embd", Linear(model.embedding))
+    named |= _norm("output_norm", model.decoder_norm)
+    if not spec.tied_head or architecture.name == "nemotron":  # which cannot tie it
+        named |= _linear("output", Linear(model.head))
+    if model.positions is not None:
+        named["position_embd.weight"] = model.positions
+    if rotary and len(set(rotary.stretch)) > 1:
+        named["rope_freqs.weight"] = np.array(rotary.stretch, np.float32)
+    for index, (attention, ffn) in enumerate(model.decoder):
+        assert isinstance(attention, AttentionWeights) and isinstance(ffn, FeedForwardWeights)
+        layer = _norms(attention, ffn) | _attention(architecture, attention) | _ffn(ffn)
+        named |= {f"blk.{index}.{name}": tensor for name, tensor in layer.items()}
+    return named
+
+
+def _norms(attention: AttentionWeights, ffn: FeedForwardWeights) -> Named:
+    first, second = attention.norm, ffn.norm
+    if not attention.deferred:
+        return _norm("attn_norm", first) | _norm("ffn_norm", second)
+    assert first and second
+    alike = np.array_equal(first.gain, second.gain) and np.all(first.bias == second.bias)
+    return _norm("attn_norm", second) | _norm("attn_norm_2", None if alike else first)
+
+
+def _attention(architecture: Architecture, attention: AttentionWeights) -> Named:
+    spec, named = attention.spec, _linear("attn_output", attention.output)
+    if architecture.fused:
+        return _linear("attn_qkv", attention.qkv) | named
+    ends = np.cumsum([spec.heads, spec.kv_heads]) * spec.head_size
+    for name, rows in zip("qkv", np.split(np.arange(spec.qkv_rows), ends), strict=True):
+        if architecture.interleaved and name != "v":
+            rows = rows.reshape(-1, 2, spec.head_size // 2).swapaxes(1, 2).ravel()
+        named |= _linear(f"attn_{name}", attention.qkv, rows)
+    for name, norm in zip("qk", attention.head_norms or (), strict=False):
+        named |= _norm(f"attn_{name}_norm", norm)
+    return named
+
+
+def _ffn(ffn: FeedForwardWeights) -> Named:
     """With experts, each matrix is a stack of theirs."""
-    assert ffn.up
-    spec = ffn.spec
+    spec, named = ffn.spec, Named()
     order = ffn.router.members()[0] if ffn.router else np.arange(spec.neurons)
     stack, suffix = ((spec.expert_count,), "_exps") if ffn.router else ((), "")
     down, format = ffn.down.matrix, widened(ffn.down.matrix.format)
@@ -113,9 +124,22 @@ def _llama_cpp_ffn(ffn: FeedForwardWeights) -> Named:
         experts = order.reshape(-1, spec.expert_width)
         return np.concatenate([encode(down.floats(rows).T, format) for rows in experts])
 
-    named: Named = {
-        f"ffn_gate{suffix}": by_neuron(ffn.gate.matrix),
-        f"ffn_up{suffix}": by_neuron(ffn.up.matrix),
-        f"ffn_down{suffix}": Deferred((*stack, spec.hidden, spec.expert_width), format, turned),
-    }
-    return named | ({"ffn_gate_inp": ffn.router.matrix} if ffn.router else {})
+    for name, linear in ({"gate": ffn.gate, "up": ffn.up} if ffn.up else {"up": ffn.gate}).items():
+        named |= _pair(f"ffn_{name}{suffix}", by_neuron(linear.matrix), linear.bias)
+    turned_down = Deferred((*stack, spec.hidden, spec.expert_width), format, turned)
+    named |= _pair(f"ffn_down{suffix}", turned_down, ffn.down.bias)
+    return named | ({"ffn_gate_inp.weight": ffn.router.matrix} if ffn.router else {})
+
+
+def _linear(name: str, linear: Linear, rows: np.ndarray | None = None) -> Named:
+    rows = np.arange(linear.matrix.rows) if rows is None else rows
+    bias = None if linear.bias is None else linear.bias[rows]
+    return _pair(name, Deferred.rows_of(linear.matrix, rows), bias)
+
+
+def _norm(name: str, norm: Norm | None) -> Named:
+    return _pair(name, norm.gain, norm.bias) if norm else {}
+
+
+def _pair(name: str, weight: Deferred | np.ndarray, bias: np.ndarray | None) -> Named:
+    return {f"{name}.weight": weight} | ({} if bias is None else {f"{name}.bias": bias})

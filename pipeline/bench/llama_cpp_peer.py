@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import gguf
 import llama_cpp as llama
 import numpy as np
 
@@ -14,6 +13,9 @@ from ...runtime.bundle.reader import Bundle
 from ...runtime.jit.target import FEATURES, X86
 from ...runtime.system.errors import HotcoldError
 from .engine import Job, Timing, time_round
+from .gguf_contents import read_contents
+from .offloading import layers_that_fit
+from .peer_bytes import gguf_bytes
 from .workload import SAMPLING
 
 _SETTINGS = {
@@ -48,35 +50,25 @@ def checked_features() -> list[str]:
     return built
 
 
-def _layers_that_fit(job: Job) -> int:
-    """In hotcold's VRAM budget. The head counts as one more layer."""
-    if not job.vram_bytes:
-        return 0
-    if not llama.llama_supports_gpu_offload():
-        raise HotcoldError(
-            "This llama.cpp was built without CUDA, so it is no fair peer on a GPU. Give --device "
-            "cpu, or build it again with CMAKE_ARGS=-DGGML_CUDA=on."
-        )
-    bundle = Bundle(job.bundle)
-    spec, stored = bundle.spec, gguf.GGUFReader(str(job.peer_file)).tensors
-    sizes = {tensor.name: int(tensor.n_bytes) for tensor in stored}
-    layers = sum(size for name, size in sizes.items() if name.startswith("blk."))
-    layer = (layers + spec.state_bytes(job.workload.context)) // len(spec.decoder)  # all alike
-    head = sizes.get("output.weight", sizes["token_embd.weight"])
-    room = sum(size - bundle.placement.hardware.reserve_bytes for size in job.vram_bytes)
-    return max(0, 1 + (room - head) // layer)
-
-
 class LlamaCpp:
     def __init__(self, job: Job) -> None:
-        self.workload = job.workload
+        assert job.peer_file
+        self.job, self.workload, self.file = job, job.workload, read_contents(job.peer_file)
         silence_log()
+        if job.vram_bytes and not llama.llama_supports_gpu_offload():
+            raise HotcoldError(
+                "This llama.cpp was built without CUDA, so it is no fair peer on a GPU. Give "
+                "--device cpu, or build it again with CMAKE_ARGS=-DGGML_CUDA=on."
+            )
         llama.llama_backend_init()
         options = llama.llama_model_default_params()
-        options.n_gpu_layers = _layers_that_fit(job)
+        options.n_gpu_layers = layers_that_fit(job, self.file)
         self.model = llama.llama_model_load_from_file(str(job.peer_file).encode(), options)
         if not self.model:
-            raise HotcoldError(f"llama.cpp cannot load {job.peer_file}. Delete it and run again.")
+            raise HotcoldError(
+                f"llama.cpp cannot load {job.peer_file}. If it is in bench's cache, delete it. If "
+                "its format is a fork's own, race it with that fork's --llama-bench."
+            )
         self.contexts = {name: self._context(job, flash) for name, flash in _SETTINGS.items()}
         self.sampler = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
         for stage in (
@@ -93,17 +85,28 @@ class LlamaCpp:
         options.n_ctx = options.n_batch = max(512, job.workload.context)
         options.n_threads = options.n_threads_batch = job.threads
         options.flash_attn_type = flash_attention
-        context = llama.llama_init_from_model(self.model, options)
+        if job.workload.source:  # an encoder takes its input in one piece
+            options.n_ubatch = options.n_batch
+        if not (context := llama.llama_init_from_model(self.model, options)):
+            raise HotcoldError(f"llama.cpp cannot run {job.peer_file}. Try a shorter context.")
         if job.workload.earlier:
             self.decode(context, job.workload.earlier)
         return context
 
     def decode(self, context: Any, tokens: list[int], outputs: list[bool] | None = None) -> None:
-        array = (llama.llama_token * len(tokens))(*tokens)
+        self._feed(llama.llama_decode, context, tokens, outputs)
+
+    def encode(self, context: Any, source: list[int]) -> None:
+        if source:
+            self._feed(llama.llama_encode, context, source, None)
+
+    def _feed(self, run: Any, context: Any, tokens: list[int], outputs: list[bool] | None) -> None:
+        known = (token % self.file.vocabulary for token in tokens)  # --gguf may have fewer
+        array = (llama.llama_token * len(tokens))(*known)
         batch = llama.llama_batch_get_one(array, len(tokens))
         if outputs:
             batch.logits = (ctypes.c_int8 * len(tokens))(*outputs)
-        if status := llama.llama_decode(context, batch):
+        if status := run(context, batch):
             raise HotcoldError(f"llama.cpp failed with status {status}. Try a shorter context.")
 
     def run(self) -> dict[str, Timing]:
@@ -114,9 +117,13 @@ class LlamaCpp:
             self.decode(context, tokens)
             llama.llama_sampler_sample(self.sampler, context, -1)
 
+        def prefill() -> None:
+            self.encode(context, work.source)
+            advance(work.prompt)
+
         work = self.workload
         llama.llama_memory_seq_rm(llama.llama_get_memory(context), 0, len(work.earlier), -1)
-        return time_round(lambda: advance(work.prompt), lambda t: advance([t]), work.decoded)
+        return time_round(prefill, lambda token: advance([token]), work.decoded)
 
     def score(self, samples: list[Sample]) -> Iterator[tuple[int, int, np.ndarray]]:
         """A window goes through in one batch, as in llama.cpp's own perplexity tool."""
@@ -124,6 +131,7 @@ class LlamaCpp:
         vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.model))
         for index, sample in enumerate(samples):
             llama.llama_memory_clear(llama.llama_get_memory(context), True)
+            self.encode(context, sample.source)
             count, positions = len(sample.inputs), range(sample.prompt, len(sample.inputs))
             self.decode(context, sample.inputs, [place in positions for place in range(count)])
             for row, position in enumerate(positions):
@@ -135,4 +143,5 @@ class LlamaCpp:
             "version": f"llama-cpp-python {llama.__version__}",
             "features": checked_features(),
             "weight_bytes": llama.llama_model_size(self.model),
+            "bytes_per_token": gguf_bytes(self.file, Bundle(self.job.bundle).spec, self.workload),
         }

@@ -6,8 +6,11 @@ import string
 import subprocess
 from typing import Any
 
+from ...runtime.bundle.reader import Bundle
 from ...runtime.system.errors import HotcoldError
 from .engine import Job, Timing
+from .gguf_contents import read_contents
+from .peer_bytes import powerinfer_bytes
 
 _TIMES = re.compile(r"(prompt eval|eval) time = *([\d.]+) ms / *(\d+)")
 
@@ -42,4 +45,7 @@ class PowerInfer:
         return {"main": Timing(seconds["prompt eval"] * len(work.prompt), seconds["eval"])}
 
     def facts(self) -> dict[str, Any]:
-        return {"features": self.features}
+        job = self.job
+        assert job.peer_file
+        read = powerinfer_bytes(read_contents(job.peer_file), Bundle(job.bundle), job.workload)
+        return {"features": self.features, "bytes_per_token": read}

@@ -6,9 +6,10 @@ from dataclasses import replace
 from statistics import median
 from typing import Any
 
-from ...runtime.system.progress import notify, progress
+from ...runtime.system.progress import progress
 from .bandwidth import Bandwidth
 from .engine import Job, Timing
+from .marks import engine_marks
 from .quality import Exam
 from .worker import RANDOM, Worker
 from .workload import Workload
@@ -49,19 +50,11 @@ def take_turns(
                     time.sleep(_SETTLE_SECONDS)
                     rates.append(bandwidth.measure())
                 for worker, own in timings.items():
-                    facts = worker.facts() | {"quality": _quality(worker, exams)}
+                    facts, has_file = worker.facts(), jobs[worker.name].peer_file
+                    # A file is scored apart, once for all the engines that run it.
+                    facts["quality"] = [] if has_file else engine_marks(worker, exams)
                     results.append(_summarize(worker.name, own, workload, facts))
     return results, median(rates)
-
-
-def _quality(worker: Worker, exams: list[Exam]) -> list[dict[str, Any]]:
-    found = []
-    for exam in exams:
-        notify(f"Scoring {worker.name} on {exam.source}.")
-        if marked := worker.score(exam):
-            measures = ("tokens", "kl", "top1_agreement", "perplexity", "reference_perplexity")
-            found.append({"data": exam.source} | {key: getattr(marked, key) for key in measures})
-    return found
 
 
 def _summarize(
@@ -79,6 +72,9 @@ def _summarize(
         result[f"{measure}_setting"] = best
     result["settings_in_memory"] = len(rounds[0])
     result["first_token_seconds"] = workload.prefilled / result["prefill_tokens_per_second"]
-    if "bytes_per_token" in facts:
-        result["bytes_per_second"] = facts["bytes_per_token"] * result["decode_tokens_per_second"]
-    return result | facts
+    result |= facts
+    if by_setting := result.pop("bytes_by_setting", None):
+        result["bytes_per_token"] = by_setting[result["decode_setting"]]
+    if "bytes_per_token" in result:
+        result["bytes_per_second"] = result["bytes_per_token"] * result["decode_tokens_per_second"]
+    return result

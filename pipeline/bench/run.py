@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
 
@@ -22,14 +22,14 @@ from ...runtime.system.ram import PROCESS_BYTES, ram_at_hand
 from ..estimates import SCORED_TOKENS
 from ..stages.solving import check_uncalibrated_weights
 from .checks import check_peers, check_size
+from .curve import against_peers
 from .engine import Job
+from .lineup import line_up
+from .peer_files import PeerFiles
 from .quality import set_exams
 from .rounds import take_turns
 from .worker import OWN_ENGINES, RANDOM
 from .workload import Lengths, random_workload, text_workload
-
-if TYPE_CHECKING:
-    from ..sources.checkpoint import Checkpoint
 
 
 def bench(
@@ -45,6 +45,8 @@ def bench(
     scored: int = SCORED_TOKENS,
     peers: Sequence[str] = (),
     powerinfer: Path | None = None,
+    llama_benches: Sequence[str] = (),
+    ggufs: Sequence[Path] = (),
     lengths: Lengths,
     rounds: int = 5,
     threads: int | None = None,
@@ -57,56 +59,54 @@ def bench(
     if reference and not data:
         raise HotcoldError("--reference scores a bundle on text. Give a bundle, and --data.")
     sources = checked_sources(data, column, encoding)
-    peers = list(dict.fromkeys([*peers, *["powerinfer"] * bool(powerinfer)]))
-    check_peers(peers, powerinfer, synthetic, weights, reference)
+    lineup = line_up(peers, powerinfer, llama_benches, ggufs)
+    check_peers(lineup, synthetic, weights, reference)
     ram = None if devices.ram_budget is None else parse_size(devices.ram_budget, "RAM budget")
-    if ram is not None and peers:
+    if ram is not None and lineup:
         raise HotcoldError("The peers cannot be held to a RAM budget. Leave out one or the other.")
     folder, threads = cache_root() / "bench", choose_threads(threads)
     if bundle:
         opened = Bundle(bundle)
-        check_size(opened.spec, opened.manifest.weights, lengths, peers, ram)
+        check_size(opened.spec, opened.manifest.weights, lengths, lineup, ram)
         workload = text_workload(opened, sources[0] if sources else None, lengths)
     else:
         from .synthetic import shape_spec, synthetic_bundle  # imports torch
 
         shape, format = str(synthetic).lower(), check_uncalibrated_weights(weights) or "q4_0"
         planned = shape_spec(shape, layers)
-        if planned.has_experts and "powerinfer" in peers:
+        if planned.has_experts and any(peer.kind == "powerinfer" for peer in lineup):
             raise HotcoldError(
                 "PowerInfer's `main` runs no experts. Compare with --peer llama.cpp."
             )
-        check_size(planned, format, lengths, peers, ram)
+        check_size(planned, format, lengths, lineup, ram)
         opened = synthetic_bundle(folder, shape, format, layers)
         workload = random_workload(opened.spec.vocabulary, lengths)
 
-    if synthetic or reference or "llama.cpp" in peers:
+    if synthetic or reference or any(peer.runs_gguf and not peer.gguf for peer in lineup):
         notify(f"Synthetic weights, peers' files and reference logits are kept in {folder}.")
-    checkpoint, exams = None, []
+    checkpoint = None
     if reference:
         from ..evaluation.against_float import open_reference  # imports torch
 
         checkpoint = open_reference(reference, opened.manifest)
-        exams = set_exams(folder, opened, checkpoint, sources, scored)
+    files = PeerFiles(folder, opened, checkpoint)
+    files.check(lineup, workload)
+    exams = set_exams(folder, opened, checkpoint, sources, scored) if checkpoint else []
     if ram is None:  # not the budget that it was solved for, since the peers have none
         devices = replace(devices, ram_budget=f"{psutil.virtual_memory().total}B")
-    binary = powerinfer and powerinfer.resolve()
-    jobs = {
-        name: Job(
-            opened.folder,
-            workload,
-            threads,
-            _peer_file(folder, opened, checkpoint, name),
-            binary,
-            devices,
-        )
-        for name in [*OWN_ENGINES, *peers]
-    }
+    job, given = Job(opened.folder, workload, threads, devices=devices), files.make(lineup, exams)
+    jobs = dict.fromkeys(OWN_ENGINES, job)
+    for peer in lineup:
+        path = given[peer.name].path if peer.name in given else None
+        jobs[peer.name] = replace(job, kind=peer.kind, peer_file=path, binary=peer.program)
     if ram is not None:
         jobs |= _random_job(folder, opened, jobs["hotcold"])
     # Engines that do not fit side by side finish one after another.
     apart = ram is not None and len(jobs) * (ram + PROCESS_BYTES) > ram_at_hand()
     results, bandwidth = take_turns(jobs, workload, exams, rounds, threads, apart)
+    facts = {file: file.facts(folder, job, exams) for file in dict.fromkeys(given.values())}
+    for result in (result for result in results if result["engine"] in given):
+        result |= facts[given[result["engine"]]]
     return {
         "model": opened.manifest.model,
         "synthetic": bool(synthetic),
@@ -122,6 +122,7 @@ def bench(
         "kv_cache_bytes": opened.spec.state_bytes(workload.context),
         "read_bytes_per_second": bandwidth,
         "results": results,
+        "against_peers": against_peers(results),
     }
 
 
@@ -140,26 +141,6 @@ def _random_job(folder: Path, bundle: Bundle, job: Job) -> dict[str, Job]:
 
     assert placement
     return {RANDOM: replace(job, bundle=shuffled_bundle(folder, bundle, placement))}
-
-
-def _peer_file(
-    folder: Path, bundle: Bundle, reference: "Checkpoint | None", engine: str
-) -> Path | None:
-    name, _, format = engine.partition(":")
-    if name not in ("llama.cpp", "powerinfer"):
-        return None
-    from .gguf_files import check_shape, write_gguf
-
-    if format and reference:
-        from .llama_cpp_formats import quantized_file
-
-        check_shape(reference.spec, name)
-        return quantized_file(folder, reference, format)
-    check_shape(bundle.spec, name)
-    path = folder / f"{bundle.manifest.fingerprint}.{name}.gguf"
-    if not path.is_file():
-        write_gguf(bundle.spec, bundle.parts, path, powerinfer=name == "powerinfer")
-    return path
 
 
 def _processor_name() -> str:

@@ -14,6 +14,7 @@ from ...runtime.model.spec import ModelSpec
 from ...runtime.system.errors import HotcoldError
 from ..sources.families import describe
 from .engine import Job, Timing, time_round
+from .peer_bytes import float_bytes
 from .workload import SAMPLING
 
 
@@ -40,7 +41,8 @@ class Transformers:
         warnings.simplefilter("ignore", FutureWarning)  # about `past_key_values`
         torch.set_num_threads(job.threads)
         self.workload, self.sampler = job.workload, Sampler(SAMPLING)
-        config = _stock_config(Bundle(job.bundle))
+        bundle = Bundle(job.bundle)
+        self.spec, config = bundle.spec, _stock_config(bundle)
         seq2seq = config.is_encoder_decoder
         auto = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
         model = auto.from_config(config, dtype=torch.float32).eval()
@@ -72,4 +74,10 @@ class Transformers:
         return time_round(prefill, lambda token: advance([token]), work.decoded)
 
     def facts(self) -> dict[str, Any]:
-        return {"version": f"transformers {transformers.__version__}, torch {torch.__version__}"}
+        return {
+            "version": f"transformers {transformers.__version__}, torch {torch.__version__}",
+            "bytes_by_setting": {
+                name: float_bytes(self.spec, self.workload, model.dtype.itemsize)
+                for name, model in self.models.items()
+            },
+        }

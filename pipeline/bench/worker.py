@@ -28,6 +28,7 @@ ENGINES = {
     "hotcold-dense": "engine.HotcoldDense",
     "hotcold-random": "engine.HotcoldRandom",
     "llama.cpp": "llama_cpp_peer.LlamaCpp",
+    "llama-bench": "llama_bench_peer.LlamaBench",
     "transformers": "transformers_peer.Transformers",
     "powerinfer": "powerinfer_peer.PowerInfer",
 }
@@ -67,7 +68,7 @@ def _ctrl_c_held_back() -> Iterator[None]:
 
 def _start(name: str, job: Job) -> tuple[int, ...] | None:
     global _engine
-    module, kind = ENGINES[name.partition(":")[0]].split(".")
+    module, kind = ENGINES[job.kind or name].split(".")
     _engine = getattr(import_module(f".{module}", __package__), kind)(job)
     return getattr(_engine, "vram_bytes", None)
 

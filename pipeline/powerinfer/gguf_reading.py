@@ -37,22 +37,23 @@ class StoredTensor:
             return gguf.dequantize(self.data, self.kind).reshape(self.shape)
 
 
-class GgufFile:
+class GgufHeader:
+    """All that comes before the tensors' data."""
+
+    most_dimensions: int
+
     def __init__(self, path: Path) -> None:
         self.path, self._position = path, len(MAGIC)
-        self._check_magic()
+        with path.open("rb") as file:
+            self.check_magic(file.read(len(MAGIC)))
         self._bytes = np.asarray(np.memmap(path, np.uint8, "r"))
         self._check_version(self._number("I"))
         tensors, settings = self._count(), self._count()
         self.settings = {self._text(): self._value(self._number("I")) for _ in range(settings)}
-        records = [self._record() for _ in range(tensors)]
+        self.records = [self._record() for _ in range(tensors)]
         if (alignment := self.get("general.alignment", int, 32)) < 1:
             raise self.damaged("its alignment is not positive")
-        start = self._position + -self._position % alignment
-        self.tensors = {
-            name: self._tensor(name, shape, kind, start + offset)
-            for name, shape, kind, offset in records
-        }
+        self.start = self._position + -self._position % alignment
 
     def get(self, key: str, kind: type[T], default: Any = _REQUIRED) -> T:
         if key not in self.settings:
@@ -72,18 +73,8 @@ class GgufFile:
     def damaged(self, reason: str) -> HotcoldError:
         return HotcoldError(f"{self.path} is damaged ({reason}). Download it again.")
 
-    def _check_magic(self) -> None:
-        with self.path.open("rb") as file:
-            magic = file.read(len(MAGIC))
-        if magic == b"GGUF":
-            raise HotcoldError(
-                f"{self.path} is a llama.cpp file, which has no predictors. Give a "
-                ".powerinfer.gguf, or run `hotcold prepare` on the model's Hugging Face checkpoint."
-            )
-        if magic != MAGIC:
-            raise HotcoldError(
-                f"{self.path} is not a PowerInfer GGUF file. Check the path and the download."
-            )
+    def check_magic(self, magic: bytes) -> None:
+        raise NotImplementedError
 
     def _check_version(self, version: int) -> None:
         if version >= 2**24:
@@ -123,11 +114,34 @@ class GgufFile:
         raise self.damaged("a setting has an unknown type")
 
     def _record(self) -> tuple[str, tuple[int, ...], int, int]:
+        """A tensor's name, shape, type and offset."""
         name, rank = self._text(), self._number("I")
-        if not 1 <= rank <= 2:
+        if not 1 <= rank <= self.most_dimensions:
             raise self.damaged(f"{name[:64]!r} has {rank} dimensions")
         shape = tuple(self._number("Q") for _ in range(rank))[::-1]
         return name, shape, self._number("I"), self._number("Q")
+
+
+class GgufFile(GgufHeader):
+    most_dimensions = 2
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.tensors = {
+            name: self._tensor(name, shape, kind, self.start + offset)
+            for name, shape, kind, offset in self.records
+        }
+
+    def check_magic(self, magic: bytes) -> None:
+        if magic == b"GGUF":
+            raise HotcoldError(
+                f"{self.path} is a llama.cpp file, which has no predictors. Give a "
+                ".powerinfer.gguf, or run `hotcold prepare` on the model's Hugging Face checkpoint."
+            )
+        if magic != MAGIC:
+            raise HotcoldError(
+                f"{self.path} is not a PowerInfer GGUF file. Check the path and the download."
+            )
 
     def _tensor(self, name: str, shape: tuple[int, ...], kind: int, start: int) -> StoredTensor:
         if kind not in _KINDS:

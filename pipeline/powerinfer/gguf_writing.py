@@ -99,6 +99,6 @@ def _describe(writer: gguf.GGUFWriter, spec: ModelSpec) -> None:
         writer.add_layer_norm_eps(attention.norm.epsilon)
     if rotary := attention.rotary:
         writer.add_rope_freq_base(rotary.theta)
-        if rotary.stretch:
+        if len(set(rotary.stretch)) == 1:
             writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
             writer.add_rope_scaling_factor(rotary.stretch[0])

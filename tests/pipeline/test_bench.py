@@ -122,6 +122,9 @@ def test_each_measure_takes_the_median_of_its_best_setting():
     result = _summarize("peer", rounds, Workload([], [0] * 8, [0]), {})
     assert (result["decode_tokens_per_second"], result["decode_setting"]) == (5, "b")
     assert (result["prefill_tokens_per_second"], result["prefill_setting"]) == (8, "a")
+    facts = {"bytes_by_setting": {"a": 40, "b": 20}}
+    result = _summarize("peer", rounds, Workload([], [0] * 8, [0]), facts)
+    assert (result["bytes_per_token"], result["bytes_per_second"]) == (20, 100)
 
 
 @pytest.mark.parametrize("weights", ["f16", "q8_0", "q4_0"])

@@ -65,9 +65,8 @@ def random_model(config):
             tensor.normal_(0, tensor.shape[2] ** -0.5)
             if key.endswith("gate_up_proj"):
                 gates = tensor.chunk(2, 1)[0]
-                gates.copy_(
-                    torch.randn(*gates.shape[:2], 12) @ torch.randn(12, 72) / (12 * 72) ** 0.5
-                )
+                *rows, width = gates.shape
+                gates.copy_(torch.randn(*rows, 12) @ torch.randn(12, width) / (12 * width) ** 0.5)
         elif key.endswith(("fc1.bias", "gate_proj.bias")):  # and few fire, some much more often
             tensor.uniform_(-2.2, -0.8)
         elif tensor.ndim == 2:

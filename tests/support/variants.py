@@ -172,7 +172,7 @@ def _smallthinker_layer(layer, index, settings, x, position_embeddings, **_):
     return x + layer.mlp.experts(normalized, chosen, weights / weights.sum(1, keepdim=True))
 
 
-def _respell_as_smallthinker(folder, settings):
+def _respell_as_smallthinker(folder, settings, width):
     tensors = {}
     for name, tensor in load_file(folder / "model.safetensors").items():
         for old, new in ("gate", "primary_router"), ("w1", "gate"), ("w3", "up"), ("w2", "down"):
@@ -183,7 +183,7 @@ def _respell_as_smallthinker(folder, settings):
         folder,
         *("hidden_act", "intermediate_size", "num_local_experts", "num_experts_per_tok"),
         model_type="smallthinker",
-        moe_ffn_hidden_size=50,
+        moe_ffn_hidden_size=width,
         moe_num_primary_experts=5,
         moe_num_active_primary_experts=2,
         **settings,
@@ -191,8 +191,8 @@ def _respell_as_smallthinker(folder, settings):
 
 
 @cache
-def make_model(name):
-    family, settings = VARIANTS[name]
+def make_model(name, **changes):
+    family, settings = VARIANTS[name][0], VARIANTS[name][1] | changes
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
     model = tiny.random_model(transformers.AutoConfig.for_model(family, **settings, **eager))
     if name == "turbosparse-mixtral":
@@ -210,11 +210,12 @@ def edit_config(folder, *removed, **changes):
     path.write_text(json.dumps(kept | changes))
 
 
-def save_checkpoint(name, folder):
+def save_checkpoint(name, folder, **changes):
     """Without a tokenizer."""
-    make_model(name).save_pretrained(folder)
+    make_model(name, **changes).save_pretrained(folder)
     if name in _REMOTE:
         edit_config(folder, **_REMOTE[name][0], auto_map={"AutoConfig": "absent.Config"})
     if name in _SMALLTHINKERS:
-        _respell_as_smallthinker(folder, _SMALLTHINKERS[name])
+        width = make_model(name, **changes).config.intermediate_size
+        _respell_as_smallthinker(folder, _SMALLTHINKERS[name], width)
     return folder

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 import transformers
-from hotcold.pipeline.bench.gguf_files import check_shape
+from hotcold.pipeline.bench.gguf_architectures import check_writable
 from hotcold.pipeline.bench.transformers_peer import _stock_config
 from hotcold.pipeline.sources.checkpoint import Checkpoint
 from hotcold.pipeline.sources.families import FAMILIES, describe
@@ -229,15 +229,23 @@ def as_bundle(settings, activation=None):
 
 
 def test_peers_refuse_what_they_would_compute_wrongly():
-    check_shape(describe(LLAMA).spec, "llama.cpp")
-    others = [{"model_type": name} for name in ("mistral", "qwen2", "qwen3", "arcee", "nemotron")]
-    for changes in (
-        *others,
-        {"hidden_act": "drelu"},
-        {"rope_scaling": {"type": "linear", "factor": 2}},
+    windowed = LLAMA | {"model_type": "mistral", "sliding_window": 512}
+    check_writable(describe(windowed).spec, 512)
+    for settings, reason in (
+        (windowed | {"sliding_window": 511}, "window of 511"),
+        (LLAMA | {"intermediate_size": 250}, "multiples of 32"),
+        (LLAMA | {"hidden_act": "drelu"}, "kinds of layer"),
+        (LLAMA | {"model_type": "persimmon", "num_key_value_heads": 4}, "kinds of layer"),
+        (LLAMA | {"model_type": "qwen3", "attention_bias": True}, "kinds of layer"),
+        (FALCON | {"parallel_attn": False}, "kinds of layer"),
+        (QWEN_MOE | {"norm_topk_prob": False}, "kinds of layer"),
+        (QWEN_MOE | {"norm_topk_prob": True, "mlp_only_layers": [1]}, "kinds of layer"),
+        (GRANITE_4 | {"position_embedding_type": "rope"}, "kinds of layer"),  # shared experts
+        (SMALLTHINKER | {"rope_layout": [0, 1]}, "kinds of layer"),
     ):
-        with pytest.raises(HotcoldError, match="only plain Llama"):
-            check_shape(describe(LLAMA | changes).spec, "llama.cpp")
+        spec = describe(settings).spec
+        with pytest.raises(HotcoldError, match=f"{reason}.*--gguf"):
+            check_writable(spec, 512)
     assert _stock_config(as_bundle(FALCON)).model_type == "falcon"
     for bundle in as_bundle(FALCON, "relu"), as_bundle(LLAMA | {"model_type": "sparsellama"}):
         with pytest.raises(HotcoldError, match="transformers cannot build"):

@@ -1,0 +1,76 @@
+"""llama.cpp's importance matrix, from our float model: each input's mean square, by tensor."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from ...data.traces import Sample
+from ...predictors.ffn import FeedForward, Inputs, Tensors
+from ...runtime.system.progress import track
+from ..float_model import FloatModel
+from ..sources.checkpoint import Checkpoint
+
+Importance = dict[str, np.ndarray]  # experts lie end to end
+
+# A file has either the first three or the fourth. llama.cpp ignores those that it lacks.
+_ATTENTION = {"qkv": ("q", "k", "v", "qkv"), "output": ("output",)}
+
+
+class _Attention(TorchFunctionMode):
+    """Watches the products with a layer's attention matrices."""
+
+    def __init__(self, layer: Tensors) -> None:
+        super().__init__()
+        self.names = {
+            id(layer[f"attention.{ours}.weight"]): _ATTENTION[ours] for ours in _ATTENTION
+        }
+        self.found: Tensors = {}
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is functional.linear and (names := self.names.get(id(args[1]))):
+            squares = args[0].to_dense().square().mean(0)
+            self.found |= {f"attn_{name}": squares for name in names}
+        return function(*args, **kwargs or {})
+
+
+@torch.no_grad()
+def importance_matrix(checkpoint: Checkpoint, samples: list[Sample]) -> Importance:
+    """The head has none, as with llama-imatrix's defaults."""
+    model, found, matrix = FloatModel(checkpoint, torch.device("cpu")), Tensors(), Importance()
+
+    def run_ffn(_: int, ffn: FeedForward, inputs: Inputs) -> Tensor:
+        output, means = _through_ffn(ffn, inputs)
+        found.update(means)
+        return output
+
+    hidden = model.embed([sample.inputs for sample in samples])
+    for index, part in track(enumerate(model.spec.decoder_parts), "Making the importance matrix"):
+        with _Attention(layer := model.load(part)) as attention:
+            hidden = model.run_layer(index, layer, hidden, samples, None, run_ffn)
+        for name, means in (attention.found | found).items():
+            matrix[f"blk.{index}.{name}.weight"] = means.flatten().numpy()
+    return matrix
+
+
+def _through_ffn(ffn: FeedForward, inputs: Inputs) -> tuple[Tensor, Tensors]:
+    """Each expert's means are over its own tokens, and before its routing weight."""
+    experts, outputs = inputs.routing.count, []
+    given, made = torch.zeros(experts, ffn.spec.hidden), torch.zeros(ffn.spec.neurons)
+    for x, routing in ffn.chunks(inputs):
+        plain = ffn.activations(x, replace(routing, weights=torch.ones_like(routing.weights)))
+        outputs.append(ffn.down(routing.weigh(plain), routing))
+        given += functional.one_hot(routing.experts, experts).sum(1).T.float() @ x.square()
+        made += routing.total(plain.square())
+    visits, suffix = inputs.routing.visits[:, None], "_exps" if ffn.spec.experts else ""
+    sums = {"gate": given, "up": given, "down": made.view(experts, -1)}
+    # To an expert that no token reached, all inputs matter alike.
+    means = {f"ffn_{name}{suffix}": (sums[name] / visits).where(visits > 0, 1) for name in sums}
+    return torch.cat(outputs), means
