@@ -27,15 +27,15 @@ class PeerFile:
     path: Path
     format: str | None = None  # or the name of a --gguf file; None for the bundle's own weights
     importance: tuple[str, int] | None = None  # its matrix's text, and how many tokens of it
-    faithful: bool = True  # it computes the model, and does not only take as long
+    flaw: str = ""  # what llama.cpp computes otherwise, so that only its timings count
 
     def facts(self, folder: Path, job: Job, exams: list[Exam]) -> dict[str, Any]:
         """Those that are the same whichever engine runs it."""
         label, marks = self.format or "The bundle's GGUF copy", []
-        if exams and self.faithful:
+        if exams and not self.flaw:
             marks = file_marks(folder, replace(job, peer_file=self.path), exams, label)
         elif exams:
-            notify(f"{label} is not scored, since llama.cpp runs it with another activation.")
+            notify(f"{label} is not scored, since llama.cpp {self.flaw}.")
         text = self.importance and {"text": self.importance[0], "tokens": self.importance[1]}
         made = {"file": str(self.path), "format": self.format, "importance_matrix": text}
         return made | {"quality": marks}
@@ -67,12 +67,16 @@ class PeerFiles:
         """By the name of each peer that has one."""
         formats = self._formats([peer.format for peer in peers if peer.format], exams)
         return {
-            peer.name: PeerFile(peer.gguf, peer.gguf.stem)
+            peer.name: self._given(peer.gguf)
             if peer.gguf
             else formats.get(peer.format) or self._own_weights(peer)
             for peer in peers
             if peer.kind != "transformers"
         }
+
+    def _given(self, path: Path) -> PeerFile:
+        unscaled = self.bundle.spec.has_encoder and self.bundle.spec.logit_scale != 1
+        return PeerFile(path, path.stem, flaw="does not scale this T5's logits" if unscaled else "")
 
     def _formats(self, names: list[str], exams: list[Exam]) -> dict[str, PeerFile]:
         if not (names and self.reference):
@@ -82,9 +86,9 @@ class PeerFiles:
 
         text = importance_text(self.bundle, [sample for exam in exams for sample in exam.samples])
         formats, made = Formats(self.folder, self.reference, text), (text.name, text.tokens)
-        faithful = not changes_activation(self.reference.spec)
+        flaw = _flaw(self.reference.spec)
         return {
-            name: PeerFile(formats.file(name), name, None if name in UNWEIGHTED else made, faithful)
+            name: PeerFile(formats.file(name), name, None if name in UNWEIGHTED else made, flaw)
             for name in names
         }
 
@@ -93,7 +97,11 @@ class PeerFiles:
         path = self.folder / f"{bundle.manifest.fingerprint}.{reader}.gguf"
         if not path.is_file():
             write_gguf(bundle.spec, bundle.parts, path, powerinfer=not peer.runs_gguf)
-        return PeerFile(path, faithful=not changes_activation(bundle.spec))
+        return PeerFile(path, flaw=_flaw(bundle.spec))
+
+
+def _flaw(spec: ModelSpec) -> str:
+    return "runs it with another activation" if changes_activation(spec) else ""
 
 
 def _check_for_program(spec: ModelSpec, path: Path) -> None:

@@ -3,7 +3,6 @@
 import shutil
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import fake_llama_bench as fake
 import gguf
@@ -18,6 +17,8 @@ from hotcold.pipeline.bench import marks, run
 from hotcold.pipeline.bench.gguf_files import write_gguf
 from hotcold.pipeline.bench.importance import importance_matrix
 from hotcold.pipeline.bench.importance_text import ImportanceText, importance_text
+from hotcold.pipeline.bench.lineup import line_up
+from hotcold.pipeline.bench.peer_files import PeerFiles
 from hotcold.pipeline.bench.synthetic import synthetic_bundle
 from hotcold.pipeline.sources.checkpoint import Checkpoint
 from hotcold.runtime.bundle.reader import Bundle
@@ -187,10 +188,19 @@ def test_a_file_that_cannot_be_scored_is_still_timed(
 @needs_scripts
 def test_a_file_with_another_activation_is_not_scored(hotcold, granite, texts, tmp_path):
     model = shutil.copytree(granite[0], tmp_path / "model")
-    variants.edit_config(Path(model), hidden_act="relu")
+    variants.edit_config(model, hidden_act="relu")
     pipeline.prepare(model, tmp_path / "relu", dense=True)
     build = ("--llama-bench", f"a={fake.install(tmp_path / 'old', 'old')}")
     scoring = ("--reference", model, "--data", texts[1], *QUICK)
     result = hotcold("bench", tmp_path / "relu", *scoring, *build, "--json")
     assert [bool(one["quality"]) for one in result.json["results"]] == [True, True, False]
     assert "another activation" in result.err
+
+
+def test_nor_is_a_t5_whose_logits_llama_cpp_does_not_scale(prepared, granite, tmp_path):
+    (path := tmp_path / "given.gguf").touch()
+    peers, flaws = line_up((), ggufs=[path]), []
+    for bundle in prepared("t5").bundle, granite[1]:  # both have a scale
+        (file,) = PeerFiles(tmp_path, Bundle(bundle), None).make(peers, []).values()
+        flaws.append(file.flaw)
+    assert flaws == ["does not scale this T5's logits", ""]
