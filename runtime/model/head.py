@@ -9,7 +9,16 @@ from .weights import ModelWeights
 
 def shortlist(values: np.ndarray, count: int) -> np.ndarray:
     """Where the highest values are, in order. Fewer if the last ones tie."""
-    return np.flatnonzero(values > np.partition(values, -count - 1)[-count - 1])
+    # The best of a few columns' peaks bound the rest from below, and are quicker to find.
+    columns = min(len(values), 4 * count)
+    peaks = values[: len(values) // columns * columns].reshape(-1, columns).max(0)
+    near = np.flatnonzero(~(values < _just_below(peaks, count)))
+    return near[values[near] > _just_below(values[near], count)]
+
+
+def _just_below(values: np.ndarray, count: int) -> np.float32:
+    """The highest that is not among so many best."""
+    return np.partition(values, -count - 1)[-count - 1]
 
 
 def _as_they_are(logits: np.ndarray) -> np.ndarray:

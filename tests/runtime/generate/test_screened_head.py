@@ -9,6 +9,7 @@ from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.generate.generation import Completion, Generation, Job, Token
 from hotcold.runtime.generate.runner import Runner
 from hotcold.runtime.generate.sampling import BANNED
+from hotcold.runtime.model.head import shortlist
 
 PROMPTS = [[2, 40 + first, 90, 70 - first] for first in range(6)]
 CASES = {
@@ -96,3 +97,12 @@ def test_a_grammar_that_fails_ends_only_its_own_text(runners):
         scheduler.step()
     assert [type(event) for event in events[0]] == [Token, Token, RuntimeError]
     assert isinstance(events[1][-1], Completion) and len(events[1][-1].token_ids) == 8
+
+
+@pytest.mark.parametrize(("size", "count"), [(49_155, 256), (333, 40), (41, 40), (1000, 1)])
+@pytest.mark.parametrize("allowed", [1, 0.01])
+def test_a_shortlist_is_the_highest_values_that_are_allowed(size, count, allowed):
+    rng = np.random.default_rng(size)
+    values = np.where(rng.random(size) < allowed, rng.permutation(size), -np.inf).astype("f")
+    best = [token for token in np.argsort(-values)[:count] if values[token] > -np.inf]
+    assert shortlist(values, count).tolist() == sorted(best)
