@@ -63,6 +63,7 @@ def finetune(
     checkpoint = Checkpoint(str(model), revision=revision)
     _check_apart(folder, checkpoint.folder)
     spec = checkpoint.spec
+    _check_memory(spec, chosen_device)
     recipe = Recipe(
         activation=choose_activation(activation, spec.ffns[0]),
         sparsity=_SPARSITY if sparsity is None and not spec.exact_zeros else sparsity,
@@ -115,6 +116,15 @@ def _start_processes(name: str) -> tuple[Accelerator, torch.device]:
         kwargs_handlers=[InitProcessGroupKwargs(timeout=PATIENCE)],
     )
     return accelerator, accelerator.device if accelerator.num_processes > 1 else device
+
+
+def _check_memory(spec: ModelSpec, device: torch.device) -> None:
+    needed, present = budget.fitting_bytes(spec), budget.memory_of(device)
+    if needed > present:
+        raise HotcoldError(
+            f"Converting one layer takes about {show_size(needed)}, of {show_size(present)} here. "
+            "Use a --device or a machine with more memory."
+        )
 
 
 def _choose_share(asked: float | None, spec: ModelSpec, device: torch.device) -> float:

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from ...runtime.system.errors import HotcoldError
 from ...runtime.system.progress import progress
 from .budget import autocast
-from .ffn import adam, set_rate
+from .ffn import Ffn, adam, set_rate
 from .held_out import HeldOut
 from .layerwise import Layerwise
 from .network import Block
@@ -48,7 +48,8 @@ class Stack(nn.Module):
     def learn(self, on: bool, with_l1: bool = False) -> None:
         """Only our FFNs go into training mode: dropout would make the two models differ."""
         for block in self.blocks:
-            block.ffn.train(on).wants_l1 = with_l1
+            for unit in block.ffn.train(on).units:
+                unit.wants_l1 = with_l1
 
 
 def l1_weight(peak: float, done: float) -> float:
@@ -114,7 +115,8 @@ class EndToEnd:
     def _step(self, batches: list[Batch]) -> None:
         accelerator, at = self.accelerator, self.position
         ffns = [block.ffn for block in self.student.blocks]
-        l1, firing = l1_weight(self.training.l1, at.done), []
+        units = [unit for ffn in ffns for unit in ffn.units]
+        l1, firing, tokens = l1_weight(self.training.l1, at.done), [], []
         self.student.learn(True, with_l1=l1 > 0)
         for index, batch in enumerate(batches):
             with nullcontext() if index + 1 == len(batches) else accelerator.no_sync(self.shared):
@@ -123,18 +125,26 @@ class EndToEnd:
                     loss = loss + l1 * torch.stack([ffn.l1 for ffn in ffns]).mean()
                 accelerator.backward(loss / len(batches))
             firing.append(torch.stack([ffn.firing for ffn in ffns]))
+            tokens.append([unit.tokens for unit in units])
         self.student.learn(False)
         # Every process has the same gradients, so all stop together, before any weight is spoilt.
         if not nn.utils.clip_grad_norm_(self.student.parameters(), 1).isfinite():
             raise self._diverged()
-        set_rate(self.optimizer, self.training.learning_rate, at.steps, at.done)
+        self._pool(units, torch.tensor(tokens, device=self.network.device).sum(0))
+        set_rate(self.optimizer, self.training.learning_rate, at.steps, at.done, units)
         self.optimizer.step()
         self.optimizer.zero_grad()
         shares = accelerator.reduce(torch.stack(firing).mean(0), "mean")
-        spreads = accelerator.reduce(torch.stack([ffn.spread for ffn in ffns]), "mean")
-        for ffn, share, spread, wanted in zip(ffns, shares, spreads, self.firing, strict=True):
-            ffn.spread = spread
+        for ffn, share, wanted in zip(ffns, shares, self.firing, strict=True):
             ffn.steer(share, wanted, _STEERING)
+
+    def _pool(self, units: list[Ffn], tokens: Tensor) -> None:
+        """Every process must go by the same figures, or their weights would drift apart."""
+        counts = self.accelerator.reduce(tokens, "sum").tolist()
+        joined = self.accelerator.reduce(torch.cat([unit.spread for unit in units]), "mean")
+        spreads = joined.split([len(unit.spread) for unit in units])
+        for unit, count, spread in zip(units, counts, spreads, strict=True):
+            unit.tokens, unit.spread = count, spread
 
     def _loss(self, batch: Batch) -> Tensor:
         network = self.network

@@ -14,12 +14,12 @@ from torch import Tensor
 from ...runtime.system.errors import HotcoldError
 from ...runtime.system.progress import notify, progress
 from . import sensitivity
-from .budget import PASSES, Clock, by_clock, by_steps
-from .ffn import RECTIFIERS
-from .fitting import BATCH, Examples, fit
-from .held_out import HeldOut
+from .budget import PASSES, Clock, by_clock, by_steps, fit_batch
+from .fitting import Examples, fit
+from .held_out import HeldOut, Passage
 from .network import Block, Network
 from .recipe import Recipe
+from .rectifying_experts import MOST_LINEAR
 from .weights import load_state, save_state
 
 _REPORTS = 3
@@ -44,7 +44,8 @@ class Layerwise:
         """The share of each layer's neurons that is to fire."""
         return load_state(self._path("shares"))["firing"]
 
-    def run(self, windows: Tensor, held_out: HeldOut) -> None:
+    def run(self, windows: Tensor, held_out: HeldOut) -> Passage:
+        """Gives the held-out text's passage through the converted layers."""
         network, layers = self.network, self.network.depth
         left = [index for index in range(layers) if not self._path("layer", index).is_file()]
         needed = [self._path("shares"), *(self._path("metric", index) for index in left)]
@@ -53,7 +54,8 @@ class Layerwise:
         else:
             self._share_out(windows[: sensitivity.WINDOWS], held_out)
         if not left:
-            return self.clock.set(load_state(self._path("layer", layers - 1))["seconds"])
+            self.clock.set(load_state(self._path("layer", layers - 1))["seconds"])
+            return held_out.start.through(map(self.block, range(layers)))
         original = torch.cat([network.embed(tokens[None]) for tokens in windows])
         converted, passage = original.clone(), held_out.start
         with progress("Converting layer by layer", layers) as advance:
@@ -73,6 +75,7 @@ class Layerwise:
                         rest = map(network.block, range(index + 1, layers))
                         held_out.report(when, passage.through(rest))
                 advance(1)
+        return passage
 
     def _path(self, *name: object) -> Path:
         return self.folder / f".{'-'.join(map(str, name))}.pt"
@@ -86,10 +89,13 @@ class Layerwise:
                 f"{1 - mean:.1%} of this model's activations are zero already. "
                 "Ask for a higher --sparsity, or prepare it as it is."
             )
-        stakes = [0.0] * len(now)
-        for index, metric, stakes[index] in sensitivity.measure(self.network, windows):
+        stakes, useful = [0.0] * len(now), dict[int, float]()
+        for index, metric, stakes[index], positive in sensitivity.measure(self.network, windows):
             save_state(self._path("metric", index), metric=metric)
+            if self.network.spec.ffns[index].experts:  # their start has no use for more than this
+                useful[index] = positive + MOST_LINEAR
         limits = [min(share if wanted < mean else 1, _MOST_FIRING) for share in now]
+        limits = sensitivity.lowered(limits, useful, wanted)
         save_state(
             self._path("shares"),
             firing=sensitivity.share_out(stakes, wanted, limits),
@@ -101,9 +107,8 @@ class Layerwise:
         block = self.network.block(index)
         metric = load_state(self._path("metric", index))["metric"].to(self.network.device)
         examples = _examples(block, metric, original, converted)
-        ffn, was_smooth = block.ffn.float(), block.ffn.activation.name not in RECTIFIERS
-        ffn.activation = self.recipe.activation
-        fit(ffn, examples, firing, self._pace(index, len(examples.inputs)), was_smooth)
+        ffn, batch = block.ffn.float(), fit_batch(self.network.spec.ffns[index])
+        fit(ffn, self.recipe.activation, examples, firing, batch, self._pace(index, batch))
         if not all(tensor.isfinite().all() for tensor in ffn.parameters()):
             raise HotcoldError(
                 f"The loss turned NaN in layer {index + 1}; the layers before it are kept. Check "
@@ -115,10 +120,10 @@ class Layerwise:
         save_state(self._path("layer", index), ffn=ffn.state_dict(), seconds=self.clock.seconds)
         return block
 
-    def _pace(self, index: int, tokens: int) -> Iterator[float]:
+    def _pace(self, index: int, batch: int) -> Iterator[float]:
         share = 1 - self.recipe.end_to_end
         if self.recipe.tokens:  # text that memory or the sources lack is made up for in passes
-            return by_steps(int(PASSES * share * self.recipe.tokens) // BATCH)
+            return by_steps(int(PASSES * share * self.recipe.tokens) // batch)
         end, layers = share * 60 * (self.recipe.minutes or 0), self.network.depth
         start = load_state(self._path("shares"))["seconds"]
         return by_clock(self.clock, start + (end - start) * (index + 1) / layers)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ...runtime.model.blocks import DOWN, GATE
+from ...runtime.model.blocks import DOWN, GATE, ROUTER
 from ...runtime.system.errors import HotcoldError
 from ..sources.families import describe
 from ..sources.families.family import Description
@@ -14,23 +14,28 @@ class Layout:
     layers: str  # the list of them, in the base model
     slot: str  # the module of this layer that our FFN replaces
     absorbed: tuple[str, ...]  # others, whose work it then does too
+    silenced: tuple[str, ...]  # likewise, for those beside it whose output is added to its own
     post_norm: str  # the norm that follows the FFN, if one does
     scale: float  # what the layer multiplies the FFN's output by
 
 
 def layout_of(description: Description, index: int) -> Layout:
     part = description.spec.decoder_parts[index]
+    held = (description, *description.other_spellings)[-1]  # the last is transformers' own
+    ffn = description.spec.ffn(part)
 
     def module(tensor: str) -> tuple[str, str]:
-        layers, _, inside = description.sources(part, tensor)[0].partition(f".{index}.")
+        layers, _, inside = held.sources(part, tensor)[-1].partition(f".{index}.")
         return layers, inside.partition(".")[0]
 
-    (layers, slot), (_, last) = module(GATE), module(DOWN)
+    (layers, slot), (_, last) = module(ROUTER if ffn.experts else GATE), module(DOWN)
+    apart = slot != last  # OPT's FFN is not one module, and Granite's shared experts are in another
     return Layout(
         layers=layers,
         slot=slot,
-        absorbed=() if slot == last else ("activation_fn", last),  # OPT's FFN is not one module
-        post_norm=module("ffn.post_norm.gain")[1] if description.spec.ffn(part).post_norm else "",
+        absorbed=("activation_fn", last) if apart and not ffn.experts else (),
+        silenced=(last,) if apart and ffn.experts else (),
+        post_norm=module("ffn.post_norm.gain")[1] if ffn.post_norm else "",
         scale=description.scales.get(DOWN, 1.0),
     )
 
@@ -38,11 +43,6 @@ def layout_of(description: Description, index: int) -> Layout:
 def check_convertible(settings: dict[str, Any]) -> None:
     description, family = describe(settings), settings["model_type"]
     spec = description.spec
-    if spec.has_experts:
-        raise HotcoldError(
-            f"finetune does not convert mixtures of experts, such as this {family!r} model. "
-            "Give it to `hotcold prepare` as it is: only its routed experts are read."
-        )
     stock = description.stock_type in (None, family)
     if spec.has_encoder or not stock or spec.ffn_parts != spec.decoder_parts:
         raise HotcoldError(

@@ -16,8 +16,10 @@ from ...predictors.ffn import Tensors
 from ...runtime.model.blocks import SEGMENT
 from ..sources.checkpoint import Checkpoint
 from .attention import IN_STRIPS
+from .experts import Experts
 from .ffn import Activation, Ffn
 from .layouts import Layout, layout_of
+from .stored_experts import StoredExperts
 from .weights import StoredWeights
 
 
@@ -48,6 +50,11 @@ class _StandIn(nn.Module):
         return torch.zeros_like(hidden) if self.result is None else self.result
 
 
+class _Silent(nn.Module):
+    def forward(self, hidden: Tensor) -> Tensor:
+        return hidden.new_zeros(())
+
+
 class Block(nn.Module):
     """One layer with our FFN in it, which maps [windows, tokens, hidden] to the same."""
 
@@ -56,7 +63,7 @@ class Block(nn.Module):
         self.layer, self.layout, self._call = layer, layout, call
 
     @property
-    def ffn(self) -> Ffn:
+    def ffn(self) -> Ffn | Experts:
         return getattr(self.layer, self.layout.slot)
 
     def forward(self, hidden: Tensor) -> Tensor:
@@ -92,6 +99,11 @@ class Network:
         self.window, self._tied = window, "lm_head.weight" not in checkpoint.stored
         self.stored, self._description = StoredWeights(checkpoint), checkpoint.description
         self.depth, self._layers = len(self.spec.decoder), layout_of(self._description, 0).layers
+        self._experts = {
+            index: StoredExperts(checkpoint, self.stored, index)
+            for index, ffn in enumerate(self.spec.ffns)
+            if ffn.experts
+        }
         ffn = self.spec.ffns[0]  # a config names one activation for all
         self.activation = Activation(ffn.activation, ffn.activation_threshold)
         # transformers may not know the activation, and our FFN replaces its own anyway.
@@ -122,13 +134,19 @@ class Network:
         """The original's layer, or that with another activation."""
         ffn, layout = self.spec.ffns[index], layout_of(self._description, index)
         layer = copy.deepcopy(self._empty_layers[index])
-        shape = (ffn.hidden, ffn.neurons, ffn.gated, ffn.bias)
-        layer.set_submodule(layout.slot, Ffn(*shape, activation or self.activation))
+        shape, activation = (
+            (ffn.hidden, ffn.neurons, ffn.gated, ffn.bias),
+            activation or self.activation,
+        )
+        ours = Experts(ffn, activation) if ffn.experts else Ffn(*shape, activation)
+        layer.set_submodule(layout.slot, ours)
         for name in layout.absorbed:
             layer.set_submodule(name, nn.Identity())
-        block = Block(layer, layout, self._calls[index])
-        block.ffn.constant = torch.zeros(ffn.hidden)
-        tensors = {}
+        for name in layout.silenced:
+            layer.set_submodule(name, _Silent())
+        block, tensors = Block(layer, layout, self._calls[index]), {}
+        for name, tensor in self._experts[index].read().items() if ffn.experts else ():
+            tensors[f"layer.{layout.slot}.{name}"] = tensor.to(self.dtype, copy=True)
         for source, names in self._sources(index, block).items():
             pieces = self._turned(block, source, self.stored.read(source)).chunk(len(names))
             for name, piece in zip(names, pieces, strict=True):
@@ -139,6 +157,9 @@ class Network:
     def as_stored(self, index: int, block: Block) -> Tensors:
         """A block's FFN and whatever else is trained, under the checkpoint's own names."""
         tensors = {}
+        if experts := self._experts.get(index):
+            matrices = experts.holding(block.ffn.state_dict())
+            tensors = {self.stored.name(source): tensor for source, tensor in matrices.items()}
         for source, names in self._sources(index, block).items():
             pieces: list[Tensor] = [block.get_parameter(name) for name in names]
             if pieces[0].requires_grad or names[0].startswith(f"layer.{block.layout.slot}."):
@@ -154,11 +175,16 @@ class Network:
             yield self.model
 
     def _sources(self, index: int, block: Block) -> dict[str, list[str]]:
-        """Each stored tensor, and the block's that it holds: two if gate and up are fused."""
+        """Each stored tensor, and the block's that it holds: two if gate and up are fused.
+
+        Experts are left to `StoredExperts`.
+        """
         sources, ffn = dict[str, list[str]](), f"layer.{block.layout.slot}"
         for name, _ in block.named_parameters():
             source = f"{self._layers}.{index}.{name.removeprefix('layer.')}"
             if name.startswith(f"{ffn}."):
+                if index in self._experts:
+                    continue
                 ours = SEGMENT + name.removeprefix(ffn)
                 (source,) = self._description.sources(self.spec.decoder_parts[index], ours)
             sources.setdefault(source, []).append(name)

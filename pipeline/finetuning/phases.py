@@ -54,8 +54,7 @@ class Conversion:
         text, layer_tokens = _read_text(folder)
         held_out = HeldOut(network, text)
         windows = text.mixed(max(2, layer_tokens // network.window))
-        layers.run(windows, held_out)
-        passage = held_out.start.through(map(layers.block, indices))
+        passage = layers.run(windows, held_out)
         scores = after_layers = held_out.report("After the layers", passage)
 
         blocks: Iterable[Block] = map(layers.block, indices)

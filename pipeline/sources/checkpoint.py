@@ -76,7 +76,7 @@ class Checkpoint:
         self.spec = self.description.spec
         self._untie_or_share_embedding()
         spellings = self.description, *self.description.other_spellings
-        self._spelling = max(spellings, key=lambda s: len(self._needed(s) & self.stored.keys()))
+        self.spelling = max(spellings, key=lambda s: len(self._needed(s) & self.stored.keys()))
         self._check_names()
         if ignored := self.description.ignored:
             _notify_once(
@@ -96,9 +96,9 @@ class Checkpoint:
 
         tensors, scales = {}, self.description.scales
         for name, shape in self.spec.tensors(part).items():
-            sources = self._spelling.sources(part, name)
+            sources = self.spelling.sources(part, name)
             try:
-                tensor = (self._spelling.converter(part, name) or _join)(*map(read, sources))
+                tensor = (self.spelling.converter(part, name) or _join)(*map(read, sources))
                 tensor = tensor.T if name == DOWN else tensor
             except (IndexError, RuntimeError):
                 tensor = torch.empty(0)
@@ -165,7 +165,7 @@ class Checkpoint:
         }
 
     def _check_names(self) -> None:
-        needed = self._needed(self._spelling)
+        needed = self._needed(self.spelling)
         if missing := sorted(needed - self.stored.keys()):
             raise self._mismatch(f"{missing[0]} is missing")
         for name in sorted(needed):

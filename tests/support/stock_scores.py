@@ -1,6 +1,10 @@
 """What `finetune` reports, worked out by transformers alone from the checkpoint that it saved."""
 
+import re
+from collections import defaultdict
 from contextlib import contextmanager
+from functools import partial
+from statistics import fmean
 from unittest.mock import patch
 
 import pytest
@@ -25,21 +29,34 @@ def held_out_windows():
         yield windows
 
 
+def _note_routed(zeros, experts, inputs):
+    x, chosen, _ = inputs
+    gates, ups = (x @ experts.gate_up_proj.mT).chunk(2, -1)  # for every expert and token
+    activations = (experts.act_fn(gates) * ups)[chosen, torch.arange(len(x))[:, None]]
+    zeros.append(activations.flatten() == 0)
+
+
+def load_stock(folder):
+    """Its grouped products refuse experts as narrow as the tiny models'."""
+    model = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
+    return model.requires_grad_(False)
+
+
 def stock_scores(folder, source, windows, change=lambda model: None):
-    model, original = (
-        AutoModelForCausalLM.from_pretrained(each).requires_grad_(False)
-        for each in (folder, source)
-    )
+    model, original = load_stock(folder), load_stock(source)
     change(model)
-    tokens, zeros = windows.long(), []
+    tokens, zeros = windows.long(), defaultdict(list)
     for name, module in model.named_modules():
+        layer = zeros[match[0]] if (match := re.search(r"\.\d+\.", name)) else None
         if name.endswith(_DOWNS):
-            module.register_forward_pre_hook(lambda _, inputs: zeros.append(inputs[0] == 0))
+            module.register_forward_pre_hook(lambda _, x, at=layer: at.append(x[0].flatten() == 0))
+        elif name.endswith(".experts"):
+            module.register_forward_pre_hook(partial(_note_routed, layer))
     ours, theirs = (side(tokens, labels=tokens) for side in (model, original))
     q, p = (side.logits[:, :-1].log_softmax(-1) for side in (ours, theirs))
     return {
         "kl": (p.exp() * (p - q)).sum(-1).mean().item(),
-        "sparsity": torch.stack(zeros).float().mean().item(),
+        "sparsity": fmean(torch.cat(layer).float().mean().item() for layer in zeros.values()),
         "perplexity": ours.loss.exp().item(),
         "original_perplexity": theirs.loss.exp().item(),
     }

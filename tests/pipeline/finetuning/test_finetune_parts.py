@@ -35,6 +35,7 @@ NAMES += [
     "granite",
     "granite-4",
 ]
+NAMES += ["mixtral", "qwen3-moe", "mixed-layers", "granite-moe", "granite-4-shared"]
 
 
 def test_every_family_is_covered():
@@ -53,7 +54,7 @@ def test_a_model_taken_apart_computes_the_same_and_is_put_back(name, tmp_path, m
     checkpoint = Checkpoint(str(variants.save_checkpoint(name, tmp_path / "source")))
     network, reference = Network(checkpoint, 150, CPU, torch.float32), variants.make_model(name)
     tokens = torch.randint(3, tiny.VOCABULARY, (2, 150), generator=torch.manual_seed(0))
-    hidden, blocks = network.embed(tokens), [network.block(index) for index in range(2)]
+    hidden, blocks = network.embed(tokens), list(map(network.block, range(network.depth)))
     for block in blocks:
         x, rest = block.around_ffn(hidden)
         hidden = block(hidden)

@@ -237,6 +237,6 @@ def test_plan_counts_only_routed_experts_as_work(tmp_path):
     assert 1.3 < plan["speedup"] < 3
 
 
-def test_finetune_refuses_experts(hotcold, saved, tmp_path):
+def test_finetune_refuses_experts_that_transformers_cannot_run(hotcold, saved, tmp_path):
     result = hotcold("finetune", saved("smallthinker-21b"), "-o", tmp_path / "out")
-    result.assert_refused("mixtures of experts", "hotcold prepare")
+    result.assert_refused("transformers can run", "hotcold prepare")
