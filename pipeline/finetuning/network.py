@@ -134,10 +134,8 @@ class Network:
         """The original's layer, or that with another activation."""
         ffn, layout = self.spec.ffns[index], layout_of(self._description, index)
         layer = copy.deepcopy(self._empty_layers[index])
-        shape, activation = (
-            (ffn.hidden, ffn.neurons, ffn.gated, ffn.bias),
-            activation or self.activation,
-        )
+        shape = (ffn.hidden, ffn.neurons, ffn.gated, ffn.bias)
+        activation = activation or self.activation
         ours = Experts(ffn, activation) if ffn.experts else Ffn(*shape, activation)
         layer.set_submodule(layout.slot, ours)
         for name in layout.absorbed:
