@@ -3,22 +3,30 @@
 from pathlib import Path
 from typing import Annotated
 
+import msgspec
 from typer import Option
 
 from .. import pipeline
 from ..runtime.bundle.reader import Bundle
 from ..runtime.placement.explaining import describe
+from ..runtime.system.errors import HotcoldError
 from ..runtime.system.progress import notify
 from . import options, show
 
 
 def evaluate(
     bundle: options.BundleFolder,
-    data: Annotated[list[str], Option(help="A file, folder or hub dataset; repeat to mix.")],
+    data: Annotated[
+        list[str] | None, Option(help="A file, folder or hub dataset; repeat to mix.")
+    ] = None,
     column: options.Column = None,
     encoding: options.Encoding = None,
     tokens: Annotated[int, Option(help="How many positions to score.")] = 4096,
     reference: options.Reference = None,
+    questions: Annotated[
+        int | None,
+        Option(min=2, help="Also compare the answers to so many sums and look-ups, such as 200."),
+    ] = None,
     device: options.RunDevice = "auto",
     vram_budget: options.RunBudget = None,
     ram_budget: options.RunRam = None,
@@ -32,17 +40,33 @@ def evaluate(
     devices = options.devices(
         device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index
     )
-    result = pipeline.evaluate(
-        bundle,
-        data,
-        column=column or (),
-        encoding=encoding,
-        tokens=tokens,
-        reference=reference,
-        threads=threads,
-        devices=devices,
-    )
-    (show.as_json if json else show.evaluation)(result)
+    if not data and not questions:
+        raise HotcoldError("There is nothing to score. Give --data some text, or --questions 200.")
+    if not data and reference:
+        raise HotcoldError("--reference is scored on text. Give --data too.")
+    report = {}
+    if data:
+        result = pipeline.evaluate(
+            bundle,
+            data,
+            column=column or (),
+            encoding=encoding,
+            tokens=tokens,
+            reference=reference,
+            threads=threads,
+            devices=devices,
+        )
+        report = msgspec.to_builtins(result)
+        if not json:
+            show.evaluation(result)
+    if questions:
+        answers = pipeline.evaluate_answers(bundle, questions, threads=threads, devices=devices)
+        report["questions"] = answers
+        if not json:
+            print(end="\n" if data else "")
+            show.answers(answers)
+    if json:
+        show.as_json(report)
 
 
 def inspect(

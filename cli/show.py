@@ -17,6 +17,7 @@ from ..solver.strategies import BASELINES
 
 if TYPE_CHECKING:
     from ..pipeline.evaluation.against_dense import Evaluation
+    from ..pipeline.evaluation.questions import Answers
     from ..pipeline.stages.preparing import Prepared
     from ..pipeline.workdir import Traced, Trained
     from ..runtime.bundle.manifest import Manifest
@@ -215,6 +216,22 @@ def prepared(result: Prepared) -> None:
     placement(result.placement)
     print()
     bundled(result.manifest, result.bundle)
+
+
+def answers(by_kind: dict[str, Answers]) -> None:
+    rows = (
+        (
+            f"{kind.capitalize()}, {found.questions}",
+            f"{found.dense_accuracy:.1%}",
+            f"{found.sparse_accuracy:.1%}",
+            found.only_dense_right,
+            found.only_sparse_right,
+            found.identical_replies,
+        )
+        for kind, found in by_kind.items()
+    )
+    headings = ("Dense right", "Sparse right", "Only dense", "Only sparse", "Identical replies")
+    table(("Questions", *headings), rows)
 
 
 def evaluation(result: Evaluation) -> None:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .evaluation.against_dense import evaluate
+    from .evaluation.questions import evaluate_answers
     from .finetuning.converting import finetune
     from .powerinfer.exporting import export
     from .powerinfer.importing import import_model
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "bundle",
     "evaluate",
+    "evaluate_answers",
     "export",
     "finetune",
     "import_model",
@@ -33,6 +35,7 @@ __all__ = [
 _MODULES = {
     "bundle": "stages.bundling",
     "evaluate": "evaluation.against_dense",
+    "evaluate_answers": "evaluation.questions",
     "export": "powerinfer.exporting",
     "finetune": "finetuning.converting",
     "import_model": "powerinfer.importing",
