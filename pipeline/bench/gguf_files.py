@@ -7,6 +7,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from ...runtime.model.arranging import arrange
 from ...runtime.model.formats import encode, widened
 from ...runtime.model.spec import EMBEDDING, HEAD, SHARED, ModelSpec
 from ...runtime.model.weights import (
@@ -17,7 +18,6 @@ from ...runtime.model.weights import (
     ModelWeights,
     Norm,
     Tensors,
-    arrange,
 )
 from ..powerinfer.gguf_writing import Deferred, Named, renamed, write_file
 from .gguf_architectures import Architecture, architecture_of

@@ -11,6 +11,7 @@ import torch
 from ...runtime.backends.cpu.backend import CpuBackend
 from ...runtime.bundle.manifest import File, part_file
 from ...runtime.jit.target import choose_threads
+from ...runtime.model.arranging import arrange
 from ...runtime.model.blocks import SEGMENT
 from ...runtime.model.formats import Format, encode
 from ...runtime.model.forward import Model
@@ -18,7 +19,7 @@ from ...runtime.model.precision import SCREEN, Weights, as_stored, matrix_format
 from ...runtime.model.selector import EXPERT, FEATURES
 from ...runtime.model.shortcuts import BY_INPUT, NO_SHORTCUTS, Shortcuts, projections
 from ...runtime.model.spec import EMBEDDING, HEAD, SHARED, ModelSpec
-from ...runtime.model.weights import Matrix, Tensors, arrange
+from ...runtime.model.weights import Matrix, Tensors
 from ...runtime.system.files import sha256
 from ...runtime.system.progress import track
 from ...runtime.system.tensor_files import map_tensors, write_tensors

@@ -1,6 +1,7 @@
 """What preparing a model would take and give, from its config.json alone. All are estimates."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ import numpy as np
 from ...runtime.bundle.architecture import summarize
 from ...runtime.model.blocks import FeedForwardSpec
 from ...runtime.model.precision import Weights
-from ...runtime.model.selector import KEPT, SELECTED, Selector
+from ...runtime.model.selector import KEPT, SELECTED, SUMMED, Selector
+from ...runtime.model.shortcuts import Shortcuts
 from ...runtime.model.spec import ModelSpec
 from ...runtime.placement.budget import Budget, cpu_seconds, place
 from ...runtime.placement.explaining import describe
@@ -21,7 +23,7 @@ from ..workdir import layout_of
 from .solving import check_weights, choose_weights
 
 _MATRIX_SHARE = 0.6  # of the time that preparing takes
-_NARROWED_SHARE = 0.5  # of a mixed bundle's layers
+_CONTRIBUTING = 0.6, 0.45  # the shares of up and down rows that are read without a ReLU
 
 
 def plan(
@@ -47,7 +49,7 @@ def plan(
         notify(f"Ignoring these settings, as transformers does: {', '.join(described.ignored)}.")
     tokens = tokens or estimates.default_tokens(spec)
     chosen = wanted or choose_weights(spec, budget)
-    layout, assumption = _typical_layout(spec, chosen)
+    layout, assumption = _typical_layout(spec)
     formats: list[Weights] = ["f16", "q8_0", "q4_0"]
     multiplications = estimates.multiplications(spec, tokens, chosen)
     return describe(layout, place(layout, chosen, budget)) | {
@@ -68,20 +70,23 @@ def plan(
     }
 
 
-def _typical_layout(spec: ModelSpec, weights: Weights) -> tuple[Layout, str]:
-    narrowed = frozenset[str]()
-    if weights == "mixed":
-        parts = spec.decoder_parts[: round(_NARROWED_SHARE * len(spec.decoder))]
-        narrowed = frozenset(f"{part}/{name}" for part in parts for name in spec.tensors(part))
+def _typical_layout(spec: ModelSpec) -> tuple[Layout, str]:
     typical = {ffn: _typical_selection(ffn) for ffn in dict.fromkeys(spec.ffns)}
     selectors, frequencies, assumptions = zip(*(typical[ffn] for ffn in spec.ffns), strict=True)
-    layout = layout_of(spec, list(selectors), frequencies, narrowed)
+    layout = layout_of(spec, list(selectors), frequencies)
+    if lengths := estimates.shortlists(spec):
+        layout = replace(layout, shortcuts=Shortcuts(shortlist=lengths[0]))
     return layout, "; ".join(dict.fromkeys(assumptions))
 
 
 def _typical_selection(ffn: FeedForwardSpec) -> tuple[Selector, dict[str, np.ndarray], str]:
     """The shares of active neurons are those published for each kind of model."""
     active, routed = 0.33 if ffn.gated and ffn.activation == "relu" else 0.1, ffn.even_routing()
+    if not ffn.exact_zeros and ffn.gated:
+        kept, summed = (share * routed for share in _CONTRIBUTING)
+        assumption = f"{_CONTRIBUTING[1]:.0%} of the {ffn.activation} neurons contribute enough"
+        frequencies = {SELECTED: routed, KEPT: kept, SUMMED: summed}
+        return Selector(kind="contribution"), frequencies, assumption
     if not ffn.exact_zeros:
         selector, selected, kept = Selector(kind="dense"), routed, routed
         assumption = f"no {ffn.activation} neuron is ever zero, so sparsity adds little"

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..model.arranging import arrange
 from ..model.blocks import FeedForwardSpec
 from ..model.formats import row_bytes
 from ..model.selector import EXPERT, KEPT, SELECTED, SUMMED
-from ..model.weights import Matrix, ModelWeights, Tensors, arrange
+from ..model.weights import Matrix, ModelWeights, Tensors
 from ..placement.layout import Layout
 from ..placement.stored import Placement, read_placement
 from ..system.errors import HotcoldError, first_line

@@ -1,6 +1,7 @@
 """A tiny random model whose layers differ in every way that a spec allows."""
 
 import numpy as np
+from hotcold.runtime.model.arranging import arrange
 from hotcold.runtime.model.blocks import (
     ROUTER,
     AttentionSpec,
@@ -18,7 +19,7 @@ from hotcold.runtime.model.selector import (
 )
 from hotcold.runtime.model.shortcuts import NO_SHORTCUTS, Shortcuts
 from hotcold.runtime.model.spec import LayerSpec, ModelSpec
-from hotcold.runtime.model.weights import Matrix, arrange
+from hotcold.runtime.model.weights import Matrix
 
 HIDDEN = 64
 RMS, LAYER = NormSpec(kind="rms", epsilon=1e-5), NormSpec(kind="layer", epsilon=1e-4)

@@ -43,7 +43,7 @@ def test_plan_needs_only_the_config(hotcold, tmp_path):
     assert (silu["weights"], relu["weights"]) == ("mixed", "q4_0")
     assert 1 < silu["speedup"] < relu["speedup"] < sparser["speedup"]
     text = hotcold("plan", model, "--activation", "silu").out
-    assert all(phrase in text for phrase in ("is supported", "estimated", "sparsity adds little"))
+    assert all(phrase in text for phrase in ("is supported", "estimated", "contribute enough"))
     hotcold("plan", config_only(tmp_path / "m", {"model_type": "mamba"})).assert_refused("mamba")
 
 

@@ -8,10 +8,10 @@ from hotcold.runtime.backends.cpu.backend import CpuBackend
 from hotcold.runtime.backends.gpu.card import Gpu
 from hotcold.runtime.backends.gpu.hybrid import HybridBackend
 from hotcold.runtime.backends.twin import ReferenceBackend
+from hotcold.runtime.model.arranging import arrange
 from hotcold.runtime.model.batch import Batch
 from hotcold.runtime.model.forward import Model, watching
 from hotcold.runtime.model.precision import matrix_format
-from hotcold.runtime.model.weights import arrange
 from hotcold.runtime.placement.gpu_memory import SLACK
 from hotcold.runtime.placement.layout import Layout
 from hotcold.solver.cost import Choice, Cut, vram_by_gpu
