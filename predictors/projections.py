@@ -10,6 +10,7 @@ from .prices import row_price
 
 _SHARES_SKIPPED = np.linspace(0.2, 0.95, 16)
 _SUMMING_ROWS = 32  # adding up the threads' partial sums takes as long as reading so many
+_SHORT_RUNS = 1.15  # each thread has few rows, and starts on them cold; measured on t5-large
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ def find_input_options(inputs: Tensor, gradients: Tensor, outputs: int) -> Input
     whole = outputs * row_price("dot", width, "q8_0", 1.0)
     for threshold in quantiles(scores, _SHARES_SKIPPED):
         read = (scores > threshold).float().mean(0).cpu().numpy()
-        price = row_price("add", outputs, "q8_0", np.append(read, np.ones(_SUMMING_ROWS))).sum()
+        rows = np.append(read, np.ones(_SUMMING_ROWS))
+        price = _SHORT_RUNS * row_price("add", outputs, "q8_0", rows).sum()
         kl = scores.square().masked_fill_(scores > threshold, 0).sum(1).mean()
         options.append(InputOption(threshold, float(read.mean()), float(whole - price), float(kl)))
     return InputOptions([option for option in options if option.saved > 0], centres, leverage)
