@@ -1,6 +1,7 @@
 """The bytes that a peer reads for one token, counted as ours are."""
 
 import re
+from itertools import product
 from math import prod
 
 from ...runtime.bundle.reader import Bundle
@@ -15,10 +16,14 @@ _UNREAD = re.compile(r"(\w*token|position)_embd\.weight|enc\..*|.*\.cross_attn_[
 
 
 def kv_bytes(spec: ModelSpec, work: Workload) -> int:
-    """At 16 bits, half way through the decoded tokens."""
-    length = len(work.earlier) + len(work.prompt) + len(work.decoded) // 2
-    blocks = (block for layer in spec.decoder for block in layer.blocks)
-    return sum(b.read_bytes(lambda _: 0, b.held(length, len(work.source))) for b in blocks)
+    """At 16 bits, as a mean over the decoded tokens."""
+    first, count = len(work.earlier) + len(work.prompt) + 1, len(work.decoded)
+    blocks = [block for layer in spec.decoder for block in layer.blocks]
+    total = sum(
+        block.read_bytes(lambda _: 0, block.held(length, len(work.source)))
+        for block, length in product(blocks, range(first, first + count))
+    )
+    return total // count
 
 
 def gguf_bytes(file: Contents, spec: ModelSpec, work: Workload) -> int:

@@ -115,6 +115,8 @@ class SameWeights:
         mlp, x = self.layers[index].mlp, self.layers[index].post_attention_layernorm(x)
         tensors, gates = self.stored[index], mlp.act_fn(mlp.gate_proj(x))
         kept = gates.abs() > torch.tensor(tensors.get("ffn.0.gate_thresholds", -1))
+        if (limits := tensors.get("ffn.0.contribution_thresholds")) is not None:
+            kept &= (gates * mlp.up_proj(x)).abs() > torch.tensor(limits)
         if "ffn.0.predictor.scores.bias" in tensors:
             for name in "ffn.0.predictor.features", "ffn.0.predictor.scores":
                 linear = torch.nn.Linear(x.shape[1], 1).requires_grad_(False)
@@ -173,7 +175,11 @@ def recorded(model, cache, tokens, prompt, dense_steps=0):
         if operation.kind == "ffn":
             kept = np.ones((len(batch), model.spec.ffns[operation.index].neurons), bool)
             if batch.mode == "sparse":
-                kept &= operation.ffn.activity(batch, 0).kept
+                done, weights = (
+                    operation.ffn.activity(batch, 0),
+                    model.weights.ffns[operation.index],
+                )
+                kept &= done.activations != 0 if weights.decides_after_up else done.kept
             seen[operation.index].append((entering.pop(), model.backend.read(), kept))
 
     model.start(cache)

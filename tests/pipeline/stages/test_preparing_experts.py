@@ -112,7 +112,7 @@ def test_exact_selectors_lose_nothing_with_an_early_router(made, texts):
 def test_predictors_pay_and_the_runtime_does_as_training_expects(made, texts):
     prepared = made("turbosparse-mixtral")
     layers = prepared.trained.layers
-    assert [layer.selector.kind for layer in layers] == ["predicted"] * 2
+    assert [layer.selector.kind for layer in layers] == ["contribution", "predicted"]
     assert prepared.trained.speedup > 1
     result = pipeline.evaluate(prepared.bundle, texts[1], tokens=512)
     assert 0 < result.kl < 0.002
@@ -123,7 +123,10 @@ def test_predictors_pay_and_the_runtime_does_as_training_expects(made, texts):
 def test_runs_of_one_experts_neurons_are_stored_hottest_first(made):
     bundle = Bundle(made("turbosparse-mixtral").bundle)
     stored = load_file(bundle.folder / "decoder.0.safetensors")
-    experts, heat = stored["ffn.0.expert"], stored["ffn.0.selected"] + stored["ffn.0.kept"]
+    experts, heat = (
+        stored["ffn.0.expert"],
+        sum(stored[f"ffn.0.{n}"] for n in ("selected", "kept", "summed")),
+    )
     assert (experts == stored["ffn.0.original_index"] // 256).all()
     assert (np.diff(heat.reshape(-1, bundle.spec.ffns[0].expert_run).sum(1)) <= 0).all()
     assert all((np.diff(heat[experts == expert]) <= 0).all() for expert in range(5))
@@ -184,6 +187,7 @@ def test_rare_experts_are_gate_first_under_every_option(saved, tmp_path):
     assert {option.selector.kind for option in found.options} == {
         "dense",
         "gate-first",
+        "contribution",
         "predicted",
     }
     ((x, routing),) = ffn.chunks(inputs(50, [1.0] * 5))

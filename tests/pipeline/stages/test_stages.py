@@ -80,7 +80,7 @@ def test_an_enormous_chat_or_line_is_never_tokenised_whole():
     [
         ("llama-relu", {"predicted"}),
         ("opt", {"predicted"}),
-        ("llama-silu", {"gate-first", "dense"}),
+        ("llama-silu", {"contribution"}),
     ],
 )
 def test_selectors_suit_the_model_and_keep_the_budget_on_new_text(prepared, texts, name, kinds):
@@ -174,7 +174,7 @@ def test_coarser_formats_are_smaller_and_record_their_cost(work, tmp_path):
             2 * 2 * 64
         )  # and one position's KV
     assert sizes == sorted(sizes, reverse=True)
-    assert kls[2] > 3 * kls[0] > 0
+    assert kls[0] > 0 and kls[2] - kls[0] > max(kls[0], 5 * abs(kls[1] - kls[0]))
 
 
 def test_neurons_are_stored_hottest_first(prepared):

@@ -114,7 +114,7 @@ def test_a_streamed_chat_is_the_whole_one_in_pieces(sdk):
 def assert_scored_as_by_transformers(scores, folder, tokens):
     """Every token after the first takes the sparse path."""
     model, inputs = load_model(Bundle(folder), 256), tokens[:-1]
-    run = recorded(model, model.new_state(), inputs, prompt=1)
+    run = recorded(model, model.new_cache(), inputs, prompt=1)
     wanted = SameWeights("llama-relu", folder).logits(inputs, run).log_softmax(-1)
     own, likeliest = wanted[range(len(inputs)), tokens[1:]], wanted.amax(1)
     assert scores.token_logprobs[1:] == pytest.approx(own.tolist(), abs=0.002), "log-probabilities"
@@ -144,8 +144,8 @@ def test_scoring_as_lm_evaluation_harness_asks_for_it(sdk, client, folder):
 
 
 def test_scores_of_logits_that_are_one_percent_off_are_caught(sdk, client, folder, monkeypatch):
-    head, prompt = client.service.runner.scheduler._model.head, [2, 70, 71, 200, 9]
-    monkeypatch.setattr(head, "logits", lambda logits=head.logits: logits() / 1.01)
+    head, prompt = client.service.runner.scheduler._model._head, [2, 70, 71, 200, 9]
+    monkeypatch.setattr(head, "scale", head.scale / 1.01)
     reply = sdk.completions.create(model="tiny", prompt=prompt, echo=True, logprobs=1, max_tokens=0)
     with pytest.raises(AssertionError, match="log-probabilities"):
         assert_scored_as_by_transformers(reply.choices[0].logprobs, folder, prompt)
@@ -320,7 +320,7 @@ def test_the_server_outlives_a_failure_of_the_model(client, monkeypatch):
         raise BaseException("panic")
 
     with monkeypatch.context() as patch:
-        patch.setattr(client.service.runner.scheduler._model, "step_batch", panic)
+        patch.setattr(client.service.runner.scheduler._model, "forward", panic)
         assert client(COMPLETIONS, ENDLESS).error(500)["type"] == "server_error"
     assert client(COMPLETIONS, {"prompt": "a"}).status == 200
 
