@@ -113,7 +113,7 @@ def foreign_file(path, tied, **splitting):
 @pytest.mark.parametrize(("tied", "head", "most"), [(True, 1024, 0), (False, 512, 2)])
 def test_any_file_is_counted_even_in_pieces_or_an_unknown_format(tmp_path, tied, head, most):
     paths = foreign_file(tmp_path / "model.gguf", tied, split_max_tensors=most)
-    found, keys_and_values = read_contents(paths[0]), 2 * 2 * 64 * 2 * (3 + 12 + 3)
+    found, keys_and_values = read_contents(paths[0]), 2 * 2 * 64 * 2 * (3 + 12 + 3.5)
     assert (found.paths, found.vocabulary) == (paths, 8)
     assert gguf_bytes(found, shape_spec("tiny", 1), WORK) == head + 1024 + 128 + keys_and_values
 

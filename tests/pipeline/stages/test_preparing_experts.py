@@ -30,7 +30,7 @@ from safetensors.numpy import load_file
 from stock_logits import CONTEXT, assert_float_logits_match, assert_logits_match
 
 RECIPES = {
-    "turbosparse-mixtral": {"tokens": 3000, "weights": "f16", "max_kl": 0.001},
+    "turbosparse-mixtral": {"tokens": 3000, "weights": "f16", "max_kl": 0.0001},
     "smallthinker-21b": {"tokens": 1000, "weights": "f16", "max_kl": 0},
     "qwen3-moe": {"tokens": 2000, "weights": "mixed", "max_kl": 0.03},
 }
@@ -112,10 +112,10 @@ def test_exact_selectors_lose_nothing_with_an_early_router(made, texts):
 def test_predictors_pay_and_the_runtime_does_as_training_expects(made, texts):
     prepared = made("turbosparse-mixtral")
     layers = prepared.trained.layers
-    assert [layer.selector.kind for layer in layers] == ["contribution", "predicted"]
+    assert [layer.selector.kind for layer in layers] == ["predicted"] * 2
     assert prepared.trained.speedup > 1
     result = pipeline.evaluate(prepared.bundle, texts[1], tokens=512)
-    assert 0 < result.kl < 0.002
+    assert 0 < result.kl < 0.0002
     assert result.recall == pytest.approx(np.mean([layer.recall for layer in layers]), abs=0.05)
     assert result.ffn_bytes_share < 0.65
 
@@ -123,10 +123,7 @@ def test_predictors_pay_and_the_runtime_does_as_training_expects(made, texts):
 def test_runs_of_one_experts_neurons_are_stored_hottest_first(made):
     bundle = Bundle(made("turbosparse-mixtral").bundle)
     stored = load_file(bundle.folder / "decoder.0.safetensors")
-    experts, heat = (
-        stored["ffn.0.expert"],
-        sum(stored[f"ffn.0.{n}"] for n in ("selected", "kept", "summed")),
-    )
+    experts, heat = stored["ffn.0.expert"], stored["ffn.0.selected"] + stored["ffn.0.kept"]
     assert (experts == stored["ffn.0.original_index"] // 256).all()
     assert (np.diff(heat.reshape(-1, bundle.spec.ffns[0].expert_run).sum(1)) <= 0).all()
     assert all((np.diff(heat[experts == expert]) <= 0).all() for expert in range(5))
