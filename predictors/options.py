@@ -1,6 +1,7 @@
 """The ways in which one FFN could select its neurons, each with its time and its error."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import chain, product
 from pathlib import Path
 from typing import NamedTuple
@@ -129,8 +130,11 @@ def find_options(
 
 def _harm(ffn: FeedForward, inputs: Inputs, activations: Tensor) -> Tensor:
     """The squared error from skipping each neuron alone, relative to the residual stream."""
-    sizes = inputs.residuals.norm(dim=1, keepdim=True).clamp(min=1e-12)
-    return (activations * inputs.routing.pick(ffn.down_norms) / sizes).square()
+    return (activations * inputs.routing.pick(ffn.down_norms) / _sizes(inputs)).square()
+
+
+def _sizes(inputs: Inputs) -> Tensor:
+    return inputs.residuals.norm(dim=1, keepdim=True).clamp(min=1e-12)
 
 
 def quantiles(values: Tensor, shares: np.ndarray | list[float]) -> list[float]:
@@ -161,10 +165,7 @@ class Ranking:
         self.ups, self.open = ups, self.gates != 0
         self.active = self.open & (ups != 0)  # fewer only with dReLU
         self.harm = _harm(ffn, inputs, self.gates * ups)
-        # A whole expert's neurons pull together, so their harms add up to more than their sum.
-        sizes = inputs.residuals.norm(dim=1, keepdim=True).clamp(min=1e-12)
-        whole = (ffn.down(self.gates * ups, self.routing) / sizes).square().sum()
-        self.coherence = max(1.0, float(whole / self.harm.sum().clamp(min=1e-30)))
+        self.inputs = inputs
         self.typical_stake = self.harm[self.active].sqrt().mean().clamp(min=1e-20)
         self.mass = self.active if ffn.spec.exact_zeros else (self.gates * ups).abs()
         self.visits = self.routing.visits.repeat_interleave(ffn.spec.expert_width)
@@ -173,6 +174,13 @@ class Ranking:
         leverage = (squares.sqrt() * ffn.down_norms).clamp(min=1e-12)
         rare = self.visits < (FEWEST_VISITS if ffn.spec.experts else 0)
         self.leverage, self.rare = leverage.masked_fill(rare, torch.inf), self.routing.pick(rare)
+
+    @cached_property
+    def coherence(self) -> float:
+        """A whole expert's neurons pull together: by so many times the sum of their harms."""
+        output = self.ffn.down(self.gates * self.ups, self.routing)
+        whole = (output / _sizes(self.inputs)).square().sum()
+        return max(1.0, float(whole / self.harm.sum().clamp(min=1e-30)))
 
     def stakes(self, inputs: Inputs) -> Tensor:
         """The root of the harm, since the harm itself is too heavy-tailed to learn from."""
@@ -246,14 +254,12 @@ class Ranking:
     ) -> list[Option]:
         """One for each threshold."""
         spec, tokens, levels = self.ffn.spec, len(self.gates), len(thresholds) + 1
-        visits = self.visits.cpu().numpy()
+        visits, starts = self.visits.cpu().numpy(), levels * self.routing.experts.reshape(-1, 1)
 
         def lost(values: Tensor, places: Tensor) -> np.ndarray:
             """[threshold, neuron]: the sum over the tokens that fall short of it."""
             # A row for each visit to an expert, saying where in that expert's sums its neurons go.
-            places = places.view(-1, spec.expert_width) + levels * self.routing.experts.reshape(
-                -1, 1
-            )
+            places = places.view(-1, spec.expert_width) + starts
             sums = self.gates.new_zeros(self.routing.count, levels, spec.expert_width)
             sums.flatten(0, 1).scatter_add_(0, places, values.float().view_as(places))
             return sums.cumsum(1).transpose(0, 1).flatten(1).cpu().numpy()

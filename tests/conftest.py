@@ -94,6 +94,11 @@ def work(prepared, tmp_path):
     return shutil.copytree(prepared("llama-relu").work, tmp_path / "work")
 
 
+@pytest.fixture
+def private_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("hotcold.pipeline.bench.run.cache_root", lambda: tmp_path)
+
+
 @dataclass
 class Result:
     status: int

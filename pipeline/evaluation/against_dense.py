@@ -204,8 +204,7 @@ class _Probe:
             self.backend.load(batch, hidden)
         self.count(operation, batch)
         if ffn and operation.kind == "ffn":
-            found = ffn.activity(batch, 0)
-            summed = found.activations != 0 if weights.decides_after_up else found.kept
+            summed = ffn.activity(batch, 0).summed(weights)
             self.active += float(self.truth.sum())
             self.computed += float((self.truth * summed).sum())
 

@@ -40,6 +40,16 @@ class CalibratedMatrices:
             seal(path)
         return read_arrays(path)[name]
 
+    def as_floats(self, part: str, name: str, matrix: Tensor, format: Format) -> Tensor:
+        """With the values that `quantized` gives it. In place, unless it is transposed."""
+        if (encoded := self.quantized(part, name, matrix, format)) is None:
+            return matrix
+        matrix = matrix.contiguous()
+        for first in range(0, len(matrix), _ROWS_AT_ONCE):
+            rows = slice(first, first + _ROWS_AT_ONCE)
+            matrix[rows] = torch.from_numpy(decode(encoded[rows], format, matrix.shape[1]))
+        return matrix
+
 
 class MixedModel(FloatModel):
     """The float pass, on the weights that a mixed bundle would have."""
@@ -59,12 +69,5 @@ class MixedModel(FloatModel):
         }
 
     def _quantize(self, part: str, name: str, matrix: Tensor) -> Tensor:
-        """In place, unless it is transposed."""
         format = matrix_format(part, name, "mixed", self.narrowed)
-        if (encoded := self.prequantized.quantized(part, name, matrix, format)) is None:
-            return matrix
-        matrix = matrix.contiguous()
-        for first in range(0, len(matrix), _ROWS_AT_ONCE):
-            rows = slice(first, first + _ROWS_AT_ONCE)
-            matrix[rows] = torch.from_numpy(decode(encoded[rows], format, matrix.shape[1]))
-        return matrix
+        return self.prequantized.as_floats(part, name, matrix, format)

@@ -4,18 +4,17 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from ...data import traces
 from ...predictors.ffn import product
 from ...predictors.projections import InputOptions, find_input_options
-from ...runtime.model.formats import LARGEST, decode
+from ...runtime.model.formats import LARGEST
 from ...runtime.model.shortcuts import projections
 from ...runtime.model.spec import HEAD, SHARED
 from ...runtime.system.progress import track
 from ..calibration.samples import take
-from ..float_model import FloatModel
+from ..float_model import FloatModel, positions_of
 from ..quantizing.calibrated import CalibratedMatrices
 from ..quantizing.gptq import largest
 from ..quantizing.gradients import Sums, through_head, through_layer
@@ -25,7 +24,6 @@ from ..workdir import Work
 Logits = Callable[[Tensor], Tensor]  # from final states
 
 _GRADIENT_TOKENS = 2048
-_ROWS_AT_ONCE = 512
 
 
 class FloatScreen:
@@ -35,12 +33,8 @@ class FloatScreen:
         head, self.logit_scale = model.head, model.spec.logit_scale
         # A power of two that brings the weights well within q3's range.
         self.scale = 2.0 ** math.ceil(math.log2(4 * largest(head) / LARGEST["q3"] or 1))
-        self.matrix = (head / self.scale).contiguous()
-        encoded = CalibratedMatrices(work, model.device).quantized(SHARED, HEAD, self.matrix, "q3")
-        assert encoded is not None
-        for first in range(0, len(head), _ROWS_AT_ONCE):
-            rows = slice(first, first + _ROWS_AT_ONCE)
-            self.matrix[rows] = torch.from_numpy(decode(encoded[rows], "q3", head.shape[1]))
+        calibrated = CalibratedMatrices(work, model.device)
+        self.matrix = calibrated.as_floats(SHARED, HEAD, head / self.scale, "q3")
 
     def over(self, exact: Logits, shortlist: int) -> Logits:
         def logits(states: Tensor) -> Tensor:
@@ -55,14 +49,14 @@ def measure_inputs(work: Work, model: FloatModel) -> tuple[dict[str, InputOption
     """Each projection's options, and each FFN's sensitivity, from one backward pass."""
     spec, fit = work.spec, iter(traces.read_samples(work.trace_folder, "fit"))
     samples = take(fit, _GRADIENT_TOKENS, lambda sample: len(sample.inputs))
-    lengths, memory = [len(sample.inputs) for sample in samples], model.encode(samples)
-    hidden = [model.embed([sample.inputs for sample in samples])]
+    sequences, memory = [sample.inputs for sample in samples], model.encode(samples)
+    hidden = [model.embed(sequences)]
     for index, part in enumerate(track(spec.decoder_parts, "Running the float model")):
         hidden.append(model.run_layer(index, model.load(part), hidden[-1], samples, memory))
     gradient = through_head(model, hidden.pop(), Sums(), 0)
     options, sensitivities = {}, list[float]()
     # A first token is never decoded sparsely, and its values can dwarf the others.
-    later = torch.cat([torch.arange(length) > 0 for length in lengths]).to(model.device)
+    later = positions_of(sequences).to(model.device) > 0
     for part in track(spec.decoder_parts[::-1], "Measuring attention's inputs"):
         layer, sums, seen = model.load(part), Sums(), defaultdict[str, list[Tensor]](list)
         index = len(hidden) - 1
@@ -73,7 +67,7 @@ def measure_inputs(work: Work, model: FloatModel) -> tuple[dict[str, InputOption
             inputs, slopes = (rows[later] for rows in seen[f"{part}/{name}"])
             options[f"{part}/{name}"] = find_input_options(inputs, slopes, outputs)
         if spec.layer(part).ffn:
-            sensitivities.insert(0, ffn_sensitivity(layer, sums, sum(lengths)))
+            sensitivities.insert(0, ffn_sensitivity(layer, sums, len(later)))
     return options, sensitivities
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from torch import Tensor
 
@@ -77,14 +78,13 @@ class _Added:
         self.passes, self.exact, self.skipping = passes, exact, skipping
         self.found: dict[Plan, Measured] = {}
         counts = [sample.scored for sample in passes.samples]
-        self.baseline: Divergence | None = None
         self.nothing = Divergence([0.0] * len(counts), counts)
 
     def measure(self, plan: Plan) -> Measured:
         if plan not in self.found:
             added = self.nothing
             if plan is not self.exact or self.skipping.screen:
-                added = self.passes.of_plan(plan, self.skipping) - self._baseline()
+                added = self.passes.of_plan(plan, self.skipping) - self._baseline
             self.found[plan] = Measured(
                 kl=added.kl, kl_interval=added.interval, tokens=sum(added.counts)
             )
@@ -95,10 +95,11 @@ class _Added:
         found = self.measure(plan)
         return max(found.kl, budget.AIM * found.at_most)
 
+    @cached_property
     def _baseline(self) -> Divergence:
-        if self.passes.mixed and not self.baseline:
-            self.baseline = self.passes.of_plan(self.exact, replace(self.skipping, screen=None))
-        return self.baseline or self.nothing
+        if not self.passes.mixed:
+            return self.nothing
+        return self.passes.of_plan(self.exact, replace(self.skipping, screen=None))
 
 
 def _choose_screen(passes: Passes, skipping: Skipping, max_kl: float) -> None:

@@ -23,6 +23,13 @@ class Activity:
     kept: np.ndarray  # its up row was read too, and its down row unless up left too little
     activations: np.ndarray  # what its down row was multiplied by, any routing weight included
 
+    def summed(self, weights: FeedForwardWeights) -> np.ndarray:
+        """Whose down rows sparse decoding read."""
+        decides_after_up = (
+            weights.contribution_thresholds is not None or weights.spec.activation == "drelu"
+        )
+        return self.activations != 0 if decides_after_up else self.kept
+
     @staticmethod
     def none(neurons: int) -> "Activity":
         return Activity(

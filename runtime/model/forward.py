@@ -142,10 +142,8 @@ def _predictor_bytes(weights: FeedForwardWeights, batch: Batch) -> int:
 
 def _ffn_bytes(weights: FeedForwardWeights, ffn: FeedForward, batch: Batch) -> int:
     done = ffn.activity(batch, 0)
-    downs = done.activations if batch.mode == "sparse" and weights.decides_after_up else done.kept
-    return weights.bytes_read(
-        *(int(np.count_nonzero(n)) for n in (done.selected, done.kept, downs))
-    )
+    read = done.selected, done.kept, done.summed(weights) if batch.mode == "sparse" else done.kept
+    return weights.bytes_read(*(int(np.count_nonzero(rows)) for rows in read))
 
 
 class _Encoder:

@@ -174,11 +174,6 @@ class FeedForwardWeights:
         )
 
     @property
-    def decides_after_up(self) -> bool:
-        """Whether sparse decoding reads only those down rows whose factor is not zero."""
-        return self.contribution_thresholds is not None or self.spec.activation == "drelu"
-
-    @property
     def dense_bytes(self) -> int:
         """For one token that uses every neuron, or with experts every routed one."""
         neurons = self._routed(self.gate.matrix.rows)

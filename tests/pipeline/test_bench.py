@@ -7,7 +7,6 @@ import gguf
 import numpy as np
 import pytest
 import tiny
-from hotcold.pipeline.bench import run
 from hotcold.pipeline.bench.engine import Hotcold, HotcoldDense, Job, Timing
 from hotcold.pipeline.bench.gguf_files import write_gguf
 from hotcold.pipeline.bench.powerinfer_peer import PowerInfer
@@ -22,10 +21,7 @@ from hotcold.runtime.model.forward import watching
 
 needs_llama_cpp = pytest.mark.skipif(not find_spec("llama_cpp"), reason="needs the bench extra")
 
-
-@pytest.fixture(autouse=True)
-def private_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "cache_root", lambda: tmp_path)
+pytestmark = pytest.mark.usefixtures("private_cache")
 
 
 def test_the_synthetic_shape_is_selected_and_active_as_stated(hotcold):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import fake_llama_bench as fake
 import pytest
-from hotcold.pipeline.bench import machine_code, run
+from hotcold.pipeline.bench import machine_code
 from hotcold.pipeline.bench.engine import Job, Timing
 from hotcold.pipeline.bench.gguf_files import write_gguf
 from hotcold.pipeline.bench.lineup import line_up
@@ -17,13 +17,11 @@ from hotcold.pipeline.bench.workload import Lengths, random_workload
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.jit.target import AVX2
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses scripts as programs")
+pytestmark = [
+    pytest.mark.skipif(sys.platform == "win32", reason="uses scripts as programs"),
+    pytest.mark.usefixtures("private_cache"),
+]
 TINY = ("bench", "--synthetic", "tiny", "--device", "cpu", "-t", 1)
-
-
-@pytest.fixture(autouse=True)
-def private_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "cache_root", lambda: tmp_path)
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ import torch
 import variants
 from hotcold import pipeline
 from hotcold.data.traces import Sample, read_samples
-from hotcold.pipeline.bench import marks, run
+from hotcold.pipeline.bench import marks
 from hotcold.pipeline.bench.gguf_files import write_gguf
 from hotcold.pipeline.bench.importance import importance_matrix
 from hotcold.pipeline.bench.importance_text import ImportanceText, importance_text
@@ -30,10 +30,7 @@ needs_scripts = pytest.mark.skipif(sys.platform == "win32", reason="uses scripts
 BLOCKS = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
 QUICK = ("--scored", 200, "--rounds", 1, "-n", 2, "--prompt-tokens", 4, "-t", 1)
 
-
-@pytest.fixture(autouse=True)
-def private_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "cache_root", lambda: tmp_path)
+pytestmark = pytest.mark.usefixtures("private_cache")
 
 
 @pytest.fixture(scope="module")

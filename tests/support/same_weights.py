@@ -175,11 +175,7 @@ def recorded(model, cache, tokens, prompt, dense_steps=0):
         if operation.kind == "ffn":
             kept = np.ones((len(batch), model.spec.ffns[operation.index].neurons), bool)
             if batch.mode == "sparse":
-                done, weights = (
-                    operation.ffn.activity(batch, 0),
-                    model.weights.ffns[operation.index],
-                )
-                kept &= done.activations != 0 if weights.decides_after_up else done.kept
+                kept &= operation.ffn.activity(batch, 0).summed(model.weights.ffns[operation.index])
             seen[operation.index].append((entering.pop(), model.backend.read(), kept))
 
     model.start(cache)

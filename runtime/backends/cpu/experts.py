@@ -86,9 +86,8 @@ def deal_routed(
     for expert, weight in enumerate(routing_of(work, block, token)):
         if weight > 0:
             neurons, total = members_of(members, expert)
-            turn = (
-                portion + expert
-            ) % block.portions  # or one portion would get all the hottest stripes
+            # In turns, or one portion would get all the hottest stripes.
+            turn = (portion + expert) % block.portions
             for first in range(turn * STRIPE, total, block.portions * STRIPE):
                 size = min(STRIPE, total - first)
                 copy(integers(neurons + 4 * first, size), integers(target + 4 * count, size))

@@ -162,6 +162,7 @@ def test_eval_matches_masking_the_neurons_in_transformers(prepared, texts):
 
 def test_coarser_formats_are_smaller_and_record_their_cost(work, tmp_path):
     kls, sizes = [], []
+    pipeline.train(work, max_kl=0.001)  # so that skipping does not hide what the formats cost
     for weights in ("f16", "q8_0", "q4_0"):
         plan = pipeline.solve(work, weights=weights, context=1)
         kls.append(pipeline.bundle(work, tmp_path / weights).against_float.kl)
@@ -174,7 +175,7 @@ def test_coarser_formats_are_smaller_and_record_their_cost(work, tmp_path):
             2 * 2 * 64
         )  # and one position's KV
     assert sizes == sorted(sizes, reverse=True)
-    assert kls[0] > 0 and kls[2] - kls[0] > max(kls[0], 5 * abs(kls[1] - kls[0]))
+    assert kls[2] > 3 * kls[0] > 0 and kls[2] - kls[0] > 5 * abs(kls[1] - kls[0])
 
 
 def test_neurons_are_stored_hottest_first(prepared):
