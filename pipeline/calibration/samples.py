@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import cycle
+from itertools import cycle, islice
 from typing import TypeVar
 
 import numpy as np
 
 from ...data.sources import Document, Message
 from ...data.traces import Sample
+from ...runtime.model.batch import Batch
 from ...runtime.model.forward import Model
 from ...runtime.text.chat_template import ChatTemplateError
 from ...runtime.text.tokenizer import Tokenizer
@@ -19,6 +20,7 @@ WINDOW = 512
 SHARD_TOKENS = 4096  # go through all the layers together; the unit of memory and of resuming
 SHORTEST_WINDOW = 16
 LONGEST_OUTPUT = 96  # tokens of the model's own
+_ANSWERS_AT_ONCE = 8  # which then share one reading of the weights
 _PASSAGE, _LONGEST_CHAT = 4000, 100_000  # characters
 _LONGEST_SOURCE = 192  # tokens
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?=[\"A-Z])|\n")
@@ -120,20 +122,31 @@ class Author:
 
     def __init__(self, model: Model, tokenizer: Tokenizer, context: int) -> None:
         self.model, self.settings, self.context = model, tokenizer.settings, context
-        self.cache = model.new_cache()
+        self.caches = [model.new_cache() for _ in range(_ANSWERS_AT_ONCE)]
 
     def continue_(self, prompt: list[int], source: list[int]) -> list[int]:
-        tokens, longest = list(prompt), min(len(prompt) + LONGEST_OUTPUT, self.context + 1)
-        self.model.start(self.cache, source)
-        logits = self.model.prefill(self.cache, prompt)
-        while True:
-            tokens.append(int(np.argmax(logits)))
-            if tokens[-1] in self.settings.end_tokens or len(tokens) >= longest:
-                return tokens
-            logits = self.model.decode(self.cache, tokens[-1], dense=True)
+        return self._continue_together(prompt, [source])[0]
 
     def answers(self, sources: Iterable[list[int]]) -> Iterator[Sample]:
-        for source in sources:
-            sample = Sample(self.continue_([self.settings.start_token], source), 1, source)
-            if sample.scored:
-                yield sample
+        remaining = iter(sources)
+        while some := list(islice(remaining, _ANSWERS_AT_ONCE)):
+            outputs = self._continue_together([self.settings.start_token], some)
+            samples = (
+                Sample(tokens, 1, source) for tokens, source in zip(outputs, some, strict=True)
+            )
+            yield from (sample for sample in samples if sample.scored)
+
+    def _continue_together(self, prompt: list[int], sources: list[list[int]]) -> list[list[int]]:
+        longest, outputs = min(len(prompt) + LONGEST_OUTPUT, self.context + 1), {}
+        for cache, source in zip(self.caches, sources, strict=False):
+            self.model.start(cache, source)
+            outputs[cache] = [*prompt, int(np.argmax(self.model.prefill(cache, prompt)))]
+        while going := {
+            cache: tokens[-1:]
+            for cache, tokens in outputs.items()
+            if tokens[-1] not in self.settings.end_tokens and len(tokens) < longest
+        }:
+            logits = self.model.forward(Batch.decode(going, dense=True))
+            for cache, row in zip(going, logits, strict=True):
+                outputs[cache].append(int(np.argmax(row)))
+        return list(outputs.values())
