@@ -81,9 +81,8 @@ def _kl(kl: float, interval: tuple[float, float] | None) -> str:
 def _shortcuts(shortcuts: Shortcuts) -> None:
     if shortcuts.shortlist:
         print(f"The head is screened, and its best {shortcuts.shortlist:,} rows are then exact.")
-    if shares := shortcuts.inputs.values():
-        mean = sum(shares) / len(shares)
-        print(f"{len(shares)} of attention's projections skip small inputs, and read {mean:.0%}.")
+    if count := len(shortcuts.coarse):
+        print(f"{count} of attention's projections are decoded from four-bit copies.")
 
 
 def outlook(plan: dict[str, Any]) -> None:

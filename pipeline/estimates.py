@@ -8,7 +8,7 @@ import numpy as np
 from ..runtime.model.blocks import FeedForwardSpec, Shapes
 from ..runtime.model.formats import row_bytes
 from ..runtime.model.precision import Weights, as_stored, default_weights
-from ..runtime.model.shortcuts import projections
+from ..runtime.model.shortcuts import Shortcuts, projections
 from ..runtime.model.spec import HEAD, SHARED, ModelSpec
 from ..runtime.placement.layout import stored_bytes
 from ..runtime.system.errors import HotcoldError
@@ -17,7 +17,7 @@ FEWEST_TOKENS = 64
 SCORED_TOKENS = 4096  # positions behind a quality figure
 SENSITIVITY_TOKENS = 8192
 FITTING_SHARDS = 64  # the most that a predictor is fitted on
-_SHORTLISTS, _NARROWEST_BY_INPUT = (256, 1024, 4096), 768
+_SHORTLISTS, _NARROWEST_COARSE = (256, 1024, 4096), 768
 _FEWEST_TUNED = 2048  # positions, unless less text is asked for than any default has
 _RANKED_TOKENS, _TUNING_PASSES, _TESTING_PASSES = 10_000, 5, 4  # typically
 
@@ -62,9 +62,11 @@ def shortlists(spec: ModelSpec) -> list[int]:
     return [length for length in _SHORTLISTS if 8 * length <= spec.vocabulary]
 
 
-def skips_inputs(spec: ModelSpec) -> bool:
-    """Whether attention may. Shorter rows cost too much to scatter, and four bits to transpose."""
-    return default_weights(spec) == "q8_0" and spec.hidden >= _NARROWEST_BY_INPUT
+def coarse_candidates(spec: ModelSpec) -> list[str]:
+    """The projections that may get four-bit copies. Narrow ones mostly stay in the CPU's cache."""
+    if default_weights(spec) != "q8_0" or spec.hidden < _NARROWEST_COARSE:
+        return []
+    return [f"{part}/{name}" for part in spec.decoder_parts for name in projections(spec, part)]
 
 
 def is_calibrated(weights: Weights) -> bool:
@@ -101,7 +103,7 @@ def sensitivity_bytes(spec: ModelSpec, tokens: int) -> int:
 def work_bytes(spec: ModelSpec, tokens: int, weights: Weights) -> int:
     size = trace_bytes(spec, tokens) + predictor_bytes(spec, tokens)
     size += 4 * spec.hidden**2  # the head's Hessian
-    size += _screen_bytes(spec)
+    size += _screen_bytes(spec) + _coarse_bytes(spec, "q8_0")
     if weights == "q8_0":  # only its head is calibrated, and kept
         size += spec.vocabulary * row_bytes(spec.hidden, weights)
     if is_calibrated(weights):  # whose quantised matrices are kept, in two formats if mixed
@@ -116,10 +118,15 @@ def bundle_bytes(spec: ModelSpec, weights: Weights, dense: bool = False) -> int:
     size = sum(stored_bytes(part, stored.tensors(part), weights) for part in stored.parts)
     if dense:
         return size
-    for part in spec.decoder_parts if skips_inputs(spec) and not is_calibrated(weights) else ():
-        copies: Shapes = {f"{name}.weight": own for name, own in projections(spec, part).items()}
-        size += stored_bytes(part, copies, weights)
-    return size + _screen_bytes(spec) + sum(_predictor_weights(f, f.neurons) for f in spec.ffns)
+    size += _screen_bytes(spec) + _coarse_bytes(spec, weights)
+    return size + sum(_predictor_weights(ffn, ffn.neurons) for ffn in spec.ffns)
+
+
+def _coarse_bytes(spec: ModelSpec, weights: Weights) -> int:
+    every = Shortcuts(coarse=coarse_candidates(spec)).at(weights)
+    return sum(
+        stored_bytes(part, every.tensors(spec, part), weights) for part in spec.decoder_parts
+    )
 
 
 def _screen_bytes(spec: ModelSpec) -> int:

@@ -20,8 +20,8 @@ _LOGIT_ROWS = 128
 
 # Takes an FFN's index in `spec.ffns`, that FFN and what it is given; returns its output.
 RunFeedForward = Callable[[int, FeedForward, Inputs], Tensor]
-# Takes the name of a projection in the decoder's attention, and its input; returns the one to use.
-AlterInput = Callable[[str, Tensor], Tensor]
+# Takes a decoder's part, its tensors, the name of a projection in its attention, and the input.
+Project = Callable[[str, Tensors, str, Tensor], Tensor]
 
 
 def choose_device(name: str) -> torch.device:
@@ -57,8 +57,8 @@ def _run_dense(index: int, ffn: FeedForward, inputs: Inputs) -> Tensor:
     return dense_output(ffn, inputs)
 
 
-def unaltered(name: str, x: Tensor) -> Tensor:
-    return x
+def project_exactly(part: str, layer: Tensors, name: str, x: Tensor) -> Tensor:
+    return linear(layer, name, x)
 
 
 def positions_of(sequences: list[list[int]]) -> Tensor:
@@ -107,13 +107,15 @@ class FloatModel:
         run_ffn: RunFeedForward = _run_dense,
         after_layer: Callable[[], None] = lambda: None,
         memory: Tensor | None = None,
-        alter: AlterInput = unaltered,
+        project: Project = project_exactly,
     ) -> Tensor:
         """What the head reads, for every input. `memory` is `encode`'s result, if it is at hand."""
         memory = self.encode(samples) if memory is None else memory
         hidden = self.embed([sample.inputs for sample in samples])
         for index, part in enumerate(self.spec.decoder_parts):
-            hidden = self.run_layer(index, self.load(part), hidden, samples, memory, run_ffn, alter)
+            hidden = self.run_layer(
+                index, self.load(part), hidden, samples, memory, run_ffn, project
+            )
             after_layer()
         return self.normalize_output(hidden)
 
@@ -125,13 +127,13 @@ class FloatModel:
         samples: list[Sample],
         memory: Tensor | None,
         run_ffn: RunFeedForward = _run_dense,
-        alter: AlterInput = unaltered,
+        project: Project = project_exactly,
     ) -> Tensor:
         """The decoder's layer of that index, whose tensors are `layer`."""
         ffn_index = sum(bool(earlier.ffn) for earlier in self.spec.decoder[:index])
         inputs, run = [sample.inputs for sample in samples], partial(run_ffn, ffn_index)
         encoded = None if memory is None else (memory, [len(sample.source) for sample in samples])
-        return self._run_blocks(f"decoder.{index}", layer, hidden, inputs, run, encoded, alter)
+        return self._run_blocks(f"decoder.{index}", layer, hidden, inputs, run, encoded, project)
 
     def normalize_output(self, hidden: Tensor) -> Tensor:
         if not hidden.isfinite().all():
@@ -171,21 +173,23 @@ class FloatModel:
         sequences: list[list[int]],
         run_ffn: Callable[[FeedForward, Inputs], Tensor],
         encoded: tuple[Tensor, list[int]] | None = None,
-        alter: AlterInput = unaltered,
+        project: Project = project_exactly,
     ) -> Tensor:
         """`encoded` is the encoder's output, and the length of each sequence in it."""
         spec, before = self.spec.layer(part), hidden
 
         def attend(block: AttentionSpec, x: Tensor) -> Tensor:
             name = block.name
-            x = alter(f"{part}/{name}.qkv", normalize(block.norm, layer, f"{name}.norm", x))
+            qkv = project(
+                part, layer, f"{name}.qkv", normalize(block.norm, layer, f"{name}.norm", x)
+            )
             if isinstance(block, CrossAttentionSpec):
                 assert encoded
-                mixed = _cross_attention(block, layer, x, sequences, *encoded)
+                mixed = _cross_attention(block, layer, qkv, sequences, *encoded)
             else:
                 table = self.shared.get(f"{part.partition('.')[0]}.position_bias")
-                mixed = _self_attention(block, layer, x, sequences, table)
-            return linear(layer, f"{name}.output", alter(f"{part}/{name}.output", mixed))
+                mixed = _self_attention(block, layer, qkv, sequences, table)
+            return project(part, layer, f"{name}.output", mixed)
 
         for block in spec.blocks:
             x = before if spec.parallel else hidden
@@ -202,14 +206,14 @@ class FloatModel:
 def _self_attention(
     spec: AttentionSpec,
     layer: Tensors,
-    x: Tensor,
+    qkv: Tensor,
     sequences: list[list[int]],
     position_bias: Tensor | None,
 ) -> Tensor:
     lengths = [len(sequence) for sequence in sequences]
-    steps = torch.arange(max(lengths), device=x.device)
+    steps = torch.arange(max(lengths), device=qkv.device)
     distance = steps - steps[:, None]
-    bias = torch.zeros(1, 1, *distance.shape, device=x.device)
+    bias = torch.zeros(1, 1, *distance.shape, device=qkv.device)
     if reach := spec.max_distance:
         assert position_bias is not None
         bias = bias + position_bias[:, distance.clamp(-reach, reach) + reach]
@@ -218,30 +222,30 @@ def _self_attention(
     if spec.window:
         bias = bias.masked_fill(distance <= -spec.window, -torch.inf)
 
-    queries, keys, values = _heads(spec, layer, x)
+    queries, keys, values = _heads(spec, layer, qkv)
     if spec.rotary:
         table = torch.from_numpy(spec.rotary.table(max(lengths)))[positions_of(sequences)]
-        queries, keys = (_rotate(heads, table.to(x.device)) for heads in (queries, keys))
+        queries, keys = (_rotate(heads, table.to(qkv.device)) for heads in (queries, keys))
     return _attend(spec, queries, keys, values, lengths, lengths, bias)
 
 
 def _cross_attention(
     spec: CrossAttentionSpec,
     layer: Tensors,
-    x: Tensor,
+    qkv: Tensor,
     sequences: list[list[int]],
     memory: Tensor,
     source_lengths: list[int],
 ) -> Tensor:
-    queries, _, _ = _heads(spec, layer, x)
-    _, keys, values = _heads(spec, layer, memory)
+    queries, _, _ = _heads(spec, layer, qkv)
+    _, keys, values = _heads(spec, layer, linear(layer, f"{spec.name}.qkv", memory))
     lengths = [len(sequence) for sequence in sequences]
     return _attend(spec, queries, keys, values, lengths, source_lengths)
 
 
-def _heads(spec: AttentionSpec, layer: Tensors, x: Tensor) -> list[Tensor]:
+def _heads(spec: AttentionSpec, layer: Tensors, qkv: Tensor) -> list[Tensor]:
     """Queries, keys and values, each [1, heads, tokens, head_size]."""
-    heads = linear(layer, f"{spec.name}.qkv", x).view(1, len(x), -1, spec.head_size).transpose(1, 2)
+    heads = qkv.view(1, len(qkv), -1, spec.head_size).transpose(1, 2)
     queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
     queries = normalize(spec.norm, layer, f"{spec.name}.query_norm", queries)
     return [queries, normalize(spec.norm, layer, f"{spec.name}.key_norm", keys), values]

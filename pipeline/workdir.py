@@ -33,7 +33,7 @@ WORK_VERSION = 2
 WORK, STAGE, KIND = "work.json", "stage.json", "work folder"
 LEFT_OUT = "Options that are left out stay as they were."
 HEAD_HESSIAN = "head_moment.safetensors"
-INPUT_TENSORS = "attention.safetensors"  # in the train stage, if any projection skips inputs
+COARSE_COPIES = "attention.safetensors"  # in the train stage, if any projection has one
 SOLVED = "solved.json"  # which selectors the placement was made for
 
 
@@ -275,21 +275,17 @@ class Work:
         paths = (self.train_folder / part_file(part) for part in self.spec.ffn_parts)
         return [layer for layer, path in enumerate(paths) if not is_whole(path)]
 
-    def has_input_tensors(self) -> bool:
+    def has_coarse_copies(self) -> bool:
         """Whole, if any are needed. Only tuning can make them again."""
-        return not self.trained().shortcuts.inputs or is_whole(self.train_folder / INPUT_TENSORS)
+        return not self.trained().shortcuts.coarse or is_whole(self.train_folder / COARSE_COPIES)
 
-    def input_tensors(self) -> dict[str, np.ndarray]:
-        if not self.has_input_tensors():
+    def coarse_copies(self) -> dict[str, np.ndarray]:
+        path = self.train_folder / COARSE_COPIES
+        if not self.has_coarse_copies():
             raise HotcoldError(
-                f"{self.train_folder / INPUT_TENSORS} is damaged or missing. "
-                f"Run `hotcold train {self.folder}` first."
+                f"{path} is damaged or missing. Run `hotcold train {self.folder}` first."
             )
-        return (
-            read_arrays(self.train_folder / INPUT_TENSORS)
-            if self.trained().shortcuts.inputs
-            else {}
-        )
+        return read_arrays(path) if self.trained().shortcuts.coarse else {}
 
     def selector_arrays(self, part: str) -> dict[str, np.ndarray]:
         """An FFN's predictor, thresholds and frequencies, in the checkpoint's neuron order."""

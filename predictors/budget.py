@@ -1,12 +1,11 @@
 """Spends a KL budget across the layers, for the least time."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from .options import Option
-from .projections import InputOption
 
 AIM = 0.8  # of the budget, which leaves room for text unlike the calibration's
 MAX_PASSES = 7
@@ -16,7 +15,7 @@ _TYPICAL_KL_PER_ERROR = 1.5
 
 @dataclass(frozen=True)
 class Narrowing:
-    """A matrix that could be stored in fewer bits."""
+    """A matrix that could be read in fewer bits."""
 
     name: str
     time: float  # saved, in streamed bytes
@@ -27,7 +26,6 @@ class Narrowing:
 class Plan:
     options: list[Option]  # for each FFN
     narrowed: frozenset[str]
-    inputs: dict[str, InputOption]  # for the projections that skip any
     error: float
 
 
@@ -36,7 +34,6 @@ def frontier(
     sizes: Sequence[float],
     sensitivities: Sequence[float] | None = None,
     narrowings: Sequence[Narrowing] = (),
-    inputs: Mapping[str, list[InputOption]] = {},
 ) -> list[Plan]:
     """The best plan at every price of error, from the exact to the fastest.
 
@@ -50,18 +47,13 @@ def frontier(
         exact = np.where([option.is_exact for option in options], times, np.inf).argmin()
         picks.append([exact, *(size * times + prices[:, None] * weight * errors).argmin(1)])
     picks += [[False, *(prices * narrowing.kl < narrowing.time)] for narrowing in narrowings]
-    for own in inputs.values():
-        saved, kls = np.array([(0, 0), *((option.saved, option.kl) for option in own)]).T
-        picks.append([0, *(prices[:, None] * kls - saved).argmin(1)])
 
     plans = []
     for pick in map(iter, dict.fromkeys(zip(*picks, strict=True))):
         options = [own[next(pick)] for own in layers]
         chosen = [narrowing for narrowing in narrowings if next(pick)]
-        skipped = {name: own[index - 1] for name, own in inputs.items() if (index := next(pick))}
-        error = np.dot(weights, [option.error for option in options])
-        error += sum(n.kl for n in chosen) + sum(option.kl for option in skipped.values())
-        plans.append(Plan(options, frozenset(n.name for n in chosen), skipped, float(error)))
+        error = np.dot(weights, [option.error for option in options]) + sum(n.kl for n in chosen)
+        plans.append(Plan(options, frozenset(n.name for n in chosen), float(error)))
     return plans
 
 

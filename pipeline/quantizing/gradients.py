@@ -17,7 +17,7 @@ from ...predictors.ffn import FeedForward, Inputs, Tensors
 from ...predictors.routing import Routing
 from ...runtime.model.blocks import DOWN, GATE, UP
 from ...runtime.model.spec import HEAD
-from ..float_model import AlterInput, FloatModel, positions_of, unaltered
+from ..float_model import FloatModel, Project, positions_of, project_exactly
 
 MATRICES = ("attention.qkv.weight", "attention.output.weight", GATE, UP, DOWN)
 _HEAD_ROWS = 128  # of logits at a time
@@ -95,7 +95,7 @@ def through_layer(
     hidden: Tensor,
     gradient: Tensor,
     sums: Sums,
-    alter: AlterInput = unaltered,
+    project: Project = project_exactly,
 ) -> Tensor:
     """From the gradient for a layer's output, the one for its input `hidden`."""
     hidden = hidden.detach().requires_grad_()
@@ -106,7 +106,7 @@ def through_layer(
         return ffn.output(ffn.normalize(inputs.residuals), inputs.routing)
 
     with torch.enable_grad(), _Products(layer) as products:
-        output = model.run_layer(index, layer, hidden, samples, memory, run_ffn, alter)
+        output = model.run_layer(index, layer, hidden, samples, memory, run_ffn, project)
     inputs, outputs = zip(*products.found.values(), strict=True)
     result, *gradients = torch.autograd.grad(output, [hidden, *outputs], gradient)
     for name, x, slope in zip(products.found, inputs, gradients, strict=True):

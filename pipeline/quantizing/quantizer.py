@@ -17,8 +17,8 @@ from ...runtime.model.formats import Format, encode
 from ...runtime.model.forward import Model
 from ...runtime.model.precision import SCREEN, Weights, as_stored, matrix_format
 from ...runtime.model.selector import EXPERT, FEATURES
-from ...runtime.model.shortcuts import BY_INPUT, NO_SHORTCUTS, Shortcuts, projections
-from ...runtime.model.spec import EMBEDDING, HEAD, SHARED, ModelSpec
+from ...runtime.model.shortcuts import NO_SHORTCUTS, Shortcuts
+from ...runtime.model.spec import EMBEDDING, HEAD, ModelSpec
 from ...runtime.model.weights import Matrix, Tensors
 from ...runtime.system.files import sha256
 from ...runtime.system.progress import track
@@ -68,7 +68,7 @@ class Quantizer:
     narrowed: frozenset[str] = frozenset()
     prequantized: Prequantized | None = None
     shortcuts: Shortcuts = NO_SHORTCUTS
-    input_tensors: Arrays = field(default_factory=dict)  # their centres and thresholds
+    coarse_copies: Arrays = field(default_factory=dict)  # already quantised, as "part/name"
 
     @property
     def spec(self) -> ModelSpec:
@@ -79,10 +79,14 @@ class Quantizer:
         arrays = {name: tensor.numpy() for name, tensor in self.source.load(part).items()}
         if HEAD in self.spec.tensors(part):
             arrays.setdefault(HEAD, arrays[EMBEDDING])
-        arrays |= selector | self._copies(part, arrays)
+        copies = self.shortcuts.tensors(self.spec, part)
+        if SCREEN in copies:
+            arrays[SCREEN] = arrays.get(HEAD, arrays[EMBEDDING]) / self.shortcuts.screen_scale
+        arrays |= selector
         for name in arrays:
             if name.endswith(".weight"):
                 arrays[name] = self._quantize(part, name, arrays[name])
+        arrays |= {name: self.coarse_copies[f"{part}/{name}"] for name in copies if name != SCREEN}
         if selector:
             ffn = self.spec.ffn(part)
             order = hottest_first(ffn, selector)
@@ -91,22 +95,6 @@ class Quantizer:
             if ffn.experts:
                 arrays[EXPERT] = order.astype(np.int32) // ffn.expert_width
         return arrays
-
-    def _copies(self, part: str, arrays: Arrays) -> Arrays:
-        """What the shortcuts store."""
-        if part == SHARED:
-            head = arrays.get(HEAD, arrays[EMBEDDING])
-            return {SCREEN: head / self.shortcuts.screen_scale} if self.shortcuts.shortlist else {}
-        copies = {}
-        for name in self.shortcuts.inputs_of(part):
-            outputs, copy = projections(self.spec, part)[name][1], f"{name}.{BY_INPUT}"
-            for vector in f"{copy}.centres", f"{copy}.thresholds":
-                copies[vector] = self.input_tensors[f"{part}/{vector}"]
-            matrix, bias = arrays[f"{name}.weight"][:outputs], arrays.get(f"{name}.bias")
-            copies[f"{copy}.weight"] = matrix.T
-            centred = matrix @ copies[f"{copy}.centres"]
-            copies[f"{copy}.bias"] = centred if bias is None else centred + bias[:outputs]
-        return copies
 
     def _quantize(self, part: str, name: str, matrix: np.ndarray) -> np.ndarray:
         format = matrix_format(part, name, self.weights, self.narrowed)

@@ -49,7 +49,7 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
                 sensitivity.measure(opened, FloatModel(opened.checkpoint, chosen_device))
             narrowed = layout.narrowed if weights == "mixed" else frozenset[str]()
             calibrated = CalibratedMatrices(opened, chosen_device)
-            shortcuts = trained.shortcuts.at(weights), opened.input_tensors()
+            shortcuts = trained.shortcuts.at(weights), opened.coarse_copies()
             quantizer = Quantizer(opened.checkpoint, weights, narrowed, calibrated, *shortcuts)
             manifest = _fill(folder, quantizer, opened.selector_arrays, layout, wanted)
             write_json(folder / MANIFEST, manifest)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ...data import traces
 from ...predictors.budget import Plan
-from ...predictors.ffn import ROWS_AT_ONCE, FeedForward, Inputs, Selection
-from ...predictors.projections import InputOptions
+from ...predictors.ffn import ROWS_AT_ONCE, FeedForward, Inputs, Selection, Tensors, linear, product
+from ...runtime.model.weights import Matrix
 from ...runtime.system.progress import progress
 from ..calibration.samples import in_shards
 from ..evaluation.intervals import Interval, mean_interval
@@ -46,7 +46,7 @@ class Skipping:
     """What is needed beside a plan to run it."""
 
     selection: Callable[[int, Plan], Selection]  # of an FFN
-    inputs: dict[str, InputOptions] = field(default_factory=dict)
+    copies: dict[str, Matrix] = field(default_factory=dict)  # of attention's projections
     screen: FloatScreen | None = None
     shortlist: int = 0
 
@@ -78,6 +78,7 @@ class Passes:
     def of_plan(self, plan: Plan, skipping: Skipping) -> Divergence:
         """From the float model. Prompt rows stay dense, as in the runtime."""
         model, references, states = self.model, self.references, []
+        copies = {name: copy for name, copy in skipping.copies.items() if name in plan.narrowed}
         self.count += 1
         with progress(f"{self.title}, pass {self.count}", self.layer_runs) as advance:
             if self.mixed:
@@ -87,8 +88,8 @@ class Passes:
                 self.shards, self.scored, references, strict=True
             ):
                 run = partial(_sparse_output, plan, skipping, scored)
-                alter = partial(_large_inputs, plan, skipping, scored)
-                found = model.final_states(shard, run, partial(advance, 1), memory, alter)
+                project = partial(_project_coarsely, copies, scored)
+                found = model.final_states(shard, run, partial(advance, 1), memory, project)
                 states.append(found[scored])
         if skipping.screen:
             return self._divergence(states, skipping.screen.over(model.logits, skipping.shortlist))
@@ -112,9 +113,12 @@ def _sparse_output(
     return torch.cat(outputs)
 
 
-def _large_inputs(plan: Plan, skipping: Skipping, scored: Tensor, name: str, x: Tensor) -> Tensor:
-    if name not in plan.inputs:
-        return x
-    found = skipping.inputs[name]
-    small = (x - found.centres).abs() <= found.thresholds(plan.inputs[name])
-    return torch.where(small & scored[:, None], found.centres, x)
+def _project_coarsely(
+    copies: dict[str, Matrix], scored: Tensor, part: str, layer: Tensors, name: str, x: Tensor
+) -> Tensor:
+    output = linear(layer, name, x)
+    if copy := copies.get(f"{part}/{name}"):
+        weight, bias = torch.from_numpy(copy.floats()).to(x.device), layer.get(f"{name}.bias")
+        own = product(x[scored], weight, None if bias is None else bias[: copy.rows])
+        output[scored, : copy.rows] = own
+    return output

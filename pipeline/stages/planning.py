@@ -74,9 +74,9 @@ def _typical_layout(spec: ModelSpec) -> tuple[Layout, str]:
     typical = {ffn: _typical_selection(ffn) for ffn in dict.fromkeys(spec.ffns)}
     selectors, frequencies, assumptions = zip(*(typical[ffn] for ffn in spec.ffns), strict=True)
     layout = layout_of(spec, list(selectors), frequencies)
-    if lengths := estimates.shortlists(spec):
-        layout = replace(layout, shortcuts=Shortcuts(shortlist=lengths[0]))
-    return layout, "; ".join(dict.fromkeys(assumptions))
+    shortlist = min(estimates.shortlists(spec), default=0)
+    shortcuts = Shortcuts(shortlist=shortlist, coarse=estimates.coarse_candidates(spec))
+    return replace(layout, shortcuts=shortcuts), "; ".join(dict.fromkeys(assumptions))
 
 
 def _typical_selection(ffn: FeedForwardSpec) -> tuple[Selector, dict[str, np.ndarray], str]:

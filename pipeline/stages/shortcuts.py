@@ -1,22 +1,24 @@
-"""Finding what sparse decoding could skip outside the FFNs: head rows, and attention's inputs."""
+"""The coarse copies that sparse decoding may read: of the head, and of attention's projections."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 
 from ...data import traces
-from ...predictors.ffn import product
-from ...predictors.projections import InputOptions, find_input_options
+from ...predictors.budget import Narrowing
+from ...predictors.ffn import Tensors, linear, product
+from ...predictors.prices import row_price
 from ...runtime.model.formats import LARGEST
 from ...runtime.model.shortcuts import projections
 from ...runtime.model.spec import HEAD, SHARED
+from ...runtime.model.weights import Matrix
 from ...runtime.system.progress import track
 from ..calibration.samples import take
-from ..float_model import FloatModel, positions_of
+from ..float_model import FloatModel, Project
 from ..quantizing.calibrated import CalibratedMatrices
-from ..quantizing.gptq import largest
+from ..quantizing.gptq import Gptq, largest
 from ..quantizing.gradients import Sums, through_head, through_layer
 from ..quantizing.sensitivity import ffn_sensitivity
 from ..workdir import Work
@@ -45,39 +47,44 @@ class FloatScreen:
         return logits
 
 
-def measure_inputs(work: Work, model: FloatModel) -> tuple[dict[str, InputOptions], list[float]]:
-    """Each projection's options, and each FFN's sensitivity, from one backward pass."""
+def coarsen_attention(
+    work: Work, model: FloatModel
+) -> tuple[dict[str, Matrix], list[Narrowing], list[float]]:
+    """From one backward pass: each projection's copy, its price, and each FFN's sensitivity."""
     spec, fit = work.spec, iter(traces.read_samples(work.trace_folder, "fit"))
     samples = take(fit, _GRADIENT_TOKENS, lambda sample: len(sample.inputs))
-    sequences, memory = [sample.inputs for sample in samples], model.encode(samples)
-    hidden = [model.embed(sequences)]
+    hidden, memory = [model.embed([sample.inputs for sample in samples])], model.encode(samples)
     for index, part in enumerate(track(spec.decoder_parts, "Running the float model")):
         hidden.append(model.run_layer(index, model.load(part), hidden[-1], samples, memory))
     gradient = through_head(model, hidden.pop(), Sums(), 0)
-    options, sensitivities = {}, list[float]()
-    # A first token is never decoded sparsely, and its values can dwarf the others.
-    later = positions_of(sequences).to(model.device) > 0
-    for part in track(spec.decoder_parts[::-1], "Measuring attention's inputs"):
-        layer, sums, seen = model.load(part), Sums(), defaultdict[str, list[Tensor]](list)
-        index = len(hidden) - 1
+    copies, narrowings, sensitivities = {}, [], list[float]()
+    for part in track(spec.decoder_parts[::-1], "Quantising attention"):
+        layer, sums, own, index = model.load(part), Sums(), Sums(), len(hidden) - 1
         gradient = through_layer(
-            model, index, layer, samples, memory, hidden.pop(), gradient, sums, _noting(seen)
+            model, index, layer, samples, memory, hidden.pop(), gradient, sums, _summing(own)
         )
-        for name, (_, outputs) in projections(spec, part).items():
-            inputs, slopes = (rows[later] for rows in seen[f"{part}/{name}"])
-            options[f"{part}/{name}"] = find_input_options(inputs, slopes, outputs)
+        for name, (rows, width) in projections(spec, part).items():
+            key, matrix, hessian = (
+                f"{part}/{name}",
+                layer[f"{name}.weight"][:rows],
+                own.hessians[name],
+            )
+            gptq, shares = Gptq(hessian), own.rows[name][:rows] / hessian.trace().clamp(min=1e-30)
+            copies[key] = Matrix(gptq.quantize(matrix, "q4_0"), "q4_0", width)
+            saved = row_price("dot", width, "q8_0", 1.0) - row_price("dot", width, "q4_0", 1.0)
+            kl = gptq.expected_cost(matrix, shares, "q4_0") / (2 * len(gradient))
+            narrowings.append(Narrowing(key, rows * saved, kl))
         if spec.layer(part).ffn:
-            sensitivities.insert(0, ffn_sensitivity(layer, sums, len(later)))
-    return options, sensitivities
+            sensitivities.insert(0, ffn_sensitivity(layer, sums, len(gradient)))
+    return copies, narrowings, sensitivities
 
 
-def _noting(seen: dict[str, list[Tensor]]) -> Callable[[str, Tensor], Tensor]:
-    """Lists each projection's input, and then its gradient."""
+def _summing(sums: Sums) -> Project:
+    """Adds each projection to `sums` when its gradient arrives."""
 
-    def note(name: str, x: Tensor) -> Tensor:
-        seen[name].append(x.detach())
-        x = x.view_as(x)  # its own, since the hidden states themselves have other uses
-        x.register_hook(seen[name].append)
-        return x
+    def project(part: str, layer: Tensors, name: str, x: Tensor) -> Tensor:
+        output = linear(layer, name, x)
+        output.register_hook(partial(sums.add, name, x.detach()))
+        return output
 
-    return note
+    return project

@@ -37,7 +37,7 @@ from ..storage.checksums import is_whole, seal
 from ..storage.free_space import check_disk
 from ..storage.staging import fingerprint, staged
 from ..workdir import (
-    INPUT_TENSORS,
+    COARSE_COPIES,
     LEFT_OUT,
     STAGE,
     Trained,
@@ -84,7 +84,7 @@ def train(
         wanted = fingerprint(traced.fingerprint, float(max_kl), mixed)
         if done and done.fingerprint == wanted:
             damaged = opened.damaged_selectors()
-            if opened.has_input_tensors() and _redo_layers(opened, damaged, chosen_device):
+            if opened.has_coarse_copies() and _redo_layers(opened, damaged, chosen_device):
                 notify("The selectors are up to date.")
                 return done
         elif done and done.trace == traced.fingerprint:
@@ -96,8 +96,9 @@ def train(
                 trainer.save(layer, option, staging)
                 for layer, option in track(enumerate(tuned.plan.options), "Counting selections")
             ]
-            if tuned.input_tensors:
-                _write_torch(staging / INPUT_TENSORS, tuned.input_tensors)
+            if tuned.coarse_copies:
+                write_tensors(staging / COARSE_COPIES, tuned.coarse_copies)
+                seal(staging / COARSE_COPIES)
             done = Trained(
                 fingerprint=wanted,
                 trace=traced.fingerprint,

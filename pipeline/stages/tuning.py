@@ -5,23 +5,23 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from torch import Tensor
+import numpy as np
 
 from ...predictors import budget
 from ...predictors.budget import Narrowing, Plan
 from ...predictors.options import LayerOptions, Option
 from ...predictors.prices import Use, neuron_price, row_price
 from ...runtime.model.blocks import DOWN, GATE
-from ...runtime.model.precision import default_weights, matrix_format
-from ...runtime.model.shortcuts import BY_INPUT, NO_SHORTCUTS, Shortcuts
+from ...runtime.model.precision import COARSE, default_weights, matrix_format
+from ...runtime.model.shortcuts import NO_SHORTCUTS, Shortcuts
 from ...runtime.model.spec import HEAD, SHARED, ModelSpec
 from ...runtime.system.progress import notify
-from ..estimates import shortlists, skips_inputs
+from ..estimates import coarse_candidates, shortlists
 from ..float_model import FloatModel, rough_products
 from ..quantizing import sensitivity
 from ..workdir import Measured, Work
 from .passes import Divergence, Passes, Skipping
-from .shortcuts import FloatScreen, measure_inputs
+from .shortcuts import FloatScreen, coarsen_attention
 
 # Shares of the budget: a shortlist is long enough under the first, and no use over the second.
 _NEGLIGIBLE_SCREEN, _TOLERABLE_SCREEN = 0.025, 0.2
@@ -34,7 +34,7 @@ class Tuned:
     tuning: Measured | None = None
     held_out: Measured | None = None
     shortcuts: Shortcuts = NO_SHORTCUTS
-    input_tensors: dict[str, Tensor] = field(default_factory=dict)  # as "part/name"
+    coarse_copies: dict[str, np.ndarray] = field(default_factory=dict)  # as "part/name"
 
 
 def tune(
@@ -59,16 +59,14 @@ def tune(
             notify(f"On other text the KL may be {found:.4f}, over the budget. Tightening.")
             plan = budget.tightened(plans, plan, max_kl / found)
         measured = on_tuning.measure(plan), on_testing.measure(plan)
+    copies = {name: copy for name, copy in skipping.copies.items() if name in plan.narrowed}
     shortcuts = Shortcuts(
         shortlist=skipping.shortlist,
         screen_scale=skipping.screen.scale if skipping.screen else 1.0,
-        inputs={name: option.read for name, option in plan.inputs.items()},
+        coarse=sorted(copies),
     )
-    tensors = {}
-    for name, option in plan.inputs.items():
-        tensors[f"{name}.{BY_INPUT}.centres"] = skipping.inputs[name].centres
-        tensors[f"{name}.{BY_INPUT}.thresholds"] = skipping.inputs[name].thresholds(option)
-    return Tuned(plan, *measured, shortcuts, tensors)
+    arrays = {f"{name}.{COARSE}": copy.data for name, copy in copies.items()}
+    return Tuned(plan, *measured, shortcuts, arrays)
 
 
 class _Added:
@@ -132,11 +130,10 @@ def _plans(
             del kls[SHARED]
         sensitivities = [found[part].ffn for part in spec.ffn_parts]
         return budget.frontier(layers, prices, sensitivities, _narrowings(spec, layers, kls))
-    if not skips_inputs(spec):
+    if not coarse_candidates(spec):
         return budget.frontier(layers, prices)
-    skipping.inputs, sensitivities = measure_inputs(work, model)
-    inputs = {name: own.options for name, own in skipping.inputs.items()}
-    return budget.frontier(layers, prices, sensitivities, inputs=inputs)
+    skipping.copies, narrowings, sensitivities = coarsen_attention(work, model)
+    return budget.frontier(layers, prices, sensitivities, narrowings)
 
 
 def _narrowings(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from ..model.batch import BATCH, Batch
 from ..model.blocks import ExpertsSpec, FeedForwardSpec
 from ..model.formats import BLOCK
 from ..model.spec import ModelSpec
-from ..model.weights import AttentionWeights, ByInput, FeedForwardWeights, Linear, Matrix, Norm
+from ..model.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
 
 ACTIVATIONS = {
     "relu": lambda x: np.maximum(x, 0),
@@ -54,11 +54,6 @@ def round_inputs(x: np.ndarray) -> np.ndarray:
 def project(linear: Linear, x: np.ndarray) -> np.ndarray:
     inputs = x if linear.matrix.format == "f16" else round_inputs(x)
     return _add_bias(inputs @ linear.matrix.floats().T, linear.bias)
-
-
-def large_inputs(copy: ByInput, x: np.ndarray) -> np.ndarray:
-    """From their centres, and zero where they are skipped."""
-    return np.where(np.abs(x - copy.centres) <= copy.thresholds, 0, x - copy.centres)
 
 
 def _add_bias(x: np.ndarray, bias: np.ndarray | None) -> np.ndarray:
@@ -128,7 +123,6 @@ class _KeysAndValues:
 class _Attention:
     backend: ReferenceBackend
     weights: AttentionWeights
-    inputs_read: dict[str, int] = field(default_factory=dict)
 
     def new_state(self) -> _KeysAndValues:
         spec = self.weights.spec
@@ -144,28 +138,16 @@ class _Attention:
         if self.weights.spec.causal:
             self.store(batch)
         mixed = [self._mix(batch, row, query) for row, query in enumerate(self._qkv(batch)[0])]
-        self.result = self._project(batch, "output", np.array(mixed))
+        self.result = project(self.weights.output, np.array(mixed))
         if not self.weights.deferred:
             self.finish(batch)
 
     def finish(self, batch: Batch) -> None:
         self.backend.hidden += self.result
 
-    def skipped_bytes(self, batch: Batch) -> int:
-        read = [self.inputs_read.get(name, 0) for name in ("qkv", "output")]
-        return self.weights.skipped_bytes(read) * (batch.mode == "sparse")
-
-    def _project(self, batch: Batch, name: str, x: np.ndarray) -> np.ndarray:
-        copy = getattr(self.weights, f"{name}_by_input")
-        if not copy or batch.mode != "sparse":
-            return project(getattr(self.weights, name), x)
-        factors = large_inputs(copy, x)
-        self.inputs_read[name] = int(np.count_nonzero(factors[0]))
-        return factors @ copy.linear.matrix.floats() + copy.linear.bias
-
     def _qkv(self, batch: Batch) -> list[np.ndarray]:
         spec = self.weights.spec
-        qkv = self._project(batch, "qkv", normalize(self.weights.norm, self.backend.hidden))
+        qkv = project(self.weights.qkv, normalize(self.weights.norm, self.backend.hidden))
         heads = qkv.reshape(len(qkv), -1, spec.head_size)
         queries, keys, values = np.split(heads, [spec.heads, spec.heads + spec.kv_heads], 1)
         if norms := self.weights.head_norms:

@@ -1,12 +1,12 @@
 """From the named tensors of a model's parts to its blocks' weights."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from .blocks import ROUTER, SEGMENT, AttentionSpec, FeedForwardSpec, NormSpec
-from .precision import SCREEN
+from .precision import COARSE, SCREEN
 from .selector import (
     CONTRIBUTION_THRESHOLDS,
     EXPERT,
@@ -16,11 +16,10 @@ from .selector import (
     THRESHOLDS,
     Selector,
 )
-from .shortcuts import BY_INPUT, NO_SHORTCUTS, Shortcuts
+from .shortcuts import NO_SHORTCUTS, Shortcuts
 from .spec import SHARED, ModelSpec
 from .weights import (
     AttentionWeights,
-    ByInput,
     FeedForwardWeights,
     LayerWeights,
     Linear,
@@ -92,7 +91,7 @@ class _Part:
     ) -> AttentionWeights:
         name = spec.name
         query, key = (self.norm(spec.norm, f"{name}.{kind}_norm") for kind in ("query", "key"))
-        return AttentionWeights(
+        weights = AttentionWeights(
             spec=spec,
             norm=self.norm(spec.norm, f"{name}.norm"),
             qkv=self.linear(f"{name}.qkv"),
@@ -102,15 +101,13 @@ class _Part:
             deferred=deferred,
             post_norm=self.norm(spec.norm, f"{name}.post_norm"),
             name=f"{part}/{name}",
-            qkv_by_input=self._by_input(f"{name}.qkv.{BY_INPUT}"),
-            output_by_input=self._by_input(f"{name}.output.{BY_INPUT}"),
         )
-
-    def _by_input(self, name: str) -> ByInput | None:
-        centres, thresholds = self.array(f"{name}.centres"), self.array(f"{name}.thresholds")
-        if centres is None or thresholds is None:
-            return None
-        return ByInput(self.linear(name), centres, thresholds)
+        copies = {
+            kind: replace(getattr(weights, kind), matrix=self.tensors[copy])
+            for kind in ("qkv", "output")
+            if (copy := f"{name}.{kind}.{COARSE}") in self.tensors
+        }
+        return replace(weights, coarse=replace(weights, **copies)) if copies else weights
 
     def ffn(
         self, spec: FeedForwardSpec, part: str, selector: Selector | None

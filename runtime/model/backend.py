@@ -51,9 +51,6 @@ class Attention(Protocol):
     def finish(self, batch: Batch) -> None:
         """Add the result that a `deferred` block has held back while the FFN ran."""
 
-    def skipped_bytes(self, batch: Batch) -> int:
-        """Of its matrices, by the `attend` that has just run, for the first row."""
-
 
 class FeedForward(Protocol):
     def route(self, batch: Batch) -> None:

@@ -104,10 +104,14 @@ class Model:
                 case AttentionWeights():
                     attention = device.attention(weights)
                     self._stateful.append((weights, attention))
-                    read = partial(_attention_bytes, weights, attention)
-                    operations.append(Operation("attention", attention.attend, read))
-                    if weights.deferred:
-                        last.append(Operation("attention", attention.finish))
+                    own = _attention_operations(weights, attention)
+                    if weights.coarse and device.takes_shortcuts:
+                        coarse = _attention_operations(
+                            weights.coarse, device.attention(weights.coarse)
+                        )
+                        own = list(map(_by_mode, own, coarse))
+                    operations.append(own[0])
+                    last += own[1:]
                     if self._encoder and not weights.spec.causal:
                         self._encoder.add_reader(device, weights)
                 case FeedForwardWeights():
@@ -127,9 +131,22 @@ class Model:
         return first + operations + last
 
 
-def _attention_bytes(weights: AttentionWeights, attention: Attention, batch: Batch) -> int:
-    positions = weights.spec.held(batch.positions[0] + 1, batch.caches[0].source_length)
-    return weights.dense_bytes(positions) - attention.skipped_bytes(batch)
+def _attention_operations(weights: AttentionWeights, attention: Attention) -> list[Operation]:
+    """A deferred block has a second, which ends its layer."""
+
+    def read(batch: Batch) -> int:
+        positions = weights.spec.held(batch.positions[0] + 1, batch.caches[0].source_length)
+        return weights.bytes_read(positions)
+
+    finish = [Operation("attention", attention.finish)] if weights.deferred else []
+    return [Operation("attention", attention.attend, read), *finish]
+
+
+def _by_mode(usual: Operation, sparse: Operation) -> Operation:
+    def chosen(batch: Batch) -> Operation:
+        return sparse if batch.mode == "sparse" else usual
+
+    return replace(usual, run=lambda b: chosen(b).run(b), read=lambda b: chosen(b).read(b))
 
 
 def _router_bytes(weights: FeedForwardWeights, batch: Batch) -> int:

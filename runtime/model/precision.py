@@ -10,6 +10,7 @@ from .spec import HEAD, SHARED, ModelSpec
 
 Weights = Literal["f16", "q8_0", "q4_0", "mixed"]  # a whole bundle's
 SCREEN = "screen.weight"  # a coarse copy of the head
+COARSE = "coarse.weight"  # ends the name of a four-bit copy of one of attention's projections
 
 
 def default_weights(spec: ModelSpec, may_mix: bool = True) -> Weights:
@@ -23,6 +24,8 @@ def matrix_format(part: str, name: str, weights: Weights, narrowed: Container[st
     """The format of one matrix. `mixed` is `q4_0` with some matrices, "part/name", narrowed."""
     if name == SCREEN:
         return "q3"
+    if name.endswith(COARSE):
+        return "q4_0"
     if weights == "mixed":
         if f"{part}/{name}" in narrowed:
             return "q4_0" if part == SHARED else "q3"

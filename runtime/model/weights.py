@@ -51,16 +51,6 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class ByInput:
-    """A projection again, transposed. An input within its threshold of its centre counts as that,
-    and its row is not read."""
-
-    linear: Linear  # its bias includes what the centres give
-    centres: np.ndarray
-    thresholds: np.ndarray
-
-
-@dataclass(frozen=True)
 class Screen:
     """A coarse copy of the head."""
 
@@ -80,10 +70,9 @@ class AttentionWeights:
     deferred: bool = False  # its result is added after the FFN's, as in a parallel layer
     post_norm: Norm | None = None
     name: str = ""  # of its state in a cache
-    qkv_by_input: ByInput | None = None
-    output_by_input: ByInput | None = None
+    coarse: AttentionWeights | None = None  # the same with four-bit copies, for sparse decoding
 
-    def dense_bytes(self, positions: int) -> int:
+    def bytes_read(self, positions: int) -> int:
         """For one token that attends to so many."""
 
         def stored(shapes: Shapes) -> int:
@@ -94,15 +83,6 @@ class AttentionWeights:
             return total
 
         return self.spec.read_bytes(stored, positions)
-
-    def skipped_bytes(self, inputs_read: Sequence[int]) -> int:
-        """If the two projections read so many of their inputs."""
-        total, copies = 0, (self.qkv_by_input, self.output_by_input)
-        for usual, copy, read in zip((self.qkv, self.output), copies, inputs_read, strict=True):
-            if copy:
-                matrix = copy.linear.matrix
-                total += matrix.width * usual.matrix.row_bytes - read * matrix.row_bytes
-        return total
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from ...solver.hardware import Hardware
 from ..model.batch import BATCH
 from ..model.blocks import CHUNK, GATE, FeedForwardSpec, Shapes
 from ..model.formats import row_bytes
-from ..model.precision import Weights, as_stored, matrix_format
+from ..model.precision import COARSE, Weights, as_stored, matrix_format
 from ..model.selector import EXPERT, Selector
-from ..model.shortcuts import BY_INPUT, NO_SHORTCUTS, Shortcuts
+from ..model.shortcuts import NO_SHORTCUTS, Shortcuts
 from ..model.spec import HEAD, SHARED, ModelSpec
 from .gpu_memory import SLACK, scratch_bytes
 from .stored import Placement
@@ -109,19 +109,12 @@ class Layout:
         state, widened = slots * layer.state_bytes(context), stored_bytes(part, dense, weights)
         vram, ram = widened + state + SLACK, size(dense) + state + always_in_ram
         name = f"layer {self.spec.decoder_parts.index(part)}"
-        copies, saved = self._by_input(part, weights)
+        copies = self.shortcuts.at(weights).tensors(self.spec, part)
+        saved = size({name.replace(COARSE, "weight"): s for name, s in copies.items()}) - size(
+            copies
+        )
         widening = widened - size(dense) + saved
-        return Step(name, vram, ram + copies, read - saved, segment, widening)
-
-    def _by_input(self, part: str, weights: Weights) -> tuple[int, int]:
-        """The bytes of a layer's transposed projections, and the reading that they save."""
-        shortcuts, saved = self.shortcuts.at(weights), 0.0
-        shapes = shortcuts.tensors(self.spec, part)
-        for name, share in shortcuts.inputs_of(part).items():
-            rows, width = shapes[f"{name}.{BY_INPUT}.weight"]
-            row = row_bytes(width, matrix_format(part, name, weights))
-            saved += rows * (row - read_cost(share, row))
-        return stored_bytes(part, shapes, weights), round(saved)
+        return Step(name, vram, ram + size(copies), read - saved, segment, widening)
 
 
 def _vectors(ffn: FeedForwardSpec, selector: Selector, neurons: int) -> Shapes:

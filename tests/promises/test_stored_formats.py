@@ -7,6 +7,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
@@ -14,11 +15,14 @@ import tiny
 import transformers
 from folders import FIXTURES, edit_json
 from hotcold import pipeline
-from hotcold.data.traces import TRACE_VERSION
+from hotcold.data.traces import TRACE_VERSION, Sample
+from hotcold.pipeline.evaluation.scoring import scored_logits
 from hotcold.runtime.bundle.manifest import BUNDLE_VERSION
 from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
+from safetensors.numpy import load_file
 from same_weights import SameWeights, assert_computes_the_same
+from skipping import typical_error
 
 
 @pytest.fixture(params=sorted(path.name for path in FIXTURES.glob("v*")))
@@ -45,6 +49,18 @@ def test_a_stored_bundle_computes_as_transformers_on_its_weights(hotcold, stored
     reference.layers[1].mlp.down_proj.weight *= 1.005
     with pytest.raises(AssertionError, match="in every text"):
         assert_computes_the_same(model, reference)
+
+
+def test_a_stored_bundle_takes_its_shortcuts():
+    recorded = load_file(FIXTURES / "shortcuts/recorded.safetensors")
+    (bundle := Bundle(FIXTURES / "shortcuts/bundle")).verify()
+    model, sample = load_model(bundle, 64), Sample(recorded["tokens"].tolist(), prompt=16)
+
+    def error(dense):
+        found = np.array(list(scored_logits(model, model.new_cache(), sample, dense)))
+        return typical_error(found, recorded["logits"].astype(np.float32))
+
+    assert error(dense=False) < 0.01 and error(dense=True) > 0.1
 
 
 def test_a_stored_work_folder_is_bundled_and_trained_again(stored):

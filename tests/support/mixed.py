@@ -83,7 +83,7 @@ _PROJECTIONS = (
     "5/attention.qkv",
 )
 SHORTCUTS = Shortcuts(
-    shortlist=12, screen_scale=4.0, inputs={f"decoder.{name}": 0.6 for name in _PROJECTIONS}
+    shortlist=12, screen_scale=4.0, coarse=[f"decoder.{name}" for name in _PROJECTIONS]
 )
 
 
@@ -98,8 +98,6 @@ def mixed_parts(format="f16", seed=0, shortcuts=NO_SHORTCUTS):
             return 0.05 * abs(values)
         if name == ROUTING_THRESHOLDS:
             return np.linspace(0.3, 0.99, *shape, dtype=np.float32)
-        if name.endswith(".thresholds"):
-            return 0.4 * abs(values)
         return values if name == ROUTER else name.endswith(".gain") + 0.2 * values
 
     shapes = {part: SPEC.tensors(part) for part in SPEC.parts}

@@ -9,9 +9,8 @@ import torch
 import variants
 from hotcold import pipeline
 from hotcold.pipeline import estimates
-from hotcold.predictors import projections
 from safetensors.numpy import load_file
-from same_weights import dequantised
+from same_weights import dequantised, in_eight_bits
 
 SHORTLIST = 40
 
@@ -20,8 +19,7 @@ SHORTLIST = 40
 def shortcuts_for_tiny_models():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(estimates, "_SHORTLISTS", (SHORTLIST,))
-        patch.setattr(estimates, "_NARROWEST_BY_INPUT", 0)
-        patch.setattr(projections, "_SUMMING_ROWS", 0)
+        patch.setattr(estimates, "_NARROWEST_COARSE", 0)
         yield
 
 
@@ -46,12 +44,18 @@ class Thresholded:
 
     def __init__(self, name, bundle, prompt):
         self.model = tiny.random_model(make_model(name).config)
-        self.model.load_state_dict(make_model(name).state_dict())
-        self.prompt, self.ffn_rows, self.inputs = prompt, 0, {}
+        self.model.set_attn_implementation("half_cache")
+        self.model.load_state_dict(
+            {
+                key: tensor if "norm" in key or "mlp.gate." in key else tensor.half().float()
+                for key, tensor in make_model(name).state_dict().items()
+            }
+        )
+        self.prompt, self.ffn_rows = prompt, 0
         self.shared = load_file(bundle / "shared.safetensors")
         for index, layer in enumerate(self.model.model.layers):
             stored = load_file(bundle / f"decoder.{index}.safetensors")
-            self._skip_inputs(layer.self_attn, stored, index)
+            self._coarsen(layer.self_attn, stored)
             order = stored["ffn.0.original_index"].argsort()
             limits = [
                 torch.tensor(stored[f"ffn.0.{kind}_thresholds"][order])
@@ -74,21 +78,21 @@ class Thresholded:
     def _decoded(self, x):
         return (torch.arange(x.shape[-2]) >= self.prompt)[:, None]
 
-    def _skip_inputs(self, attention, stored, index):
+    def _coarsen(self, attention, stored):
         for name, letters in ("qkv", "qkv"), ("output", "o"):
-            prefix = f"attention.{name}.by_input"
-            if f"{prefix}.centres" not in stored:
+            if (copy := stored.get(f"attention.{name}.coarse.weight")) is None:
                 continue
-            vectors = [torch.tensor(stored[f"{prefix}.{v}"]) for v in ("centres", "thresholds")]
+            modules = [getattr(attention, f"{letter}_proj") for letter in letters]
+            matrix = torch.tensor(dequantised(copy, modules[0].in_features))
+            pieces = matrix.split([module.out_features for module in modules])
+            for module, piece in zip(modules, pieces, strict=True):
+                assert 0.02 < (piece - module.weight).norm() / module.weight.norm() < 0.2
 
-            def centre(_, inputs, vectors=vectors, key=(index, name)):
-                (x,), (centres, thresholds) = inputs, vectors
-                small = ((x - centres).abs() <= thresholds) & self._decoded(x)
-                self.inputs[key] = int((~small & self._decoded(x)).sum())
-                return torch.where(small, centres, x)
+                def coarsely(module, inputs, exact, piece=piece):
+                    found = torch.nn.functional.linear(in_eight_bits(inputs[0]), piece, module.bias)
+                    return torch.where(self._decoded(exact), found, exact)
 
-            for letter in letters:
-                getattr(attention, f"{letter}_proj").register_forward_pre_hook(centre)
+                module.register_forward_hook(coarsely)
 
     def _factors(self, gates, ups, weights, limits, routed):
         decoded = self._decoded(gates)

@@ -4,7 +4,6 @@ import numpy as np
 
 from ...jit.native import call, floats, helper, native, words
 from ...model.formats import BLOCK, GROUP
-from .by_input import project_by_input
 from .elementwise import add, clear, copy, rotate, scale, softmax
 from .linear import apply_norm, at, divide_up, normalize_chunk, pack, project
 from .pool import run_tasks
@@ -119,16 +118,13 @@ def attend_head(task: int, thread: int, work: Pointer, block: Pointer) -> None:
         copy(floats(at(work.mixed, own + token), size), target)
 
 
-@native(WORKSPACE, ATTENTION, int, int, int)
-def run_attention(work: Pointer, block: Pointer, store: int, attend: int, sparse: int) -> None:
+@native(WORKSPACE, ATTENTION, int, int)
+def run_attention(work: Pointer, block: Pointer, store: int, attend: int) -> None:
     query_rows = block.heads * block.head_size
     start = 0 if attend else query_rows
     stop = block.qkv.rows if store else query_rows
     normalize_chunk(work, block.norm)
-    if sparse and block.qkv_by_input.task:
-        project_by_input(work, block.qkv_by_input, work.qkv)
-    else:
-        project(work, block.qkv, start, stop, work.inputs, work.tokens, work.qkv)
+    project(work, block.qkv, start, stop, work.inputs, work.tokens, work.qkv)
     if store:
         _normalize_heads(work, block, block.key_norm, block.heads, block.kv_heads)
         _store(work, block)
@@ -137,13 +133,10 @@ def run_attention(work: Pointer, block: Pointer, store: int, attend: int, sparse
     _normalize_heads(work, block, block.query_norm, np.int64(0), block.heads)
     tasks = block.heads * divide_up(work.tokens, _tile_size(work))
     run_tasks(work.pool, work.functions.attend_head, tasks, (work, block))
+    for token in range(work.tokens):
+        pack(work, at(work.inputs, token), query_rows)
     results = work.held if block.deferred else work.outputs
-    if sparse and block.output_by_input.task:
-        project_by_input(work, block.output_by_input, results)
-    else:
-        for token in range(work.tokens):
-            pack(work, at(work.inputs, token), query_rows)
-        project(work, block.output, np.int64(0), work.width, work.inputs, work.tokens, results)
+    project(work, block.output, np.int64(0), work.width, work.inputs, work.tokens, results)
     if not block.deferred:
         _add_to_hidden(work, results)
 

@@ -14,8 +14,8 @@ from ...model.batch import BATCH, Batch
 from ...model.blocks import CHUNK
 from ...model.formats import BLOCK, blocks_in
 from ...model.spec import ModelSpec
-from ...model.weights import AttentionWeights, ByInput, FeedForwardWeights, Linear, Matrix, Norm
-from . import attention, by_input, experts, feed_forward, linear, records
+from ...model.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
+from . import attention, experts, feed_forward, linear, records
 from .elementwise import ACTIVATIONS
 from .records import Structure, address_of, aligned_zeros, matrix_fields, norm_fields
 from .workspace import Workspace
@@ -80,18 +80,6 @@ class _KeysAndValues:
         self.halves[:, : saved.shape[1]] = saved
 
 
-def _by_input_fields(copy: ByInput | None, tally: int) -> dict[str, Any]:
-    if copy is None:
-        return {}
-    return {
-        "task": by_input.add_inputs.address,
-        "centres": address_of(copy.centres),
-        "thresholds": address_of(copy.thresholds),
-        "tally": tally,
-        "matrix": matrix_fields(copy.linear, "add"),
-    }
-
-
 class _Attention:
     def __init__(self, work: Workspace, weights: AttentionWeights) -> None:
         spec, (query_norm, key_norm) = weights.spec, weights.head_norms or (None, None)
@@ -121,10 +109,8 @@ class _Attention:
             key_norm=norm_fields(key_norm),
             qkv=matrix_fields(weights.qkv, "dot"),
             output=matrix_fields(weights.output, "dot"),
-            qkv_by_input=_by_input_fields(weights.qkv_by_input, 0),
-            output_by_input=_by_input_fields(weights.output_by_input, 1),
         )
-        self.work, self.weights, self.name, self.causal = work, weights, weights.name, spec.causal
+        self.work, self.name, self.causal = work, weights.name, spec.causal
         self.run = work.bind(attention.run_attention, block)
         if weights.deferred:
             self.add_held = work.bind(attention.finish_attention, block)
@@ -134,18 +120,14 @@ class _Attention:
 
     def store(self, batch: Batch) -> None:
         self._list_states(batch)
-        self.run(True, False, False)
+        self.run(True, False)
 
     def attend(self, batch: Batch) -> None:
         self._list_states(batch)
-        self.run(self.causal, True, batch.mode == "sparse")
+        self.run(self.causal, True)
 
     def finish(self, batch: Batch) -> None:
         self.add_held()
-
-    def skipped_bytes(self, batch: Batch) -> int:
-        counts = self.work.buffers["counts"][: by_input.PORTIONS, :2].view(np.int32)
-        return self.weights.skipped_bytes(counts.sum(0).tolist()) * (batch.mode == "sparse")
 
     def _list_states(self, batch: Batch) -> None:
         states, name = self.work.states, self.name

@@ -19,8 +19,6 @@ BUFFER = _structure("address stride")  # rows of 32-bit values; the stride is in
 # Here and below, the address of something absent is zero.
 NORM = _structure("gain bias centred", epsilon=np.float32)
 MATRIX = _structure("base stride blocks rows width bias dot add combine")
-# `tally` is the column of `counts` that says how many inputs were read.
-BY_INPUT = _structure("task centres thresholds tally", matrix=MATRIX)
 ATTENTION = _structure(
     "heads kv_heads head_size causal window rotary rotated position_bias max_distance deferred "
     # A state is an f16 matrix for each head's keys, then one for each head's values.
@@ -31,8 +29,6 @@ ATTENTION = _structure(
     key_norm=NORM,
     qkv=MATRIX,
     output=MATRIX,
-    qkv_by_input=BY_INPUT,
-    output_by_input=BY_INPUT,
 )
 MEMBERS = _structure("neurons starts")  # the two arrays of `Router.members`
 FEED_FORWARD = _structure(

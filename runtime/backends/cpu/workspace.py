@@ -9,7 +9,7 @@ from ...model.batch import BATCH, Batch
 from ...model.blocks import CHUNK, AttentionSpec, FeedForwardSpec, RotarySpec
 from ...model.formats import BLOCK, GROUP, blocks_in
 from ...model.spec import ModelSpec
-from . import attention, by_input, experts, feed_forward, linear, records
+from . import attention, experts, feed_forward, linear, records
 from .groups import INPUT_BYTES_PER_GROUP
 from .kernels import kernel
 from .pool import Pool
@@ -28,16 +28,13 @@ def _as_input(width: int) -> int:
 
 
 def _for_attention(spec: AttentionSpec, context: int, threads: int) -> BufferShapes:
-    tiles, slots = threads * attention.QUERY_TILE, BATCH * by_input.PORTIONS
+    tiles = threads * attention.QUERY_TILE
     return {
         "inputs": (CHUNK, _as_input(spec.query_rows)),
         "qkv": (CHUNK, spec.qkv_rows),
         "queries": (tiles, blocks_in(spec.head_size) * BLOCK),
         "shares": (tiles, spec.capacity(context)),
         "mixed": (tiles, _padded(spec.head_size)),
-        "counts": (slots, 2),
-        "partial_sums": (slots, _padded(max(spec.qkv_rows, spec.hidden))),
-        "scratch": (threads, max(spec.query_rows, spec.hidden)),
     }
 
 

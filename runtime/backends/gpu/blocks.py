@@ -79,9 +79,6 @@ class GpuAttention(_Block):
         """The mixed values have waited in their buffer, which an FFN does not touch."""
         self._launch(len(batch), "finish", lambda: self._bind_output(len(batch)))
 
-    def skipped_bytes(self, batch: Batch) -> int:
-        return 0
-
     def _run(self, batch: Batch, store: bool, visible: int | None) -> None:
         """Store the batch's keys and values if `store`, then attend unless `visible` is None."""
         tokens, key = len(batch), (batch.caches[0].states[self.name], store, visible)

@@ -1,4 +1,4 @@
-"""Two thresholds, routing weights, skipped inputs and a screened head, from tuning to tokens."""
+"""Two thresholds, routing weights, coarse attention and a screened head, from tuning to tokens."""
 
 import shutil
 from dataclasses import replace
@@ -40,7 +40,7 @@ def decoded(prepared):
 def test_the_runtime_skips_what_the_format_says(skipping, name):
     prepared = skipping(name)
     shortcuts, (sample, found, _) = prepared.manifest.shortcuts, decoded(prepared)
-    assert shortcuts.shortlist == SHORTLIST and shortcuts.inputs
+    assert shortcuts.shortlist == SHORTLIST and shortcuts.coarse
     reference = Thresholded(name, prepared.bundle, sample.prompt)
     assert typical_error(found, reference.logits(sample.inputs, shortcuts.screen_scale)) < 0.01
     dense = tiny.reference_logits(make_model(name), sample.inputs)
@@ -61,8 +61,8 @@ def test_bytes_are_those_of_the_rows_that_are_read(skipping, name):
     shapes = {"qkv": (72, attention.qkv_rows), "output": (attention.query_rows, 72)}
     for layer in range(2):
         for projection, (inputs, outputs) in shapes.items():
-            count = reference.inputs.get((layer, projection))
-            expected += count * row(outputs) if count else sample.scored * outputs * row(inputs)
+            coarse = f"decoder.{layer}/attention.{projection}" in prepared.manifest.shortcuts.coarse
+            expected += sample.scored * outputs * row(inputs) * (18 / 64 if coarse else 1)
         seen = sum(range(sample.prompt + 1, len(sample.inputs) + 1))
         expected += seen * 2 * attention.kv_heads * row(attention.head_size)
         expected += sample.scored * 4 * 72  # the norm
@@ -90,7 +90,7 @@ def test_the_runtime_loses_what_tuning_measured(skipping, name):
 def test_the_solver_is_charged_for_the_copies(skipping):
     bundle = Bundle(skipping("llama-silu").bundle)
     stored = [item for part in bundle.mapped.values() for item in part.tensors.items()]
-    copies = sum(array.nbytes for name, array in stored if "by_input" in name or "screen" in name)
+    copies = sum(array.nbytes for name, array in stored if "coarse" in name or "screen" in name)
     without = replace(bundle.layout, shortcuts=bundle.layout.as_dense().shortcuts)
     costs = [all_in_ram(each.problem_of(bundle.placement)) for each in (bundle.layout, without)]
     assert costs[0].ram_bytes - costs[1].ram_bytes == copies and costs[0].seconds < costs[1].seconds
@@ -123,7 +123,7 @@ def test_a_plan_that_is_over_on_other_text_is_tightened(skipping, tmp_path, monk
     assert 0.02 < trained.held_out.kl < trained.held_out.at_most <= 0.06 and trained.kl < 0.03
 
 
-def test_damaged_thresholds_of_attention_are_tuned_again(skipping, hotcold, tmp_path):
+def test_damaged_copies_of_attention_are_made_again(skipping, hotcold, tmp_path):
     work = shutil.copytree(skipping("llama-silu").work, tmp_path / "work")
     whole = (work / "train/attention.safetensors").read_bytes()
     write_zeros(work / "train/attention.safetensors")
@@ -133,18 +133,18 @@ def test_damaged_thresholds_of_attention_are_tuned_again(skipping, hotcold, tmp_
     assert (work / "train/attention.safetensors").read_bytes() == whole
 
 
-def test_four_bit_weights_leave_attention_whole(skipping, tmp_path):
+def test_four_bit_weights_need_no_copies_of_attention(skipping, tmp_path):
     work = shutil.copytree(skipping("llama-silu").work, tmp_path / "work")
     pipeline.solve(work, weights="q4_0")
     shortcuts = pipeline.bundle(work, tmp_path / "new").shortcuts
-    assert shortcuts.shortlist and not shortcuts.inputs
+    assert shortcuts.shortlist and not shortcuts.coarse
 
 
 @pytest.mark.parametrize(
     ("change", "phrase"),
     [
         ({"shortlist": tiny.VOCABULARY}, "shortlist"),
-        ({"inputs": {"decoder.0/ffn.0.gate": 0.5}}, "no projection"),
+        ({"coarse": ["decoder.0/ffn.0.gate"]}, "no projection"),
     ],
 )
 def test_impossible_shortcuts_are_refused(skipping, hotcold, tmp_path, change, phrase):

@@ -113,13 +113,11 @@ def test_prefill_and_decode(load, where, prompt):
 def test_shortcuts_are_taken_by_the_steps_on_the_cpu(load, where):
     """In a batch as singly, and with the bytes that the twin counts."""
     on_gpu = [choice.dense_on_gpu for choice in PLACEMENTS.get(where, everywhere(False, 0, 0))]
-    inputs = {key: share for key, share in SHORTCUTS.inputs.items() if not on_gpu[int(key[8])]}
-    taken = replace(SHORTCUTS, inputs=inputs, shortlist=SHORTCUTS.shortlist * (not on_gpu[-1]))
+    coarse = [key for key in SHORTCUTS.coarse if not on_gpu[int(key[8])]]
+    taken = replace(SHORTCUTS, coarse=coarse, shortlist=SHORTCUTS.shortlist * (not on_gpu[-1]))
     whole = mixed_parts(shortcuts=SHORTCUTS)
     parts = {
-        part: {
-            n: t for n, t in own.items() if "by_input" not in n or n in taken.tensors(SPEC, part)
-        }
+        part: {n: t for n, t in own.items() if "coarse" not in n or n in taken.tensors(SPEC, part)}
         for part, own in whole.items()
     }
     plain = Model(arrange(SPEC, parts, SELECTORS, taken), ReferenceBackend(SPEC, CONTEXT))
