@@ -257,23 +257,26 @@ def activate_neurons(
     first = task * PROMPT_ROWS
     count = min(PROMPT_ROWS, total - first)
 
-    def multiply_by(matrix: Pointer, outputs: int, stride: int) -> None:
+    # Worked on in the thread's own memory: in `activations`, threads would fight over cache lines.
+    gates, stride = at(work.scratch, thread), int(np.int64(4 * PROMPT_ROWS))
+    ups = gates + tokens * stride
+
+    def multiply_by(matrix: Pointer, outputs: int) -> None:
         if block.router:
             own, inputs = neurons + 4 * first, work.gathered.address
             _multiply_neurons(work, matrix, own, count, inputs, tokens, outputs, stride)
         else:
             multiply_rows(work, matrix, first, count, work.inputs, tokens, outputs, stride)
 
-    gates, gate_stride = work.activations.address + 4 * first, work.activations.stride
-    ups, up_stride = at(work.scratch, thread), int(np.int64(4 * PROMPT_ROWS))
-    multiply_by(block.gate, gates, gate_stride)
+    multiply_by(block.gate, gates)
     if block.up.base:
-        multiply_by(block.up, ups, up_stride)
+        multiply_by(block.up, ups)
     for token in range(tokens):
-        values = floats(gates + token * gate_stride, count)
+        values = floats(gates + token * stride, count)
         activate(block.activation, block.activation_threshold, values)
         if block.up.base:
-            _multiply_by_ups(block, values, floats(ups + token * up_stride, count))
+            _multiply_by_ups(block, values, floats(ups + token * stride, count))
+        copy(values, floats(at(work.activations, token) + 4 * first, count))
 
 
 @native(int, int, WORKSPACE, FEED_FORWARD, int, int, int, int)

@@ -96,7 +96,14 @@ def project_rows(
 ) -> None:
     first = start + task * step
     count, target = min(step, stop - first), outputs.address + 4 * first
-    multiply_rows(work, matrix, first, count, inputs, tokens, target, outputs.stride)
+    if tokens == 1:
+        multiply_rows(work, matrix, first, count, inputs, tokens, target, outputs.stride)
+        return
+    # Tiles store a few floats at a time, and threads would fight over the outputs' cache lines.
+    own, stride = at(work.scratch, thread), 4 * step
+    multiply_rows(work, matrix, first, count, inputs, tokens, own, stride)
+    for token in range(tokens):
+        copy(floats(own + token * stride, count), floats(target + token * outputs.stride, count))
 
 
 @helper

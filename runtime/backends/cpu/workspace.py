@@ -69,7 +69,7 @@ def _buffer_shapes(spec: ModelSpec, context: int, threads: int) -> BufferShapes:
         "outputs": (CHUNK, _padded(spec.hidden)),
         "held": (CHUNK if any(layer.parallel for layer in spec.decoder) else 1, spec.hidden),
         "logits": (BATCH, spec.vocabulary),
-        "scratch": (threads, max(COMBINE_ROWS * GROUP, CHUNK * linear.PROMPT_ROWS)),
+        "scratch": (threads, max(COMBINE_ROWS * GROUP, 2 * CHUNK * linear.PROMPT_ROWS)),
     }
     for block in set(spec.blocks):
         own = (
