@@ -1,6 +1,7 @@
 """Tiny bundles that take every shortcut, and transformers with the same thresholds applied."""
 
 from contextlib import contextmanager
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -43,7 +44,7 @@ class Thresholded:
     """
 
     def __init__(self, name, bundle, prompt):
-        self.model = tiny.random_model(make_model(name).config)
+        self.model = tiny.random_model(deepcopy(make_model(name).config))
         self.model.set_attn_implementation("half_cache")
         self.model.load_state_dict(
             {
