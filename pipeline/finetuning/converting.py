@@ -16,7 +16,7 @@ from ...runtime.system.progress import notify
 from ..float_model import choose_device
 from ..sources.checkpoint import Checkpoint
 from ..sources.download import read_config
-from ..stages.processes import PATIENCE
+from ..stages.processes import PATIENCE, leave_group_at_exit
 from ..storage.checksums import is_damaged, seal
 from ..storage.staging import check_ours, claim, drop_unfinished, fingerprint, staged
 from . import budget
@@ -115,7 +115,10 @@ def _start_processes(name: str) -> tuple[Accelerator, torch.device]:
         gradient_accumulation_steps=1,
         kwargs_handlers=[InitProcessGroupKwargs(timeout=PATIENCE)],
     )
-    return accelerator, accelerator.device if accelerator.num_processes > 1 else device
+    if accelerator.num_processes == 1:
+        return accelerator, device
+    leave_group_at_exit(accelerator.state)
+    return accelerator, accelerator.device
 
 
 def _check_memory(spec: ModelSpec, device: torch.device) -> None:

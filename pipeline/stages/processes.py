@@ -1,5 +1,6 @@
 """The processes that share a stage under `accelerate launch`."""
 
+import atexit
 import os
 from datetime import timedelta
 from typing import Any
@@ -13,6 +14,11 @@ def is_launched() -> bool:
     return int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
+def leave_group_at_exit(state: Any) -> None:
+    """The group's threads could otherwise abort the interpreter as that shuts down."""
+    atexit.register(state.destroy_process_group)
+
+
 class Processes:
     """One alone, unless a launcher has started several."""
 
@@ -23,6 +29,7 @@ class Processes:
             from accelerate import PartialState  # slow to import
 
             self._state = PartialState(cpu=device.type == "cpu", timeout=PATIENCE)
+            leave_group_at_exit(self._state)
             self.device = self._state.device
             self.index, self.count = self._state.process_index, self._state.num_processes
 
