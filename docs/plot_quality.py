@@ -1,7 +1,7 @@
 """Draws speed and bytes against KL: python docs/plot_quality.py REPORT.json... docs/quality.png
 
 Each REPORT.json is the output of `hotcold bench --json --reference MODEL`. Each model gets a row.
-The KL is the mean over the scored texts.
+The KL is that on the first scored text.
 """
 
 import json
@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass
 from itertools import cycle
 from pathlib import Path
-from statistics import geometric_mean, mean
+from statistics import geometric_mean
 
 from matplotlib import pyplot, ticker
 
@@ -36,7 +36,7 @@ def points_of(reports: list[dict]) -> list[Point]:
         for result in (result for result in report["results"] if result["quality"]):
             engine, _, format = result["engine"].partition(":")
             key = engine, format or report["weights"]
-            kl = max(1e-6, mean(mark["kl"] for mark in result["quality"]))
+            kl = max(1e-6, result["quality"][0]["kl"])
             point = Point(kl, scale * result[SPEED], result["bytes_per_token"] / 1e6, *key)
             points.setdefault((*key, kl), point)
     return sorted(points.values())
@@ -87,7 +87,7 @@ def plot(reports: list[dict], output: Path) -> None:
         draw(read, points, "megabytes", styles)
         speed.set_ylabel("Tokens decoded a second (higher is better)")
         read.set_ylabel("MB read a token (lower is better)")
-        read.legend(frameon=False)
+        read.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
         panel.suptitle(title)
     figure.savefig(output, dpi=110)
 

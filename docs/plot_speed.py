@@ -1,4 +1,4 @@
-"""Draws the README's plot: python docs/plot_speed.py REPORT.json docs/speed.png
+"""Draws each engine's speed: python docs/plot_speed.py REPORT.json docs/speed.png
 
 REPORT.json is the output of `hotcold bench --json`.
 """
