@@ -14,7 +14,7 @@ import msgspec
 from ....runtime.model.blocks import Size
 from ....runtime.model.spec import ModelSpec
 from ....runtime.system.errors import HotcoldError, first_line
-from .family import Config, Description, refuse_quantised
+from .family import Config, Description
 
 _LONGEST_CONTEXT = 2**24
 _QUANTISATION = ("quantization_config", "compression_config", "quantization")
@@ -39,8 +39,7 @@ def describe(settings: dict[str, Any], activation: str | None = None) -> Descrip
             f"Choose a model whose model_type is one of: {', '.join(FAMILIES)}."
         )
     config = Config(settings, activation)
-    for name in filter(settings.get, _QUANTISATION):
-        refuse_quantised(f"config.json has {name}")
+    config.ignore(*_QUANTISATION)  # whatever reads the weights knows or refuses these
     try:
         config.require("is_causal", True)
         description = FAMILIES[family](config)
