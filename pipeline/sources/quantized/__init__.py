@@ -1,0 +1,1 @@
+"""Checkpoints that are already quantised, read as the floats that they stand for."""
