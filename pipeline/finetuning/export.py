@@ -8,6 +8,7 @@ from safetensors.torch import save
 from ...predictors.ffn import Tensors
 from ...runtime.system.files import write_bytes, write_json
 from ..sources.checkpoint import Checkpoint
+from ..sources.quantized.schemes import CONFIG_KEYS
 from .ffn import Activation
 from .network import Block, Network
 
@@ -39,7 +40,7 @@ def export(
             write_bytes(folder / path.relative_to(checkpoint.folder), path.read_bytes())
     # The source's own code is not copied, and would not know the activation. transformers knows
     # neither fatrelu nor drelu, so it fails on those and cannot compute something else.
-    dropped = ("auto_map", "hidden_act", "hidden_act_param", "_name_or_path")
+    dropped = ("auto_map", "hidden_act", "hidden_act_param", "_name_or_path", *CONFIG_KEYS)
     config = {name: value for name, value in checkpoint.config.items() if name not in dropped}
     config[checkpoint.description.activation_key] = activation.name
     if activation.name == "fatrelu":

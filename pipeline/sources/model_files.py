@@ -10,10 +10,14 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from ...runtime.system.errors import HotcoldError, first_line
-from .families.family import refuse_quantised
+from .quantized.schemes import Method, Scheme, parse_scheme, refuse, scheme_in_config
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json")
-QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+QUANTISATION_FILES: dict[str, Method] = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 WEIGHT_FILES = (  # in transformers' order of preference
     "model.safetensors",
@@ -23,7 +27,7 @@ WEIGHT_FILES = (  # in transformers' order of preference
 )
 # What quantisers store beside a matrix, or in its place.
 QUANTISATION_TENSOR = re.compile(
-    r".*\.(weight_(scale|zero|packed|global|g_idx|format).*|scales?(_inv|_weight)?|qweight|qzeros"
+    r".*\.(weight_(scale|zero|packed|global|g_idx|format).*|scale(s|_inv|_weight)|qweight|qzeros"
     r"|g_idx|SCB|absmax|quant_(map|state).*|W_q|codes|codebooks)|.*_proj_(scales?(_inv)?|blocks)"
 )
 _FLOATS = ("F16", "BF16", "F32", "F64", "float16", "bfloat16", "float32", "float64")
@@ -98,26 +102,35 @@ def refuse_adapter(model: Path | str, names: Collection[str]) -> None:
 
 def check_matrix_type(path: Path, tensor: str, kind: str) -> None:
     if kind not in _FLOATS:
-        refuse_quantised(f"{path} stores {tensor} as {kind}")
+        refuse(f"{path} stores {tensor} as {kind}, and no settings or scales say how to read that")
+
+
+def read_scheme(folder: Path) -> Scheme | None:
+    """How its weights are quantised, if they are. Refuses a way that is not known."""
+    config = folder / "config.json"
+    if config.is_file() and (scheme := scheme_in_config(read_settings(config))):
+        return scheme
+    for name, method in QUANTISATION_FILES.items():
+        if (folder / name).is_file():
+            settings = read_settings(folder / name)
+            stated = settings.get("quantization", settings)
+            if scheme := parse_scheme(stated, str(folder / name), method):
+                return scheme
+    return None
 
 
 def check_plain(folder: Path) -> None:
-    """Refuses weights that mean something else than the numbers in them."""
+    """Refuses weights whose meaning is not known, from the settings and the files' headers."""
     names = file_names(folder)
     refuse_adapter(folder, names)
-    for name in filter(names.__contains__, QUANTISATION_FILES):
-        stated = read_settings(folder / name).get("quantization")
-        # ModelOpt may have quantised only the KV cache.
-        if method := stated.get("quant_algo", True) if isinstance(stated, dict) else True:
-            refuse_quantised(f"{folder} has {name}" + ("" if method is True else f" ({method})"))
     weights = weight_files(folder, names)
-    for path in weights:
+    for path in () if read_scheme(folder) else weights:
         for tensor, kind in _stored_types(path).items():
             if tensor.endswith(".weight"):
                 check_matrix_type(path, tensor, kind)
-    for path in sorted({folder / name for name in names} - {*weights}):
+    for path in sorted({folder / name for name in names} - {*weights}) if weights else ():
         if (tensors := _stored_types(path)) and all(map(QUANTISATION_TENSOR.fullmatch, tensors)):
-            refuse_quantised(f"{path} holds scales, such as {min(tensors)}")
+            refuse(f"{path} holds scales, such as {min(tensors)}, but is not one of the shards")
 
 
 def _stored_types(path: Path) -> dict[str, str]:

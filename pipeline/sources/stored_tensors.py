@@ -3,6 +3,7 @@
 import re
 import zipfile
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,8 +11,9 @@ import torch
 from safetensors import safe_open
 
 from ...runtime.system.errors import HotcoldError, first_line
-from .families.family import refuse_quantised
-from .model_files import QUANTISATION_TENSOR, check_matrix_type
+from .model_files import QUANTISATION_TENSOR, check_matrix_type, read_scheme
+from .quantized.packings import Packing, Shape, find_packed
+from .quantized.schemes import refuse
 
 # What torch.compile, DDP, FSDP, Lightning, TRL and PEFT add to the names of what they wrap.
 _WRAPPERS = re.compile(
@@ -20,6 +22,12 @@ _WRAPPERS = re.compile(
 )
 _PREFIX = re.compile(r"^((model|transformer)\.)+")  # present or not, by how it was saved
 _ADAPTER = re.compile(r".*\.(lora_\w+|ia3_l|modules_to_save)(\..*)?")
+# For kernels that round activations or the KV cache too, which ours do in their own way.
+_ACTIVATION_SCALES = re.compile(
+    r".*(\.|_proj_)(input|output|activation)_(scale|global_scale|zero_point)"
+    r"|.*\.([qkv]_(scale|zero_point)|[kv]_proj\.[kv]_bias)"
+)
+EVERY_ROW = slice(None)
 
 
 def unwrapped(name: str) -> str:
@@ -61,27 +69,93 @@ class WeightFile:
         types = {name: str(value.dtype).removeprefix("torch.") for name, value in tensors.items()}
         return types, tensors.__getitem__
 
+    def read_rows(self, name: str, rows: slice) -> torch.Tensor:
+        if self.path.suffix != ".safetensors":
+            whole = self.open()[1](name)
+            return whole if rows == EVERY_ROW else whole[rows]
+        file = safe_open(self.path, "pt")
+        if rows == EVERY_ROW:
+            return file.get_tensor(name)
+        return file.get_slice(name)[slice(*rows.indices(self.shape(name)[0]))]
+
+    def shape(self, name: str) -> Shape:
+        if self.path.suffix != ".safetensors":
+            return tuple(self.open()[1](name).shape)
+        return self._shapes[name]
+
+    @cached_property
+    def _shapes(self) -> dict[str, Shape]:
+        file = safe_open(self.path, "pt")
+        return {name: tuple(file.get_slice(name).get_shape()) for name in list(file.keys())}
+
+
+class UnpackedFile(WeightFile):
+    """A file's quantised matrices, as floats. Their scales may be in other files."""
+
+    def __init__(self, path: Path, packings: dict[str, Packing]) -> None:
+        self.path, self._packings = path, packings
+        self.types = {name: packing.kind for name, packing in packings.items()}
+
+    def open(self) -> tuple[dict[str, str], Callable[[str], torch.Tensor]]:
+        return self.types, lambda name: self.read_rows(name, EVERY_ROW)
+
+    def read_rows(self, name: str, rows: slice) -> torch.Tensor:
+        return self._packings[name].read(rows)
+
+    def shape(self, name: str) -> Shape:
+        return self._packings[name].shape
+
 
 class Stored(NamedTuple):
-    file: WeightFile
+    file: WeightFile  # or anything with its `path`, `types` and `open`
     name: str
 
-    def read(self) -> torch.Tensor:
-        return self.file.open()[1](self.name)
+    @property
+    def kind(self) -> str:
+        return self.file.types[self.name]
+
+    @property
+    def shape(self) -> Shape:
+        if hasattr(self.file, "shape"):
+            return tuple(self.file.shape(self.name))
+        return tuple(self.read().shape)
+
+    def read(self, rows: slice = EVERY_ROW) -> torch.Tensor:
+        """`rows` are of the first axis, such as some experts of a stack."""
+        if hasattr(self.file, "read_rows"):
+            return self.file.read_rows(self.name, rows)
+        whole = self.file.open()[1](self.name)
+        return whole if rows == EVERY_ROW else whole[rows]
 
     def check_type(self) -> None:
-        check_matrix_type(self.file.path, self.name, self.file.types[self.name])
+        check_matrix_type(self.file.path, self.name, self.kind)
+
+
+def _unpacked(tensors: list[Stored]) -> list[Stored]:
+    """With one float tensor in place of the pieces of each quantised one."""
+    scales = next((each for each in tensors if QUANTISATION_TENSOR.fullmatch(each.name)), None)
+    if not scales or not (scheme := read_scheme(scales.file.path.parent)):
+        return tensors
+    by_name = {each.name: each for each in tensors}
+    by_file: dict[Path, dict[str, Packing]] = {}
+    pieces = set[object]()
+    for name, packing in find_packed(scheme, by_name):
+        by_file.setdefault(by_name[packing.values.name].file.path, {})[name] = packing
+        pieces.update(packing.pieces.values())
+    files = [UnpackedFile(path, packings) for path, packings in by_file.items()]
+    rest = [t for t in tensors if t not in pieces and not _ACTIVATION_SCALES.fullmatch(t.name)]
+    return rest + [Stored(file, name) for file in files for name in file.types]
 
 
 def find_tensors(files: list[WeightFile]) -> dict[str, Stored]:
-    """By their bare names. Refuses those that belong to a quantiser or an adapter."""
+    """As floats, by their bare names. Refuses an adapter's, and an unknown quantiser's."""
     found: dict[str, Stored] = {}
-    for stored in (Stored(file, name) for file in files for name in file.types):
+    for stored in _unpacked([Stored(file, name) for file in files for name in file.types]):
         file, name = stored
         if name.endswith(".weight"):
             stored.check_type()
         if QUANTISATION_TENSOR.fullmatch(name):
-            refuse_quantised(f"{file.path} holds {name}")
+            refuse(f"{file.path} holds {name}, which no settings or other tensors explain")
         if _ADAPTER.fullmatch(name):
             raise HotcoldError(
                 f"{file.path} holds a LoRA or other adapter ({name}), which hotcold does not "

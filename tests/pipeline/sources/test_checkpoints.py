@@ -162,8 +162,8 @@ def test_tensors_that_change_the_function_are_refused_by_name(folder, change, ca
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
-        ({"hf_quant_config.json": {"quantization": {"quant_algo": "FP8"}}}, "quantised.*FP8"),
-        ({"quantize_config.json": {"bits": 4}}, "quantised.*quantize_config.json"),
+        ({"hf_quant_config.json": {"quantization": {"quant_algo": "W8A16"}}}, "quantised.*W8A16"),
+        ({"quantize_config.json": {"bits": 5}}, "quantised.*quantize_config.json"),
         ({"scales.safetensors": None}, "quantised.*scales.safetensors"),
         ({"adapter_config.json": {}, "adapter_model.bin": {}}, "LoRA"),
     ],

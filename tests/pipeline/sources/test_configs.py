@@ -196,7 +196,6 @@ REFUSED = [
     (LLAMA | {"model_type": "mistral", "layer_types": ["full_attention"] * 2}, "layer_types"),
     (LLAMA | {"auto_map": {"AutoModelForCausalLM": "own.Model"}, "scale_emb": 12}, "scale_emb"),
     (LLAMA | {"model_type": "sparsellama", "scale_emb": 12}, "scale_emb"),
-    (LLAMA | {"compression_config": {"format": "int-quantized"}}, "quantised"),
     (LLAMA | {"model_type": "qwen3", "layer_types": ["linear_attention"] * 2}, "linear_attention"),
     (LLAMA | {"model_type": "mistral", "sliding_window": -3}, "impossible value"),
     (LLAMA | {"model_type": "mistral", "num_hidden_layers": 10**12}, "impossible value"),

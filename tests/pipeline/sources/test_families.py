@@ -93,7 +93,6 @@ def test_a_bin_file_runs_no_code(folder, tmp_path):
         ("opt", {"model_type": "mamba"}, "'mamba' is not supported"),
         ("opt", {"layer_norm_elementwise_affine": False}, "layer_norm_elementwise_affine"),
         ("opt", {"activation_function": "mish"}, "activation_function to 'mish'"),
-        ("opt", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("opt", {"hidden_size": None}, "has no hidden_size"),
         ("opt", {"num_attention_heads": 0}, "impossible value"),
         ("opt", {"ffn_dim": "wide"}, "impossible value"),

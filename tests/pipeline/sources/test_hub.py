@@ -147,8 +147,8 @@ def test_revisions(hub, checkpoint):
 
 
 def test_quantised_weights_are_refused_before_they_download(hub):
-    hub.commits[OLD]["hf_quant_config.json"] = b'{"quantization": {"quant_algo": "NVFP4"}}'
+    hub.commits[OLD]["hf_quant_config.json"] = b'{"quantization": {"quant_algo": "W4A8_AWQ"}}'
     for use in pipeline.plan, Checkpoint:
-        with pytest.raises(HotcoldError, match=r"quantised.*NVFP4"):
+        with pytest.raises(HotcoldError, match=r"quantised.*W4A8_AWQ"):
             use(NAME)
     assert not any(path.endswith("safetensors") for path in hub.asked)
