@@ -6,14 +6,14 @@ from functools import cached_property, partial
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..data.traces import Sample
 from ..predictors.ffn import FeedForward, Inputs, linear, normalize, product
-from ..runtime.model.blocks import AttentionSpec, CrossAttentionSpec, FeedForwardSpec
 from ..runtime.model.spec import EMBEDDING, HEAD, SHARED, ModelSpec
 from ..runtime.system.errors import HotcoldError, first_line
 from .sources.checkpoint import Checkpoint, Tensors
+from .torch_blocks.attention import positions_in
+from .torch_blocks.layer import Layer
 
 _LARGE = 1e9  # parameters
 _LOGIT_ROWS = 128
@@ -62,7 +62,7 @@ def project_exactly(part: str, layer: Tensors, name: str, x: Tensor) -> Tensor:
 
 
 def positions_of(sequences: list[list[int]]) -> Tensor:
-    return torch.cat([torch.arange(len(sequence)) for sequence in sequences])
+    return positions_in([len(sequence) for sequence in sequences])
 
 
 def scored_rows(samples: list[Sample]) -> Tensor:
@@ -136,6 +136,7 @@ class FloatModel:
         return self._run_blocks(f"decoder.{index}", layer, hidden, inputs, run, encoded, project)
 
     def normalize_output(self, hidden: Tensor) -> Tensor:
+        hidden = hidden[:, : self.spec.hidden]  # without any keys and values that were lent
         if not hidden.isfinite().all():
             raise HotcoldError(
                 "The model's activations are not finite. Check that the checkpoint is not damaged."
@@ -152,7 +153,11 @@ class FloatModel:
         return normalize(self.spec.final_norm, self.shared, "encoder.norm", hidden)
 
     def logits(self, states: Tensor) -> Tensor:
-        return product(states * self.spec.logit_scale, self.head)
+        return self.capped(product(states * self.spec.logit_scale, self.head))
+
+    def capped(self, logits: Tensor) -> Tensor:
+        cap = self.spec.logit_cap
+        return cap * (logits / cap).tanh() if cap else logits
 
     def divergence(self, states: Tensor, other: "FloatModel", others: Tensor) -> float:
         """The KL of another model's final states from these, summed over the tokens."""
@@ -176,110 +181,6 @@ class FloatModel:
         project: Project = project_exactly,
     ) -> Tensor:
         """`encoded` is the encoder's output, and the length of each sequence in it."""
-        spec, before = self.spec.layer(part), hidden
-
-        def attend(block: AttentionSpec, x: Tensor) -> Tensor:
-            name = block.name
-            qkv = project(
-                part, layer, f"{name}.qkv", normalize(block.norm, layer, f"{name}.norm", x)
-            )
-            if isinstance(block, CrossAttentionSpec):
-                assert encoded
-                mixed = _cross_attention(block, layer, qkv, sequences, *encoded)
-            else:
-                table = self.shared.get(f"{part.partition('.')[0]}.position_bias")
-                mixed = _self_attention(block, layer, qkv, sequences, table)
-            return project(part, layer, f"{name}.output", mixed)
-
-        for block in spec.blocks:
-            x = before if spec.parallel else hidden
-            match block:
-                case AttentionSpec():
-                    hidden = hidden + attend(block, x)
-                case FeedForwardSpec():
-                    ffn = FeedForward(block, layer)
-                    hidden = hidden + run_ffn(ffn, ffn.inputs(x, before))
-            hidden = normalize(block.norm, layer, f"{block.name}.post_norm", hidden)
-        return hidden
-
-
-def _self_attention(
-    spec: AttentionSpec,
-    layer: Tensors,
-    qkv: Tensor,
-    sequences: list[list[int]],
-    position_bias: Tensor | None,
-) -> Tensor:
-    lengths = [len(sequence) for sequence in sequences]
-    steps = torch.arange(max(lengths), device=qkv.device)
-    distance = steps - steps[:, None]
-    bias = torch.zeros(1, 1, *distance.shape, device=qkv.device)
-    if reach := spec.max_distance:
-        assert position_bias is not None
-        bias = bias + position_bias[:, distance.clamp(-reach, reach) + reach]
-    if spec.causal:
-        bias = bias.masked_fill(distance > 0, -torch.inf)
-    if spec.window:
-        bias = bias.masked_fill(distance <= -spec.window, -torch.inf)
-
-    queries, keys, values = _heads(spec, layer, qkv)
-    if spec.rotary:
-        table = torch.from_numpy(spec.rotary.table(max(lengths)))[positions_of(sequences)]
-        queries, keys = (_rotate(heads, table.to(qkv.device)) for heads in (queries, keys))
-    return _attend(spec, queries, keys, values, lengths, lengths, bias)
-
-
-def _cross_attention(
-    spec: CrossAttentionSpec,
-    layer: Tensors,
-    qkv: Tensor,
-    sequences: list[list[int]],
-    memory: Tensor,
-    source_lengths: list[int],
-) -> Tensor:
-    queries, _, _ = _heads(spec, layer, qkv)
-    _, keys, values = _heads(spec, layer, linear(layer, f"{spec.name}.qkv", memory))
-    lengths = [len(sequence) for sequence in sequences]
-    return _attend(spec, queries, keys, values, lengths, source_lengths)
-
-
-def _heads(spec: AttentionSpec, layer: Tensors, qkv: Tensor) -> list[Tensor]:
-    """Queries, keys and values, each [1, heads, tokens, head_size]."""
-    heads = qkv.view(1, len(qkv), -1, spec.head_size).transpose(1, 2)
-    queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], 1)
-    queries = normalize(spec.norm, layer, f"{spec.name}.query_norm", queries)
-    return [queries, normalize(spec.norm, layer, f"{spec.name}.key_norm", keys), values]
-
-
-def _attend(
-    spec: AttentionSpec,
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    query_lengths: list[int],
-    key_lengths: list[int],
-    bias: Tensor | None = None,
-) -> Tensor:
-    split = (
-        queries.split(query_lengths, 2),
-        keys.split(key_lengths, 2),
-        values.split(key_lengths, 2),
-    )
-    mixed = [
-        functional.scaled_dot_product_attention(
-            q,
-            k,
-            v,
-            None if bias is None else bias[..., : q.shape[2], : k.shape[2]],
-            scale=spec.scale,
-            enable_gqa=True,
-        )
-        for q, k, v in zip(*split, strict=True)
-    ]
-    return torch.cat(mixed, 2)[0].transpose(0, 1).flatten(1)
-
-
-def _rotate(heads: Tensor, table: Tensor) -> Tensor:
-    cos, sin = table.chunk(2, -1)
-    first, second, rest = heads.tensor_split([cos.shape[-1], table.shape[-1]], -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
+        bias = self.shared.get(f"{part.partition('.')[0]}.position_bias")
+        given = sequences, encoded, self.embed, run_ffn, partial(project, part, layer)
+        return Layer(self.spec, part, layer, bias, *given).run(hidden)

@@ -9,14 +9,23 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import wrap_torch_function
 
-from ..runtime.model.blocks import DOWN, ROUTER, SEGMENT, FeedForwardSpec, NormSpec
+from ..runtime.model.blocks import (
+    CHOICE_BIAS,
+    DOWN,
+    EXPERT_BIASES,
+    ROUTER,
+    ROUTER_BIAS,
+    SEGMENT,
+    FeedForwardSpec,
+    NormSpec,
+)
 from .routing import Routing
 
 Tensors = dict[str, Tensor]
 
 ROWS_AT_ONCE = 1024  # bounds the [tokens, neurons] temporaries
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -29,7 +38,16 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 def activate(spec: FeedForwardSpec, x: Tensor) -> Tensor:
     if spec.activation == "fatrelu":
         return x.masked_fill(x < spec.activation_threshold, 0)
-    return _ACTIVATIONS[spec.activation](x)
+    if spec.activation == "clamped":
+        x = x.clamp(max=spec.activation_threshold)
+        return x * (1.702 * x).sigmoid()
+    return ACTIVATIONS[spec.activation](x)
+
+
+def activate_ups(spec: FeedForwardSpec, ups: Tensor) -> Tensor:
+    if spec.activation == "clamped":
+        return 1 + ups.clamp(-spec.activation_threshold, spec.activation_threshold)
+    return ups.relu() if spec.activation == "drelu" else ups
 
 
 def linear(tensors: Tensors, name: str, x: Tensor) -> Tensor:
@@ -124,7 +142,7 @@ class Selection:
 class Inputs:
     """What an FFN is given."""
 
-    residuals: Tensor  # [tokens, hidden], before its norm
+    residuals: Tensor  # [tokens, hidden], before its norm; or in its latent space
     routing: Routing
 
     def __len__(self) -> int:
@@ -145,13 +163,22 @@ class FeedForward:
     tensors: Tensors
 
     def inputs(self, residuals: Tensor, layer_inputs: Tensor) -> Inputs:
-        if not (experts := self.spec.experts):
+        spec, tensors = self.spec, self.tensors
+        if not (spec.experts or spec.outer):
             return Inputs(residuals, Routing.trivial(residuals))
-        x = layer_inputs if experts.early else self.normalize(residuals)
-        return Inputs(residuals, Routing.choose(experts, self.tensors[ROUTER], x))
+        x, routing = (
+            normalize(spec.norm, tensors, "ffn.norm", residuals),
+            Routing.trivial(residuals),
+        )
+        if experts := spec.experts:
+            biases = tensors.get(ROUTER_BIAS), tensors.get(CHOICE_BIAS)
+            read = layer_inputs if experts.early else x
+            routing = Routing.choose(experts, tensors[ROUTER], read, *biases)
+        return Inputs(linear(tensors, "ffn.to_latent", x) if spec.outer else residuals, routing)
 
     def normalize(self, residual: Tensor) -> Tensor:
-        return normalize(self.spec.norm, self.tensors, "ffn.norm", residual)
+        norm = None if self.spec.outer else self.spec.norm
+        return normalize(norm, self.tensors, "ffn.norm", residual)
 
     def chunks(self, inputs: Inputs) -> Iterator[tuple[Tensor, Routing]]:
         """Normalised."""
@@ -163,15 +190,24 @@ class FeedForward:
     def ups(self, x: Tensor, routing: Routing) -> Tensor:
         """All that a gate is multiplied by, which includes its expert's weight."""
         if not self.spec.gated:
-            return x.new_ones(1, 1)
+            width = self.spec.expert_width
+            return (
+                routing.weights.repeat_interleave(width, 1)
+                if self.spec.experts
+                else x.new_ones(1, 1)
+            )
         ups = routed_linear(self.tensors, f"{SEGMENT}.up", x, routing)
-        return routing.weigh(ups.relu() if self.spec.activation == "drelu" else ups)
+        return routing.weigh(activate_ups(self.spec, ups))
 
     def activations(self, x: Tensor, routing: Routing) -> Tensor:
         return self.gates(x, routing) * self.ups(x, routing)
 
     def down(self, activations: Tensor, routing: Routing) -> Tensor:
         output = routed_sum(activations, self.tensors[DOWN], routing)
+        if (biases := self.tensors.get(EXPERT_BIASES)) is not None:
+            return output + routing.weigh(routing.pick(biases)).unflatten(
+                1, (-1, len(biases.T))
+            ).sum(1)
         return output + self.tensors.get(f"{SEGMENT}.down.bias", 0)
 
     def output(self, x: Tensor, routing: Routing) -> Tensor:

@@ -225,7 +225,8 @@ class Ranking:
         by_gate = sized(self.gates * weights, tensors["gate_leverage"])
         gates = {ratio: early(by_gate, ratio) for ratio in _GATE_RATIOS}
         experts = {0.0: early(weights, 0)}
-        if spec.experts:
+        if Selector(kind="contribution").routing(spec):
+            assert spec.experts
             strengths = typical(activations).view(routing.count, -1).square().mean(1).sqrt()
             strengths[spec.experts.scored :] = torch.inf  # a shared one's weight says nothing
             tensors["expert_strengths"] = strengths

@@ -27,9 +27,16 @@ class Routing:
         return Routing(1, torch.zeros_like(weights, dtype=torch.long), weights)
 
     @staticmethod
-    def choose(experts: ExpertsSpec, router: Tensor, x: Tensor) -> "Routing":
-        logits = functional.linear(x, router)
-        chosen = logits.topk(experts.chosen).indices.sort().values
+    def choose(
+        experts: ExpertsSpec,
+        router: Tensor,
+        x: Tensor,
+        bias: Tensor | None = None,
+        choice_bias: Tensor | None = None,
+    ) -> "Routing":
+        logits, gate = functional.linear(x, router, bias).tensor_split([experts.scored], 1)
+        merits = logits if choice_bias is None else logits.sigmoid() + choice_bias
+        chosen = merits.topk(experts.chosen).indices.sort().values
         if experts.weighting == "softmax":
             weights = logits.softmax(1).gather(1, chosen)
         elif experts.weighting == "normalized-softmax":
@@ -37,7 +44,8 @@ class Routing:
         else:  # sigmoids themselves could all underflow
             weights = functional.logsigmoid(logits.gather(1, chosen)).softmax(1)
         shared = torch.arange(experts.scored, experts.count, device=x.device).expand(len(x), -1)
-        weights = functional.pad(weights, (0, experts.shared), value=1)
+        gate = gate.sigmoid() if experts.shared_gate else x.new_ones(1, 1)
+        weights = torch.cat([experts.scale * weights, gate.expand(shared.shape)], 1)
         return Routing(experts.count, torch.cat([chosen, shared], 1), weights)
 
     def __getitem__(self, tokens: slice | Tensor) -> "Routing":

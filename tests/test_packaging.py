@@ -16,7 +16,7 @@ FOLDERS = ["cli", "pipeline", "predictors", "data", "runtime", "solver"]  # high
 SUBJECTS = {
     "runtime": "engine server generate loading backends bundle text placement model jit system",
     "pipeline": "bench reporting powerinfer finetuning stages evaluation quantizing workdir "
-    "calibration float_model sources estimates storage",
+    "calibration float_model torch_blocks sources estimates storage",
 }
 
 

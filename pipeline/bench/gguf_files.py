@@ -103,7 +103,7 @@ def _attention(architecture: Architecture, attention: AttentionWeights) -> Named
         if architecture.interleaved and name != "v":
             rows = rows.reshape(-1, 2, spec.head_size // 2).swapaxes(1, 2).ravel()
         named |= _linear(f"attn_{name}", attention.qkv, rows)
-    for name, norm in zip("qk", attention.head_norms or (), strict=False):
+    for name, norm in zip("qk", filter(None, attention.head_norms), strict=False):
         named |= _norm(f"attn_{name}_norm", norm)
     return named
 

@@ -22,7 +22,7 @@ from ...solver.cost import total_cost
 from .workload import SAMPLING
 
 USES = ("attention", "predictor", "ffn", "head", "overhead")  # of time and of bytes
-_USE_OF = {"router": "ffn", "norm": "overhead"}  # other operations are named as their uses are
+_USE_OF = {"router": "ffn", "other": "overhead"}  # other operations are named as their uses are
 
 
 class _Replay:

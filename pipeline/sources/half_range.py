@@ -23,8 +23,8 @@ def fit_half_range(spec: LayerSpec, layer: Tensors) -> None:
                 _fit_cache(block, layer)
                 if block is spec.attention:  # keys from an encoder do not pass this norm
                     _move_into_norm(layer, "attention.norm", ["attention.qkv.weight"])
-            case FeedForwardSpec():
-                if block.gated:
+            case FeedForwardSpec() if not block.outer:
+                if block.gated and block.activation != "clamped":
                     _balance_neurons(layer)
                 routers = [ROUTER] if block.experts and not block.experts.early else []
                 _move_into_norm(layer, "ffn.norm", [GATE] + [UP] * block.gated + routers)
@@ -47,7 +47,10 @@ def _scale_rows(layer: Tensors, linear: str, factors: Tensor) -> None:
 def _fit_cache(spec: AttentionSpec, layer: Tensors) -> None:
     """Smaller keys are made up for by the queries, and smaller values by the output matrix."""
     block, queries, keys = spec.name, spec.query_rows, spec.kv_heads * spec.head_size
-    rows = layer[f"{block}.qkv.weight"][queries:]
+    if spec.value_norm or spec.lender is not None:  # both are small after their norms
+        return
+    own = slice(queries, queries + 2 * keys)
+    rows = layer[f"{block}.qkv.weight"][own]
     # A standardised input is no longer than the root of its width, which bounds any row's result.
     own_norm = block == "attention" and "attention.norm.gain" in layer
     gained = rows * layer["attention.norm.gain"] if own_norm else rows
@@ -55,7 +58,7 @@ def _fit_cache(spec: AttentionSpec, layer: Tensors) -> None:
     if own_norm and "attention.norm.bias" in layer:
         bounds += (rows @ layer["attention.norm.bias"]).abs()
     if f"{block}.qkv.bias" in layer:
-        bounds += layer[f"{block}.qkv.bias"][queries:].abs()
+        bounds += layer[f"{block}.qkv.bias"][own].abs()
     gain = spec.rotary.gain if spec.rotary else 1.0
     key_bound = bounds[:keys].max() * 2**0.5 * gain  # a rotation mixes two of them
     key, value = (
@@ -64,8 +67,8 @@ def _fit_cache(spec: AttentionSpec, layer: Tensors) -> None:
     )
     key = 1.0 if spec.head_norms else key  # their norm has made the keys small
     if key != 1 or value != 1:
-        sizes = torch.tensor([queries, keys, keys])
-        factors = torch.tensor([key, 1 / key, 1 / value]).repeat_interleave(sizes)
+        sizes = torch.tensor([queries, keys, keys, queries * spec.gated])
+        factors = torch.tensor([key, 1 / key, 1 / value, 1]).repeat_interleave(sizes)
         _scale_rows(layer, f"{block}.qkv", factors)
         layer[f"{block}.output.weight"] = layer[f"{block}.output.weight"] * value
 

@@ -32,7 +32,7 @@ class FloatScreen:
     """The head's coarse copy, with the values that a bundle would have."""
 
     def __init__(self, work: Work, model: FloatModel) -> None:
-        head, self.logit_scale = model.head, model.spec.logit_scale
+        head, self.logit_scale, self.capped = model.head, model.spec.logit_scale, model.capped
         # A power of two that brings the weights well within q3's range.
         self.scale = 2.0 ** math.ceil(math.log2(4 * largest(head) / LARGEST["q3"] or 1))
         calibrated = CalibratedMatrices(work, model.device)
@@ -40,7 +40,7 @@ class FloatScreen:
 
     def over(self, exact: Logits, shortlist: int) -> Logits:
         def logits(states: Tensor) -> Tensor:
-            coarse = product(states * (self.logit_scale * self.scale), self.matrix)
+            coarse = self.capped(product(states * (self.logit_scale * self.scale), self.matrix))
             best = coarse.topk(shortlist, sorted=False).indices
             return coarse.scatter_(1, best, exact(states).gather(1, best))
 

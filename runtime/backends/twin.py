@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..model.backend import Activity
+from ..model.backend import Activity, Rows, Run
 from ..model.batch import BATCH, Batch
-from ..model.blocks import ExpertsSpec, FeedForwardSpec
+from ..model.blocks import Activation, ExpertsSpec, FeedForwardSpec
 from ..model.formats import BLOCK
 from ..model.spec import ModelSpec
-from ..model.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
+from ..model.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, MixerWeights, Norm
+from .twin_mixers import ReferenceMixer, sigmoid
 
 ACTIVATIONS = {
     "relu": lambda x: np.maximum(x, 0),
-    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "silu": lambda x: x * sigmoid(x),
     "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
     "gelu": lambda x: x * (1 + np.vectorize(math.erf, [np.float32])(x / 2**0.5)) / 2,
     "relu2": lambda x: np.maximum(x, 0) ** 2,
@@ -28,19 +29,33 @@ ACTIVATIONS = {
 def activate(ffn: FeedForwardSpec, x: np.ndarray) -> np.ndarray:
     if ffn.activation == "fatrelu":
         return np.where(x < ffn.activation_threshold, 0, x)
+    if ffn.activation == "clamped":
+        x = np.minimum(x, ffn.activation_threshold)
+        return x * sigmoid(1.702 * x)
     return ACTIVATIONS[ffn.activation](x)
 
 
-def routing_weights(experts: ExpertsSpec, logits: np.ndarray) -> np.ndarray:
+def activate_ups(ffn: FeedForwardSpec, ups: np.ndarray) -> np.ndarray:
+    if ffn.activation == "clamped":
+        return 1 + ups.clip(-ffn.activation_threshold, ffn.activation_threshold)
+    return np.maximum(ups, 0) if ffn.activation == "drelu" else ups
+
+
+def routing_weights(
+    experts: ExpertsSpec, logits: np.ndarray, choice_bias: np.ndarray | None = None
+) -> np.ndarray:
     """[tokens, experts], and zero where a token is not routed."""
-    ranks = np.argsort(-logits, kind="stable").argsort()
+    logits, gate = np.split(logits, [experts.scored], 1)
+    shared = sigmoid(gate) if experts.shared_gate else np.ones((len(logits), 1), logits.dtype)
+    merits = logits if choice_bias is None else sigmoid(logits) + choice_bias
+    ranks = np.argsort(-merits, kind="stable").argsort()
     if experts.weighting == "normalized-sigmoid":
         shares = np.exp(-np.logaddexp(0, -logits))
     else:
         shares = np.exp(logits - logits.max(-1, keepdims=True))
     routed = np.where(ranks < experts.chosen, shares, 0)
     total = (shares if experts.weighting == "softmax" else routed).sum(-1, keepdims=True)
-    return np.pad(routed / total, ((0, 0), (0, experts.shared)), constant_values=1)
+    return np.concatenate([experts.scale * routed / total, shared.repeat(experts.shared, 1)], 1)
 
 
 def round_inputs(x: np.ndarray) -> np.ndarray:
@@ -73,7 +88,15 @@ class ReferenceBackend:
     takes_shortcuts = True
 
     def __init__(self, spec: ModelSpec, context: int) -> None:
-        self.context, self.hidden = context, np.zeros((1, spec.hidden), np.float32)
+        self.context, self.buffers = context, {"hidden": np.zeros((1, spec.hidden), np.float32)}
+
+    @property
+    def hidden(self) -> np.ndarray:
+        return self.buffers["hidden"]
+
+    @hidden.setter
+    def hidden(self, values: np.ndarray) -> None:
+        self.buffers["hidden"] = values
 
     def split(self, batch: Batch) -> Iterator[Batch]:
         return batch.split(64, BATCH)
@@ -96,11 +119,41 @@ class ReferenceBackend:
     def feed_forward(self, weights: FeedForwardWeights) -> _FeedForward:
         return _FeedForward(self, weights)
 
-    def post_norm(self, norm: Norm) -> _PostNorm:
-        return _PostNorm(self, norm)
+    def mixer(self, weights: MixerWeights) -> ReferenceMixer:
+        return ReferenceMixer(self.buffers, weights)
 
     def head(self, norm: Norm | None, matrix: Matrix) -> _Head:
         return _Head(self, norm, matrix)
+
+    def normalize(self, norm: Norm | None, source: Rows, target: Rows) -> Run:
+        return self.upload(lambda _: normalize(norm, self._get(source)), target)
+
+    def project(
+        self, norm: Norm | None, linear: Linear, source: Rows, target: Rows, add: bool
+    ) -> Run:
+        def result(batch: Batch) -> np.ndarray:
+            products = project(linear, normalize(norm, self._get(source)))
+            return self._get(target) + products if add else products
+
+        return self.upload(result, target)
+
+    def add(self, source: Rows, target: Rows, factor: float) -> Run:
+        return self.upload(lambda _: self._get(target) + factor * self._get(source), target)
+
+    def scale(self, rows: Rows, factor: float) -> Run:
+        return self.upload(lambda _: factor * self._get(rows), rows)
+
+    def activate(self, activation: Activation, gates: Rows, ups: Rows | None) -> Run:
+        def result(batch: Batch) -> np.ndarray:
+            return ACTIVATIONS[activation](self._get(gates)) * (self._get(ups) if ups else 1)
+
+        return self.upload(result, gates)
+
+    def upload(self, values: Callable[[Batch], np.ndarray], target: Rows) -> Run:
+        return lambda batch: self.buffers.update({target.buffer: values(batch).astype(np.float32)})
+
+    def _get(self, rows: Rows) -> np.ndarray:
+        return self.buffers[rows.buffer][:, : rows.width]
 
 
 @dataclass
@@ -130,15 +183,16 @@ class _Attention:
         return _KeysAndValues(np.zeros(shape, np.float16))
 
     def store(self, batch: Batch) -> None:
-        _, keys, values = self._qkv(batch)
+        _, keys, values, _ = self._qkv(batch)
         for row, (cache, position) in enumerate(zip(batch.caches, batch.positions, strict=True)):
             cache.states[self.weights.name].halves[:, position] = keys[row], values[row]
 
     def attend(self, batch: Batch) -> None:
-        if self.weights.spec.causal:
+        spec, (queries, _, _, gates) = self.weights.spec, self._qkv(batch)
+        if spec.causal and spec.lender is None:
             self.store(batch)
-        mixed = [self._mix(batch, row, query) for row, query in enumerate(self._qkv(batch)[0])]
-        self.result = project(self.weights.output, np.array(mixed))
+        mixed = np.array([self._mix(batch, row, query) for row, query in enumerate(queries)])
+        self.result = project(self.weights.output, mixed * sigmoid(gates) if spec.gated else mixed)
         if not self.weights.deferred:
             self.finish(batch)
 
@@ -148,11 +202,14 @@ class _Attention:
     def _qkv(self, batch: Batch) -> list[np.ndarray]:
         spec = self.weights.spec
         qkv = project(self.weights.qkv, normalize(self.weights.norm, self.backend.hidden))
-        heads = qkv.reshape(len(qkv), -1, spec.head_size)
-        queries, keys, values = np.split(heads, [spec.heads, spec.heads + spec.kv_heads], 1)
-        if norms := self.weights.head_norms:
-            queries, keys = map(normalize, norms, (queries, keys))
-        return [self._rotate(batch, queries), self._rotate(batch, keys), values]
+        *parts, gates = np.split(qkv, np.cumsum([spec.query_rows, *[spec.key_rows] * 2]), 1)
+
+        def heads(norm: Norm | None, x: np.ndarray) -> np.ndarray:
+            runs = normalize(norm, x.reshape(-1, len(norm.gain))) if norm else x
+            return runs.reshape(len(x), x.shape[1] // spec.head_size, spec.head_size)
+
+        queries, keys, values = map(heads, self.weights.head_norms, parts)
+        return [self._rotate(batch, queries), self._rotate(batch, keys), values, gates]
 
     def _rotate(self, batch: Batch, x: np.ndarray) -> np.ndarray:
         if not (rotary := self.weights.spec.rotary):
@@ -167,12 +224,17 @@ class _Attention:
         seen = np.arange(position + 1 if spec.causal else cache.source_length)[-spec.window :]
         stored = cache.states[self.weights.name].halves[:, seen]
         keys, values = stored.astype(np.float32).repeat(spec.heads // spec.kv_heads, 2)
-        scores = np.einsum("hd,khd->hk", query, keys) * spec.scale
+        scores = np.einsum("hd,khd->hk", query, keys) * float(spec.scales(np.array(position)))
+        if spec.score_cap:
+            scores = spec.score_cap * np.tanh(scores / spec.score_cap)
         if self.weights.position_bias is not None:
             reach = spec.max_distance
             scores += self.weights.position_bias[:, (seen - position).clip(-reach, reach) + reach]
+        if self.weights.sinks is not None:
+            scores = np.column_stack([scores, self.weights.sinks])
         shares = np.exp(scores - scores.max(-1, keepdims=True))
-        return np.einsum("hk,khd->hd", shares / shares.sum(-1, keepdims=True), values).ravel()
+        shares /= shares.sum(-1, keepdims=True)
+        return np.einsum("hk,khd->hd", shares[:, : len(seen)], values).ravel()
 
 
 @dataclass
@@ -184,7 +246,8 @@ class _FeedForward:
         router = self.weights.router
         assert router
         x = normalize(None if router.experts.early else self.weights.norm, self.backend.hidden)
-        self.routing = routing_weights(router.experts, x @ router.matrix.T)
+        logits = _add_bias(x @ router.matrix.T, router.bias)
+        self.routing = routing_weights(router.experts, logits, router.choice_bias)
         if batch.mode == "sparse" and router.thresholds is not None:
             self.routing[self.routing <= router.thresholds] = 0
 
@@ -206,8 +269,7 @@ class _FeedForward:
             weight = 1 if weights.contribution_thresholds is None else routing
             kept = selected & (np.abs(activations * weight) > weights.gate_thresholds)
         if weights.up:
-            ups, rectified = project(weights.up, x), weights.spec.activation == "drelu"
-            activations = activations * (np.maximum(ups, 0) if rectified else ups)
+            activations = activations * activate_ups(weights.spec, project(weights.up, x))
         activations = activations * kept * routing
         if sparse and weights.contribution_thresholds is not None:
             activations[np.abs(activations) <= weights.contribution_thresholds] = 0
@@ -215,17 +277,12 @@ class _FeedForward:
         self.backend.hidden += _add_bias(output, weights.down.bias)
         self.activities = list(map(Activity, selected, kept, activations))
 
+    def add_biases(self, batch: Batch) -> None:
+        assert self.weights.router
+        self.backend.hidden += self.routing @ self.weights.router.expert_biases
+
     def activity(self, batch: Batch, row: int) -> Activity:
         return self.activities[row]
-
-
-@dataclass
-class _PostNorm:
-    backend: ReferenceBackend
-    norm: Norm
-
-    def apply(self, batch: Batch) -> None:
-        self.backend.hidden = normalize(self.norm, self.backend.hidden)
 
 
 @dataclass

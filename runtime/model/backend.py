@@ -4,15 +4,28 @@ A backend holds the hidden states of one batch. Blocks are given that batch, and
 it between calls. The NumPy backend is the plain statement of what each must do.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from .batch import Batch
+from .blocks import Activation
 from .cache import State
-from .weights import AttentionWeights, FeedForwardWeights, Matrix, Norm
+from .weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, MixerWeights, Norm
+
+Run = Callable[[Batch], None]
+# Beside "hidden", each device has these. The first two are as wide as the model, and the others
+# as its `scratch_width`. What they hold lasts while attention or an FFN runs.
+SPARE_BUFFERS = ("saved", "entered", "first", "second")
+
+
+class Rows(NamedTuple):
+    """The first so many floats of each token's row in a buffer."""
+
+    buffer: str
+    width: int
 
 
 @dataclass(frozen=True)
@@ -62,13 +75,20 @@ class FeedForward(Protocol):
     def compute(self, batch: Batch) -> None:
         """After those: the selected neurons if the batch is sparse, else every routed one."""
 
+    def add_biases(self, batch: Batch) -> None:
+        """Then each routed expert's, times its weight. Only if the experts have any."""
+
     def activity(self, batch: Batch, row: int) -> Activity:
         """What `compute` has just done for one row. Not in prefill."""
 
 
-class PostNorm(Protocol):
-    def apply(self, batch: Batch) -> None:
-        """Replace the hidden states by their norm."""
+class Mixer(Protocol):
+    """Its state is `cache.states[weights.name]`, which a token at position 0 finds empty."""
+
+    def new_state(self) -> State: ...
+
+    def mix(self, batch: Batch) -> None:
+        """All between its two projections: from "first", which it may spoil, to "second"."""
 
 
 class Head(Protocol):
@@ -88,9 +108,28 @@ class Device(Protocol):
 
     def feed_forward(self, weights: FeedForwardWeights) -> FeedForward: ...
 
-    def post_norm(self, norm: Norm) -> PostNorm: ...
+    def mixer(self, weights: MixerWeights) -> Mixer: ...
 
     def head(self, norm: Norm | None, matrix: Matrix) -> Head: ...
+
+    def normalize(self, norm: Norm | None, source: Rows, target: Rows) -> Run:
+        """With no norm, a copy. The two may be the same."""
+
+    def project(
+        self, norm: Norm | None, linear: Linear, source: Rows, target: Rows, add: bool
+    ) -> Run:
+        """The normalised source times the matrix, into another buffer or added to it."""
+
+    def add(self, source: Rows, target: Rows, factor: float) -> Run:
+        """target += factor * source"""
+
+    def scale(self, rows: Rows, factor: float) -> Run: ...
+
+    def activate(self, activation: Activation, gates: Rows, ups: Rows | None) -> Run:
+        """gates = activation(gates) * ups"""
+
+    def upload(self, values: Callable[[Batch], np.ndarray], target: Rows) -> Run:
+        """Rows that the host makes."""
 
 
 class Backend(Protocol):

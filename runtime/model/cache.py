@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 import numpy as np
 
-from .blocks import Block
+from .blocks import BlockSpec
 
 
 class State(Protocol):
@@ -40,7 +40,7 @@ class Snapshot:
 
 
 class Cache:
-    def __init__(self, blocks: dict[str, tuple[Block, State]], context: int) -> None:
+    def __init__(self, blocks: dict[str, tuple[BlockSpec, State]], context: int) -> None:
         self.context = context
         self.states: dict[str, Any] = {name: state for name, (_, state) in blocks.items()}
         self.length = 0

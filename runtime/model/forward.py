@@ -7,16 +7,24 @@ from typing import Literal
 
 import numpy as np
 
-from .backend import Activity, Attention, Backend, Device, FeedForward
+from .backend import Activity, Attention, Backend, Device, FeedForward, Mixer, Rows
 from .batch import Batch
 from .cache import Cache
+from .composing import Steps, around, mixer_steps, token_input_steps
 from .head import Logits
-from .weights import AttentionWeights, FeedForwardWeights, LayerWeights, ModelWeights
+from .weights import (
+    AttentionWeights,
+    FeedForwardWeights,
+    MixerWeights,
+    ModelWeights,
+    TokenInputWeights,
+)
 
 
 @dataclass(frozen=True)
 class Operation:
-    kind: Literal["attention", "router", "predictor", "ffn", "norm", "head"]
+    # A mixer counts as attention.
+    kind: Literal["attention", "router", "predictor", "ffn", "other", "head"]
     run: Callable[[Batch], object]
     read: Callable[[Batch], int] = lambda _: 0  # the bytes that it has just read, for one token
     ffn: FeedForward | None = None  # if it is one of an FFN's three
@@ -42,13 +50,13 @@ def watching(note: Callable[[Cache, int, Activity], None]) -> Intercept:
 class Model:
     def __init__(self, weights: ModelWeights, backend: Backend) -> None:
         self.spec, self.weights, self.backend = weights.spec, weights, backend
-        self._stateful: list[tuple[AttentionWeights, Attention]] = []
+        self._stateful: list[tuple[AttentionWeights | MixerWeights, Attention | Mixer]] = []
         self._encoder = _Encoder(weights, backend) if weights.encoder else None
         first, self._ffn_count = bool(weights.encoder), 0
         self._operations = [
             operation
-            for step, layer in enumerate(weights.decoder, first)
-            for operation in self._layer(backend.device(step), layer)
+            for index in range(len(weights.decoder))
+            for operation in self._layer(backend.device(first + index), index)
         ]
         self._head = Logits(weights, backend.device(first + len(weights.decoder)))
 
@@ -67,7 +75,7 @@ class Model:
         for piece in self.backend.split(batch):
             for cache, position in zip(piece.caches, piece.positions, strict=True):
                 cache.grow_to(position + 1)
-            self.backend.load(piece, self.weights.embed(piece.tokens, piece.positions))
+            self.backend.load(piece, self._embed(piece))
             if intercept:
                 head = Operation("head", run_head, self._head.bytes_read)
                 for operation in self._operations + [head] * piece.logits:
@@ -97,38 +105,70 @@ class Model:
         """The logits of what follows."""
         return self.forward(Batch.decode({cache: [token]}, dense), intercept)[0]
 
-    def _layer(self, device: Device, layer: LayerWeights) -> list[Operation]:
+    def _embed(self, batch: Batch) -> np.ndarray:
+        return self.weights.embed(batch.tokens, batch.positions)
+
+    def _layer(self, device: Device, index: int) -> list[Operation]:
         first, operations, last = list[Operation](), list[Operation](), list[Operation]()
-        for weights in layer:
+        hidden = Rows("hidden", self.spec.hidden)
+        for weights in self.weights.decoder[index]:
             match weights:
+                case MixerWeights():
+                    self._stateful.append((weights, mixer := device.mixer(weights)))
+                    operations += _composed("attention", mixer_steps(device, weights, mixer))
+                    continue
+                case TokenInputWeights():
+                    steps = token_input_steps(device, weights, self._embed)
+                    operations += _composed("other", steps)
+                    continue
                 case AttentionWeights():
-                    attention = device.attention(weights)
-                    self._stateful.append((weights, attention))
-                    own = _attention_operations(weights, attention)
-                    if weights.coarse and device.takes_shortcuts:
-                        coarse = _attention_operations(
-                            weights.coarse, device.attention(weights.coarse)
-                        )
-                        own = list(map(_by_mode, own, coarse))
-                    operations.append(own[0])
+                    routing, own = list[Operation](), self._attention(device, weights)
                     last += own[1:]
-                    if self._encoder and not weights.spec.causal:
-                        self._encoder.add_reader(device, weights)
+                    del own[1:]
                 case FeedForwardWeights():
-                    ffn, index = device.feed_forward(weights), self._ffn_count
-                    self._ffn_count += 1
-                    if experts := weights.spec.experts:
-                        read = partial(_router_bytes, weights)
-                        routing = Operation("router", ffn.route, read, ffn, index)
-                        (first if experts.early else operations).append(routing)
-                    if weights.predictor:
-                        read = partial(_predictor_bytes, weights)
-                        operations.append(Operation("predictor", ffn.predict, read, ffn, index))
-                    read = partial(_ffn_bytes, weights, ffn)
-                    operations.append(Operation("ffn", ffn.compute, read, ffn, index))
-            if weights.post_norm:
-                operations.append(Operation("norm", device.post_norm(weights.post_norm).apply))
+                    routing, own = self._feed_forward(device, weights)
+                    if weights.router and weights.router.experts.early:
+                        first, routing = routing, []
+            opening, entering, leaving = (_composed("other", s) for s in around(device, weights))
+            operations += opening + routing + entering + own + leaving
+            if norm := weights.post_norm:
+                operations.append(Operation("other", device.normalize(norm, hidden, hidden)))
+        if (scale := self.weights.layer_scales.get(index)) is not None:
+            last.append(Operation("other", device.scale(hidden, scale)))
         return first + operations + last
+
+    def _attention(self, device: Device, weights: AttentionWeights) -> list[Operation]:
+        attention = device.attention(weights)
+        if weights.spec.lender is None:
+            self._stateful.append((weights, attention))
+        if self._encoder and not weights.spec.causal:
+            self._encoder.add_reader(device, weights)
+        own = _attention_operations(weights, attention)
+        if not (weights.coarse and device.takes_shortcuts):
+            return own
+        coarse = _attention_operations(weights.coarse, device.attention(weights.coarse))
+        return list(map(_by_mode, own, coarse))
+
+    def _feed_forward(
+        self, device: Device, weights: FeedForwardWeights
+    ) -> tuple[list[Operation], list[Operation]]:
+        """Any routing, and the rest."""
+        ffn, index, routing, rest = device.feed_forward(weights), self._ffn_count, [], []
+        self._ffn_count += 1
+        if weights.router:
+            read = partial(_router_bytes, weights)
+            routing.append(Operation("router", ffn.route, read, ffn, index))
+        if weights.predictor:
+            read = partial(_predictor_bytes, weights)
+            rest.append(Operation("predictor", ffn.predict, read, ffn, index))
+        rest.append(Operation("ffn", ffn.compute, partial(_ffn_bytes, weights, ffn), ffn, index))
+        if weights.router and weights.router.expert_biases is not None:
+            rest.append(Operation("other", ffn.add_biases))
+        return routing, rest
+
+
+def _composed(kind: Literal["attention", "other"], steps: Steps) -> list[Operation]:
+    return [Operation(kind, steps, lambda _: steps.bytes)] if steps.runs else []
 
 
 def _attention_operations(weights: AttentionWeights, attention: Attention) -> list[Operation]:
@@ -175,7 +215,7 @@ class _Encoder:
             assert isinstance(attention, AttentionWeights) and isinstance(ffn, FeedForwardWeights)
             self.layers.append((device.attention(attention), device.feed_forward(ffn)))
         state = self.layers[0][0].new_state()  # one serves each layer in turn
-        self.scratch.states = {layer[0].name: state for layer in weights.encoder}
+        self.scratch.states = {f"{part}/attention": state for part in weights.spec.encoder_parts}
 
     def add_reader(self, device: Device, cross_attention: AttentionWeights) -> None:
         """Its keys and values come from the encoder's output, after the encoder's last norm."""

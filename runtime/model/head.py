@@ -28,6 +28,7 @@ def _as_they_are(logits: np.ndarray) -> np.ndarray:
 class Logits:
     def __init__(self, weights: ModelWeights, device: Device) -> None:
         self.matrix, self.scale = weights.head, weights.spec.logit_scale
+        self.cap = weights.spec.logit_cap
         self.screen = weights.screen if device.takes_shortcuts else None
         self._exact = device.head(weights.decoder_norm, weights.head)
         if self.screen:
@@ -36,14 +37,14 @@ class Logits:
     def compute(self, batch: Batch) -> np.ndarray:
         rankings = self._rankings(batch)
         if not (self.screen and any(rankings)):
-            return self._exact.logits(batch) * self.scale
-        logits = self._coarse.logits(batch) * (self.scale * self.screen.scale)
+            return self._finish(self._exact.logits(batch))
+        logits = self._finish(self._coarse.logits(batch), self.screen.scale)
         for row, ranking in enumerate(rankings):
             if ranking:
                 best = shortlist(ranking(logits[row]), self.screen.shortlist)
-                logits[row, best] = self._exact.listed(batch, row, best) * self.scale
+                logits[row, best] = self._finish(self._exact.listed(batch, row, best))
         if whole := [row for row, ranking in enumerate(rankings) if not ranking]:
-            logits[whole] = self._exact.logits(batch)[whole] * self.scale
+            logits[whole] = self._finish(self._exact.logits(batch)[whole])
         return logits
 
     def bytes_read(self, batch: Batch) -> int:
@@ -51,6 +52,10 @@ class Logits:
         if self.screen and any(self._rankings(batch)):
             return self.screen.matrix.data.nbytes + self.screen.shortlist * self.matrix.row_bytes
         return self.matrix.data.nbytes
+
+    def _finish(self, products: np.ndarray, scale: float = 1) -> np.ndarray:
+        scale *= self.scale
+        return self.cap * np.tanh(products * (scale / self.cap)) if self.cap else products * scale
 
     def _rankings(self, batch: Batch) -> list[Ranking | None]:
         if not self.screen or batch.mode != "sparse":

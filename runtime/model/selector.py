@@ -42,7 +42,8 @@ class Selector(Record, frozen=True, kw_only=True):
         return {} if self.kind == "dense" else dict.fromkeys(names, (neurons,))
 
     def routing(self, ffn: FeedForwardSpec) -> Shapes:
-        weighs = self.kind == "contribution" and ffn.experts
+        """An expert with a bias is never dropped whole."""
+        weighs = self.kind == "contribution" and ffn.experts and not ffn.bias
         return {ROUTING_THRESHOLDS: (ffn.expert_count,)} if weighs else {}
 
     def predictor(self, hidden: int, neurons: int) -> Shapes:

@@ -1,12 +1,12 @@
 """A model as a list of layers, and a layer as a list of blocks. Pipeline and runtime share it."""
 
+from operator import attrgetter
 from typing import Annotated
 
 from msgspec import Meta
 
 from .blocks import (
     AttentionSpec,
-    Block,
     CrossAttentionSpec,
     FeedForwardSpec,
     NormSpec,
@@ -15,25 +15,43 @@ from .blocks import (
     Size,
     Spec,
 )
+from .mixers import ConvolutionSpec, DeltaNetSpec, Mamba2Spec, MixerSpec, TokenInputSpec
 
 SHARED = "shared"  # the part with everything outside the layers
 EMBEDDING, HEAD = "embedding.weight", "head.weight"
+LAYER_SCALE = "scale"
 MOST_LAYERS = 1024
+
+Block = (
+    AttentionSpec
+    | CrossAttentionSpec
+    | ConvolutionSpec
+    | Mamba2Spec
+    | DeltaNetSpec
+    | FeedForwardSpec
+    | TokenInputSpec
+)
 
 
 class LayerSpec(Spec, frozen=True, kw_only=True):
     blocks: tuple[Block, ...]
     parallel: bool = False  # its attention and its FFN both read its input
+    scaled: bool = False  # it ends by multiplying the hidden states by a number of its own
 
     def __post_init__(self) -> None:
         names = [block.name for block in self.blocks]
         if not names or len(set(names)) < len(names):
             raise ValueError("a layer needs blocks, and at most one of each kind")
-        if self.ffn and self.ffn is not self.blocks[-1]:
-            raise ValueError("a layer's FFN is its last block")
+        if "ffn" in names and names[names.index("ffn") + 1 :] not in ([], ["token_input"]):
+            raise ValueError("a layer's FFN is its last block but for the token's input")
+        for block in self.blocks:
+            if block.post_norm and (block.framed or block.name in ("mixer", "token_input")):
+                raise ValueError(f"this {block.name} cannot be followed by a norm")
+            if isinstance(block, MixerSpec | CrossAttentionSpec) and block.framed:
+                raise ValueError(f"the result of this {block.name} cannot be normalised")
         if self.parallel and (
             names != ["attention", "ffn"]
-            or any(block.post_norm for block in self.blocks)
+            or any(block.post_norm or block.framed for block in self.blocks)
             or (self.ffn and self.ffn.experts)
         ):
             raise ValueError("a parallel layer has pre-norm attention, and an FFN without experts")
@@ -48,7 +66,8 @@ class LayerSpec(Spec, frozen=True, kw_only=True):
         return next((block for block in self.blocks if type(block) is AttentionSpec), None)
 
     def tensors(self) -> Shapes:
-        return {name: shape for block in self.blocks for name, shape in block.tensors().items()}
+        shapes = {name: shape for block in self.blocks for name, shape in block.tensors().items()}
+        return shapes | ({LAYER_SCALE: (1,)} if self.scaled else {})
 
     def state_bytes(self, context: int) -> int:
         return sum(block.state_bytes(context) for block in self.blocks)
@@ -64,6 +83,7 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
     tied_head: bool
     embedding_scale: Positive = 1.0
     logit_scale: Positive = 1.0
+    logit_cap: Annotated[float, Meta(ge=0)] = 0.0  # a logit z becomes cap * tanh(z / cap)
     learned_positions: bool = False
     final_norm: NormSpec | None  # after the encoder too
     encoder: Stack = ()
@@ -74,7 +94,7 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
             raise ValueError("the model has no layers")
         if not self.ffns or not any(layer.attention for layer in self.decoder):
             raise ValueError("the decoder needs attention in some layer, and an FFN in some")
-        if any(block.hidden != self.hidden for block in self.blocks):
+        if any(block.width != self.hidden for block in self.blocks):
             raise ValueError(f"a block is not {self.hidden} wide, as the model is")
         for block in (block for layer in self.decoder for block in layer.blocks):
             crosses = isinstance(block, CrossAttentionSpec)
@@ -84,7 +104,22 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
                 raise ValueError("cross-attention needs an encoder")
         if self.encoder:
             self._check_encoder()
+        for index, layer in enumerate(self.decoder):
+            self._check_layer(index, layer)
         self.tensors(SHARED)
+
+    def _check_layer(self, index: int, layer: LayerSpec) -> None:
+        if any(b.vocabulary < self.vocabulary for b in layer.blocks if type(b) is TokenInputSpec):
+            raise ValueError(f"layer {index} has no input for some tokens")
+        if (own := layer.attention) and own.lender is not None:
+            other = self.decoder[own.lender].attention if own.lender < index else None
+            same = ("kv_heads", "head_size", "window")
+            if (
+                not other
+                or not other.key_rows
+                or attrgetter(*same)(own) != attrgetter(*same)(other)
+            ):
+                raise ValueError(f"layer {index} cannot read the keys of layer {own.lender}")
 
     def _check_encoder(self) -> None:
         first, attention, ffn = self.encoder[0], self.encoder[0].attention, self.encoder[0].ffn
@@ -92,7 +127,7 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
             raise ValueError("an encoder's layers are all alike: attention, then an FFN")
         if (attention and attention.causal) or (ffn and ffn.experts):
             raise ValueError("an encoder has neither causal attention nor experts")
-        if not self.final_norm or any(block.post_norm for block in self.blocks):
+        if not self.final_norm or any(block.post_norm or block.framed for block in self.blocks):
             raise ValueError("an encoder needs pre-norm blocks and a final norm")
 
     @property
@@ -112,6 +147,12 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
     def ffns(self) -> list[FeedForwardSpec]:
         """The decoder's. Selectors, traces and cuts are listed in this order."""
         return [ffn for layer in self.decoder if (ffn := layer.ffn)]
+
+    @property
+    def scratch_width(self) -> int:
+        """Of the rows that blocks are composed in. Zero if none is."""
+        widest = max(block.scratch_width for block in self.blocks)
+        return widest and max(widest, self.hidden)
 
     @property
     def exact_zeros(self) -> bool:

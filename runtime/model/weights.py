@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from .blocks import AttentionSpec, ExpertsSpec, FeedForwardSpec, NormSpec, Shapes
+from .blocks import AttentionSpec, ExpertsSpec, FeedForwardSpec, MlpSpec, NormSpec, Shapes
 from .formats import Format, decode
+from .mixers import MixerSpec, TokenInputSpec
 from .spec import ModelSpec
 
 
@@ -60,16 +61,68 @@ class Screen:
 
 
 @dataclass(frozen=True)
+class MlpWeights:
+    spec: MlpSpec
+    norm: Norm | None
+    gate: Linear
+    up: Linear | None
+    output: Linear
+    output_norm: Norm | None
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What surrounds a `framed` block, whose own kernels then have no norm."""
+
+    norm: Norm | None
+    output_norm: Norm | None
+    latent: tuple[Linear, Linear] | None = None  # into that space, and back
+    beside: MlpWeights | None = None
+    sum_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class MixerWeights:
+    spec: MixerSpec
+    norm: Norm | None
+    input: Linear
+    output: Linear
+    convolution: np.ndarray  # [taps, channels]
+    convolution_bias: np.ndarray | None
+    # A recurrent one's. Only Mamba-2 has skips.
+    step_bias: np.ndarray | None
+    rates: np.ndarray | None
+    skips: np.ndarray | None
+    inner_gain: np.ndarray | None
+    name: str  # of its state in a cache
+
+
+@dataclass(frozen=True)
+class TokenInputWeights:
+    spec: TokenInputSpec
+    norm: Norm | None
+    table: Matrix
+    embedding: Linear
+    embedding_norm: Norm | None
+    gate: Linear
+    output: Linear
+    output_norm: Norm | None
+
+
+@dataclass(frozen=True)
 class AttentionWeights:
     spec: AttentionSpec
     norm: Norm | None
     qkv: Linear
     output: Linear
     position_bias: np.ndarray | None = None  # [heads, key position - query position]
-    head_norms: tuple[Norm, Norm] | None = None  # for each query, and each key
+    # For the queries, keys and values. Each acts on runs as long as its gain.
+    head_norms: tuple[Norm | None, Norm | None, Norm | None] = (None, None, None)
     deferred: bool = False  # its result is added after the FFN's, as in a parallel layer
     post_norm: Norm | None = None
-    name: str = ""  # of its state in a cache
+    name: str = ""  # of the state in a cache that it reads: its own, or its lender's
+    sinks: np.ndarray | None = None
+    frame: Frame | None = None
     coarse: AttentionWeights | None = None  # the same with four-bit copies, for sparse decoding
 
     def bytes_read(self, positions: int) -> int:
@@ -99,10 +152,13 @@ class Router:
     """Gives each token its experts. Only their neurons can be selected."""
 
     experts: ExpertsSpec
-    matrix: np.ndarray  # floats [scored experts, hidden]
+    matrix: np.ndarray  # floats [scored experts and any shared gate, the model's width]
     expert_of: np.ndarray  # int32, for each of the layer's neurons
     # In sparse decoding, an expert whose weight is no larger than its own counts as not routed.
     thresholds: np.ndarray | None = None
+    bias: np.ndarray | None = None
+    choice_bias: np.ndarray | None = None
+    expert_biases: np.ndarray | None = None  # [experts, hidden], each added times its weight
 
     def members(self, neurons: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
         """Places in `neurons`, listed by expert. Expert e's are from starts[e] to starts[e + 1]."""
@@ -128,6 +184,7 @@ class FeedForwardWeights:
     # One whose factor is no larger skips its down row. Gates are then weighed by the routing
     # before they meet their thresholds.
     contribution_thresholds: np.ndarray | None = None
+    frame: Frame | None = None
 
     @property
     def predictor_norm(self) -> Norm | None:
@@ -180,7 +237,7 @@ class FeedForwardWeights:
         return count * experts.routed // experts.count if experts else count
 
 
-LayerWeights = list[AttentionWeights | FeedForwardWeights]
+LayerWeights = list[AttentionWeights | MixerWeights | FeedForwardWeights | TokenInputWeights]
 
 
 @dataclass(frozen=True)
@@ -194,6 +251,7 @@ class ModelWeights:
     decoder_norm: Norm | None
     head: Matrix
     screen: Screen | None = None
+    layer_scales: dict[int, float] = field(default_factory=dict)  # by the decoder's layer
 
     @property
     def ffns(self) -> list[FeedForwardWeights]:

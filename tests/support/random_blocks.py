@@ -84,9 +84,9 @@ class Random:
         return Norm(spec, 1 + 0.2 * self.floats(width), 0.1 * self.floats(width))
 
     def attention(self, spec, name="attention"):
-        reach, head_norms = spec.max_distance, None
+        reach, head_norms = spec.max_distance, (None, None, None)
         if spec.head_norms:
-            head_norms = self.norm(spec.head_size, spec.norm), self.norm(spec.head_size, spec.norm)
+            head_norms = (*(self.norm(spec.head_size, spec.norm) for _ in "qk"), None)
         return AttentionWeights(
             spec,
             self.norm(spec.hidden, spec.norm),

@@ -15,6 +15,7 @@ from ....runtime.model.blocks import Size
 from ....runtime.model.spec import ModelSpec
 from ....runtime.system.errors import HotcoldError, first_line
 from .family import Config, Description
+from .towers import TOWERS, as_tower, text_settings
 
 _LONGEST_CONTEXT = 2**24
 _QUANTISATION = ("quantization_config", "compression_config", "quantization")
@@ -33,10 +34,14 @@ FAMILIES = _discover()
 def describe(settings: dict[str, Any], activation: str | None = None) -> Description:
     """From a `config.json` alone. `activation`, such as `fatrelu:0.01`, replaces its own."""
     family = str(settings.get("model_type"))
+    if family in TOWERS:
+        if not isinstance(settings.get("text_config"), dict):
+            raise HotcoldError("config.json has no text_config. Check that it is the model's own.")
+        return as_tower(describe(text_settings(settings), activation), family)
     if family not in FAMILIES:
         raise HotcoldError(
             f"The model family {family!r} is not supported{_what_is_missing(settings)}. "
-            f"Choose a model whose model_type is one of: {', '.join(FAMILIES)}."
+            f"Choose a model whose model_type is one of: {', '.join(sorted({*FAMILIES, *TOWERS}, key=str.lower))}."
         )
     config = Config(settings, activation)
     config.ignore(*_QUANTISATION)  # whatever reads the weights knows or refuses these
@@ -93,13 +98,10 @@ def _check_windows(config: Config, spec: ModelSpec) -> None:
 
 def _what_is_missing(settings: dict[str, Any]) -> str:
     signs = {
-        "shared_expert": "shared experts",
-        "mamba": "state-space layers",
-        "state_size": "state-space layers",
-        "vision_config": "image inputs",
-        "softcapping": "soft-capped logits",
+        "attention_chunk_size": "chunked attention",
         "kv_lora_rank": "latent attention",
     }
-    used = [name for name, value in settings.items() if value]
+    text = settings.get("text_config")
+    used = [name for name, value in (text if isinstance(text, dict) else settings).items() if value]
     lacking = {feature for sign, feature in signs.items() if any(sign in name for name in used)}
     return f": hotcold has no {' or '.join(sorted(lacking))}" if lacking else ""

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import msgspec
 
-from ....runtime.model.blocks import Activation, AttentionSpec, Block
-from ....runtime.model.spec import MOST_LAYERS, LayerSpec, ModelSpec
+from ....runtime.model.blocks import Activation, AttentionSpec
+from ....runtime.model.spec import MOST_LAYERS, Block, LayerSpec, ModelSpec
 from ....runtime.system.errors import HotcoldError
 
 if TYPE_CHECKING:
@@ -51,6 +51,10 @@ _NEVER_IGNORED = re.compile(
 )
 _REQUIRED: Any = object()
 _replace = msgspec.structs.replace
+
+
+class Whole(str):
+    """A tensor's whole name, where a module's is usual."""
 
 
 def parse_activation(text: str) -> Fields:
@@ -112,6 +116,10 @@ class Config:
         missing = {name: value for name, value in defaults.items() if self.get(name, None) is None}
         self._settings = self._settings | missing
 
+    def override(self, **settings: Any) -> None:
+        """For a family that spells these otherwise than the relative that reads its config."""
+        self._settings = self._settings | settings
+
     def layers(self, name: str = "num_hidden_layers") -> int:
         """Checked at once, since something is listed for each."""
         return msgspec.convert(self.get(name), Annotated[int, msgspec.Meta(ge=0, le=MOST_LAYERS)])
@@ -144,6 +152,12 @@ class Config:
             raise HotcoldError("drelu needs an up matrix, and this model has none. Choose relu.")
         return fields | {"gated": gated}
 
+    def own_activation(self, name: str, default: str) -> Activation:
+        """Of what is not the FFN, and so keeps it whatever was given."""
+        if (value := self.get(name, default)) not in _ACTIVATIONS:
+            self.refuse(name, value)
+        return _ACTIVATIONS[value]
+
     def refuse(self, name: str, value: Any) -> NoReturn:
         raise HotcoldError(
             f"config.json sets {name} to {value!r}, which hotcold does not support. "
@@ -155,7 +169,7 @@ class Config:
         names = [name for name, value in self._settings.items() if value and name not in self._read]
         for name in filter(_NEVER_IGNORED.fullmatch, names):
             self.refuse(name, self._settings[name])
-        nested = [name for section in self._sections for name in section.unread()]
+        nested = [name for own in self._sections for name in own.unread() if name not in self._read]
         return [name for name in names if not _HARMLESS.fullmatch(name)] + nested
 
 
@@ -176,6 +190,8 @@ class Description:
     convert: dict[str, Convert] = field(default_factory=dict)
     # By our tensor name: constants of the model's formula, which are folded into its weights.
     scales: dict[str, float] = field(default_factory=dict)
+    # By layer and tensor, as above: its share of a source that all the layers have in common.
+    cuts: dict[str, tuple[slice, ...]] = field(default_factory=dict)
     unused: str = "$^"  # a pattern for the checkpoint's tensors that are not needed
     # Copies of the embedding, other than a tied head. Any one may be stored in its place.
     embedding_copies: tuple[str, ...] = ()
@@ -187,6 +203,7 @@ class Description:
     # `describe` fills in the rest.
     activation_key: str = ""  # the setting that names the FFN's activation
     ignored: tuple[str, ...] = ()  # settings that the model's class does not read
+    is_tower: bool = False  # the text model of one that also sees or hears
     has_own_code: bool = False  # so that transformers' class is no guide to what it ignores
 
     def changed(self, name: str, **fields: Any) -> "Description":
@@ -204,6 +221,25 @@ class Description:
         decoder = tuple(change(index, layer) for index, layer in enumerate(layers))
         return replace(self, spec=_replace(self.spec, decoder=decoder))
 
+    def with_blocks(self, layers: Sequence[tuple[Any, ...]]) -> "Description":
+        decoder = tuple(LayerSpec(blocks=blocks) for blocks in layers)
+        return replace(self, spec=_replace(self.spec, decoder=decoder))
+
+    def named(self, names: Names, part: str = "decoder") -> "Description":
+        return replace(self, names=self.names | {part: self.names.get(part, {}) | names})
+
+    def nested(self, body: str, head: str = "") -> "Description":
+        """With a prefix on the checkpoint's names."""
+
+        def moved(name: str) -> str:
+            return type(name)((head if name == "lm_head" else body) + name)
+
+        def all_moved(theirs: str | tuple[str, ...]) -> str | tuple[str, ...]:
+            return moved(theirs) if isinstance(theirs, str) else tuple(map(moved, theirs))
+
+        names = {p: {ours: all_moved(own[ours]) for ours in own} for p, own in self.names.items()}
+        return replace(self, names=names)
+
     def with_windows(self, windows: Sequence[int]) -> "Description":
         """One for each layer, or none."""
         windowed = self.changed("attention", window=list(windows)) if windows else self
@@ -218,10 +254,17 @@ class Description:
         else:
             module, _, kind = tensor.rpartition(".")
             found, suffix = names[module], ".bias" if kind == "bias" else ".weight"
-        return [s.format(layer) + suffix for s in ([found] if isinstance(found, str) else found)]
+        listed = [found] if isinstance(found, str) else found
+        return [name.format(layer) + ("" if type(name) is Whole else suffix) for name in listed]
 
     def converter(self, part: str, tensor: str) -> Convert | None:
         return self.convert.get(f"{part}/{tensor}") or self.convert.get(tensor)
+
+
+def gains_from_zero(model: Description) -> Description:
+    """For norms that multiply by one more than they store. Those with a converter do not."""
+    gains = (n for p in model.spec.parts for n in model.spec.tensors(p) if n.endswith(".gain"))
+    return replace(model, convert=dict.fromkeys(gains, lambda stored: 1 + stored) | model.convert)
 
 
 def alike(depth: int, *blocks: Block, parallel: bool = False) -> tuple[LayerSpec, ...]:

@@ -10,13 +10,14 @@ from .family import Config, Description
 from .llama import like_llama
 
 _BRANCH_ENDS = ("attention.output.weight", "attention.output.bias", DOWN, "ffn.0.down.bias")
+_MIXER_ENDS = ("mixer.output.weight", "mixer.output.bias")
 
 
 def granite(config: Config) -> Description:
     return like_granite(config, ffn_bias=config.get("mlp_bias", False))
 
 
-def like_granite(config: Config, **options: Any) -> Description:
+def like_granite(config: Config, has_mixers: bool = False, **options: Any) -> Description:
     bias, scale = config.get("attention_bias", False), config.get("attention_multiplier", 1)
     llama = like_llama(config, qkv_bias=bias, output_bias=bias, scale=scale, **options)
     spec = msgspec.structs.replace(
@@ -25,7 +26,8 @@ def like_granite(config: Config, **options: Any) -> Description:
         logit_scale=1 / config.get("logits_scaling", 1),
     )
     residual = msgspec.convert(config.get("residual_multiplier", 1), Positive)
-    return replace(llama, spec=spec, scales=dict.fromkeys(_BRANCH_ENDS, residual))
+    ends = _BRANCH_ENDS + _MIXER_ENDS * has_mixers
+    return replace(llama, spec=spec, scales=dict.fromkeys(ends, residual))
 
 
 FAMILIES = {"granite": granite}

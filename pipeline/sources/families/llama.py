@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ....runtime.model.blocks import AttentionSpec, FeedForwardSpec, NormSpec
+from ....runtime.model.blocks import AttentionSpec, FeedForwardSpec, NormSpec, RotarySpec
 from ....runtime.model.spec import ModelSpec
 from .family import Config, Description, Names, alike
 from .rope import rotary
@@ -31,36 +31,38 @@ def like_llama(
     config: Config,
     *,
     gated: bool = True,
+    activation_key: str = "hidden_act",
     default_activation: str = "silu",
     default_context: int = 2048,
     default_head_size: int | None = None,
     rotary_share: float | None = None,
+    rope: tuple[RotarySpec, int] | None = None,
     neurons_key: str = "intermediate_size",
     names: Names | None = None,
     norm: NormSpec | None = None,
     ffn_bias: bool = False,
     **attention_fields: Any,
 ) -> Description:
-    """`names` are a layer's modules that are called otherwise."""
+    """`names` are a layer's modules that are called otherwise. `rope` is as from `rotary`."""
     hidden, heads = config.get("hidden_size"), config.get("num_attention_heads")
     head_size = config.get("head_dim", default_head_size or hidden // heads)
     epsilon = config.get("rms_norm_eps", 1e-6)
     norm = norm or NormSpec(kind="rms", epsilon=epsilon)
-    rope, context = rotary(config, head_size, default_context, rotary_share)
+    rotation, context = rope or rotary(config, head_size, default_context, rotary_share)
     attention = AttentionSpec(
         hidden=hidden,
         norm=norm,
         heads=heads,
         kv_heads=config.get("num_key_value_heads", heads),
         head_size=head_size,
-        **{"scale": head_size**-0.5, "rotary": rope} | attention_fields,
+        **{"scale": head_size**-0.5, "rotary": rotation} | attention_fields,
     )
     ffn = FeedForwardSpec(
         hidden=hidden,
         norm=norm,
         neurons=config.get(neurons_key),
         bias=ffn_bias,
-        **config.activation("hidden_act", default_activation, gated),
+        **config.activation(activation_key, default_activation, gated),
     )
     spec = ModelSpec(
         vocabulary=config.get("vocab_size"),

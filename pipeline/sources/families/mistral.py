@@ -1,4 +1,4 @@
-"""Mistral and Mixtral, and their dReLU forms Bamboo and TurboSparse."""
+"""Mistral, Ministral and Mixtral, and their dReLU forms Bamboo and TurboSparse."""
 
 from dataclasses import replace
 
@@ -6,11 +6,25 @@ from ....runtime.model.blocks import ExpertsSpec
 from .experts import with_experts
 from .family import Config, Description
 from .llama import like_llama
+from .windows import SLIDING, layer_windows
 
 
 def mistral(config: Config) -> Description:
-    window = config.nullable("sliding_window", 4096)
-    return like_llama(config, default_context=131_072, window=window or 0)
+    windows = layer_windows(config, [SLIDING] * config.layers(), 4096)
+    return like_llama(config, default_context=131_072).changed("attention", window=windows)
+
+
+def ministral3(config: Config) -> Description:
+    rope = Config(config.get("rope_parameters|rope_scaling"))
+    config.ignore("llama_4_scaling_beta")
+    return like_llama(
+        config,
+        default_context=262_144,
+        default_head_size=128,
+        window=config.get("sliding_window", 0),
+        score_growth=rope.get("llama_4_scaling_beta"),
+        growth_period=rope.get("original_max_position_embeddings"),
+    )
 
 
 def mixtral(config: Config) -> Description:
@@ -44,6 +58,8 @@ def _drelu(config: Config, description: Description) -> Description:
 
 FAMILIES = {
     "mistral": mistral,
+    "ministral": mistral,
+    "ministral3": ministral3,
     "mixtral": mixtral,
     "bamboo": bamboo,
     "turbosparsemixtral": turbosparse_mixtral,

@@ -1,13 +1,13 @@
-"""Qwen2 (and 2.5), Qwen3 and Qwen3-MoE."""
+"""Qwen2 (and 2.5), Qwen3 and Qwen3-MoE, and the text towers of Qwen3-VL."""
 
+from dataclasses import replace
 from typing import Any
 
-from ....runtime.model.blocks import ExpertsSpec
+from ....runtime.model.blocks import DOWN, ExpertsSpec
 from .experts import with_experts
-from .family import Config, Description
+from .family import Config, Convert, Description
 from .llama import like_llama
-
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+from .windows import FULL, SLIDING, layer_kinds
 
 
 def qwen2(config: Config) -> Description:
@@ -33,8 +33,34 @@ def qwen3_moe(config: Config) -> Description:
     wide, narrow = config.get("intermediate_size", 6144), config.get("moe_intermediate_size")
     dense = _like_qwen3(config, neurons_key="moe_intermediate_size", window=window)
     dense = dense.changed("ffn", neurons=[wide if layer in plain else narrow for layer in layers])
-    matrices = ("gate_proj", "up_proj", "down_proj")
-    return with_experts(config, dense, experts, block="mlp", matrices=matrices, plain=plain)
+    return with_experts(config, dense, experts, plain=plain)
+
+
+def qwen3_vl(config: Config) -> Description:
+    _as_text(config)
+    return _like_qwen3(config, default_head_size=128)
+
+
+def qwen3_vl_moe(config: Config) -> Description:
+    """Its fused experts are published transposed, and transformers may save them either way."""
+    _as_text(config)
+    config.override(norm_topk_prob=True)
+    single = qwen3_moe(config)
+    (stacked,), hidden = single.other_spellings, single.spec.hidden
+    width = config.get("moe_intermediate_size")
+    if hidden in (width, 2 * width):  # then nothing would show which way
+        config.refuse("moe_intermediate_size", width)
+
+    def upright(convert: Convert, hidden_axis: int) -> Convert:
+        return lambda stored: convert(stored if stored.shape[hidden_axis] == hidden else stored.mT)
+
+    convert = {n: upright(c, 1 if n.endswith(DOWN) else 2) for n, c in stacked.convert.items()}
+    return replace(stacked, convert=convert, other_spellings=(single,))
+
+
+def _as_text(config: Config) -> None:
+    config.assume(rope_theta=500_000)
+    config.ignore("mrope_section", "mrope_interleaved")  # for text it is plain RoPE
 
 
 def _like_qwen3(config: Config, **options: Any) -> Description:
@@ -47,12 +73,10 @@ def _like_qwen3(config: Config, **options: Any) -> Description:
 def _windows(config: Config) -> tuple[int, ...]:
     window, first = config.nullable("sliding_window", 4096), config.get("max_window_layers", 28)
     layers = range(config.layers())
-    kinds = config.get("layer_types", [_SLIDING if layer >= first else _FULL for layer in layers])
-    if unknown := set(kinds) - {_FULL, _SLIDING}:
-        config.refuse("layer_types", min(unknown))
+    kinds = layer_kinds(config, [SLIDING if layer >= first else FULL for layer in layers])
     if not (config.get("use_sliding_window", False) and window):
         return ()
-    return tuple(window if kind == _SLIDING else 0 for kind in kinds)
+    return tuple(window if kind == SLIDING else 0 for kind in kinds)
 
 
-FAMILIES = {"qwen2": qwen2, "qwen3": qwen3, "qwen3_moe": qwen3_moe}
+FAMILIES = {"qwen2": qwen2, "qwen3": qwen3, "qwen3_moe": qwen3_moe, "qwen3_vl_text": qwen3_vl, "qwen3_vl_moe_text": qwen3_vl_moe}

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from ....runtime.model.blocks import RotarySpec
 from .family import Config, Fields
+from .windows import FULL
+
+_STILL = 1e30  # a stretch that stops a pair from turning
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ def rotary(
     theta = settings.get("rope_theta", config.get("rope_theta", 10_000))
     partial = config.get("partial_rotary_factor|rope_percent", share or 1)
     partial = settings.get("partial_rotary_factor", partial)
+    if kind == "proportional":  # all of a head is paired, and the share says how many pairs turn
+        share = partial = 1
     if share is None and partial != 1:
         config.refuse("partial_rotary_factor", partial)
     original = "original_max_position_embeddings"
@@ -58,6 +63,17 @@ def rotary(
     if kind == "longrope":  # past the original context, every cached key would change
         context = min(context, original_context)
     return RotarySpec(size=size, theta=theta, **scaling), context
+
+
+def rotary_of_kind(config: Config, kind: str, head_size: int, theta: float) -> RotarySpec:
+    """For one of the `layer_types`. Scaling that names no kind is for full attention alone."""
+    stated, scaling = config.get("rope_parameters", {}), config.get("rope_scaling", {})
+    if any(isinstance(value, dict) for value in stated.values()):
+        stated = stated.get(kind, {})
+    elif kind != FULL:
+        stated = {}
+    own = {"rope_parameters": stated | (scaling if kind == FULL else {}), "rope_theta": theta}
+    return rotary(config.section(own), head_size, config.get("max_position_embeddings", 2048))[0]
 
 
 def _blend(factor: float, stretched: float) -> float:
@@ -110,6 +126,12 @@ def _longrope(rope: _Rope) -> Fields:
     }
 
 
+def _proportional(rope: _Rope) -> Fields:
+    turning = int(rope.settings.get("partial_rotary_factor", 1) * rope.pairs)
+    factor = rope.settings.get("factor", 1)
+    return {"stretch": (factor,) * turning + (_STILL,) * (rope.pairs - turning)}
+
+
 _SCALINGS: dict[str, Callable[[_Rope], Fields]] = {
     "default": lambda rope: {},
     "linear": _linear,
@@ -117,4 +139,5 @@ _SCALINGS: dict[str, Callable[[_Rope], Fields]] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }

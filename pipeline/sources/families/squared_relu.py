@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from ....runtime.model.blocks import NormSpec
-from .family import Config, Description, ungroup_qkv
+from .family import Config, Description, gains_from_zero, ungroup_qkv
 from .llama import like_llama, optional_biases
 
 _squared = partial(like_llama, gated=False, default_activation="relu2", default_context=4096)
@@ -23,8 +23,7 @@ def nemotron(config: Config) -> Description:
         norm=NormSpec(kind="layer", epsilon=config.get("norm_eps|layer_norm_eps", 1e-5)),
         **optional_biases(config),
     )
-    gains = ("attention.norm.gain", "ffn.norm.gain", "decoder.norm.gain")
-    return replace(description, convert=dict.fromkeys(gains, lambda stored: 1 + stored))
+    return gains_from_zero(description)
 
 
 def persimmon(config: Config) -> Description:

@@ -4,7 +4,18 @@ import numpy as np
 
 from ...jit.native import call, floats, helper, native, words
 from ...model.formats import BLOCK, GROUP
-from .elementwise import add, clear, copy, rotate, scale, softmax
+from .elementwise import (
+    NO_SINK,
+    add,
+    clear,
+    copy,
+    multiply,
+    rotate,
+    scale,
+    sigmoid,
+    soft_cap,
+    softmax,
+)
 from .linear import apply_norm, at, divide_up, normalize_chunk, pack, project
 from .pool import run_tasks
 from .records import ATTENTION, WORKSPACE, Pointer
@@ -42,10 +53,11 @@ def _copy_head(work: Pointer, block: Pointer, token: int, head: int, target: int
 
 
 @helper
-def _normalize_heads(work: Pointer, block: Pointer, norm: Pointer, first: int, count: int) -> None:
+def _normalize_heads(work: Pointer, norm: Pointer, first: int, count: int) -> None:
+    """So many of the columns of `qkv`."""
     for token in range(work.tokens if norm.gain else 0):
-        for head in range(first, first + count):
-            values = floats(at(work.qkv, token) + 4 * head * block.head_size, block.head_size)
+        for column in range(first, first + count, norm.size):
+            values = floats(at(work.qkv, token) + 4 * column, norm.size)
             apply_norm(norm, values, values)
 
 
@@ -94,17 +106,21 @@ def attend_head(task: int, thread: int, work: Pointer, block: Pointer) -> None:
 
     for token in range(tokens):
         query = _copy_head(work, block, first + token, head, at(work.queries, own + token))
-        scale(query, block.scale)
+        periods = np.float32(_position(work, first + token) // block.growth_period)
+        scale(query, block.scale * (np.float32(1) + block.score_growth * np.log1p(periods)))
     queries = (at(work.queries, own), work.queries.stride, tokens)
     call(work.functions.dot_halves, keys + queries + shares)
 
+    sink = floats(block.sinks, block.heads)[head] if block.sinks else NO_SINK
     for token in range(tokens):
         oldest, stop = _seen(work, block, first + token)
         row = floats(at(work.shares, own + token), length)
+        if block.score_cap:
+            soft_cap(row, block.score_cap)
         if block.position_bias:
             _add_position_bias(block, head, _position(work, first + token) - skipped, row)
         clear(row[: oldest - skipped])
-        softmax(row[oldest - skipped : stop - skipped])
+        softmax(row[oldest - skipped : stop - skipped], sink)
         clear(row[stop - skipped :])
 
     if work.decoding:
@@ -116,21 +132,27 @@ def attend_head(task: int, thread: int, work: Pointer, block: Pointer) -> None:
     for token in range(tokens):
         target = floats(at(work.inputs, first + token) + 4 * head * size, size)
         copy(floats(at(work.mixed, own + token), size), target)
+        if block.gated:
+            column = (block.heads + head) * size + 2 * block.key_rows
+            gates = floats(at(work.qkv, first + token) + 4 * column, size)
+            sigmoid(gates)
+            multiply(target, gates)
 
 
 @native(WORKSPACE, ATTENTION, int, int)
 def run_attention(work: Pointer, block: Pointer, store: int, attend: int) -> None:
     query_rows = block.heads * block.head_size
     start = 0 if attend else query_rows
-    stop = block.qkv.rows if store else query_rows
-    normalize_chunk(work, block.norm)
+    stop = block.qkv.rows if store or block.gated else query_rows
+    normalize_chunk(work, block.norm, work.width)
     project(work, block.qkv, start, stop, work.inputs, work.tokens, work.qkv)
     if store:
-        _normalize_heads(work, block, block.key_norm, block.heads, block.kv_heads)
+        _normalize_heads(work, block.key_norm, query_rows, block.key_rows)
+        _normalize_heads(work, block.value_norm, query_rows + block.key_rows, block.key_rows)
         _store(work, block)
     if not attend:
         return
-    _normalize_heads(work, block, block.query_norm, np.int64(0), block.heads)
+    _normalize_heads(work, block.query_norm, np.int64(0), query_rows)
     tasks = block.heads * divide_up(work.tokens, _tile_size(work))
     run_tasks(work.pool, work.functions.attend_head, tasks, (work, block))
     for token in range(work.tokens):

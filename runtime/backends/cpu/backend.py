@@ -9,13 +9,22 @@ from typing import Any
 import numpy as np
 
 from ....solver.cost import Cut
-from ...model.backend import Activity
+from ...jit.native import Native
+from ...model.backend import Activity, Rows, Run
 from ...model.batch import BATCH, Batch
-from ...model.blocks import CHUNK
+from ...model.blocks import CHUNK, Activation
 from ...model.formats import BLOCK, blocks_in
+from ...model.mixers import RecurrentSpec
 from ...model.spec import ModelSpec
-from ...model.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
-from . import attention, experts, feed_forward, linear, records
+from ...model.weights import (
+    AttentionWeights,
+    FeedForwardWeights,
+    Linear,
+    Matrix,
+    MixerWeights,
+    Norm,
+)
+from . import attention, experts, feed_forward, linear, mixers, records, steps
 from .elementwise import ACTIVATIONS
 from .records import Structure, address_of, aligned_zeros, matrix_fields, norm_fields
 from .workspace import Workspace
@@ -58,11 +67,60 @@ class CpuDevice:
         first, gate_rows = (cut.neurons, cut.gate_rows) if cut else (0, 0)
         return CpuFeedForward(self.work, weights.between(first, None), first, gate_rows - first)
 
-    def post_norm(self, norm: Norm) -> _PostNorm:
-        return _PostNorm(self.work, norm)
+    def mixer(self, weights: MixerWeights) -> _Mixer:
+        return _Mixer(self.work, weights)
 
     def head(self, norm: Norm | None, matrix: Matrix) -> _Head:
         return _Head(self.work, norm, matrix)
+
+    def normalize(self, norm: Norm | None, source: Rows, target: Rows) -> Run:
+        return self._step(steps.run_elementwise, steps.NORMALIZE, source, target, norm)
+
+    def project(
+        self, norm: Norm | None, linear: Linear, source: Rows, target: Rows, add: bool
+    ) -> Run:
+        return self._step(steps.run_projection, add, source, target, norm, linear)
+
+    def add(self, source: Rows, target: Rows, factor: float) -> Run:
+        return self._step(steps.run_elementwise, steps.ADD, source, target, factor=factor)
+
+    def scale(self, rows: Rows, factor: float) -> Run:
+        return self._step(steps.run_elementwise, steps.SCALE, None, rows, factor=factor)
+
+    def activate(self, activation: Activation, gates: Rows, ups: Rows | None) -> Run:
+        number = ACTIVATIONS.index(activation)
+        return self._step(steps.run_elementwise, steps.ACTIVATE, ups, gates, activation=number)
+
+    def upload(self, values: Callable[[Batch], np.ndarray], target: Rows) -> Run:
+        rows = self.work.buffers[target.buffer][:, : target.width]
+        return lambda batch: np.copyto(rows[: len(batch)], values(batch))
+
+    def _step(
+        self,
+        function: Native,
+        argument: int,
+        source: Rows | None,
+        target: Rows,
+        norm: Norm | None = None,
+        linear: Linear | None = None,
+        **fields: float,
+    ) -> Run:
+        def buffer(rows: Rows) -> tuple[int, int]:
+            memory = self.work.buffers[rows.buffer]
+            return address_of(memory), memory.strides[0]
+
+        step = Structure(
+            records.STEP,
+            owner=(norm, linear),
+            width=target.width,
+            source=buffer(source) if source else (0, 0),
+            target=buffer(target),
+            norm=norm_fields(norm),
+            matrix=matrix_fields(linear, "dot"),
+            **fields,
+        )
+        run = self.work.bind(function, step)
+        return lambda _: run(argument)
 
 
 class _KeysAndValues:
@@ -82,7 +140,7 @@ class _KeysAndValues:
 
 class _Attention:
     def __init__(self, work: Workspace, weights: AttentionWeights) -> None:
-        spec, (query_norm, key_norm) = weights.spec, weights.head_norms or (None, None)
+        spec, (query_norm, key_norm, value_norm) = weights.spec, weights.head_norms
         capacity, blocks = spec.capacity(work.context), blocks_in(spec.head_size)
         self.shape = spec.kv_heads, capacity, blocks * BLOCK
         block = Structure(
@@ -93,7 +151,13 @@ class _Attention:
             head_size=spec.head_size,
             causal=spec.causal,
             window=spec.window,
+            key_rows=spec.key_rows,
+            gated=spec.gated,
+            sinks=address_of(weights.sinks),
             scale=spec.scale,
+            score_cap=spec.score_cap,
+            score_growth=spec.score_growth,
+            growth_period=spec.growth_period,
             rotary=address_of(work.rotary_table(spec.rotary)),
             rotated=spec.rotated,
             position_bias=address_of(weights.position_bias),
@@ -107,10 +171,11 @@ class _Attention:
             norm=norm_fields(weights.norm),
             query_norm=norm_fields(query_norm),
             key_norm=norm_fields(key_norm),
+            value_norm=norm_fields(value_norm),
             qkv=matrix_fields(weights.qkv, "dot"),
             output=matrix_fields(weights.output, "dot"),
         )
-        self.work, self.name, self.causal = work, weights.name, spec.causal
+        self.work, self.name, self.stores = work, weights.name, spec.causal and spec.lender is None
         self.run = work.bind(attention.run_attention, block)
         if weights.deferred:
             self.add_held = work.bind(attention.finish_attention, block)
@@ -119,23 +184,52 @@ class _Attention:
         return _KeysAndValues(*self.shape)
 
     def store(self, batch: Batch) -> None:
-        self._list_states(batch)
+        self.work.list_states(batch, self.name)
         self.run(True, False)
 
     def attend(self, batch: Batch) -> None:
-        self._list_states(batch)
-        self.run(self.causal, True)
+        self.work.list_states(batch, self.name)
+        self.run(self.stores, True)
 
     def finish(self, batch: Batch) -> None:
         self.add_held()
 
-    def _list_states(self, batch: Batch) -> None:
-        states, name = self.work.states, self.name
-        if batch.mode == "prefill":  # of one sequence
-            states[: len(batch)] = batch.caches[0].states[name].address
-            return
-        for row, cache in enumerate(batch.caches):
-            states[row] = cache.states[name].address
+
+class _Floats:
+    def __init__(self, count: int) -> None:
+        self.floats = aligned_zeros(1, count)[0]
+        self.address = address_of(self.floats)
+
+    def copy_from(self, other: _Floats, length: int) -> None:
+        self.load(other.floats)
+
+    def save(self, length: int) -> np.ndarray:
+        return self.floats.copy()
+
+    def load(self, saved: np.ndarray) -> None:
+        self.floats[:] = saved
+
+
+class _Mixer:
+    def __init__(self, work: Workspace, weights: MixerWeights) -> None:
+        spec, fields = weights.spec, {"convolve_channels": mixers.convolve_channels.address}
+        sizes = ["taps", "channels"]
+        if isinstance(spec, RecurrentSpec):
+            sizes += ["heads", "groups", "key_size", "value_size", "norm_size"]
+            fields |= {"scan_head": mixers.scan_head.address}
+            fields |= {"gate_token": mixers.gate_token.address}
+        vectors = ("convolution", "convolution_bias", "step_bias", "rates", "skips", "inner_gain")
+        fields |= {name: getattr(spec, name) for name in sizes}
+        fields |= {name: address_of(getattr(weights, name)) for name in vectors}
+        block = Structure(records.MIXER, owner=weights, epsilon=spec.norm.epsilon, **fields)
+        self.work, self.weights, self.run = work, weights, work.bind(mixers.run_mixer, block)
+
+    def new_state(self) -> _Floats:
+        return _Floats(self.weights.spec.state_floats)
+
+    def mix(self, batch: Batch) -> None:
+        self.work.list_states(batch, self.weights.name)
+        self.run()
 
 
 def _router_fields(weights: FeedForwardWeights, first: int) -> tuple[dict[str, Any], Any]:
@@ -152,7 +246,12 @@ def _router_fields(weights: FeedForwardWeights, first: int) -> tuple[dict[str, A
         "chosen": router.experts.chosen,
         "weighting": experts.WEIGHTINGS.index(router.experts.weighting),
         "early_router": router.experts.early,
+        "shared_gate": router.experts.shared_gate,
+        "routing_scale": router.experts.scale,
         "router": address_of(router.matrix),
+        "router_bias": address_of(router.bias),
+        "choice_bias": address_of(router.choice_bias),
+        "expert_biases": address_of(router.expert_biases),
         "routing_thresholds": address_of(router.thresholds),
         "expert_of": address_of(router.expert_of[first:]),
     }
@@ -195,6 +294,8 @@ class CpuFeedForward:
             self.run_predictor = work.bind(feed_forward.run_predictor, block)
         if weights.router:
             self.run_router = work.bind(experts.run_router, block)
+        if weights.router and weights.router.expert_biases is not None:
+            self.run_biases = work.bind(experts.add_biases, block)
         self.predictor_normalizes = bool(predictor) and weights.predictor_norm is weights.norm
 
     def route(self, batch: Batch) -> None:
@@ -229,6 +330,9 @@ class CpuFeedForward:
             sparse = batch.mode == "sparse"
             self.run_decode(feed_forward.SPARSE if sparse else feed_forward.DENSE, normalized)
 
+    def add_biases(self, batch: Batch) -> None:
+        self.run_biases()
+
     def run_gates(self) -> None:
         """Only as much of a sparse `run` as shows in `activity` which neurons it would keep."""
         self.run_decode(feed_forward.GATES_ONLY, False)
@@ -252,15 +356,6 @@ class CpuFeedForward:
         activity.kept[active := self.first + kept[filled]] = True
         activity.activations[active] = factors[filled]
         return activity
-
-
-class _PostNorm:
-    def __init__(self, work: Workspace, norm: Norm) -> None:
-        block = Structure(records.NORM, owner=norm, **norm_fields(norm))
-        self.work, self.run = work, work.bind(linear.run_post_norm, block)
-
-    def apply(self, batch: Batch) -> None:
-        self.run()
 
 
 class _Head:

@@ -4,9 +4,10 @@ import numpy as np
 
 from ...jit.native import helper
 
-ACTIVATIONS = ("relu", "fatrelu", "drelu", "relu2", "silu", "gelu", "gelu_tanh")
-_RELU, _FATRELU, DRELU, _RELU2, _SILU, _GELU, _GELU_TANH = range(len(ACTIVATIONS))
+ACTIVATIONS = ("relu", "fatrelu", "drelu", "relu2", "silu", "gelu", "gelu_tanh", "clamped")
+_RELU, _FATRELU, DRELU, _RELU2, SILU, _GELU, _GELU_TANH, _CLAMPED = range(len(ACTIVATIONS))
 _f32 = np.float32
+NO_SINK = _f32(-np.inf)
 
 
 @helper
@@ -47,9 +48,13 @@ def activate(activation: int, threshold: np.float32, values: np.ndarray) -> None
     elif activation == _GELU:
         for i in range(len(values)):
             values[i] *= _normal_cdf(values[i])
-    elif activation == _SILU:
+    elif activation == SILU:
         for i in range(len(values)):
             values[i] /= _f32(1) + _exp(-values[i])
+    elif activation == _CLAMPED:
+        for i in range(len(values)):
+            x = threshold if values[i] > threshold else values[i]
+            values[i] = x / (_f32(1) + _exp(_f32(-1.702) * x))
     else:
         for i in range(len(values)):
             x = values[i]
@@ -57,14 +62,33 @@ def activate(activation: int, threshold: np.float32, values: np.ndarray) -> None
 
 
 @helper
-def softmax(values: np.ndarray) -> None:
+def activate_ups(activation: int, threshold: np.float32, values: np.ndarray) -> None:
+    if activation == DRELU:
+        rectify(values, _f32(0))
+    elif activation == _CLAMPED:
+        for i in range(len(values)):
+            x = threshold if values[i] > threshold else values[i]
+            values[i] = _f32(1) + (-threshold if x < -threshold else x)
+
+
+@helper
+def soft_cap(values: np.ndarray, cap: np.float32) -> None:
+    """cap * tanh(value / cap)"""
+    for i in range(len(values)):
+        values[i] = cap - _f32(2) * cap / (_f32(1) + _exp(_f32(2) / cap * values[i]))
+
+
+@helper
+def softmax(values: np.ndarray, sink: np.float32) -> None:
+    """`sink` takes its share too. For none, give NO_SINK."""
     # Flipping the low bits of negative floats makes them compare as integers, which vectorises.
     bits = values.view(np.int32)
     top = np.int32(-(2**31))
     for i in range(len(bits)):
         top = max(top, np.int32(bits[i] ^ (bits[i] >> 31 & 0x7FFFFFFF)))
     largest = np.int32(top ^ (top >> 31 & 0x7FFFFFFF)).view(_f32)
-    total = _f32(0)
+    largest = sink if sink > largest else largest
+    total = _f32(0) if sink == NO_SINK else _exp(sink - largest)
     for i in range(len(values)):
         # The floor keeps later products out of the subnormal range, where processors crawl.
         values[i] = _exp(max(values[i] - largest, _f32(-40)))
@@ -130,6 +154,12 @@ def add(values: np.ndarray, addends: np.ndarray) -> None:
 def add_multiple(values: np.ndarray, addends: np.ndarray, factor: np.float32) -> None:
     for i in range(len(values)):
         values[i] += addends[i] * factor
+
+
+@helper
+def add_products(values: np.ndarray, addends: np.ndarray, factors: np.ndarray) -> None:
+    for i in range(len(values)):
+        values[i] += addends[i] * factors[i]
 
 
 @helper

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...jit.native import floats, helper, integers, native
-from .elementwise import clear, copy, dot, scale, sigmoid, softmax
+from .elementwise import NO_SINK, add, add_multiple, clear, copy, dot, scale, sigmoid, softmax
 from .linear import at, divide_up, normalize_chunk
 from .pool import run_tasks
 from .records import FEED_FORWARD, WORKSPACE, Pointer
@@ -31,47 +31,67 @@ def members_of(members: Pointer, expert: int) -> tuple[int, int]:
 def score_experts(task: int, thread: int, work: Pointer, block: Pointer) -> None:
     first, inputs = task * _EXPERTS_PER_TASK, work.hidden if block.early_router else work.inputs
     for token in range(work.tokens):
-        logits = floats(at(work.router_logits, token), block.scored)
-        for expert in range(first, min(first + _EXPERTS_PER_TASK, block.scored)):
+        logits = floats(at(work.router_logits, token), block.scored + block.shared_gate)
+        for expert in range(first, min(first + _EXPERTS_PER_TASK, len(logits))):
             row = floats(block.router + 4 * expert * work.width, work.width)
             logits[expert] = dot(row, floats(at(inputs, token), work.width))
 
 
 @helper
-def _choose(block: Pointer, logits: np.ndarray, weights: np.ndarray) -> None:
+def _choose(block: Pointer, logits: np.ndarray, merits: np.ndarray, weights: np.ndarray) -> None:
+    """`merits` is scratch."""
+    copy(logits, merits)
+    if block.weighting == _NORMALIZED_SIGMOID:
+        sigmoid(logits)
+    else:
+        softmax(logits, NO_SINK)
+    if block.choice_bias:
+        copy(logits, merits)
+        add(merits, floats(block.choice_bias, block.scored))
     clear(weights)
     for _ in range(block.chosen):
         best = -1
         for expert in range(block.scored):
-            if weights[expert] == 0 and (best < 0 or logits[expert] > logits[best]):
+            if weights[expert] == 0 and (best < 0 or merits[expert] > merits[best]):
                 best = expert
         weights[best] = 1
-    if block.weighting == _NORMALIZED_SIGMOID:
-        sigmoid(logits)
-    else:
-        softmax(logits)
     total = np.float32(0)
     for expert in range(block.scored):
         weights[expert] *= logits[expert]
         total += weights[expert]
-    if block.weighting != _SOFTMAX:
-        scale(weights, np.float32(1) / total)
-    weights[block.scored :] = 1
+    scale(weights, block.routing_scale / (np.float32(1) if block.weighting == _SOFTMAX else total))
 
 
 @native(WORKSPACE, FEED_FORWARD, int)
 def run_router(work: Pointer, block: Pointer, sparse: int) -> None:
     if not block.early_router:
-        normalize_chunk(work, block.norm)
-    tasks = divide_up(block.scored, _EXPERTS_PER_TASK)
+        normalize_chunk(work, block.norm, work.width)
+    scored, rows = block.scored, block.scored + block.shared_gate
+    tasks = divide_up(rows, _EXPERTS_PER_TASK)
     run_tasks(work.pool, work.functions.score_experts, tasks, (work, block))
     for token in range(work.tokens):
-        logits = floats(at(work.router_logits, token), block.scored)
-        weights = routing_of(work, block, token)
-        _choose(block, logits, weights)
+        logits, weights = (
+            floats(at(work.router_logits, token), rows),
+            routing_of(work, block, token),
+        )
+        if block.router_bias:
+            add(logits, floats(block.router_bias, rows))
+        _choose(block, logits[:scored], floats(work.scratch.address, scored), weights)
+        sigmoid(logits[scored:])
+        weights[scored:] = logits[scored] if block.shared_gate else np.float32(1)
         if sparse and block.routing_thresholds:
             for expert, limit in enumerate(floats(block.routing_thresholds, block.experts)):
                 weights[expert] = 0 if weights[expert] <= limit else weights[expert]
+
+
+@native(WORKSPACE, FEED_FORWARD)
+def add_biases(work: Pointer, block: Pointer) -> None:
+    width = block.down.width
+    for token in range(work.tokens):
+        for expert, weight in enumerate(routing_of(work, block, token)):
+            if weight > 0:
+                bias = floats(block.expert_biases + 4 * expert * width, width)
+                add_multiple(floats(at(work.hidden, token), width), bias, weight)
 
 
 @helper

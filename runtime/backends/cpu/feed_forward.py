@@ -16,7 +16,7 @@ import numpy as np
 
 from ...jit.native import call, floats, helper, integers, native
 from ...model.formats import GROUP
-from .elementwise import DRELU, activate, add, add_multiple, copy, multiply, rectify
+from .elementwise import DRELU, activate, activate_ups, add, add_multiple, copy, multiply, rectify
 from .experts import deal_routed, members_of, routing_of, weigh
 from .linear import PROMPT_ROWS, at, divide_up, multiply_rows, normalize_chunk, pack, project_whole
 from .pool import run_tasks
@@ -33,7 +33,7 @@ def count_portions(neurons: int, width: int) -> int:
 
 @native(WORKSPACE, FEED_FORWARD)
 def run_predictor(work: Pointer, block: Pointer) -> None:
-    normalize_chunk(work, block.predictor_norm)
+    normalize_chunk(work, block.predictor_norm, block.gate.width)
     project_whole(work, block.features, work.inputs, work.tokens, work.features)
     for token in range(work.tokens):
         rectify(floats(at(work.features, token), block.features.rows), np.float32(0))
@@ -145,8 +145,7 @@ def _take_given_gates(work: Pointer, block: Pointer, slot: int, count: int) -> i
 
 @helper
 def _multiply_by_ups(block: Pointer, gates: np.ndarray, ups: np.ndarray) -> None:
-    if block.activation == DRELU:
-        rectify(ups, np.float32(0))
+    activate_ups(block.activation, block.activation_threshold, ups)
     multiply(gates, ups)
 
 
@@ -234,20 +233,22 @@ def run_portion(portion: int, thread: int, work: Pointer, block: Pointer, mode: 
 @native(WORKSPACE, FEED_FORWARD, int, int)
 def run_decode(work: Pointer, block: Pointer, mode: int, normalized: int) -> None:
     if not normalized:  # else the predictor has just done it
-        normalize_chunk(work, block.norm)
+        normalize_chunk(work, block.norm, block.gate.width)
     run_tasks(work.pool, work.functions.run_portion, block.portions, (work, block, mode))
     for token in range(0 if mode == GATES_ONLY else work.tokens):
-        total = floats(at(work.partial_sums, token * block.portions), work.width)
+        total = floats(at(work.partial_sums, token * block.portions), block.down.width)
         for portion in range(1, block.portions):
-            add(total, floats(at(work.partial_sums, _slot(block, token, portion)), work.width))
+            add(
+                total, floats(at(work.partial_sums, _slot(block, token, portion)), block.down.width)
+            )
         _add_output(work, block, token, total)
 
 
 @helper
 def _add_output(work: Pointer, block: Pointer, token: int, output: np.ndarray) -> None:
     if block.down.bias:
-        add(output, floats(block.down.bias, work.width))
-    add(floats(at(work.hidden, token), work.width), output)
+        add(output, floats(block.down.bias, block.down.width))
+    add(floats(at(work.hidden, token), block.down.width), output)
 
 
 @native(int, int, WORKSPACE, FEED_FORWARD, int, int, int)
@@ -290,7 +291,7 @@ def combine_columns(
     tokens: int,
     step: int,
 ) -> None:
-    down, groups = block.down, divide_up(work.width, GROUP)
+    down, groups = block.down, divide_up(block.down.width, GROUP)
     first = task // groups * step
     rows = (down.base, down.stride, down.blocks, neurons, count, task % groups)
     factors = (at(work.activations, first), work.activations.stride, min(step, tokens - first))
@@ -304,7 +305,7 @@ def _run_tiled(work: Pointer, block: Pointer, neurons: int, count: int, tokens: 
     arguments = (work, block, neurons, count, tokens)
     run_tasks(work.pool, work.functions.activate_neurons, divide_up(count, PROMPT_ROWS), arguments)
     # Split the tokens too, just enough that the column groups divide evenly among the threads.
-    groups = divide_up(work.width, GROUP)
+    groups = divide_up(block.down.width, GROUP)
     step = max(24, divide_up(tokens, work.threads // math.gcd(groups, work.threads)))
     tasks = groups * divide_up(tokens, step)
     run_tasks(work.pool, work.functions.combine_columns, tasks, arguments + (step,))
@@ -325,19 +326,19 @@ def _run_expert(work: Pointer, block: Pointer, expert: int) -> None:
     for token in range(work.tokens):
         weight = routing_of(work, block, token)[expert]
         if weight > 0:
-            output = floats(at(work.outputs, row), work.width)
-            add_multiple(floats(at(work.hidden, token), work.width), output, weight)
+            output = floats(at(work.outputs, row), block.down.width)
+            add_multiple(floats(at(work.hidden, token), block.down.width), output, weight)
             row += 1
 
 
 @native(WORKSPACE, FEED_FORWARD, int)
 def run_prefill(work: Pointer, block: Pointer, normalized: int) -> None:
     if not normalized:
-        normalize_chunk(work, block.norm)
+        normalize_chunk(work, block.norm, block.gate.width)
     if block.router:
         for expert in range(block.experts):
             _run_expert(work, block, expert)
         return
     _run_tiled(work, block, work.every_row, block.gate.rows, work.tokens)
     for token in range(work.tokens):
-        _add_output(work, block, token, floats(at(work.outputs, token), work.width))
+        _add_output(work, block, token, floats(at(work.outputs, token), block.down.width))

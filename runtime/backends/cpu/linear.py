@@ -6,7 +6,7 @@ from ...jit.native import call, floats, helper, native
 from ...model.formats import BLOCK, GROUP
 from .elementwise import add, clear, copy, multiply, standardize
 from .pool import run_tasks
-from .records import BUFFER, HEAD, MATRIX, NORM, WORKSPACE, Pointer
+from .records import BUFFER, HEAD, MATRIX, WORKSPACE, Pointer
 
 PROMPT_ROWS = 64  # rows in one task of a prompt: they stay in the cache while the tokens pass
 _TASKS_PER_THREAD, _TASK_BYTES = 16, 2**17
@@ -42,17 +42,16 @@ def apply_norm(norm: Pointer, source: np.ndarray, target: np.ndarray) -> None:
 
 
 @helper
-def normalize(work: Pointer, norm: Pointer, token: int, row: int) -> None:
+def normalize(work: Pointer, norm: Pointer, width: int, token: int, row: int) -> None:
     """A token's hidden state, normalised, into a row of `inputs`."""
-    target = floats(at(work.inputs, row), work.width)
-    apply_norm(norm, floats(at(work.hidden, token), work.width), target)
-    pack(work, at(work.inputs, row), work.width)
+    apply_norm(norm, floats(at(work.hidden, token), width), floats(at(work.inputs, row), width))
+    pack(work, at(work.inputs, row), width)
 
 
 @helper
-def normalize_chunk(work: Pointer, norm: Pointer) -> None:
+def normalize_chunk(work: Pointer, norm: Pointer, width: int) -> None:
     for token in range(work.tokens):
-        normalize(work, norm, token, token)
+        normalize(work, norm, width, token, token)
 
 
 @helper
@@ -134,19 +133,12 @@ def project_whole(
     project(work, matrix, np.int64(0), matrix.rows, inputs, tokens, outputs)
 
 
-@native(WORKSPACE, NORM)
-def run_post_norm(work: Pointer, norm: Pointer) -> None:
-    for token in range(work.tokens):
-        hidden = floats(at(work.hidden, token), work.width)
-        apply_norm(norm, hidden, hidden)
-
-
 @native(WORKSPACE, HEAD)
 def run_head(work: Pointer, head: Pointer) -> None:
     """For each decoded token, or for a prefill's last."""
     count = work.tokens if work.decoding else 1
     for row in range(count):
-        normalize(work, head.norm, work.tokens - count + row, row)
+        normalize(work, head.norm, work.width, work.tokens - count + row, row)
     project_whole(work, head.matrix, work.inputs, count, work.logits)
 
 
@@ -164,6 +156,6 @@ def multiply_listed(
 def run_listed_head(
     work: Pointer, head: Pointer, task: int, token: int, rows: int, count: int, outputs: int
 ) -> None:
-    normalize(work, head.norm, token, np.int64(0))
+    normalize(work, head.norm, work.width, token, np.int64(0))
     arguments = (work, head.matrix, rows, count, outputs)
     run_tasks(work.pool, task, divide_up(count, PROMPT_ROWS), arguments)

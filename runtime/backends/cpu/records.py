@@ -17,24 +17,30 @@ def _structure(words: str, **others: Any) -> np.dtype:
 
 BUFFER = _structure("address stride")  # rows of 32-bit values; the stride is in bytes
 # Here and below, the address of something absent is zero.
-NORM = _structure("gain bias centred", epsilon=np.float32)
+NORM = _structure("gain bias centred size", epsilon=np.float32)
 MATRIX = _structure("base stride blocks rows width bias dot add combine")
 ATTENTION = _structure(
     "heads kv_heads head_size causal window rotary rotated position_bias max_distance deferred "
+    "key_rows gated sinks growth_period "
     # A state is an f16 matrix for each head's keys, then one for each head's values.
     "head_stride stride blocks capacity ring",  # `ring` lists the rows in order, twice over
     scale=np.float32,
+    score_cap=np.float32,
+    score_growth=np.float32,
     norm=NORM,
     query_norm=NORM,
     key_norm=NORM,
+    value_norm=NORM,
     qkv=MATRIX,
     output=MATRIX,
 )
 MEMBERS = _structure("neurons starts")  # the two arrays of `Router.members`
 FEED_FORWARD = _structure(
     "activation portions thresholds contribution_thresholds mask given given_gates "
-    "router routing_thresholds expert_of experts scored chosen weighting early_router",
+    "router routing_thresholds expert_of experts scored chosen weighting early_router "
+    "router_bias choice_bias expert_biases shared_gate",
     activation_threshold=np.float32,
+    routing_scale=np.float32,
     members=MEMBERS,  # among the rows of gate, up and down
     scored_members=MEMBERS,  # among those of the predictor, which has the whole layer's
     norm=NORM,
@@ -44,6 +50,16 @@ FEED_FORWARD = _structure(
     down=MATRIX,
     features=MATRIX,
     scores=MATRIX,
+)
+MIXER = _structure(
+    "taps channels convolution convolution_bias convolve_channels "
+    # A plain convolution has no heads, and only Mamba-2 has skips.
+    "heads groups key_size value_size norm_size step_bias rates skips inner_gain "
+    "scan_head gate_token",
+    epsilon=np.float32,
+)
+STEP = _structure(
+    "width activation", factor=np.float32, source=BUFFER, target=BUFFER, norm=NORM, matrix=MATRIX
 )
 HEAD = _structure("", norm=NORM, matrix=MATRIX)
 
@@ -66,6 +82,10 @@ WORKSPACE = _structure(
     router_logits=BUFFER,
     routing=BUFFER,
     gathered=BUFFER,  # the inputs of one expert's tokens
+    saved=BUFFER,
+    entered=BUFFER,
+    first=BUFFER,
+    second=BUFFER,
     # A row for each token that is decoded
     features=BUFFER,
     scores=BUFFER,
@@ -118,7 +138,7 @@ def _fill(record: np.ndarray, fields: dict[str, Any]) -> None:
 def norm_fields(norm: Norm | None) -> dict[str, float]:
     if norm is None:
         return {}
-    vectors = {"gain": address_of(norm.gain), "bias": address_of(norm.bias)}
+    vectors = {"gain": address_of(norm.gain), "bias": address_of(norm.bias), "size": len(norm.gain)}
     return vectors | {"centred": norm.spec.kind == "layer", "epsilon": norm.spec.epsilon}
 
 

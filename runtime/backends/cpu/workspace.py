@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ...jit.native import Native
+from ...model.backend import SPARE_BUFFERS
 from ...model.batch import BATCH, Batch
 from ...model.blocks import CHUNK, AttentionSpec, FeedForwardSpec, RotarySpec
 from ...model.formats import BLOCK, GROUP, blocks_in
@@ -61,6 +62,12 @@ def _for_ffn(spec: FeedForwardSpec, threads: int) -> BufferShapes:
     }
 
 
+def _for_steps(spec: ModelSpec) -> BufferShapes:
+    rows, width = CHUNK if spec.scratch_width else 1, spec.scratch_width
+    spare = zip(SPARE_BUFFERS, (spec.hidden, spec.hidden, width, width), strict=True)
+    return {name: (rows, count) for name, count in spare} | {"inputs": (rows, _as_input(width))}
+
+
 def _buffer_shapes(spec: ModelSpec, context: int, threads: int) -> BufferShapes:
     """The largest that any block asks for."""
     shapes = {
@@ -71,12 +78,9 @@ def _buffer_shapes(spec: ModelSpec, context: int, threads: int) -> BufferShapes:
         "logits": (BATCH, spec.vocabulary),
         "scratch": (threads, max(COMBINE_ROWS * GROUP, 2 * CHUNK * linear.PROMPT_ROWS)),
     }
-    for block in set(spec.blocks):
-        own = (
-            _for_ffn(block, threads)
-            if isinstance(block, FeedForwardSpec)
-            else _for_attention(block, context, threads)
-        )
+    asked = [_for_steps(spec)] + [_for_attention(a, context, threads) for a in set(spec.attentions)]
+    asked += [_for_ffn(b, threads) for b in set(spec.blocks) if isinstance(b, FeedForwardSpec)]
+    for own in asked:
         for name, (rows, count) in own.items():
             most_rows, most = shapes.get(name, (0, 0))
             shapes[name] = max(rows, most_rows), max(count, most)
@@ -149,6 +153,14 @@ class Workspace:
 
     def read(self) -> np.ndarray:
         return self.hidden[: self._structure.fields["tokens"]].copy()
+
+    def list_states(self, batch: Batch, name: str) -> None:
+        """For the block that runs next."""
+        if batch.mode == "prefill":  # of one sequence
+            self.states[: len(batch)] = batch.caches[0].states[name].address
+            return
+        for row, cache in enumerate(batch.caches):
+            self.states[row] = cache.states[name].address
 
     def rotary_table(self, rotary: RotarySpec | None) -> np.ndarray | None:
         if rotary and rotary not in self._tables:

@@ -100,7 +100,7 @@ def test_a_bin_file_runs_no_code(folder, tmp_path):
         ("opt", {"num_hidden_layers": 1}, "not part of this architecture"),
         ("opt", {"ffn_dim": 64}, "another shape"),
         ("llama-silu", {"sliding_window": 64}, "sliding_window"),
-        ("llama-silu", {"rope_scaling": {"type": "proportional"}}, "RoPE type"),
+        ("llama-silu", {"rope_scaling": {"type": "spiral"}}, "RoPE type"),
     ],
 )
 def test_settings_are_refused_by_name(checkpoint, tmp_path, name, changes, message):

@@ -1,0 +1,1 @@
+"""The blocks in torch, for sequences that lie end to end."""
