@@ -88,17 +88,19 @@ class Checkpoint:
         """As float32, with the down matrix transposed, and rescaled if float16 needs that."""
         readers: dict[WeightFile, Callable[[str], torch.Tensor]] = {}
 
-        def read(source: str) -> torch.Tensor:
+        def read(source: str, cut: tuple[slice, ...]) -> torch.Tensor:
             file, name = stored = self.stored[source]
             if file not in readers:
                 readers[file] = file.open()[1]
-            return check_finite(stored, readers[file](name).float())
+            return check_finite(stored, readers[file](name)[cut].float())
 
-        tensors, scales = {}, self.description.scales
+        tensors, scales, cuts = {}, self.description.scales, self.description.cuts
         for name, shape in self.spec.tensors(part).items():
-            sources = self.spelling.sources(part, name)
+            sources, cut = self.spelling.sources(part, name), cuts.get(f"{part}/{name}", ())
             try:
-                tensor = (self.spelling.converter(part, name) or _join)(*map(read, sources))
+                tensor = (self.spelling.converter(part, name) or _join)(
+                    *(read(s, cut) for s in sources)
+                )
                 tensor = tensor.T if name == DOWN else tensor
             except (IndexError, RuntimeError):
                 tensor = torch.empty(0)

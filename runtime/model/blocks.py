@@ -321,9 +321,7 @@ class FeedForwardSpec(BlockSpec, frozen=True, kw_only=True, tag="ffn"):
         if self.experts and self.neurons % self.experts.count:
             raise ValueError("the experts do not fit the FFN")
         if self.experts and (self.post_norm or (self.experts.early and self.framed)):
-            raise ValueError(
-                "experts need a pre-norm FFN, and early routing an unframed one"
-            )
+            raise ValueError("experts need a pre-norm FFN, and early routing an unframed one")
         if 0 < self.outer < self.hidden or (self.beside and self.beside.hidden != self.width):
             raise ValueError("the FFN's widths do not fit together")
         if self.sum_norm and not self.beside:

@@ -70,7 +70,7 @@ def token_input_steps(
     steps.runs.append(device.upload(embed, wide))
     token = steps.project(weights.embedding, wide, "second")
     steps.normalize(weights.embedding_norm, token)
-    listed = Rows("first", spec.width)
+    listed = Rows("first", spec.size)
     steps.runs.append(device.upload(lambda b: weights.table.floats(np.asarray(b.tokens)), listed))
     steps.add(listed, token)
     gates = steps.project(weights.gate, hidden, "first", weights.norm)

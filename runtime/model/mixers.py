@@ -155,22 +155,22 @@ class TokenInputSpec(BlockSpec, frozen=True, kw_only=True, tag="token_input"):
     name: ClassVar[str] = "token_input"
 
     vocabulary: Size
-    width: Size
+    size: Size
     activation: Activation
 
     @property
     def scratch_width(self) -> int:
-        return self.width
+        return self.size
 
     def tables(self) -> Shapes:
-        return {LAYER_TABLE: (self.vocabulary, self.width)}
+        return {LAYER_TABLE: (self.vocabulary, self.size)}
 
     def tensors(self) -> Shapes:
-        shapes = super().tensors() | self.norm.tensors("token_input.embedding_norm", self.width)
-        shapes["token_input.embedding.weight"] = (self.width, self.hidden)
-        shapes["token_input.gate.weight"] = (self.width, self.hidden)
-        shapes["token_input.output.weight"] = (self.hidden, self.width)
+        shapes = super().tensors() | self.norm.tensors("token_input.embedding_norm", self.size)
+        shapes["token_input.embedding.weight"] = (self.size, self.hidden)
+        shapes["token_input.gate.weight"] = (self.size, self.hidden)
+        shapes["token_input.output.weight"] = (self.hidden, self.size)
         return shapes | self.tables()
 
     def read_bytes(self, stored: StoredBytes, positions: int) -> int:
-        return stored(self.tensors() | {LAYER_TABLE: (1, self.width)})
+        return stored(self.tensors() | {LAYER_TABLE: (1, self.size)})

@@ -39,9 +39,10 @@ def describe(settings: dict[str, Any], activation: str | None = None) -> Descrip
             raise HotcoldError("config.json has no text_config. Check that it is the model's own.")
         return as_tower(describe(text_settings(settings), activation), family)
     if family not in FAMILIES:
+        known = sorted({*FAMILIES, *TOWERS}, key=str.lower)
         raise HotcoldError(
             f"The model family {family!r} is not supported{_what_is_missing(settings)}. "
-            f"Choose a model whose model_type is one of: {', '.join(sorted({*FAMILIES, *TOWERS}, key=str.lower))}."
+            f"Choose a model whose model_type is one of: {', '.join(known)}."
         )
     config = Config(settings, activation)
     config.ignore(*_QUANTISATION)  # whatever reads the weights knows or refuses these

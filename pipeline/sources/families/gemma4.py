@@ -100,7 +100,7 @@ def _with_token_inputs(config: Config, model: Description) -> Description:
         input_norm=False,
         output_norm=True,
         vocabulary=config.get("vocab_size_per_layer_input", 262_144),
-        width=width,
+        size=width,
         activation=config.own_activation("hidden_activation", "gelu_pytorch_tanh"),
     )
     model = model.with_blocks([(*layer.blocks, block) for layer in model.spec.decoder]).named(

@@ -17,6 +17,7 @@ def mistral(config: Config) -> Description:
 def ministral3(config: Config) -> Description:
     rope = Config(config.get("rope_parameters|rope_scaling"))
     config.ignore("llama_4_scaling_beta")
+    config.assume(rms_norm_eps=1e-5, num_key_value_heads=8)
     return like_llama(
         config,
         default_context=262_144,

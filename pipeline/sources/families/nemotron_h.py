@@ -15,8 +15,8 @@ from ....runtime.model.blocks import (
     NormSpec,
 )
 from ....runtime.model.mixers import Mamba2Spec
-from ....runtime.model.spec import Block, LayerSpec, ModelSpec
-from .experts import biased_sigmoid, each_expert, side_by_side, spelled, whole_experts
+from ....runtime.model.spec import LayerSpec, ModelSpec
+from .experts import biased_sigmoid, each_expert, side_by_side, spelled
 from .family import Config, Convert, Description, Names, Whole
 from .recurrent import mamba2
 

@@ -79,4 +79,10 @@ def _windows(config: Config) -> tuple[int, ...]:
     return tuple(window if kind == SLIDING else 0 for kind in kinds)
 
 
-FAMILIES = {"qwen2": qwen2, "qwen3": qwen3, "qwen3_moe": qwen3_moe, "qwen3_vl_text": qwen3_vl, "qwen3_vl_moe_text": qwen3_vl_moe}
+FAMILIES = {
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "qwen3_moe": qwen3_moe,
+    "qwen3_vl_text": qwen3_vl,
+    "qwen3_vl_moe_text": qwen3_vl_moe,
+}

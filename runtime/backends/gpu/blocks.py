@@ -63,7 +63,9 @@ class GpuAttention(_Block):
         self.source = work.normalized(weights.norm)
         self.qkv, self.output = work.linear(weights.qkv), work.linear(weights.output)
         self.position_bias = work.gpu.vector(weights.position_bias)
-        self.head_norms = [v for norm in weights.head_norms or () for v in work.norm_vectors(norm)]
+        self.head_norms = [
+            v for norm in weights.head_norms if norm for v in work.norm_vectors(norm)
+        ]
 
     def new_state(self) -> GpuKeysAndValues:
         return GpuKeysAndValues(self.work, self.spec)

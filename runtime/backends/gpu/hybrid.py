@@ -11,7 +11,7 @@ import numpy as np
 
 from ....solver.cost import Choice, Cut
 from ....solver.hardware import Hardware
-from ...model.backend import Activity, Attention, FeedForward, Head, PostNorm
+from ...model.backend import Activity, Attention, FeedForward, Head
 from ...model.batch import Batch
 from ...model.blocks import CHUNK
 from ...model.cache import State
@@ -100,7 +100,7 @@ class _Device:
             return _FeedForward(self.backend, weights, self.choice, self.cpu)
         return _Fetching(self.backend, None, self.cpu.feed_forward(weights))
 
-    def post_norm(self, norm: Norm) -> PostNorm:
+    def post_norm(self, norm: Norm) -> Any:
         block = blocks.GpuPostNorm(self.work, norm) if self.work else self.cpu.post_norm(norm)
         return _Fetching(self.backend, self.work, block)
 
