@@ -56,8 +56,8 @@ Hardware = Annotated[
 Weights = Annotated[
     str | None,
     Option(
-        help="f16, q8_0, q4_0 or mixed. Default: q8_0 under 1B parameters, else "
-        "q4_0 with a ReLU and mixed without."
+        help="f16, q8_0, q4_0, mixed or mxfp4. Default: that of a quantised checkpoint; or q8_0 "
+        "under 1B parameters, else q4_0 with a ReLU and mixed without."
     ),
 ]
 Context = Annotated[

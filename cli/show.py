@@ -188,10 +188,17 @@ def bundled(manifest: Manifest, folder: object) -> None:
     print(f"Bundle {folder}: {manifest.model}{commit}, {manifest.weights}, {size}.")
     if manifest.version == 1:
         print(f"Its tokenizer may differ from the checkpoint's. Run `hotcold refresh {folder}`.")
+    what = "Total KL from the float model, quantisation included"
+    if (share := manifest.exact_share) is not msgspec.UNSET:
+        what = "Total KL added to the checkpoint's own values, skipping included"
+        shown = min(share, 0.999) if share < 1 else share
+        rest = ", and the rest are rounded here" * (share < 1)
+        print(f"The checkpoint was quantised. {shown:.1%} of its weights are kept exactly{rest}.")
+        if share < 1 and not manifest.against_float:
+            print(f"`hotcold eval {folder} --reference MODEL` measures the KL that this adds.")
     if measured := manifest.against_float:
-        kl = _kl(measured.kl, measured.kl_interval)
         print(
-            f"Total KL from the float model, quantisation included: {kl}. Top-1 agreement "
+            f"{what}: {_kl(measured.kl, measured.kl_interval)}. Top-1 agreement "
             f"{measured.top1_agreement:.1%}, on {measured.tokens:,} held-out tokens."
         )
 

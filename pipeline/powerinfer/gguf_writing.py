@@ -15,7 +15,12 @@ from ...runtime.system.progress import track
 from .gguf_reading import MAGIC, Kind
 from .tensor_names import pieces
 
-KINDS: dict[Format, Kind] = {"f16": Kind.F16, "q8_0": Kind.Q8_0, "q4_0": Kind.Q4_0}
+KINDS: dict[Format, Kind] = {
+    "f16": Kind.F16,
+    "q8_0": Kind.Q8_0,
+    "q4_0": Kind.Q4_0,
+    "mxfp4": Kind.MXFP4,
+}
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from ...runtime.system.tensor_files import write_tensors
 from ..float_model import FloatModel, rough_products
 from ..storage.checksums import is_whole, seal
 from ..workdir import Work, read_arrays
+from .exact import share_on_levels
 from .sensitivity import read_quantizer
 
 _ROWS_AT_ONCE = 512
@@ -29,7 +30,7 @@ class CalibratedMatrices:
     def quantized(self, part: str, name: str, matrix: Tensor, format: Format) -> np.ndarray | None:
         """None for a matrix that is not calibrated. In the shared part, only the head is."""
         # At eight bits only a head gains, since its inputs can have a few huge values.
-        if format == "f16" or (name != HEAD if part == SHARED else format == "q8_0"):
+        if format in ("f16", "mxfp4") or (name != HEAD if part == SHARED else format == "q8_0"):
             return None
         path = self.folder / f"{part}.{name}.{format}.safetensors"
         if not is_whole(path):
@@ -42,6 +43,8 @@ class CalibratedMatrices:
 
     def as_floats(self, part: str, name: str, matrix: Tensor, format: Format) -> Tensor:
         """With the values that `quantized` gives it. In place, unless it is transposed."""
+        if share_on_levels(matrix.detach().cpu().numpy(), format) == 1:  # a bundle keeps it
+            return matrix
         if (encoded := self.quantized(part, name, matrix, format)) is None:
             return matrix
         matrix = matrix.contiguous()

@@ -1,5 +1,6 @@
 """Turning a checkpoint's float tensors into the arrays that the runtime reads."""
 
+from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,6 +26,7 @@ from ...runtime.system.progress import track
 from ...runtime.system.tensor_files import map_tensors, write_tensors
 from ...runtime.text.settings import TEXT_FILES, TextSettings
 from ..workdir import hottest_first
+from .exact import keep
 
 Arrays = dict[str, np.ndarray]
 
@@ -69,6 +71,9 @@ class Quantizer:
     prequantized: Prequantized | None = None
     shortcuts: Shortcuts = NO_SHORTCUTS
     coarse_copies: Arrays = field(default_factory=dict)  # already quantised, as "part/name"
+    # If given, weights that are already on a format's levels stay there, and each part's that
+    # come back unchanged are counted in it.
+    unchanged: Counter[str] | None = None
 
     @property
     def spec(self) -> ModelSpec:
@@ -98,13 +103,24 @@ class Quantizer:
 
     def _quantize(self, part: str, name: str, matrix: np.ndarray) -> np.ndarray:
         format = matrix_format(part, name, self.weights, self.narrowed)
+        if self.unchanged is None or not (kept := keep(matrix, format)):
+            found = self._prequantized(part, name, matrix, format)
+            return encode(matrix, format) if found is None else found
+        if name in self.source.spec.tensors(part):  # and not a copy of ours
+            self.unchanged[part] += kept.unchanged
+        others = ~kept.on_levels  # such as a shared expert's rows, if that was left in float
+        if others.any() and (found := self._prequantized(part, name, matrix, format)) is not None:
+            kept.encoded[others] = found[others]
+        return kept.encoded
+
+    def _prequantized(
+        self, part: str, name: str, matrix: np.ndarray, format: Format
+    ) -> np.ndarray | None:
+        if self.prequantized is None:
+            return None
         if name == SCREEN or (name == EMBEDDING and self.spec.tied_head):
             name = HEAD
-        tensor = torch.from_numpy(matrix)
-        found = (
-            self.prequantized.quantized(part, name, tensor, format) if self.prequantized else None
-        )
-        return encode(matrix, format) if found is None else found
+        return self.prequantized.quantized(part, name, torch.from_numpy(matrix), format)
 
 
 def reordered(arrays: Arrays, order: np.ndarray) -> Arrays:

@@ -1,7 +1,9 @@
 """The bundle stage: write the weights in the runtime's layout, and measure what that cost."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Callable
+from math import prod
 from pathlib import Path
 
 import msgspec
@@ -24,6 +26,7 @@ from ..evaluation.against_float import compare_with_float
 from ..float_model import FloatModel, choose_device
 from ..quantizing import sensitivity
 from ..quantizing.calibrated import CalibratedMatrices
+from ..quantizing.origins import is_quantized
 from ..quantizing.quantizer import Arrays, Quantizer, Source, list_files
 from ..sources.checkpoint import Checkpoint
 from ..storage.checksums import discard, is_damaged, is_whole, seal
@@ -50,7 +53,9 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
             narrowed = layout.narrowed if weights == "mixed" else frozenset[str]()
             calibrated = CalibratedMatrices(opened, chosen_device)
             shortcuts = trained.shortcuts.at(weights), opened.coarse_copies()
-            quantizer = Quantizer(opened.checkpoint, weights, narrowed, calibrated, *shortcuts)
+            quantizer = Quantizer(
+                opened.checkpoint, weights, narrowed, calibrated, *shortcuts, unchanged=Counter()
+            )
             manifest = _fill(folder, quantizer, opened.selector_arrays, layout, wanted)
             write_json(folder / MANIFEST, manifest)
             samples = traces.read_samples(opened.trace_folder, "test")
@@ -64,7 +69,8 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
 
 def bundle_dense(checkpoint: Checkpoint, output: Path, placement: Placement) -> Manifest:
     """With no calibration: every neuron is computed, and weights are rounded to nearest."""
-    layout, quantizer = Layout.dense(checkpoint.spec), Quantizer(checkpoint, placement.weights)
+    layout = Layout.dense(checkpoint.spec)
+    quantizer = Quantizer(checkpoint, placement.weights, unchanged=Counter())
 
     def frequencies(part: str) -> Arrays:
         return dict.fromkeys((SELECTED, KEPT), checkpoint.spec.ffn(part).even_routing())
@@ -199,8 +205,12 @@ def _fill(
     for part in track(quantizer.spec.parts, f"Writing {quantizer.weights} weights"):
         if not is_whole(path := folder / part_file(part)):
             arrays = selector(part) if part in quantizer.spec.ffn_parts else {}
-            write_tensors(path, quantizer.quantize_part(part, arrays))
+            stored = quantizer.quantize_part(part, arrays)
+            if quantizer.unchanged:  # first, so that a whole part always has its count
+                write_json(_count_file(folder, part), quantizer.unchanged[part])
+            write_tensors(path, stored)
             seal(path)
+            del stored
     return Manifest(
         model=source.name,
         commit=source.commit,
@@ -216,4 +226,19 @@ def _fill(
         selectors=layout.selectors,
         shortcuts=quantizer.shortcuts,
         files=list_files(folder, quantizer.spec, quantizer.weights, quantizer.narrowed),
+        exact_share=_exact_share(folder, quantizer),
     )
+
+
+def _count_file(folder: Path, part: str) -> Path:
+    return folder / f".{part}.unchanged.json"
+
+
+def _exact_share(folder: Path, quantizer: Quantizer) -> float | msgspec.UnsetType:
+    source, spec = quantizer.source, quantizer.source.spec
+    counts = filter(Path.is_file, (_count_file(folder, part) for part in spec.parts))
+    unchanged = sum(int(path.read_bytes()) for path in counts)
+    if not unchanged and (quantizer.weights == "f16" or not is_quantized(source)):
+        return msgspec.UNSET
+    shapes = (each for part in spec.parts for each in spec.tensors(part).items())
+    return unchanged / sum(prod(shape) for name, shape in shapes if name.endswith(".weight"))

@@ -19,6 +19,7 @@ from ...runtime.system.progress import notify
 from .. import estimates
 from ..sources import families
 from ..sources.download import read_config
+from ..sources.quantized.schemes import stated_weights
 from ..workdir import layout_of
 from .solving import check_weights, choose_weights
 
@@ -48,7 +49,7 @@ def plan(
     if described.ignored:
         notify(f"Ignoring these settings, as transformers does: {', '.join(described.ignored)}.")
     tokens = tokens or estimates.default_tokens(spec)
-    chosen = wanted or choose_weights(spec, budget)
+    chosen = wanted or stated_weights(config) or choose_weights(spec, budget)
     layout, assumption = _typical_layout(spec)
     formats: list[Weights] = ["f16", "q8_0", "q4_0"]
     multiplications = estimates.multiplications(spec, tokens, chosen)

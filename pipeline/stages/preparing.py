@@ -17,6 +17,7 @@ from ...runtime.system.errors import HotcoldError
 from ...runtime.system.progress import notify
 from ..estimates import bundle_bytes, check_tokens, default_tokens, work_bytes
 from ..float_model import choose_device
+from ..quantizing.origins import own_weights
 from ..sources.checkpoint import Checkpoint
 from ..sources.download import download_needs, read_config
 from ..sources.families import describe
@@ -89,14 +90,15 @@ def prepare(
     revision = revision or (None if dense else kept_revision(work, str(model)))
     spec = describe(read_config(str(model), revision), activation).spec
     choose_context(spec, context)
-    chosen = chosen or (None if dense else _kept_weights(work, spec, budget))
-    chosen = chosen or choose_weights(spec, budget, dense)
+    asked = chosen or (None if dense else _kept_weights(work, spec, budget))
+    chosen = asked or choose_weights(spec, budget, dense)
     on_gpu = choose_device(device).type != "cpu"
     likely = check_tokens(tokens) or default_tokens(spec, on_gpu, bool(sources))
     needs = download_needs(str(model), activation, revision)
     needs[unfinished(output)] = bundle_bytes(spec, chosen, dense)  # beside any old one
     check_disk(needs if dense else needs | {work: work_bytes(spec, likely, chosen)})
     checkpoint = Checkpoint(str(model), activation, revision)
+    chosen = asked or own_weights(checkpoint) or chosen
     check_replaceable(output, checkpoint.identity, traced=not dense)
     if is_bundle(output) and not dense and not (work / WORK).is_file():
         notify(f"{work} has no earlier work, so the bundle in {output} will be made anew.")

@@ -25,7 +25,9 @@ def check_weights(weights: str | None) -> Weights | None:
         if weights and weights.lower() == format:
             return format
     if weights is not None:
-        raise HotcoldError(f"{weights!r} is not a weight format. Choose f16, q8_0, q4_0 or mixed.")
+        raise HotcoldError(
+            f"{weights!r} is not a weight format. Choose f16, q8_0, q4_0, mixed or mxfp4."
+        )
     return None
 
 

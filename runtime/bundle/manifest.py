@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from ..model.blocks import Shapes
 from ..model.formats import Format
@@ -52,6 +52,8 @@ class Manifest(Record, frozen=True, kw_only=True):
     recalls: list[float] | None = None  # theirs, if they were fitted here
     files: dict[str, File]
     against_float: FloatComparison | None = None
+    # If the checkpoint was quantised: the share of its matrices' weights that are stored exactly
+    exact_share: Annotated[float, Meta(ge=0, le=1)] | UnsetType = UNSET
 
     upgraded = staticmethod(with_spec)
 

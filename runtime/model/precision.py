@@ -5,10 +5,11 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from .blocks import DOWN, GATE, UP
 from .formats import Format
 from .spec import HEAD, SHARED, ModelSpec
 
-Weights = Literal["f16", "q8_0", "q4_0", "mixed"]  # a whole bundle's
+Weights = Literal["f16", "q8_0", "q4_0", "mixed", "mxfp4"]  # a whole bundle's
 SCREEN = "screen.weight"  # a coarse copy of the head
 COARSE = "coarse.weight"  # ends the name of a four-bit copy of one of attention's projections
 
@@ -21,11 +22,16 @@ def default_weights(spec: ModelSpec, may_mix: bool = True) -> Weights:
 
 
 def matrix_format(part: str, name: str, weights: Weights, narrowed: Container[str] = ()) -> Format:
-    """The format of one matrix. `mixed` is `q4_0` with some matrices, "part/name", narrowed."""
+    """The format of one matrix. `mixed` is `q4_0` with some matrices, "part/name", narrowed.
+
+    `mxfp4` is for neurons alone, as in the checkpoints that have it.
+    """
     if name == SCREEN:
         return "q3"
     if name.endswith(COARSE):
         return "q4_0"
+    if weights == "mxfp4":
+        return "mxfp4" if name in (GATE, UP, DOWN) else "q8_0"
     if weights == "mixed":
         if f"{part}/{name}" in narrowed:
             return "q4_0" if part == SHARED else "q3"

@@ -11,7 +11,7 @@ from ...solver.cost import Problem, Segment, Step, read_cost
 from ...solver.hardware import Hardware
 from ..model.batch import BATCH
 from ..model.blocks import CHUNK, GATE, FeedForwardSpec, Shapes
-from ..model.formats import row_bytes
+from ..model.formats import gpu_row_bytes, row_bytes
 from ..model.precision import COARSE, Weights, as_stored, matrix_format
 from ..model.selector import EXPERT, Selector
 from ..model.shortcuts import NO_SHORTCUTS, Shortcuts
@@ -99,7 +99,7 @@ class Layout:
             segment = Segment(
                 self.selected[index],
                 self.kept[index],
-                row_bytes=row_bytes(ffn.hidden, matrix_format(part, GATE, weights)),
+                row_bytes=gpu_row_bytes(ffn.hidden, matrix_format(part, GATE, weights)),
                 other_rows=1 + ffn.gated,
                 vector_bytes=vectors + SLACK,
                 narrowed=(gate, size(ffn.rows(1)) - gate),

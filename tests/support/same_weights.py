@@ -12,7 +12,7 @@ import transformers
 from hotcold.runtime.model.batch import Batch
 from safetensors.numpy import load_file
 
-_FORMATS = {64: "f16", 34: "q8_0", 18: "q4_0", 13: "q3"}  # by the bytes for 32 weights
+_FORMATS = {64: "f16", 34: "q8_0", 18: "q4_0", 17: "mxfp4", 13: "q3"}  # by a block's bytes
 
 
 def _with_a_half_cache(module, queries, keys, values, mask, **options):
@@ -38,7 +38,7 @@ def dequantised(rows, width):
 
 
 def _group(group, blocks, format):
-    scales, payload = np.split(group, [blocks * (1 if format == "q3" else 2)], 1)
+    scales, payload = np.split(group, [blocks * (1 if format in ("q3", "mxfp4") else 2)], 1)
     words = payload.reshape(len(group), -1, blocks, 4).swapaxes(1, 2)  # [rows, blocks, words, 4]
     if format == "q3":
         sign, bits = np.divmod(scales.astype(np.uint16), 128)
@@ -46,6 +46,11 @@ def _group(group, blocks, format):
         fourth = sum((words[:, :, [word]] & 0x11) << (word + 1) for word in range(3))
         words = np.concatenate([words & 0xEE, fourth], 2)
     payload = words.reshape(len(group), blocks, -1)
+    if format == "mxfp4":
+        sign, size = np.divmod(np.concatenate([payload % 16, payload // 16], 2).astype(int), 8)
+        levels = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[size] * (1 - 2 * sign)
+        weights = levels * 2.0 ** (scales[..., None] - 127.0)
+        return weights.astype(np.float32).reshape(len(group), -1)
     if format == "q8_0":
         levels = payload.astype(np.int8)
     else:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
+from ....runtime.model.formats import BLOCK
+from ....runtime.model.precision import Weights
 from ....runtime.system.errors import HotcoldError
 
 Settings = dict[str, Any]
@@ -112,6 +114,16 @@ def scheme_in_config(config: Settings) -> Scheme | None:
                 )
                 return parse_scheme(stated, f"config.json's {key}", implied)
     return None
+
+
+def stated_weights(config: Settings) -> Weights | None:
+    """The format of ours that holds its values in no more bits, as far as a config can tell."""
+    scheme = scheme_in_config(config)
+    if not scheme or scheme.offset or scheme.shuffled or any(s % BLOCK for s in scheme.spans):
+        return None
+    if scheme.bits == {4}:
+        return "q4_0" if scheme.integers else "mxfp4"
+    return "q8_0" if scheme.integers and scheme.bits == {8} else None
 
 
 def parse_scheme(settings: object, where: str, method: Method | None = None) -> Scheme | None:

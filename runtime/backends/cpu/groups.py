@@ -28,6 +28,7 @@ from ...model.formats import (
     GROUP,
     GROUP_BLOCKS,
     LOW_BITS,
+    MXFP4_LEVELS,
     Q3_SCALE_BIAS,
     Format,
     widened,
@@ -41,6 +42,13 @@ PLANES_PER_VECTOR = LANES // GROUP_BLOCKS
 _SCALES, _Q4_OFFSETS, _Q8_OFFSETS = 256, 288, 320
 PACKED_BYTES = 384
 INPUT_BYTES_PER_GROUP = 4 * GROUP + PACKED_BYTES
+LEVEL_OFFSETS: dict[Format, int] = {"q8_0": 0, "q4_0": 8, "mxfp4": 12}  # of unpacked weights
+# The fields of 16 bits are taken where they lie, which leaves them too large by these.
+_FACTORS: dict[Format, tuple[int, ...]] = {
+    "q8_0": (1, 1),
+    "q4_0": (1, 16, 1, 16),
+    "mxfp4": (1, 1, 256, 256),
+}
 _ROUNDING = 1.5 * 2**23  # adding this rounds a float into its low bits
 
 
@@ -94,6 +102,11 @@ class QuantizedGroup:
     @cached_property
     def scales(self) -> Value:
         # Eight scales fit inside even the shortest group, so this load needs no mask.
+        if self.stored == "mxfp4":
+            exponents = self.code.load(self.address, vector(I8, GROUP_BLOCKS)).convert("zext", I32)
+            if self._mask is not None:
+                exponents = exponents.where(self._mask, 0)
+            return (exponents << 23).view(F32).repeat(LANES) * 0.5
         if self.stored == "q3":
             small = self.code.load(self.address, vector(I8, GROUP_BLOCKS)).convert("sext", I16)
             halves = (small << 7 & ~0x4000) + Q3_SCALE_BIAS
@@ -105,10 +118,10 @@ class QuantizedGroup:
 
     @cached_property
     def words(self) -> list[Value]:
-        """The payload. A q4_0 word holds plane k in its low nibbles and k + 4 in its high ones."""
+        """The payload. Nibbles hold plane k in a word's low ones and k + 4 in its high ones."""
         count, scale_bytes = divmod(BLOCK_BYTES[self.stored], 4)
         if self.blocks is None and self.stored != "q3":
-            payload = self.address + 2 * GROUP_BLOCKS
+            payload = self.address + scale_bytes * GROUP_BLOCKS
             starts = range(0, count * 4 * GROUP_BLOCKS, VECTOR_BYTES)
             return [self.code.load(payload + start, WORDS) for start in starts]
         kind = vector(I32, GROUP_BLOCKS)
@@ -126,38 +139,69 @@ class QuantizedGroup:
 
     @cached_property
     def _planes(self) -> list[Value]:
+        if self.stored == "mxfp4":
+            return _mxfp4_levels(self.words)
         if self.format == "q4_0":
-            return [word >> shift & 0x0F0F0F0F for shift in (0, 4) for word in self.words]
+            return _nibbles(self.words)
         return [(word.view(I8) ^ -128).view(I32) for word in self.words] if AVX512 else self.words
 
     def dot(self, packed: Value, total: Value) -> Value:
         """`total` plus this group times a packed input, still spread over the lanes."""
         code, eight = self.code, vector(I32, GROUP_BLOCKS)
         sums = code.constant(WORDS, 0)
-        if self.format == "q4_0" or AVX512:
-            offsets = _Q4_OFFSETS if self.format == "q4_0" else _Q8_OFFSETS
+        if self.stored != "q8_0" or AVX512:
+            offsets = _Q8_OFFSETS if self.stored == "q8_0" else _Q4_OFFSETS
             sums = code.load(packed + offsets, eight).shuffle(range(LANES), code.constant(eight, 0))
+        if self.stored == "mxfp4":  # whose offset is q4_0's and a half
+            sums += sums.shift_right_signed(1)
         pairs = [
             (plane, code.load(packed + index * VECTOR_BYTES, WORDS))
             for index, plane in enumerate(self._planes)
         ]
-        sums = _add_byte_products(sums, pairs, small=self.format == "q4_0")
+        # Planes * 2 * the largest weight * 127 must fit in 16 bits.
+        together = {"q8_0": 1, "mxfp4": 4}.get(self.stored, 8)
+        sums = _add_byte_products(sums, pairs, together)
         scales = code.load(packed + _SCALES, vector(F32, GROUP_BLOCKS)).repeat(LANES)
         return sums.to_float().times_plus(scales * self.scales, total)
 
     def levels(self) -> Iterator[tuple[Value, float]]:
         """The unscaled weights in lane order, each vector with the factor that it is too large by.
 
-        Leaving a nibble where it is saves a shift. Nibbles also keep their offset of 8.
+        Leaving a nibble where it is saves a shift. Nibbles also keep their offset.
         """
         for word in self.words:
             if self.format == "q8_0":
                 for byte in range(4):
                     yield (word << 24 - 8 * byte).shift_right_signed(24).to_float(), 1.0
+            elif self.format == "mxfp4":
+                both = _mxfp4_levels([word])
+                for shift, factor in (0, 1), (0, 256), (16, 1), (16, 256):
+                    for levels in both:
+                        yield (levels >> shift & 0xFF * factor).to_float(), float(factor)
             else:
                 for byte in range(4):
                     yield (word >> 8 * byte & 0x0F).to_float(), 1.0
                     yield (word >> 8 * byte & 0xF0).to_float(), 16.0
+
+
+def _nibbles(words: list[Value]) -> list[Value]:
+    return [word >> shift & 0x0F0F0F0F for shift in (0, 4) for word in words]
+
+
+def _mxfp4_levels(words: list[Value]) -> list[Value]:
+    """Of the low nibbles and then the high ones, as unsigned bytes."""
+    return [_look_up(nibbles.view(I8)).view(I32) for nibbles in _nibbles(words)]
+
+
+def _look_up(nibbles: Value) -> Value:
+    code, offset = nibbles.code, LEVEL_OFFSETS["mxfp4"]
+    if AVX2:
+        table = [level + offset for level in MXFP4_LEVELS] * (VECTOR_BYTES // 16)
+        shuffle = "llvm.x86.avx512.pshuf.b.512" if AVX512 else "llvm.x86.avx2.pshuf.b"
+        return code.call(shuffle, nibbles.type, code.constant(nibbles.type, table), nibbles)
+    low = nibbles & 7  # the levels rise by ones, then twos, then a four
+    sizes = low.at_least((low << 1) - 4).at_least((low << 2) - 16)
+    return sizes.where(nibbles < 8, sizes.like(0) - sizes) + offset
 
 
 def _multipliers(groups: list[QuantizedGroup], factors: list[Value]) -> tuple[Value, list[Value]]:
@@ -179,24 +223,31 @@ def add_groups(groups: list[QuantizedGroup], factors: list[Value], output: Value
     Rows pair up in integer products, which takes far fewer instructions than floats would.
     """
     code, (step, pairs) = output.code, _multipliers(groups, factors)
-    offset, nibbles = code.constant(WORDS, 0), groups[0].format == "q4_0"
-    for pair in pairs if nibbles else ():
-        offset = _add_short_products(offset, pair, pair.view(I16).like(-8).view(I32))
+    offset, format = code.constant(WORDS, 0), groups[0].format
+    for pair in pairs if LEVEL_OFFSETS[format] else ():
+        lowered = pair.view(I16).like(-LEVEL_OFFSETS[format]).view(I32)
+        offset = _add_short_products(offset, pair, lowered)
+    factors_within = (1, 1, 257, 257) if format == "mxfp4" else _FACTORS[format]
     for word in range(len(groups[0].words)):
-        sums = [offset, offset << 4] * 4 if nibbles else [offset] * 4
+        sums = [offset * factor for factor in factors_within] * 2
         for pair, first, second in zip(pairs, groups[::2], groups[1::2], strict=True):
             a, b = first.words[word], second.words[word]
             halves = _low_halves(a, b), _high_halves(a, b)
-            fields = (field for half in halves for field in _fields(half, nibbles))
+            fields = (field for half in halves for field in _fields(half, format))
             sums = [_add_short_products(s, pair, f) for s, f in zip(sums, fields, strict=True)]
+        if format == "mxfp4":  # take the low bytes out of the sums of whole shorts
+            sums = [total - sums[i - 2] if i & 2 else total for i, total in enumerate(sums)]
         for place, total in enumerate(sums, len(sums) * word):
             address = output + place * VECTOR_BYTES
             code.store(address, total.to_float().times_plus(step, code.load(address, FLOATS)))
 
 
-def _fields(shorts: Value, nibbles: bool) -> list[Value]:
-    """The weights in each 16 bits, lowest first."""
-    if nibbles:
+def _fields(shorts: Value, format: Format) -> list[Value]:
+    """The weights in each 16 bits, lowest first. mxfp4's last two have the first two under them."""
+    if format == "mxfp4":
+        levels = _mxfp4_levels([shorts])
+        return [each & 0x00FF00FF for each in levels] + levels
+    if format == "q4_0":
         return [byte & mask for byte in (shorts, shorts >> 8) for mask in (0x000F000F, 0x00F000F0)]
     both = shorts.view(I16)
     return [byte.shift_right_signed(8).view(I32) for byte in (both << 8, both)]
@@ -227,7 +278,7 @@ def _add_short_products(sums: Value, a: Value, b: Value) -> Value:
 
 def lane_order(format: Format) -> tuple[list[int], list[float]]:
     """For each weight of a group: where `levels` puts it, and the factor that it comes with."""
-    places, factors = [], []
+    places, factors, format = [], [], widened(format)
     for weight in range(GROUP):
         block, within = divmod(weight, BLOCK)
         if format == "q8_0":
@@ -236,21 +287,23 @@ def lane_order(format: Format) -> tuple[list[int], list[float]]:
             plane, field, fields = within % 16 // 4, within % 4 * 2 + within // 16, 8
         word, half = divmod(plane, PLANES_PER_VECTOR)
         places.append((word * fields + field) * LANES + half * GROUP_BLOCKS + block)
-        factors.append(1.0 if format == "q8_0" else 16.0 ** (field % 2))
+        factors.append(float(_FACTORS[format][field % len(_FACTORS[format])]))
     return places, factors
 
 
-def _add_byte_products(sums: Value, pairs: list[tuple[Value, Value]], small: bool) -> Value:
-    """Add to each lane the four byte products of every (weights, inputs) pair."""
+def _add_byte_products(sums: Value, pairs: list[tuple[Value, Value]], together: int) -> Value:
+    """Add to each lane the four byte products of every (weights, inputs) pair.
+
+    So many pairs are first added `together` in 16 bits. If more than one, weights are unsigned.
+    """
     code = sums.code
     if AVX512:
         for weights, inputs in pairs:
             sums = code.call("llvm.x86.avx512.vpdpbusd.512", WORDS, sums, weights, inputs)
         return sums
-    products = [_pair_products(weights, inputs, signed=not small) for weights, inputs in pairs]
-    if small:  # 8 planes * 2 * 15 * 127 fits in 16 bits
-        products = [sum(products[1:], products[0])]
-    for product in products:
+    products = [_pair_products(weights, inputs, signed=together == 1) for weights, inputs in pairs]
+    for first in range(0, len(products), together):
+        product = sum(products[first + 1 : first + together], products[first])
         if AVX2:
             sums += code.call("llvm.x86.avx2.pmadd.wd", WORDS, product, product.like(1))
         else:

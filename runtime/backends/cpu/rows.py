@@ -12,6 +12,7 @@ from ...jit.target import AVX512, LANES
 from ...model.formats import BLOCK, BLOCK_BYTES, GROUP, GROUP_BLOCKS, Format
 from .groups import (
     FLOATS,
+    LEVEL_OFFSETS,
     PACKED_BYTES,
     VECTOR_BYTES,
     WORDS,
@@ -251,7 +252,7 @@ class RowKernels:
             return
         group = QuantizedGroup(self.format, address, blocks)
         for place, (level, factor) in enumerate(group.levels()):
-            centred = level - 8 * factor if group.format == "q4_0" else level
+            centred = level - LEVEL_OFFSETS[group.format] * factor
             store(row.like(place), centred * group.scales)
 
     def _multiply_tile(

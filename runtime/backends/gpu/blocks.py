@@ -249,7 +249,7 @@ class HotNeurons(_Block):
 
     def _bind_token(self, sparse: bool, portions: int) -> list[Launch]:
         work, down, count = self.work, self.down.matrix, self.cut.neurons
-        columns = 32 * {"f16": 8, "q8_0": 16, "q4_0": 32}[down.format]  # of one warp
+        columns = 32 * {"f16": 8, "q8_0": 16}.get(down.format, 32)  # of one warp
         grid = (-(-down.width // columns), portions)
         skip_zeros = sparse or self.experts is not None
         arguments = (down.width, self.gates, count, skip_zeros, work.buffers["sums"])

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...model.formats import BLOCK_BYTES, Format, blocks_in, widened
+from ...model.formats import Format, blocks_in, gpu_row_bytes, widened
 from ...model.weights import Matrix
 from ...placement.gpu_memory import ALIGNMENT
 from . import driver
@@ -87,7 +87,7 @@ class Gpu:
 
         def upload() -> DeviceMatrix:
             blocks, quantized = blocks_in(matrix.width), matrix.format != "f16"
-            size = blocks * (BLOCK_BYTES[widened(matrix.format)] - 2 * quantized)
+            size = gpu_row_bytes(matrix.width, matrix.format) - 2 * blocks * quantized
             payload: Any = self.allocate(rows * size, np.uint8)
             scales = self.allocate(rows * blocks * quantized, np.uint16)
             step = staging.nbytes // matrix.row_bytes

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 WARPS, THREADS, TILE, WIDEST_HEAD, CAUSAL = 8, 256, 64, 256, -1
-FORMATS = ("f16", "q8_0", "q4_0", "q3")
+FORMATS = ("f16", "q8_0", "q4_0", "q3", "mxfp4")
 ACTIVATIONS = ("relu", "fatrelu", "drelu", "relu2", "silu", "gelu", "gelu_tanh")
 PREPARATIONS = ("plain", "rectified", "rms", "layer")
 WEIGHTINGS = ("softmax", "normalized-softmax", "normalized-sigmoid")

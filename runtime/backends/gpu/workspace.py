@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...model.blocks import FeedForwardSpec, RotarySpec
-from ...model.formats import BLOCK, blocks_in, row_bytes, widened
+from ...model.formats import BLOCK, blocks_in, gpu_row_bytes, widened
 from ...model.spec import ModelSpec
 from ...model.weights import Linear, Norm
 from ...placement.gpu_memory import most_neurons, rotaries, scratch_buffers
@@ -192,8 +192,8 @@ class Workspace:
 
     def streamed_rows(self, linear: Linear) -> int:
         """How many rows `stream` takes at once."""
-        return self.buffers["staging"].nbytes // row_bytes(
-            linear.matrix.width, widened(linear.matrix.format)
+        return self.buffers["staging"].nbytes // gpu_row_bytes(
+            linear.matrix.width, linear.matrix.format
         )
 
     def stream(self, linear: Linear, rows: slice) -> DeviceMatrix:

@@ -25,6 +25,7 @@ from hotcold.solver.cost import Choice, Cut, Spill, all_in_ram, total_cost
 from msgspec.structs import replace
 from on_disk import spilled, with_choices
 from placed import assert_same_logits, logits_of
+from same_weights import SameWeights, assert_computes_the_same
 
 
 @pytest.mark.parametrize("name", ["llama-relu", "llama-silu", "opt", "t5"])
@@ -39,6 +40,14 @@ from placed import assert_same_logits, logits_of
 def test_logits_equal_those_from_ram(prepared, name, spills):
     bundle = Bundle(prepared(name).bundle)
     assert_same_logits(bundle, spilled(bundle, spills))
+
+
+def test_mxfp4_rows_of_an_odd_length(checkpoint, tmp_path):
+    pipeline.prepare(checkpoint("llama-silu"), tmp_path / "b", dense=True, weights="mxfp4")
+    bundle = Bundle(tmp_path / "b")
+    assert bundle.parts["decoder.0"]["ffn.0.down.weight"].row_bytes == 51
+    model = spilled(bundle, (Spill(310, True, 30), Spill(330, False, 9)))
+    assert_computes_the_same(model, SameWeights("llama-silu", bundle.folder))
 
 
 @pytest.mark.parametrize("dense_on_gpu", [False, True])

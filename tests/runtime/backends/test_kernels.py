@@ -11,6 +11,7 @@ import pytest
 from hotcold.runtime.backends.cpu.backend import CpuBackend
 from hotcold.runtime.jit import target
 from hotcold.runtime.model.cache import Cache
+from hotcold.runtime.model.formats import from_levels
 from random_blocks import (
     CONTEXT,
     FORMATS,
@@ -130,6 +131,17 @@ def test_head(format, mode, rows):
     got, wanted = (run_head(backend, norm, matrix, x, mode) for backend in twins(model))
     assert got.shape == (rows, 101)
     assert_close(got, wanted, format)
+
+
+@pytest.mark.parametrize(("format", "level"), [("q8_0", -128), ("mxfp4", 12)])
+def test_the_largest_levels_overflow_nothing(format, level):
+    model, random = model_spec(256, 16), Random(format)
+    weights = random.ffn(model, range(16))
+    weights.norm.gain[:] = 1
+    for linear in weights.gate, weights.up, weights.down:
+        scales = np.full((16, 8), np.sign(level) / 2**12)
+        linear.matrix.data[:] = from_levels(np.full((16, 8, 32), level), scales, format)
+    compare_ffn(twins(model), weights, np.ones((1, 256), np.float32), "sparse", format)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -1,3 +1,4 @@
+import gguf
 import numpy as np
 import pytest
 from hotcold.runtime import HotcoldError
@@ -7,6 +8,7 @@ from hotcold.runtime.model.formats import (
     encode,
     from_levels,
     nearest_scales,
+    plain_blocks,
     row_bytes,
 )
 from hotcold.runtime.system.tensor_files import map_tensors, write_tensors
@@ -16,7 +18,7 @@ from safetensors.numpy import load_file
 from same_weights import dequantised
 
 # Of a block's largest weight
-STEPS = {"f16": 2**-11, "q8_0": 0.57 / 127, "q4_0": 1.01 / 8, "q3": 1.2 / 4}
+STEPS = {"f16": 2**-11, "q8_0": 0.57 / 127, "q4_0": 1.01 / 8, "q3": 1.2 / 4, "mxfp4": 1 / 5}
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -79,6 +81,20 @@ def test_any_levels_and_scales_are_stored_exactly(format, blocks):
     weights = (levels * scales[..., None]).reshape(50, -1)
     assert np.array_equal(decode(stored, format, 32 * blocks), weights)
     assert np.array_equal(dequantised(stored, 32 * blocks), weights)  # as the manual lays them out
+
+
+@pytest.mark.parametrize("blocks", [1, 8, 11])
+def test_any_mxfp4_values_are_stored_exactly(blocks):
+    rng, kind = np.random.default_rng(0), gguf.GGMLQuantizationType.MXFP4
+    theirs = rng.integers(256, size=(200, blocks, 17), dtype=np.uint8)
+    theirs[..., 0] = rng.integers(60, 140, (200, blocks))
+    theirs[..., 1:] &= rng.integers(256, size=(200, blocks, 1), dtype=np.uint8)  # so, few levels
+    weights = gguf.dequantize(theirs.reshape(200, -1), kind)
+    stored = encode(weights, "mxfp4")
+    assert np.array_equal(decode(stored, "mxfp4", 32 * blocks), weights)
+    assert np.array_equal(dequantised(stored, 32 * blocks), weights)
+    as_gguf = plain_blocks(stored, "mxfp4").reshape(200, -1)
+    assert np.array_equal(gguf.dequantize(as_gguf, kind), weights)
 
 
 def test_tensor_files_are_aligned_safetensors(tmp_path):

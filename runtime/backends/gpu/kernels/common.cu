@@ -1,7 +1,8 @@
 // What all kernels share. NVRTC compiles the files as one, this first, without any header.
 //
 // On the GPU a matrix is two arrays: each row's payload as 16-byte pieces in column order, and a
-// float16 scale for each block of 32 weights. A lane then takes one piece with one wide load.
+// float16 scale for each block of 32 weights (a bfloat16 for MXFP4, whose range that has). A lane
+// then takes one piece with one wide load.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -11,7 +12,7 @@ constexpr int WARP = 32, WARPS = 8, THREADS = WARP * WARPS, BLOCK = 32;
 constexpr int IN_FLIGHT = 4;  // rows that a warp loads before it uses any, to hide the latency
 constexpr u32 ALL_LANES = 0xffffffffu;
 
-enum Format { F16, Q8_0, Q4_0, Q3 };  // `repack` widens Q3 to Q4_0
+enum Format { F16, Q8_0, Q4_0, Q3, MXFP4 };  // `repack` widens Q3 to Q4_0
 enum Activation { RELU, FATRELU, DRELU, RELU2, SILU, GELU, GELU_TANH };
 enum Preparation { PLAIN, RECTIFIED, RMS_NORM, LAYER_NORM };
 
@@ -36,6 +37,16 @@ INLINE u16 to_half(float value) {
 INLINE int dot_bytes(u32 a, u32 b, int sum) {
     asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
     return sum;
+}
+
+// Byte i is the one of `low` and `high`'s eight that nibble i of `choices` names, from 0 to 7.
+INLINE u32 choose_bytes(u32 low, u32 high, u32 choices) { return __byte_perm(low, high, choices); }
+#else
+INLINE u32 choose_bytes(u32 low, u32 high, u32 choices) {
+    u32 chosen = 0;
+    for (int i = 0; i < 4; i++, choices >>= 4)
+        chosen |= ((choices & 4 ? high : low) >> 8 * (choices & 3) & 255) << 8 * i;
+    return chosen;
 }
 #endif
 
@@ -87,15 +98,33 @@ struct Matrix {
         return (const uint4*)payload + (long long)row * blocks * pieces_per_block(format);
     }
     INLINE float scale(int row, int block) const {
-        return format == F16 ? 1.0f : from_half(scales[(long long)row * blocks + block]);
+        if (format == F16) return 1.0f;
+        u16 bits = scales[(long long)row * blocks + block];
+        return format == MXFP4 ? 0.5f * __int_as_float(bits << 16) : from_half(bits);
     }
 };
 
-// Weight `index` of a word, unscaled. For Q4_0, indices 0 to 3 are its low nibbles, 4 to 7 its
-// high.
+// The low nibbles of a word, or with a `shift` of 4 its high ones, as MXFP4's levels in bytes.
+INLINE u32 mxfp4_levels(u32 word, int shift) {
+    u32 nibbles = word >> shift & 0x0f0f0f0fu;
+    nibbles = choose_bytes(nibbles | nibbles >> 4, 0, 0x0020) & 0xffff;  // side by side
+    u32 positive = choose_bytes(0x03020100u, 0x0c080604u, nibbles & 0x7777);
+    u32 negative = choose_bytes(0xfdfeff00u, 0xf4f8fafcu, nibbles & 0x7777);
+    return choose_bytes(positive, negative, 0x3210 | (nibbles >> 1 & 0x4444));
+}
+
+INLINE uint4 mxfp4_levels(uint4 p, int shift) {
+    return make_uint4(mxfp4_levels(p.x, shift), mxfp4_levels(p.y, shift), mxfp4_levels(p.z, shift),
+                      mxfp4_levels(p.w, shift));
+}
+
+// Weight `index` of a word, unscaled. With four bits, indices 0 to 3 are its low nibbles, and 4 to
+// 7 its high.
 INLINE float level(int format, u32 word, int index) {
     if (format == F16) return from_half((u16)(word >> 16 * index));
     if (format == Q8_0) return (float)(signed char)(word >> 8 * index);
+    if (format == MXFP4)
+        return (float)(signed char)(mxfp4_levels(word, index / 4 * 4) >> 8 * (index % 4));
     return (float)((int)(word >> (8 * (index % 4) + 4 * (index / 4)) & 15) - 8);
 }
 
@@ -174,6 +203,13 @@ KERNEL void repack(const u16* stored, int format, int rows, int blocks, u8* payl
     if (format == Q3) {
         const u8* bytes = (const u8*)stored + 13 * (index - place);
         scales[index] = widen_q3(bytes, lanes, place, (u8*)target);
+        return;
+    }
+    if (format == MXFP4) {
+        const u8* bytes = (const u8*)stored + 17 * (index - place);
+        scales[index] = bytes[place] << 7;
+        for (int i = 0; i < 16; i++)
+            ((u8*)target)[i] = bytes[lanes + 4 * (i / 4 * lanes + place) + i % 4];
         return;
     }
     const u16* group = stored + (index - place) * (halves + 1);

@@ -55,6 +55,10 @@ INLINE float dot_row_as(const Matrix& matrix, int row) {
         } else if (FORMAT == Q8_0) {
             total +=
                 dot_words(piece, dynamic_shared[i], 0) * matrix.scale(row, block) * steps[block];
+        } else if (FORMAT == MXFP4) {
+            int sum = dot_words(mxfp4_levels(piece, 0), dynamic_shared[2 * i], 0);
+            sum = dot_words(mxfp4_levels(piece, 4), dynamic_shared[2 * i + 1], sum);
+            total += sum * matrix.scale(row, block) * steps[block];
         } else {
             int sum = dot_words(signed_nibbles(piece, 4), dynamic_shared[2 * i], 0);
             sum = dot_words(signed_nibbles(piece, 0), dynamic_shared[2 * i + 1], sum);
@@ -66,6 +70,7 @@ INLINE float dot_row_as(const Matrix& matrix, int row) {
 
 INLINE float dot_row(const Matrix& matrix, int row) {
     if (matrix.format == F16) return dot_row_as<F16>(matrix, row);
+    if (matrix.format == MXFP4) return dot_row_as<MXFP4>(matrix, row);
     return matrix.format == Q8_0 ? dot_row_as<Q8_0>(matrix, row) : dot_row_as<Q4_0>(matrix, row);
 }
 
@@ -179,6 +184,8 @@ KERNEL void add_rows(const u8* payload, const u16* scales, int format, int width
         add_rows_as<F16>(matrix, width, factors, count, skip_zeros, sums, shared);
     else if (format == Q8_0)
         add_rows_as<Q8_0>(matrix, width, factors, count, skip_zeros, sums, shared);
+    else if (format == MXFP4)
+        add_rows_as<MXFP4>(matrix, width, factors, count, skip_zeros, sums, shared);
     else
         add_rows_as<Q4_0>(matrix, width, factors, count, skip_zeros, sums, shared);
 }

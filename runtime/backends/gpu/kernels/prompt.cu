@@ -35,7 +35,7 @@ INLINE void load_eight(const Matrix& matrix, int row, int eighth, float* weights
             weights[k] = scale * level(Q8_0, words[2 * eighth + k / 4], k % 4);
         else {
             u32 word = words[eighth / 4 * 4 + eighth % 2 * 2 + k / 4];
-            weights[k] = scale * level(Q4_0, word >> eighth / 2 % 2 * 4, k % 4);
+            weights[k] = scale * level(matrix.format, word >> eighth / 2 % 2 * 4, k % 4);
         }
     }
 }
