@@ -17,7 +17,7 @@ _ROUNDS = 5
 
 
 def demo(
-    model: Annotated[str, Argument(help="A hub name or a folder.")] = "google-t5/t5-small",
+    model: Annotated[str, Argument(help="A hub name or a path.")] = "google-t5/t5-small",
     output: Annotated[
         Path | None, Option("-o", "--output", help="The bundle's folder. Default: out/NAME")
     ] = None,

@@ -7,7 +7,10 @@ from typer import Argument, Option
 
 from .. import runtime
 
-Model = Annotated[str, Argument(help="A name on the Hugging Face hub, or a checkpoint's folder.")]
+Model = Annotated[
+    str,
+    Argument(help="A checkpoint's folder or hub name, a GGUF file, or owner/repo:Q4_K_M."),
+]
 BundleFolder = Annotated[Path, Argument(metavar="BUNDLE", help="A bundle's folder.")]
 WorkFolder = Annotated[Path, Argument(metavar="WORK", help="The folder that `trace` filled.")]
 Output = Annotated[Path, Option("-o", "--output", help="The folder to write the bundle to.")]

@@ -194,7 +194,7 @@ def refresh(
     bundle: options.BundleFolder,
     model: Annotated[
         str | None,
-        Argument(help="Its checkpoint: a hub name or a folder. Default: the one it was made from."),
+        Argument(help="Its checkpoint or GGUF file. Default: the one it was made from."),
     ] = None,
     revision: options.Revision = None,
     json: options.Json = False,

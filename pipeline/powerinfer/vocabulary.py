@@ -2,24 +2,22 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
 
 import gguf
 import tokenizers
 from gguf import TokenType
-from tokenizers import decoders, normalizers, pre_tokenizers
 
 from ...runtime.system.errors import HotcoldError, first_line
 from ...runtime.text.chat_template import end_of_turn
 from ...runtime.text.settings import TextSettings
 from ...runtime.text.tokenizer import Tokenizer
+from ..sources.gguf.vocabulary import add_whole_tokens, from_bytes, from_scores, tokens_of
+from ..sources.gguf.word_rules import WORD_RULES
 from ..sources.tokenizing.framing import set_frame
-from ..sources.tokenizing.pieces import merges_of
 from .gguf_reading import GgufFile
 
 _KEY = gguf.Keys.Tokenizer
-_SPACE = "▁"
-_LONGEST_TOKEN = 1000  # characters
 
 
 class Vocabulary:
@@ -86,20 +84,19 @@ class Vocabulary:
 
 def read_tokenizer(file: GgufFile, family: str) -> tuple[str, TextSettings]:
     """The text of a tokenizer.json, and its settings."""
-    tokens = file.list_of(_KEY.LIST, str)
+    tokens = tokens_of(file)
     is_pieces = file.get(_KEY.MODEL, str) != "gpt2"
     start, end = (1, 2) if is_pieces else (11, 11)  # PowerInfer's defaults
     start, end = file.get(_KEY.BOS_ID, int, start), file.get(_KEY.EOS_ID, int, end)
     if not (0 <= start < len(tokens) and 0 <= end < len(tokens)):
         raise file.damaged("a special token is outside its vocabulary")
-    if max(map(len, tokens)) > _LONGEST_TOKEN:
-        raise file.damaged("a token is impossibly long")
     try:
         if exact := file.get(_KEY.HF_JSON, str, ""):
             tokenizer = tokenizers.Tokenizer.from_str(exact)
         else:
-            tokenizer = _from_pieces(file, tokens) if is_pieces else _from_merges(file, tokens)
-            _add_whole_tokens(tokenizer, file, tokens, {start, end})
+            build = from_scores if is_pieces else partial(from_bytes, rule=WORD_RULES["gpt-2"])
+            tokenizer = build(file, tokens)
+            add_whole_tokens(tokenizer, file, tokens, {start, end})
             if file.get(_KEY.ADD_BOS, bool, is_pieces or family == "opt"):
                 set_frame(tokenizer, [start], [])
     except HotcoldError:
@@ -112,45 +109,3 @@ def read_tokenizer(file: GgufFile, family: str) -> tuple[str, TextSettings]:
     ends |= {*end_of_turn(file.get(_KEY.CHAT_TEMPLATE, str, ""), specials, added)}
     known = tuple(sorted(token for token in ends if 0 <= token < len(tokens)))
     return tokenizer.to_str(), TextSettings(end_tokens=known, special_tokens=specials)
-
-
-def _from_pieces(file: GgufFile, tokens: list[str]) -> Any:
-    numbers = {token: number for number, token in enumerate(tokens)}
-    scores = file.list_of(_KEY.SCORES, float)
-    kinds = dict(enumerate(file.list_of(_KEY.TOKEN_TYPE, int, [])))
-    normal = {
-        token: score
-        for number, (token, score) in enumerate(zip(tokens, scores, strict=True))
-        if kinds.get(number, TokenType.NORMAL) == TokenType.NORMAL
-    }
-    merges = merges_of(normal)
-    unknown = tokens[file.get(_KEY.UNK_ID, int, 0)]
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.BPE(numbers, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-    )
-    prefixed = file.get(_KEY.ADD_PREFIX, bool, True)
-    prefix = [normalizers.Prepend(_SPACE)] * prefixed
-    tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
-    unescape = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(unescape + [decoders.Strip(" ", left=1)] * prefixed)
-    return tokenizer
-
-
-def _from_merges(file: GgufFile, tokens: list[str]) -> Any:
-    numbers = {token: number for number, token in enumerate(tokens)}
-    merges = [merge.partition(" ")[::2] for merge in file.list_of(_KEY.MERGES, str)]
-    if not all({left, right, left + right} <= numbers.keys() for left, right in merges):
-        raise file.damaged("it merges tokens that it does not have")
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(numbers, merges))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer
-
-
-def _add_whole_tokens(tokenizer: Any, file: GgufFile, tokens: list[str], known: set[int]) -> None:
-    kinds, special = file.list_of(_KEY.TOKEN_TYPE, int, []), (TokenType.UNKNOWN, TokenType.CONTROL)
-    numbers = known | {number for number, kind in enumerate(kinds) if kind in special}
-    tokenizer.add_special_tokens([tokens[number] for number in sorted(numbers)])
-    added = {number for number, kind in enumerate(kinds) if kind == TokenType.USER_DEFINED}
-    whole = (tokenizers.AddedToken(tokens[n], normalized=False) for n in sorted(added - numbers))
-    tokenizer.add_tokens(list(whole))

@@ -1,4 +1,4 @@
-"""Reading a Hugging Face checkpoint one part at a time, under our tensor names."""
+"""Reading a Hugging Face checkpoint or a GGUF file one part at a time, under our tensor names."""
 
 import hashlib
 import re
@@ -16,10 +16,13 @@ from ...runtime.model.spec import EMBEDDING, HEAD, SHARED
 from ...runtime.system.errors import HotcoldError
 from ...runtime.system.progress import notify
 from ...runtime.text.settings import CHAT_TEMPLATE, TextSettings
-from .download import commit_of, find_model
+from .download import find_model
 from .families import describe
 from .families.family import Description
+from .gguf.finding import find_gguf, names_gguf
+from .gguf.weights import GgufWeights
 from .half_range import fit_half_range
+from .hub import commit_of
 from .model_files import (
     TOKENIZER_FILES,
     WEIGHT_FILES,
@@ -64,10 +67,16 @@ class Checkpoint:
         self, model: str, activation: str | None = None, revision: str | None = None
     ) -> None:
         """`activation` replaces the one in its config. `revision` is a branch, tag or commit."""
-        self.folder, self.activation = find_model(model, activation, revision), activation
-        local = Path(model).expanduser().resolve() == self.folder
-        self.name, self.location = (self.folder.name, str(self.folder)) if local else (model, model)
-        self.commit = commit_of(self.folder)
+        self.activation = activation
+        self._gguf = gguf = find_gguf(model, activation, revision) if names_gguf(model) else None
+        if gguf:
+            self.folder, self.commit = gguf.model.folder, gguf.commit
+            self.name, self.location = gguf.name, gguf.location
+        else:
+            self.folder = folder = find_model(model, activation, revision)
+            local = Path(model).expanduser().resolve() == folder
+            self.name, self.location = (folder.name, str(folder)) if local else (model, model)
+            self.commit = commit_of(folder)
         self.config = read_settings(self.folder / "config.json")
         self.description = describe(self.config, activation)
         check_plain(self.folder)
@@ -119,6 +128,10 @@ class Checkpoint:
         digest = hashlib.sha256(msgspec.json.encode(for_hashing(self.spec, **stated)))
         if scales:
             digest.update(msgspec.json.encode(scales, order="sorted"))
+        if self._gguf:  # its text files are of our making, and may improve
+            for content in self._gguf.model.header_hash(), *map(samples_of, self._gguf.paths):
+                digest.update(content)
+            return digest.hexdigest()
         for name in _TEXT_FILES:
             if (self.folder / name).is_file():
                 digest.update((self.folder / name).read_bytes())
@@ -136,6 +149,8 @@ class Checkpoint:
         return export_tokenizer(self.folder, self.config, self.description, folder)
 
     def _open_files(self, model: str) -> list[WeightFile]:
+        if self._gguf:
+            return [GgufWeights(self._gguf.model, self._gguf.paths[0])]
         names = file_names(self.folder)
         if not (paths := weight_files(self.folder, names)):
             raise lacks_weights(model, names)
@@ -197,6 +212,8 @@ class Checkpoint:
         return bool(_OTHER_HEADS.fullmatch(name))
 
     def _mismatch(self, reason: str) -> HotcoldError:
+        if self._gguf:
+            return self._gguf.model.mismatch(reason)
         return HotcoldError(
             f"The weights in {self.folder} do not match its config: {reason}. "
             "Check that both are the model's own."

@@ -1,14 +1,13 @@
 """Finding a model's folder: a local one, or the hub's cached copy of one commit."""
 
-import glob
 import re
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import constants, errors
+from huggingface_hub import errors
 
 from ...runtime.system.errors import HotcoldError, first_line
 from ...runtime.system.progress import notify
@@ -16,6 +15,9 @@ from ..estimates import checkpoint_bytes
 from ..storage.free_space import check_disk
 from ..storage.staging import MARKER
 from .families import describe
+from .gguf.finding import gguf_download_needs, names_gguf, preview_gguf
+from .gguf.on_hub import choices_among
+from .hub import HUB_NAME, cache_of, commit_of, fetch_files, using_hub
 from .model_files import (
     QUANTISATION_FILES,
     TOKENIZER_FILES,
@@ -28,8 +30,6 @@ from .model_files import (
     weight_files,
 )
 
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_COMMIT = re.compile(r"[0-9a-f]{40}")
 _TEMPLATE = r"additional_chat_templates/[^/]*\.jinja"
 _SMALL_FILE = re.compile(rf"[^/]*\.(json|model|txt|jinja)|{_TEMPLATE}")
 _SETTINGS_FILE = re.compile(
@@ -43,13 +43,13 @@ def find_model(model: str, activation: str | None = None, revision: str | None =
     if folder := _local_folder(model, revision):
         return folder
     check_disk(download_needs(model, activation, revision))  # which refuses an unsupported model
-    with _using_hub(model, revision):
+    with using_hub(model, revision):
         if folder := _cached_folder(model, revision):
             with suppress(Exception):  # out of reach, in any of the HTTP library's ways
                 if _listing(model, folder) is None:
-                    _fetch(model, folder.name, ["config.json"])
+                    fetch_files(model, folder.name, ["config.json"])
         else:
-            folder = _fetch(model, revision, ["config.json"])
+            folder = fetch_files(model, revision, ["config.json"])
         if (listing := _listing(model, folder)) is None:
             _check_unlisted(model, folder)
         else:
@@ -61,20 +61,28 @@ def download_needs(
     model: str, activation: str | None, revision: str | None = None
 ) -> dict[Path, int]:
     """For `check_disk`."""
+    if names_gguf(model):
+        return gguf_download_needs(model, revision)
     if _local_folder(model, revision) or _cached_folder(model, revision):
         return {}
     config = read_config(model, revision)
-    cache = Path(constants.HF_HUB_CACHE) / f"models--{model.replace('/', '--')}" / "blobs"
+    cache = cache_of(model) / "blobs"
     return {cache: checkpoint_bytes(describe(config, activation).spec, config)}
 
 
 def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
     """Downloads no weights, and refuses those that can be told to be quantised."""
+    if names_gguf(model):
+        return preview_gguf(model, revision).config
     folder = _local_folder(model, revision) or _cached_folder(model, revision)
     if folder is None:
         at: dict[str, Any] = {"revision": revision} if revision else {}
-        with _using_hub(model, revision):
-            folder = Path(huggingface_hub.hf_hub_download(model, "config.json", **at)).parent
+        with using_hub(model, revision):
+            try:
+                folder = Path(huggingface_hub.hf_hub_download(model, "config.json", **at)).parent
+            except errors.RemoteEntryNotFoundError:
+                _ask_which_gguf(model, huggingface_hub.list_repo_files(model, **at))
+                raise
         for name in QUANTISATION_FILES if commit_of(folder) else ():
             # Most models have none. The hub's listing is checked before any weights are fetched.
             with suppress(Exception):
@@ -84,19 +92,15 @@ def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
     return read_settings(folder / "config.json")
 
 
-def commit_of(folder: Path) -> str | None:
-    """The hub's commit, if `folder` is a snapshot in its cache."""
-    is_snapshot = folder.parent.name == "snapshots" and _COMMIT.fullmatch(folder.name)
-    return folder.name if is_snapshot else None
-
-
 def _local_folder(model: str, revision: str | None) -> Path | None:
     folder = Path(model).expanduser()
     # Our own output, as in `prepare NAME -o NAME`, must not hide the hub's NAME.
     is_output = (folder / MARKER).exists() and not (folder / "config.json").exists()
-    if folder.is_dir() and not (is_output and _HUB_NAME.fullmatch(model)):
+    if folder.is_dir() and not (is_output and HUB_NAME.fullmatch(model)):
         if not (folder / "config.json").is_file():
             refuse_adapter(folder, file_names(folder))
+            for path in sorted(folder.glob("*.gguf")):
+                raise HotcoldError(f"{folder} holds GGUF files. Name one, such as {path}.")
             raise HotcoldError(f"{folder} has no config.json. Give a Hugging Face model's folder.")
         if revision is not None:
             raise HotcoldError(
@@ -104,14 +108,9 @@ def _local_folder(model: str, revision: str | None) -> Path | None:
                 "Leave out --revision, or give the model's name on the hub."
             )
         return folder.resolve()
-    if folder.suffix.lower() == ".gguf":
+    if folder.is_file() or not HUB_NAME.fullmatch(model):
         raise HotcoldError(
-            f"{model} is a GGUF file. Give the model's Hugging Face checkpoint, or if the file "
-            "is PowerInfer's, use `hotcold import`."
-        )
-    if folder.is_file() or not _HUB_NAME.fullmatch(model):
-        raise HotcoldError(
-            f"{model} is not a folder. Give a Hugging Face model's folder, or its name on the hub."
+            f"{model} is not a folder or a GGUF file. Give one of those, or a name on the hub."
         )
     return None
 
@@ -123,7 +122,7 @@ def _cached(model: str, name: str, revision: str | None) -> object:
 
 def _cached_folder(model: str, revision: str | None) -> Path | None:
     """One that has the config and all of the weights."""
-    with _using_hub(model, revision):
+    with using_hub(model, revision):
         config = _cached(model, "config.json", revision)
     folder = Path(config).parent if isinstance(config, str) else None
     return folder if folder and _has_weights(folder) else None
@@ -132,14 +131,6 @@ def _cached_folder(model: str, revision: str | None) -> Path | None:
 def _has_weights(folder: Path) -> bool:
     files = weight_files(folder)
     return bool(files) and all(file.is_file() for file in files)
-
-
-def _fetch(model: str, revision: str | None, names: Iterable[str]) -> Path:
-    """This also caches the commit's listing."""
-    patterns = [*map(glob.escape, names)]
-    return Path(
-        huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=patterns)
-    )
 
 
 def _listing(model: str, folder: Path) -> set[str] | None:
@@ -151,6 +142,8 @@ def _listing(model: str, folder: Path) -> set[str] | None:
 
 def _complete(model: str, folder: Path, listing: Collection[str]) -> None:
     refuse_adapter(model, listing)
+    if not any(name.endswith((".safetensors", ".bin")) for name in listing):
+        _ask_which_gguf(model, listing)
     if not any(name in listing for name in TOKENIZER_FILES):
         raise HotcoldError(f"{model} has no tokenizer. Download it, and add its tokenizer.json.")
 
@@ -160,7 +153,7 @@ def _complete(model: str, folder: Path, listing: Collection[str]) -> None:
     def fetch(names: Iterable[str]) -> None:
         if missing := absent(names):
             try:
-                _fetch(model, folder.name, missing)
+                fetch_files(model, folder.name, missing)
             except errors.GatedRepoError:
                 raise
             except Exception as error:  # the hub client and its HTTP library share no base class
@@ -178,6 +171,14 @@ def _complete(model: str, folder: Path, listing: Collection[str]) -> None:
         if not (weights := weight_files(folder, [name for name in listing if "/" not in name])):
             raise lacks_weights(model, listing)
         fetch(path.name for path in weights)
+
+
+def _ask_which_gguf(model: str, listing: Collection[str]) -> None:
+    if choices := choices_among(listing):
+        raise HotcoldError(
+            f"{model} holds GGUF files. Name one, as in {model}:{choices[0]}. "
+            f"It has: {', '.join(choices)}."
+        )
 
 
 def _check_unlisted(model: str, folder: Path) -> None:
@@ -204,26 +205,3 @@ def _incomplete(model: str, missing: list[str], reason: str) -> HotcoldError:
         f"The cached copy of {model} is incomplete: it lacks {', '.join(missing[:4])}, which the "
         f"hub did not supply ({reason}). Run this again with a connection."
     )
-
-
-@contextmanager
-def _using_hub(model: str, revision: str | None) -> Iterator[None]:
-    try:
-        yield
-    except HotcoldError:
-        raise
-    except errors.GatedRepoError:
-        raise HotcoldError(
-            f"{model} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise HotcoldError(
-            f"{model} has no revision {revision or 'main'!r}. "
-            "Give --revision one of its branches, tags or commits."
-        ) from None
-    except Exception as error:  # the hub client and its HTTP library share no base class
-        wanted = f"its revision {revision!r}" if revision else "it"
-        raise HotcoldError(
-            f"{model} is not a folder, and the hub did not supply {wanted} ({first_line(error)}). "
-            "Check the name and the connection."
-        ) from None

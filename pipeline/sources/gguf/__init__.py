@@ -1,0 +1,1 @@
+"""llama.cpp's GGUF files, presented as the checkpoints that they were made from."""
