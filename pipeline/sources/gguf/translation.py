@@ -1,7 +1,6 @@
 """Turning a GGUF's settings and tensors into a checkpoint's, with nothing silently left over."""
 
 import re
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,9 +9,9 @@ from ....runtime.model.spec import MOST_LAYERS
 from ....runtime.system.errors import HotcoldError
 from .contents import Contents
 from .header import REQUIRED
+from .lazy import Change, Lazy, changed
 from .packed import Packed
 
-Lazy = Callable[[], np.ndarray]  # reads a tensor
 Settings = dict[str, Any]  # as in a config.json
 
 # These matter only to images, to embeddings, or to how llama.cpp arranges its own work.
@@ -91,11 +90,11 @@ class Translation:
             raise self.header.damaged(f"it lacks the tensor {name}")
         return self.left.pop(name)
 
-    def rename(self, old: str, new: str, change: Callable[..., np.ndarray] | None = None) -> None:
+    def rename(self, old: str, new: str, change: Change | None = None) -> None:
         """A module's weight and bias, as far as the file has them."""
         for kind in _KINDS:
             if stored := self.left.pop(f"{old}.{kind}", None):
-                self.tensors[f"{new}.{kind}"] = made(change, stored) if change else stored
+                self.tensors[f"{new}.{kind}"] = changed(change, stored) if change else stored
 
     def split(self, fused: str, **parts: int) -> None:
         """Where a block has joined these modules by rows, as if it had not."""
@@ -121,10 +120,6 @@ class Translation:
                 f"{self.header.file} holds {name[:64]}, which hotcold does not know in a model of "
                 f"the architecture {self.architecture}. Give the model's Hugging Face checkpoint."
             )
-
-
-def made(function: Callable[..., np.ndarray], *sources: Lazy) -> Lazy:
-    return lambda: function(*(source() for source in sources))
 
 
 def decimal(value: Any) -> Any:

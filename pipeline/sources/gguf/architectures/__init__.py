@@ -9,7 +9,8 @@ from importlib import import_module
 
 from .....runtime.system.errors import HotcoldError, first_line
 from ..contents import Contents
-from ..translation import Lazy, Settings, Translation
+from ..lazy import Lazy
+from ..translation import Settings, Translation
 
 
 def _discover() -> dict[str, Callable[[Translation], Settings]]:

@@ -1,15 +1,14 @@
 """What nearly all architectures share: sizes, attention, an FFN, and experts."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
+from ..lazy import Change
 from ..packed import Packed
-from ..translation import Lazy, Settings, Translation, made
+from ..translation import Settings, Translation
 from .rope import rope_settings
-
-Change = Callable[[np.ndarray], np.ndarray]
 
 NORMS = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
 MATRICES = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
@@ -99,14 +98,6 @@ def _unpermute(head_size: int, rows: np.ndarray) -> np.ndarray:
 def dense_ffn(model: Translation, norms: dict[str, str] = NORMS) -> Settings:
     rename_in_layers(model, norms | MLP)
     return {"intermediate_size": model.same("feed_forward_length")}
-
-
-def joined(*parts: Lazy, axis: int = 0) -> Lazy:
-    return made(lambda *arrays: np.concatenate(arrays, axis), *parts)
-
-
-def stacked(parts: list[Lazy]) -> Lazy:
-    return made(lambda *arrays: np.stack(arrays), *parts)
 
 
 def experts_of(model: Translation, block: str) -> dict[str, list[Packed]]:

@@ -1,16 +1,8 @@
 """Granite. The converter names a hybrid that has no Mamba layers after its older relatives."""
 
+from ..lazy import Stacked, joined
 from ..translation import Settings, Translation
-from .common import (
-    NORMS,
-    blocks,
-    dense_ffn,
-    experts_of,
-    joined,
-    like_llama,
-    rename_in_layers,
-    stacked,
-)
+from .common import NORMS, blocks, dense_ffn, experts_of, like_llama, rename_in_layers
 from .llama import biases
 
 _MAMBA = ("conv_kernel", "state_size", "group_count", "inner_size", "time_step_rank")
@@ -50,8 +42,8 @@ def _ffns(model: Translation, count: int) -> Settings:
         if count:
             experts, module = experts_of(model, block), f"{layer}.block_sparse_moe"
             both = list(map(joined, experts["gate"], experts["up"]))
-            model.tensors[f"{module}.input_linear.weight"] = stacked(both)
-            model.tensors[f"{module}.output_linear.weight"] = stacked([*experts["down"]])
+            model.tensors[f"{module}.input_linear.weight"] = Stacked(both)
+            model.tensors[f"{module}.output_linear.weight"] = Stacked(experts["down"])
         if f"{block}.ffn_gate{shared}.weight" in model.left:
             halves = (model.take(f"{block}.ffn_{half}{shared}.weight") for half in ("gate", "up"))
             model.tensors[f"{layer}.shared_mlp.input_linear.weight"] = joined(*halves)
