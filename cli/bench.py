@@ -13,7 +13,10 @@ from . import options, show
 def bench(
     bundle: Annotated[Path | None, Argument(help="A bundle, to be run on real text.")] = None,
     synthetic: Annotated[
-        str | None, Option(help="Random weights instead: 7b, moe, tiny or tiny-moe.")
+        str | None,
+        Option(
+            help="Random weights instead: 7b, moe, gpt-oss-20b, nemotron-3-nano, tiny or tiny-moe."
+        ),
     ] = None,
     weights: Annotated[str | None, Option(help="Synthetic only. Default: q4_0.")] = None,
     layers: Annotated[int | None, Option(min=1, max=256, help="Synthetic only.")] = None,

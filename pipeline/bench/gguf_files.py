@@ -9,18 +9,20 @@ import numpy as np
 
 from ...runtime.model.arranging import arrange
 from ...runtime.model.formats import encode, widened
+from ...runtime.model.mixers import RecurrentSpec
 from ...runtime.model.spec import EMBEDDING, HEAD, SHARED, ModelSpec
 from ...runtime.model.weights import (
     AttentionWeights,
     FeedForwardWeights,
+    LayerWeights,
     Linear,
-    Matrix,
+    MixerWeights,
     ModelWeights,
     Norm,
     Tensors,
 )
 from ..powerinfer.gguf_writing import Deferred, Named, renamed, write_file
-from .gguf_architectures import Architecture, architecture_of
+from .gguf_architectures import GPT_OSS, NEMOTRON_3, Architecture, architecture_of
 
 
 def write_gguf(
@@ -40,8 +42,8 @@ def write_gguf(
 def _add_settings(spec: ModelSpec, writer: gguf.GGUFWriter) -> None:
     attention, ffn = spec.attentions[0], spec.ffns[0]
     if experts := ffn.experts:
-        writer.add_expert_count(experts.count)
-        writer.add_expert_used_count(experts.routed)
+        writer.add_expert_count(experts.scored)
+        writer.add_expert_used_count(experts.chosen)
         writer.add_expert_feed_forward_length(ffn.expert_width)
         kinds, sigmoid = gguf.ExpertGatingFuncType, "sigmoid" in experts.weighting
         writer.add_expert_gating_func(kinds.SIGMOID if sigmoid else kinds.SOFTMAX)
@@ -55,7 +57,30 @@ def _add_settings(spec: ModelSpec, writer: gguf.GGUFWriter) -> None:
         writer.add_attention_scale(attention.scale)
         writer.add_residual_scale(1.0)  # the model's own is already in its weights
         writer.add_logit_scale(1 / spec.logit_scale)
+    if writer.arch == GPT_OSS.name:
+        writer.add_sliding_window(attention.window)
+    if writer.arch == NEMOTRON_3.name:
+        _add_nemotron_settings(spec, writer)
     _add_vocabulary(spec.vocabulary, writer)
+
+
+def _add_nemotron_settings(spec: ModelSpec, writer: gguf.GGUFWriter) -> None:
+    """A layer's kind shows in which of its two sizes are zero."""
+    ffn, mamba = spec.ffns[0], next(b for b in spec.blocks if isinstance(b, RecurrentSpec))
+    assert ffn.experts
+    for key in (gguf.Keys.LLM.FEED_FORWARD_LENGTH, gguf.Keys.Attention.HEAD_COUNT_KV):
+        del writer.kv_data[0][key.format(arch=writer.arch)]
+    writer.add_feed_forward_length([ffn.expert_width * bool(each.ffn) for each in spec.decoder])
+    writer.add_head_count_kv([e.attention.kv_heads if e.attention else 0 for e in spec.decoder])
+    writer.add_layer_norm_eps(mamba.norm.epsilon)
+    writer.add_ssm_conv_kernel(mamba.taps)
+    writer.add_ssm_inner_size(mamba.inner)
+    writer.add_ssm_state_size(mamba.key_size)
+    writer.add_ssm_time_step_rank(mamba.heads)
+    writer.add_ssm_group_count(mamba.groups)
+    writer.add_expert_shared_feed_forward_length(ffn.experts.shared * ffn.expert_width)
+    writer.add_expert_weights_norm(True)
+    writer.add_expert_weights_scale(ffn.experts.scale)
 
 
 def _add_vocabulary(size: int, writer: gguf.GGUFWriter) -> None:
@@ -72,17 +97,48 @@ def _tensors(architecture: Architecture, model: ModelWeights) -> Named:
     spec, rotary = model.spec, model.spec.attentions[0].rotary
     named = _linear("token_embd", Linear(model.embedding))
     named |= _norm("output_norm", model.decoder_norm)
-    if not spec.tied_head or architecture.name == "nemotron":  # which cannot tie it
+    if not spec.tied_head or architecture.name in ("nemotron", GPT_OSS.name):  # which cannot tie it
         named |= _linear("output", Linear(model.head))
     if model.positions is not None:
         named["position_embd.weight"] = model.positions
     if rotary and len(set(rotary.stretch)) > 1:
         named["rope_freqs.weight"] = np.array(rotary.stretch, np.float32)
-    for index, (attention, ffn) in enumerate(model.decoder):
-        assert isinstance(attention, AttentionWeights) and isinstance(ffn, FeedForwardWeights)
-        layer = _norms(attention, ffn) | _attention(architecture, attention) | _ffn(ffn)
+    for index, blocks in enumerate(model.decoder):
+        layer = _layer(architecture, blocks)
         named |= {f"blk.{index}.{name}": tensor for name, tensor in layer.items()}
     return named
+
+
+def _layer(architecture: Architecture, blocks: LayerWeights) -> Named:
+    match blocks:
+        case [AttentionWeights() as attention, FeedForwardWeights() as ffn]:
+            norms = _norms(attention, ffn)
+            if architecture is GPT_OSS:
+                norms["post_attention_norm.weight"] = norms.pop("ffn_norm.weight")
+            return norms | _attention(architecture, attention) | _ffn(ffn)
+        case [AttentionWeights() as attention]:
+            return _norm("attn_norm", attention.norm) | _attention(architecture, attention)
+        case [FeedForwardWeights() as ffn]:
+            return _norm("attn_norm", ffn.norm) | _ffn(ffn)
+    (mixer,) = blocks
+    assert isinstance(mixer, MixerWeights)
+    return _norm("attn_norm", mixer.norm) | _mamba(mixer)
+
+
+def _mamba(mixer: MixerWeights) -> Named:
+    """Their inputs are the gates, the values, the keys, the queries and the steps."""
+    spec, bias = mixer.spec, mixer.convolution_bias
+    assert isinstance(spec, RecurrentSpec) and bias is not None and mixer.inner_gain is not None
+    assert mixer.rates is not None and mixer.skips is not None and mixer.step_bias is not None
+    ends = np.cumsum([spec.groups * spec.key_size] * 2 + [spec.inner] * 2)
+    queries, keys, values, gates, steps = np.split(np.arange(spec.input_rows), ends)
+    channels = np.concatenate([values, keys, queries])
+    named = _linear("ssm_in", mixer.input, np.concatenate([gates, channels, steps]))
+    named |= _pair("ssm_conv1d", mixer.convolution.T[channels], bias[channels])
+    named |= {"ssm_dt.bias": mixer.step_bias, "ssm_a": -mixer.rates[:, None]}
+    named |= {"ssm_d": mixer.skips[:, None]}
+    named["ssm_norm.weight"] = mixer.inner_gain.reshape(spec.groups, -1)
+    return named | _linear("ssm_out", mixer.output)
 
 
 def _norms(attention: AttentionWeights, ffn: FeedForwardWeights) -> Named:
@@ -105,30 +161,39 @@ def _attention(architecture: Architecture, attention: AttentionWeights) -> Named
         named |= _linear(f"attn_{name}", attention.qkv, rows)
     for name, norm in zip("qk", filter(None, attention.head_norms), strict=False):
         named |= _norm(f"attn_{name}_norm", norm)
-    return named
+    return named | ({} if attention.sinks is None else {"attn_sinks.weight": attention.sinks})
 
 
 def _ffn(ffn: FeedForwardWeights) -> Named:
-    """With experts, each matrix is a stack of theirs."""
-    spec, named = ffn.spec, Named()
-    order = ffn.router.members()[0] if ffn.router else np.arange(spec.neurons)
-    stack, suffix = ((spec.expert_count,), "_exps") if ffn.router else ((), "")
-    down, format = ffn.down.matrix, widened(ffn.down.matrix.format)
+    """With experts, each matrix is a stack of theirs, and the shared ones make one MLP."""
+    spec, router = ffn.spec, ffn.router
+    if not router:
+        return _neurons(ffn, np.arange(spec.neurons), "", ffn.down.bias)
+    routed, shared = np.split(router.members()[0], [router.experts.scored * spec.expert_width])
+    named = _neurons(ffn, routed.reshape(-1, spec.expert_width), "_exps", router.expert_biases)
+    named |= _neurons(ffn, shared, "_shexp", None) if len(shared) else {}
+    named |= {} if router.choice_bias is None else {"exp_probs_b.bias": router.choice_bias}
+    return named | _pair("ffn_gate_inp", router.matrix, router.bias)
 
-    def by_neuron(matrix: Matrix) -> Deferred:
-        shape = (*stack, spec.expert_width, spec.hidden)
-        return replace(Deferred.rows_of(matrix, order), shape=shape)
+
+def _neurons(
+    ffn: FeedForwardWeights, neurons: np.ndarray, suffix: str, down_bias: np.ndarray | None
+) -> Named:
+    """`neurons` has a row for each expert, if they are to be stacked."""
+    (*stack, width), hidden, named = neurons.shape, ffn.spec.hidden, Named()
+    down, format = ffn.down.matrix, widened(ffn.down.matrix.format)
 
     def turned() -> np.ndarray:
         """Its blocks then run the other way, so it is quantised a second time."""
-        experts = order.reshape(-1, spec.expert_width)
+        experts = neurons.reshape(-1, width)
         return np.concatenate([encode(down.floats(rows).T, format) for rows in experts])
 
     for name, linear in ({"gate": ffn.gate, "up": ffn.up} if ffn.up else {"up": ffn.gate}).items():
-        named |= _pair(f"ffn_{name}{suffix}", by_neuron(linear.matrix), linear.bias)
-    turned_down = Deferred((*stack, spec.hidden, spec.expert_width), format, turned)
-    named |= _pair(f"ffn_down{suffix}", turned_down, ffn.down.bias)
-    return named | ({"ffn_gate_inp.weight": ffn.router.matrix} if ffn.router else {})
+        rows = Deferred.rows_of(linear.matrix, neurons.ravel())
+        bias = None if linear.bias is None else linear.bias[neurons]
+        named |= _pair(f"ffn_{name}{suffix}", replace(rows, shape=(*neurons.shape, hidden)), bias)
+    turned_down = Deferred((*stack, hidden, width), format, turned)
+    return named | _pair(f"ffn_down{suffix}", turned_down, down_bias)
 
 
 def _linear(name: str, linear: Linear, rows: np.ndarray | None = None) -> Named:

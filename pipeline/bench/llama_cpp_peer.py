@@ -122,7 +122,10 @@ class LlamaCpp:
             advance(work.prompt)
 
         work = self.workload
-        llama.llama_memory_seq_rm(llama.llama_get_memory(context), 0, len(work.earlier), -1)
+        memory = llama.llama_get_memory(context)
+        if not llama.llama_memory_seq_rm(memory, 0, len(work.earlier), -1):  # a recurrent state
+            llama.llama_memory_clear(memory, True)
+            self.decode(context, work.earlier)
         return time_round(prefill, lambda token: advance([token]), work.decoded)
 
     def score(self, samples: list[Sample]) -> Iterator[tuple[int, int, np.ndarray]]:

@@ -56,7 +56,7 @@ class PeerFiles:
                 _check_for_program(spec, peer.gguf or self.folder)
             if not peer.gguf:
                 source = self.reference.spec if peer.format and self.reference else spec
-                check_writable(source, context)
+                check_writable(source, context, in_own_format=bool(peer.format))
             elif self.reference and read_contents(peer.gguf).vocabulary != spec.vocabulary:
                 raise HotcoldError(
                     f"{peer.gguf} does not predict the same tokens as this bundle, so it cannot "

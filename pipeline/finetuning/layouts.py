@@ -1,9 +1,11 @@
 """Where transformers keeps a family's layers and its FFN, going by the family's tensor names."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ...runtime.model.blocks import DOWN, GATE, ROUTER
+from ...runtime.model.mixers import MixerSpec
 from ...runtime.system.errors import HotcoldError
 from ..sources.families import describe
 from ..sources.families.family import Description
@@ -49,3 +51,22 @@ def check_convertible(settings: dict[str, Any]) -> None:
             f"finetune does not convert the family {family!r}: it needs a decoder-only model that "
             "transformers can run, with an FFN in each layer. `hotcold prepare` takes it as it is."
         )
+    if lacking := next(_unconvertible(description), None):
+        raise HotcoldError(
+            f"finetune does not convert {family!r} models with {lacking}. "
+            "`hotcold prepare` takes it as it is."
+        )
+
+
+def _unconvertible(description: Description) -> Iterator[str]:
+    ffns = description.spec.ffns
+    experts = [ffn.experts for ffn in ffns if ffn.experts]
+    features = {
+        "other towers than the text's": description.is_tower,
+        "norms on the FFN's result": any(ffn.framed for ffn in ffns),
+        "recurrent layers": any(isinstance(b, MixerSpec) for b in description.spec.blocks),
+        "biased, scaled or gated routing": any(
+            each.bias or each.choice_bias or each.shared_gate or each.scale != 1 for each in experts
+        ),
+    }
+    return (feature for feature, present in features.items() if present)

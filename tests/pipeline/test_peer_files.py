@@ -2,6 +2,7 @@
 
 from importlib.util import find_spec
 
+import current
 import gguf
 import numpy as np
 import pytest
@@ -49,10 +50,31 @@ FAMILIES = {
 @needs_llama_cpp
 @pytest.mark.parametrize("name", FAMILIES)
 def test_llama_cpp_gives_transformers_logits(tmp_path, name):
+    architecture, sizes = FAMILIES[name]
+    folder = variants.save_checkpoint(name, tmp_path / "m", **WIDE | sizes)
+    assert_llama_cpp_matches(folder, variants.make_model(name, **WIDE | sizes), architecture)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("name", "architecture", "changes"),
+    [
+        ("gpt-oss", "gpt-oss", {"sliding_window": 8, "rope_scaling": {"rope_type": "default"}}),
+        ("nemotron-3-nano", "nemotron_h_moe", {"moe_intermediate_size": 32, "mamba_head_dim": 32}),
+    ],
+)
+def test_and_for_the_shapes_of_todays_mixtures(tmp_path, monkeypatch, name, architecture, changes):
+    monkeypatch.setitem(
+        current.CONFIGS, own := f"{name} for peers", current.CONFIGS[name] | changes
+    )
+    folder = current.save_checkpoint(own, tmp_path / "m")
+    assert_llama_cpp_matches(folder, current.make_model(own), architecture)
+
+
+def assert_llama_cpp_matches(folder, reference, architecture):
     from hotcold.pipeline.bench.llama_cpp_peer import LlamaCpp
 
-    architecture, sizes = FAMILIES[name]
-    checkpoint = Checkpoint(str(variants.save_checkpoint(name, tmp_path / "m", **WIDE | sizes)))
+    checkpoint, tmp_path = Checkpoint(str(folder)), folder.parent
     spec, tokens = checkpoint.spec, WORK.earlier + WORK.prompt + WORK.decoded
     check_writable(spec, len(tokens))
     assert not changes_activation(spec)
@@ -62,7 +84,7 @@ def test_llama_cpp_gives_transformers_logits(tmp_path, name):
     )
     peer = LlamaCpp(Job(tmp_path, WORK, 1, tmp_path / "file"))
     found = [logits.copy() for *_, logits in peer.score([Sample([*tokens, 0], 0)])]
-    wanted = tiny.reference_logits(variants.make_model(name, **WIDE | sizes), tokens)
+    wanted = tiny.reference_logits(reference, tokens)
     np.testing.assert_allclose(found, wanted, atol=0.02 * wanted.std())
 
 

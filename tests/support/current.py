@@ -223,9 +223,9 @@ def _randomize(name, key, tensor):
         tensor.uniform_(-5, 0)
     elif key.endswith(("correction_bias", "expert_bias")):
         tensor.normal_(0, 0.1)
-    elif name == "gpt-oss" and key.endswith("gate_up_proj"):  # large enough to be clamped
+    elif name.startswith("gpt-oss") and key.endswith("gate_up_proj"):  # large enough to be clamped
         tensor.normal_(0, 4 * tensor.shape[1] ** -0.5)
-    elif name == "gpt-oss" and key.endswith("down_proj"):
+    elif name.startswith("gpt-oss") and key.endswith("down_proj"):
         tensor.normal_(0, 0.01)
     elif tensor.ndim > 1:
         tensor.normal_(0, tensor.shape[-1] ** -0.5)
