@@ -5,6 +5,7 @@ import numpy as np
 from ...runtime.model.blocks import GATE
 from ...runtime.model.precision import Weights
 from ..sources.checkpoint import Checkpoint
+from ..sources.gguf.contents import split_names
 from ..sources.stored_tensors import UnpackedFile
 from .exact import largest_levels, sample_blocks, share_on_levels
 
@@ -12,8 +13,13 @@ _SAMPLED_ROWS, _NEARLY_ALL = 64, 0.9
 
 
 def is_quantized(source: object) -> bool:
-    stored = source.stored.values() if isinstance(source, Checkpoint) else ()
-    return any(isinstance(each.file, UnpackedFile) for each in stored)
+    if not isinstance(source, Checkpoint):
+        return False
+    files = {stored.file for stored in source.stored.values()}
+    # A GGUF file's tensors all come as floats, but floats would take two bytes or more.
+    paths = {file.path.with_name(name) for file in files for name in split_names(file.path.name)}
+    is_small = sum(path.stat().st_size for path in paths) < 1.9 * source.spec.parameters
+    return is_small or any(isinstance(file, UnpackedFile) for file in files)
 
 
 def own_weights(checkpoint: Checkpoint) -> Weights | None:

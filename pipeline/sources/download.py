@@ -11,7 +11,6 @@ from huggingface_hub import errors
 
 from ...runtime.system.errors import HotcoldError, first_line
 from ...runtime.system.progress import notify
-from ..estimates import checkpoint_bytes
 from ..storage.free_space import check_disk
 from ..storage.staging import MARKER
 from .families import describe
@@ -29,6 +28,7 @@ from .model_files import (
     refuse_adapter,
     weight_files,
 )
+from .quantized.sizes import checkpoint_bytes
 
 _TEMPLATE = r"additional_chat_templates/[^/]*\.jinja"
 _SMALL_FILE = re.compile(rf"[^/]*\.(json|model|txt|jinja)|{_TEMPLATE}")

@@ -20,6 +20,7 @@ from .. import estimates
 from ..sources import families
 from ..sources.download import read_config
 from ..sources.quantized.schemes import stated_weights
+from ..sources.quantized.sizes import checkpoint_bytes
 from ..workdir import layout_of
 from .solving import check_weights, choose_weights
 
@@ -62,7 +63,7 @@ def plan(
         "parameters": spec.parameters,
         "active_parameters": spec.active_parameters,
         "bundle_bytes": {f: estimates.bundle_bytes(spec, f) for f in [*formats, chosen]},
-        "checkpoint_bytes": estimates.checkpoint_bytes(spec, config),
+        "checkpoint_bytes": checkpoint_bytes(spec, config),
         "tokens": tokens,
         "work_bytes": estimates.work_bytes(spec, tokens, chosen),
         "prepare_seconds": multiplications / _multiplications_per_second() / _MATRIX_SHARE,

@@ -1,5 +1,6 @@
 """Values that were quantised before reach the bundle as they are. All weights are random."""
 
+import current
 import gguf
 import numpy as np
 import pytest
@@ -18,6 +19,8 @@ from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.model.blocks import DOWN, GATE, UP
 from hotcold.runtime.model.formats import decode, encode
 from safetensors.torch import load_file, save_file
+from same_weights import dequantised
+from stock_logits import assert_float_logits_match
 from variants import edit_config
 
 FLOATS = np.random.default_rng(0).standard_normal((40, 352), np.float32) / 20
@@ -147,6 +150,48 @@ def test_only_what_cannot_be_kept_is_calibrated(tmp_path, texts, monkeypatch, ho
     assert (
         f"checkpoint's own values, skipping included: {kl}" in hotcold("inspect", bundle.folder).out
     )
+
+
+def save_gpt_oss(folder):
+    """With its experts packed as published."""
+    current.save_checkpoint("gpt-oss", folder)
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        rows = tensors.pop(name).mT.contiguous().numpy()
+        blocks = gguf.quantize(rows, Kind.MXFP4).reshape(*rows.shape[:2], -1, 17)
+        nibbles = np.concatenate([blocks[..., 1:] & 15, blocks[..., 1:] >> 4], -1)
+        tensors[f"{name}_blocks"] = torch.tensor(nibbles[..., ::2] | nibbles[..., 1::2] << 4)
+        tensors[f"{name}_scales"] = torch.tensor(blocks[..., 0])
+    (folder / "model.safetensors").unlink()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+    return folder
+
+
+def test_gpt_oss_keeps_the_experts_that_transformers_unpacks(tmp_path):
+    folder = save_gpt_oss(tmp_path / "model")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        folder,
+        quantization_config=transformers.Mxfp4Config(dequantize=True),
+        dtype=torch.float32,
+        experts_implementation="eager",
+    ).float()
+    assert_float_logits_match(folder, theirs)
+    planned = pipeline.plan(folder)
+    manifest = pipeline.prepare(folder, tmp_path / "bundle", dense=True).manifest
+    assert manifest.weights == planned["weights"] == "mxfp4"
+    stored, experts = (
+        load_file(tmp_path / "bundle/decoder.1.safetensors"),
+        theirs.model.layers[1].mlp.experts,
+    )
+    order = stored["ffn.0.original_index"].numpy()
+    both, down = experts.gate_up_proj.data.mT.flatten(0, 1), experts.down_proj.data.flatten(0, 1)
+    for name, wanted, least in (GATE, both[::2], 1), (UP, both[1::2], 1), (DOWN, down, 0.8):
+        same = dequantised(stored[name].numpy(), 64) == wanted.numpy()[order]
+        assert same.mean() >= least
+    tensors = load_file(folder / "model.safetensors").values()
+    size = sum(tensor.numel() * min(2, tensor.itemsize) for tensor in tensors)  # as if in bfloat16
+    assert planned["checkpoint_bytes"] == pytest.approx(size, rel=0.03)
 
 
 def test_fp8_says_that_nothing_is_kept(tmp_path):
