@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...runtime.model.blocks import DOWN, GATE, ROUTER
-from ...runtime.model.mixers import MixerSpec
 from ...runtime.system.errors import HotcoldError
 from ..sources.families import describe
 from ..sources.families.family import Description
@@ -64,7 +63,7 @@ def _unconvertible(description: Description) -> Iterator[str]:
     features = {
         "other towers than the text's": description.is_tower,
         "norms on the FFN's result": any(ffn.framed for ffn in ffns),
-        "recurrent layers": any(isinstance(b, MixerSpec) for b in description.spec.blocks),
+        "recurrent layers": description.spec.is_recurrent,
         "biased, scaled or gated routing": any(
             each.bias or each.choice_bias or each.shared_gate or each.scale != 1 for each in experts
         ),

@@ -4,6 +4,7 @@ Only a prompt's KV, which is computed densely, is ever reused. A new token's com
 path and differs, so reusing it would make an answer depend on what had been asked before.
 """
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -23,6 +24,9 @@ from .generation import Generation, LayerShares
 
 PIECE = 32  # prompt tokens computed between two steps, while anyone else is waiting
 _WORTH_WAITING = 16  # shared tokens, for which a prompt lets an earlier one go first
+# A recurrent state is kept from so many tokens before its prompt's end. Then it still serves the
+# same prompt again, and a chat whose template writes the reply's opening otherwise in its history.
+TAIL = 8
 _WATCH_SECONDS = 0.2
 
 
@@ -40,7 +44,7 @@ class _Slot:
         prompt = generation.dense_prompt
         shared = _common(self.dense, prompt) if self.source == generation.source else 0
         held = min(shared, len(prompt) - 1) >= (self.snapshot or self.cache).shortest
-        return shared if held else 0  # a window may have moved on from it
+        return shared if held else 0  # a window or a recurrent state may have moved on from it
 
 
 @dataclass(eq=False)
@@ -142,6 +146,8 @@ class Scheduler:
         shared = best.shared_with(generation)
         start = min(shared, len(prompt) - 1)  # the last token is needed for its logits
         end = start + (PIECE if len(self.running) > 1 else CHUNK)
+        tail = len(prompt) - TAIL if self._model.spec.is_recurrent else math.inf
+        end = int(min(end, tail)) if start < tail else end
         piece, snapshot = prompt[start:end], best.snapshot
         slot.dense, slot.source, slot.snapshot = [], generation.source, None
         if not shared:
@@ -151,12 +157,14 @@ class Scheduler:
         else:
             slot.cache.restore(snapshot or best.cache.snapshot(), start)
         slot.dense = prompt[:start]
+        if start >= tail:
+            slot.snapshot = slot.cache.snapshot()
         logits = self._model.forward(Batch.prefill(slot.cache, piece, logits=end >= len(prompt)))
-        slot.dense = prompt[:end]
+        slot.dense = slot.dense if slot.snapshot else prompt[:end]
         one.computed += len(piece)
 
         if end >= len(prompt):
-            slot.snapshot = slot.cache.snapshot()
+            slot.snapshot = slot.snapshot or slot.cache.snapshot()
             one.decoding, total = True, len(generation.source or prompt)
             encoded = len(generation.source) if shared else 0
             generation.cached_tokens = encoded or len(prompt) - one.computed

@@ -159,6 +159,10 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
         return all(ffn.exact_zeros for ffn in self.ffns)
 
     @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(block, MixerSpec) for block in self.blocks)
+
+    @property
     def has_experts(self) -> bool:
         return any(ffn.experts for ffn in self.ffns)
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from functools import cache
 
 import tiny
@@ -201,6 +202,9 @@ CONFIGS = {
     | {"model_type": "glm4_moe", "attention_bias": True, "use_qk_norm": True}
     | {"first_k_dense_replace": 1, "partial_rotary_factor": 0.5, "routed_scaling_factor": 2.5},
 }
+# Between them these have every kind of FFN. `make test-families` prepares all.
+_UNLIKE = ["nemotron-3-super", "gpt-oss", "gemma-4-moe"]
+PREPARED = list(CONFIGS) if os.environ.get("HOTCOLD_TEST_FAMILIES") else _UNLIKE
 
 
 @cache
@@ -244,7 +248,7 @@ def save_checkpoint(name, folder):
     (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
     tiny.make_tokenizer("llama").save_pretrained(folder)
     tensors = {key: value.clone() for key, value in load_file(folder / "model.safetensors").items()}
-    for key, tensor in tensors.items():
+    for key in tensors:
         if name == "qwen3-vl-moe" and ".experts." in key:
             tensors[key] = make_model(name).state_dict()[key].mT.contiguous()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+import current
 import numpy as np
 import pytest
 import tiny
@@ -36,6 +37,7 @@ NAMES += [
     "granite-4",
 ]
 NAMES += ["mixtral", "qwen3-moe", "mixed-layers", "granite-moe", "granite-4-shared"]
+CURRENT = ["phi-3", "smollm3", "ministral"]
 
 
 def test_every_family_is_covered():
@@ -46,13 +48,18 @@ def test_every_family_is_covered():
             convertible.add(kind)
     assert {variants.VARIANTS[name][0] for name in NAMES} == convertible
     stock = {family for family in FAMILIES if family in transformers.CONFIG_MAPPING}
+    stock -= {own.get("text_config", own)["model_type"] for own in current.CONFIGS.values()}
     assert stock - {kind for kind, _ in variants.VARIANTS.values()} == {"t5"}
+    for name in current.CONFIGS.keys() - CURRENT:
+        with pytest.raises(HotcoldError, match="`hotcold prepare` takes it as it is"):
+            check_convertible(current.CONFIGS[name])
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES + CURRENT)
 def test_a_model_taken_apart_computes_the_same_and_is_put_back(name, tmp_path, monkeypatch):
-    checkpoint = Checkpoint(str(variants.save_checkpoint(name, tmp_path / "source")))
-    network, reference = Network(checkpoint, 150, CPU, torch.float32), variants.make_model(name)
+    models = current if name in CURRENT else variants
+    checkpoint = Checkpoint(str(models.save_checkpoint(name, tmp_path / "source")))
+    network, reference = Network(checkpoint, 150, CPU, torch.float32), models.make_model(name)
     tokens = torch.randint(3, tiny.VOCABULARY, (2, 150), generator=torch.manual_seed(0))
     hidden, blocks = network.embed(tokens), list(map(network.block, range(network.depth)))
     for block in blocks:

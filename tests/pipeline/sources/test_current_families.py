@@ -4,11 +4,16 @@ import current
 import numpy as np
 import pytest
 import tiny
+from hotcold import pipeline
 from hotcold.pipeline.quantizing.quantizer import dense_model
 from hotcold.pipeline.sources.checkpoint import Checkpoint
 from hotcold.runtime.backends.twin import ReferenceBackend
+from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.model.batch import Batch
 from hotcold.runtime.model.forward import Model
+from hotcold.solver.cost import Choice, Cut, Spill
+from on_disk import with_choices
+from placed import assert_same_logits
 from stock_logits import CONTEXT, assert_float_logits_match, assert_logits_match, random_sample
 
 
@@ -42,3 +47,50 @@ def assert_batches_and_prefixes_match(model, reference):
         check(model.prefill(cache, branch[30:]), wanted[2][-1])
     model.start(first)
     check(model.prefill(first, other), wanted[1][-1])
+
+
+@pytest.mark.parametrize("name", current.CONFIGS)
+def test_tensors_as_transformers_holds_them(tmp_path, name):
+    reference = current.make_model(name)
+    reference.save_pretrained(tmp_path, save_original_format=False)
+    assert_float_logits_match(tmp_path, reference)
+
+
+@pytest.mark.parametrize(
+    ("name", "published"),
+    [
+        ("nemotron-3-nano", "backbone.layers.1.mixer.experts.5.up_proj.weight"),
+        ("nemotron-h", "backbone.embeddings.weight"),
+        ("gpt-oss", "model.layers.0.mlp.experts.gate_up_proj_bias"),
+        ("qwen3-next", "model.layers.0.mlp.experts.5.gate_proj.weight"),
+        ("qwen3.5-moe", "model.language_model.layers.0.linear_attn.in_proj_qkv.weight"),
+        ("qwen3-vl-moe", "model.language_model.layers.0.mlp.experts.gate_up_proj"),
+        ("gemma-3", "language_model.model.layers.0.pre_feedforward_layernorm.weight"),
+        ("gemma-4-moe", "model.language_model.layers.0.experts.gate_up_proj"),
+        ("granite-4-h-moe", "model.layers.0.block_sparse_moe.input_linear.weight"),
+        ("lfm2-moe", "model.layers.1.feed_forward.experts.5.w3.weight"),
+        ("mistral-3", "language_model.lm_head.weight"),
+        ("glm-4.5", "model.layers.1.mlp.experts.5.down_proj.weight"),
+    ],
+)
+def test_the_files_under_test_have_the_published_names(tmp_path, name, published):
+    checkpoint = Checkpoint(str(current.save_checkpoint(name, tmp_path)))
+    assert published in {stored.name for stored in checkpoint.stored.values()}
+
+
+@pytest.mark.parametrize("name", current.PREPARED)
+def test_a_prepared_bundle_skips_neurons_in_ram_and_on_disk(tmp_path, texts, name):
+    folder, reference = current.save_checkpoint(name, tmp_path / "model"), current.make_model(name)
+    options = {"data": texts[0], "tokens": 600, "weights": "f16", "max_kl": 0.02}
+    prepared = pipeline.prepare(folder, tmp_path / "bundle", **options)
+    assert prepared.manifest.against_float.kl < 0.04
+    assert pipeline.evaluate(prepared.bundle, texts[1], tokens=32).ffn_bytes_share < 0.9
+    bundle = Bundle(prepared.bundle)
+    layers = [
+        Choice(False, Cut(0, 0), spill=Spill(layer.ffn.neurons // 2, True))
+        if layer.ffn
+        else Choice(False)
+        for layer in bundle.spec.decoder
+    ]
+    assert_logits_match(with_choices(bundle, layers), reference, 30)
+    assert_same_logits(bundle, with_choices(bundle, layers))
