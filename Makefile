@@ -27,10 +27,11 @@ SYNTHETIC := --synthetic 7b $(if $(WEIGHTS),--weights "$$WEIGHTS")
 BENCHED := $(if $(filter-out file,$(origin MODEL) $(origin BUNDLE)),"$$BUNDLE" $(WITH_DATA),$(SYNTHETIC))
 
 .PHONY: help setup demo plan prepare trace train solve bundle run eval inspect bench hardware test test-gpu lint
-.PHONY: report finetune chat serve test-page test-load test-granite
+.PHONY: report finetune chat serve test-page test-load test-granite test-smollm3 test-families
+.PHONY: test-configs
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' Makefile
 	@echo
 	@echo '  MODEL    a hub name or a folder (google-t5/t5-small)'
 	@echo '  DATA     a file, folder or hub dataset (built-in text; eval needs one)'
@@ -111,7 +112,16 @@ test-load: $(READY) ## Send 1,000 mixed requests from 16 clients to a server of 
 	$(BIN)/python tests/support/under_load.py "$$BUNDLE" $(ARGS)
 
 test-granite: $(READY) ## Compare two published Granite models with transformers (a 3.4 GB download)
-	$(BIN)/python -m pytest -q -s tests/live/real_granite.py $(ARGS)
+	$(BIN)/python -m pytest -q -s tests/live/real_checkpoints.py -k granite $(ARGS)
+
+test-smollm3: $(READY) ## The same for SmolLM3-3B (a 6.2 GB download)
+	$(BIN)/python -m pytest -q -s tests/live/real_checkpoints.py -k SmolLM3 $(ARGS)
+
+test-families: $(READY) ## Prepare and run a tiny model of every current family, not just a few
+	HOTCOLD_TEST_FAMILIES=1 $(BIN)/python -m pytest -q -k current $(ARGS)
+
+test-configs: $(READY) ## Plan each CONFIGS/*/config.json, and count its parameters beside transformers
+	PYTHONPATH=tests/support $(BIN)/python tests/live/real_configs.py "$(CONFIGS)"
 
 test: $(READY) ## Run the tests
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)

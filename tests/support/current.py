@@ -253,3 +253,17 @@ def save_checkpoint(name, folder):
             tensors[key] = make_model(name).state_dict()[key].mT.contiguous()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def text_parameters(settings):
+    """As transformers counts them, without any other tower."""
+    plain = {k: v for k, v in settings.items() if k not in ("quantization_config", "auto_map")}
+    sees, config = "text_config" in plain, transformers.AutoConfig.for_model(**plain)
+    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    with torch.device("meta"):
+        model = auto.from_config(config)
+    return sum(
+        tensor.numel()
+        for name, tensor in model.named_parameters()
+        if not sees or name.startswith(("model.language_model.", "lm_head."))
+    )

@@ -15,7 +15,7 @@ from ....runtime.model.blocks import Size
 from ....runtime.model.spec import ModelSpec
 from ....runtime.system.errors import HotcoldError, first_line
 from .family import Config, Description
-from .towers import TOWERS, as_tower, text_settings
+from .towers import TOWERS, as_tower, say_text_only, text_settings
 
 _LONGEST_CONTEXT = 2**24
 _QUANTISATION = ("quantization_config", "compression_config", "quantization")
@@ -37,7 +37,9 @@ def describe(settings: dict[str, Any], activation: str | None = None) -> Descrip
     if family in TOWERS:
         if not isinstance(settings.get("text_config"), dict):
             raise HotcoldError("config.json has no text_config. Check that it is the model's own.")
-        return as_tower(describe(text_settings(settings), activation), family)
+        tower = as_tower(describe(text_settings(settings), activation), family)
+        say_text_only(family)
+        return tower
     if family not in FAMILIES:
         known = sorted({*FAMILIES, *TOWERS}, key=str.lower)
         raise HotcoldError(

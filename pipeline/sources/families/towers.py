@@ -1,8 +1,10 @@
 """Models that also see or hear. Only their text tower is run."""
 
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
+from ....runtime.system.progress import notify
 from .family import Description
 
 # By the outer model_type: the text model's if it is not stated, and whether the head is then tied.
@@ -16,6 +18,13 @@ TOWERS = {
     "qwen3_vl_moe": ("qwen3_vl_moe_text", False),
 }
 _OTHER_TOWERS = r"(visual|vision_tower|audio_tower|multi_modal_projector|embed_(vision|audio))\..*"
+
+
+@cache  # each stage describes the model anew
+def say_text_only(family: str) -> None:
+    notify(
+        f"Of this {family} model, hotcold runs only the text tower. It takes no images or sound."
+    )
 
 
 def text_settings(settings: dict[str, Any]) -> dict[str, Any]:

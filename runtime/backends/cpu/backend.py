@@ -9,12 +9,9 @@ from typing import Any
 import numpy as np
 
 from ....solver.cost import Cut
-from ...jit.native import Native
-from ...model.backend import Activity, Rows, Run
+from ...model.backend import Activity
 from ...model.batch import BATCH, Batch
-from ...model.blocks import CHUNK, Activation
-from ...model.formats import BLOCK, blocks_in
-from ...model.mixers import RecurrentSpec
+from ...model.blocks import CHUNK
 from ...model.spec import ModelSpec
 from ...model.weights import (
     AttentionWeights,
@@ -24,9 +21,11 @@ from ...model.weights import (
     MixerWeights,
     Norm,
 )
-from . import attention, experts, feed_forward, linear, mixers, records, steps
+from . import experts, feed_forward, linear, records
 from .elementwise import ACTIVATIONS
-from .records import Structure, address_of, aligned_zeros, matrix_fields, norm_fields
+from .records import Structure, address_of, matrix_fields, norm_fields
+from .row_operations import RowOperations
+from .stateful import CpuAttention, CpuMixer
 from .workspace import Workspace
 
 Lists = tuple[np.ndarray, ...]  # each with a row for every portion of every token
@@ -53,183 +52,22 @@ class CpuBackend:
         return CpuDevice(self.work)
 
 
-class CpuDevice:
+class CpuDevice(RowOperations):
     takes_shortcuts = True
 
-    def __init__(self, work: Workspace) -> None:
-        self.work = work
-
-    def attention(self, weights: AttentionWeights) -> _Attention:
-        return _Attention(self.work, weights)
+    def attention(self, weights: AttentionWeights) -> CpuAttention:
+        return CpuAttention(self.work, weights)
 
     def feed_forward(self, weights: FeedForwardWeights, cut: Cut | None = None) -> CpuFeedForward:
         """The neurons past a GPU's cut."""
         first, gate_rows = (cut.neurons, cut.gate_rows) if cut else (0, 0)
         return CpuFeedForward(self.work, weights.between(first, None), first, gate_rows - first)
 
-    def mixer(self, weights: MixerWeights) -> _Mixer:
-        return _Mixer(self.work, weights)
+    def mixer(self, weights: MixerWeights) -> CpuMixer:
+        return CpuMixer(self.work, weights)
 
     def head(self, norm: Norm | None, matrix: Matrix) -> _Head:
         return _Head(self.work, norm, matrix)
-
-    def normalize(self, norm: Norm | None, source: Rows, target: Rows) -> Run:
-        return self._step(steps.run_elementwise, steps.NORMALIZE, source, target, norm)
-
-    def project(
-        self, norm: Norm | None, linear: Linear, source: Rows, target: Rows, add: bool
-    ) -> Run:
-        return self._step(steps.run_projection, add, source, target, norm, linear)
-
-    def add(self, source: Rows, target: Rows, factor: float) -> Run:
-        return self._step(steps.run_elementwise, steps.ADD, source, target, factor=factor)
-
-    def scale(self, rows: Rows, factor: float) -> Run:
-        return self._step(steps.run_elementwise, steps.SCALE, None, rows, factor=factor)
-
-    def activate(self, activation: Activation, gates: Rows, ups: Rows | None) -> Run:
-        number = ACTIVATIONS.index(activation)
-        return self._step(steps.run_elementwise, steps.ACTIVATE, ups, gates, activation=number)
-
-    def upload(self, values: Callable[[Batch], np.ndarray], target: Rows) -> Run:
-        rows = self.work.buffers[target.buffer][:, : target.width]
-        return lambda batch: np.copyto(rows[: len(batch)], values(batch))
-
-    def _step(
-        self,
-        function: Native,
-        argument: int,
-        source: Rows | None,
-        target: Rows,
-        norm: Norm | None = None,
-        linear: Linear | None = None,
-        **fields: float,
-    ) -> Run:
-        def buffer(rows: Rows) -> tuple[int, int]:
-            memory = self.work.buffers[rows.buffer]
-            return address_of(memory), memory.strides[0]
-
-        step = Structure(
-            records.STEP,
-            owner=(norm, linear),
-            width=target.width,
-            source=buffer(source) if source else (0, 0),
-            target=buffer(target),
-            norm=norm_fields(norm),
-            matrix=matrix_fields(linear, "dot"),
-            **fields,
-        )
-        run = self.work.bind(function, step)
-        return lambda _: run(argument)
-
-
-class _KeysAndValues:
-    def __init__(self, heads: int, capacity: int, width: int) -> None:
-        memory = aligned_zeros(2 * heads, capacity * width, np.float16)
-        self.halves, self.address = memory.reshape(-1, capacity, width), address_of(memory)
-
-    def copy_from(self, other: _KeysAndValues, length: int) -> None:
-        self.load(other.halves[:, :length])
-
-    def save(self, length: int) -> np.ndarray:
-        return self.halves[:, :length].copy()
-
-    def load(self, saved: np.ndarray) -> None:
-        self.halves[:, : saved.shape[1]] = saved
-
-
-class _Attention:
-    def __init__(self, work: Workspace, weights: AttentionWeights) -> None:
-        spec, (query_norm, key_norm, value_norm) = weights.spec, weights.head_norms
-        capacity, blocks = spec.capacity(work.context), blocks_in(spec.head_size)
-        self.shape = spec.kv_heads, capacity, blocks * BLOCK
-        block = Structure(
-            records.ATTENTION,
-            owner=weights,
-            heads=spec.heads,
-            kv_heads=spec.kv_heads,
-            head_size=spec.head_size,
-            causal=spec.causal,
-            window=spec.window,
-            key_rows=spec.key_rows,
-            gated=spec.gated,
-            sinks=address_of(weights.sinks),
-            scale=spec.scale,
-            score_cap=spec.score_cap,
-            score_growth=spec.score_growth,
-            growth_period=spec.growth_period,
-            rotary=address_of(work.rotary_table(spec.rotary)),
-            rotated=spec.rotated,
-            position_bias=address_of(weights.position_bias),
-            max_distance=spec.max_distance,
-            deferred=weights.deferred,
-            head_stride=2 * BLOCK * blocks * capacity,
-            stride=2 * BLOCK * blocks,
-            blocks=blocks,
-            capacity=capacity,
-            ring=address_of(work.ring(capacity)),
-            norm=norm_fields(weights.norm),
-            query_norm=norm_fields(query_norm),
-            key_norm=norm_fields(key_norm),
-            value_norm=norm_fields(value_norm),
-            qkv=matrix_fields(weights.qkv, "dot"),
-            output=matrix_fields(weights.output, "dot"),
-        )
-        self.work, self.name, self.stores = work, weights.name, spec.causal and spec.lender is None
-        self.run = work.bind(attention.run_attention, block)
-        if weights.deferred:
-            self.add_held = work.bind(attention.finish_attention, block)
-
-    def new_state(self) -> _KeysAndValues:
-        return _KeysAndValues(*self.shape)
-
-    def store(self, batch: Batch) -> None:
-        self.work.list_states(batch, self.name)
-        self.run(True, False)
-
-    def attend(self, batch: Batch) -> None:
-        self.work.list_states(batch, self.name)
-        self.run(self.stores, True)
-
-    def finish(self, batch: Batch) -> None:
-        self.add_held()
-
-
-class _Floats:
-    def __init__(self, count: int) -> None:
-        self.floats = aligned_zeros(1, count)[0]
-        self.address = address_of(self.floats)
-
-    def copy_from(self, other: _Floats, length: int) -> None:
-        self.load(other.floats)
-
-    def save(self, length: int) -> np.ndarray:
-        return self.floats.copy()
-
-    def load(self, saved: np.ndarray) -> None:
-        self.floats[:] = saved
-
-
-class _Mixer:
-    def __init__(self, work: Workspace, weights: MixerWeights) -> None:
-        spec, fields = weights.spec, {"convolve_channels": mixers.convolve_channels.address}
-        sizes = ["taps", "channels"]
-        if isinstance(spec, RecurrentSpec):
-            sizes += ["heads", "groups", "key_size", "value_size", "norm_size"]
-            fields |= {"scan_head": mixers.scan_head.address}
-            fields |= {"gate_token": mixers.gate_token.address}
-        vectors = ("convolution", "convolution_bias", "step_bias", "rates", "skips", "inner_gain")
-        fields |= {name: getattr(spec, name) for name in sizes}
-        fields |= {name: address_of(getattr(weights, name)) for name in vectors}
-        block = Structure(records.MIXER, owner=weights, epsilon=spec.norm.epsilon, **fields)
-        self.work, self.weights, self.run = work, weights, work.bind(mixers.run_mixer, block)
-
-    def new_state(self) -> _Floats:
-        return _Floats(self.weights.spec.state_floats)
-
-    def mix(self, batch: Batch) -> None:
-        self.work.list_states(batch, self.weights.name)
-        self.run()
 
 
 def _router_fields(weights: FeedForwardWeights, first: int) -> tuple[dict[str, Any], Any]:

@@ -1,12 +1,17 @@
 """Today's families against transformers, on tiny random models."""
 
+import json
+
 import current
 import numpy as np
 import pytest
 import tiny
+import transformers
 from hotcold import pipeline
 from hotcold.pipeline.quantizing.quantizer import dense_model
 from hotcold.pipeline.sources.checkpoint import Checkpoint
+from hotcold.pipeline.sources.families import describe, towers
+from hotcold.runtime import HotcoldError
 from hotcold.runtime.backends.twin import ReferenceBackend
 from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.model.batch import Batch
@@ -14,7 +19,9 @@ from hotcold.runtime.model.forward import Model
 from hotcold.solver.cost import Choice, Cut, Spill
 from on_disk import with_choices
 from placed import assert_same_logits
+from safetensors.torch import load_file, save_file
 from stock_logits import CONTEXT, assert_float_logits_match, assert_logits_match, random_sample
+from variants import edit_config
 
 
 @pytest.mark.parametrize("name", current.CONFIGS)
@@ -94,3 +101,74 @@ def test_a_prepared_bundle_skips_neurons_in_ram_and_on_disk(tmp_path, texts, nam
     ]
     assert_logits_match(with_choices(bundle, layers), reference, 30)
     assert_same_logits(bundle, with_choices(bundle, layers))
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        ("gpt-oss", "sinks"),
+        ("gpt-oss", "down_proj_bias"),
+        ("gpt-oss", "router.bias"),
+        ("nemotron-h", "A_log"),
+        ("nemotron-h", "dt_bias"),
+        ("nemotron-3-nano", "e_score_correction_bias"),
+        ("qwen3-next", "A_log"),
+        ("qwen3-next", "shared_expert_gate.weight"),
+        ("gemma-4-e2b", "per_layer_model_projection.weight"),
+        ("gemma-4-moe", "router.scale"),
+        ("gpt-oss", {"swiglu_limit": 100.0}),
+        ("gemma-2", {"attn_logit_softcapping": None}),
+        ("gemma-3-1b", {"rope_local_base_freq": 3000}),
+        ("smollm3", {"no_rope_layer_interval": 4}),
+        ("olmo-3", {"sliding_window": 22}),
+    ],
+)
+def test_the_comparison_would_notice_a_detail_going_wrong(tmp_path, name, tensor):
+    folder = current.save_checkpoint(name, tmp_path / "model")
+    if isinstance(tensor, dict):
+        edit_config(folder, **tensor)
+    else:
+        stored = load_file(path := folder / "model.safetensors")
+        save_file({k: v * (not k.endswith(tensor)) for k, v in stored.items()}, path)
+    cpu = dense_model(Checkpoint(str(folder)), "f16", tmp_path, CONTEXT)
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        assert_logits_match(cpu, current.make_model(name), 40)
+
+
+FULL_SIZE = """nemotron_h gpt_oss qwen3_next qwen3_5 qwen3_5_moe gemma2 gemma3 gemma4 lfm2 phi3
+smollm3 mistral3 ministral3 olmo2 olmo3"""
+
+
+@pytest.mark.parametrize("family", FULL_SIZE.split())
+def test_a_full_size_config_as_transformers_saves_it(family):
+    config = transformers.AutoConfig.for_model(family)
+    described = describe(json.loads(config.to_json_string()))
+    assert not described.ignored
+    wanted = current.text_parameters(config.to_dict())
+    assert described.spec.parameters == pytest.approx(wanted, rel=0.001)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("nemotron-h", {"hybrid_override_pattern": "M?*-"}, "type to '\\?'"),
+        ("nemotron-h", {"time_step_limit": [0.1, 5]}, "time_step_limit"),
+        ("glm-4.5", {"n_group": 3}, "topk_group"),
+        ("glm-4.5", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen3-next", {"shared_expert_intermediate_size": 50}, "shared_expert_intermediate_size"),
+        ("qwen3-next", {"layer_types": ["linear_attention"] * 2}, "needs attention"),
+        ("gemma-3-1b", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("lfm2", {"layer_types": ["conv"]}, "1 layer types for 2 layers"),
+        ("gemma-3", {"text_config": None}, "no text_config"),
+    ],
+)
+def test_what_changes_the_function_is_refused_by_name(name, changes, message):
+    with pytest.raises(HotcoldError, match=message):
+        describe(current.CONFIGS[name] | changes)
+
+
+def test_a_tower_is_named_and_the_others_are_left_out(tmp_path, capsys):
+    towers.say_text_only.cache_clear()
+    Checkpoint(str(current.save_checkpoint("qwen3-vl", tmp_path)))
+    said = capsys.readouterr().err
+    assert "only the text tower" in said and "visual" not in said

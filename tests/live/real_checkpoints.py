@@ -1,6 +1,6 @@
-"""Two published Granite models against transformers: `make test-granite`.
+"""Published models against transformers: `make test-granite` and `make test-smollm3`.
 
-It downloads 3.4 GB, and needs about 10 GB of RAM.
+The first downloads 3.4 GB and needs about 10 GB of RAM, and the second 6.2 GB and 20 GB.
 """
 
 import numpy as np
@@ -15,22 +15,23 @@ from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
 
 MODELS = ["ibm-granite/granite-4.0-350m", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+MODELS += ["HuggingFaceTB/SmolLM3-3B"]
 CHAT = [{"role": "user", "content": "Why is the sky blue?"}]
 PROMPT, DECODED, REPLY = 224, 64, 24  # tokens; the prompt is longer than one chunk
 
 
 @pytest.fixture(scope="module", params=MODELS)
-def granite(request, tmp_path_factory):
+def published(request, tmp_path_factory):
     """Its dense f16 bundle, and transformers' float32 model and tokenizer."""
-    output = tmp_path_factory.mktemp("granite") / "bundle"
+    output = tmp_path_factory.mktemp("published") / "bundle"
     pipeline.prepare(request.param, output, dense=True, weights="f16", context=512)
     folder = Checkpoint(request.param).folder
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     return output, model, transformers.AutoTokenizer.from_pretrained(folder)
 
 
-def test_logits_match_transformers(granite):
-    bundle, theirs, tokenizer = granite
+def test_logits_match_transformers(published):
+    bundle, theirs, tokenizer = published
     tokens = tokenizer.encode(tiny.TEXT[:4000])[: PROMPT + DECODED]
     model = load_model(Bundle(bundle), len(tokens))
     cache = model.new_cache()
@@ -46,8 +47,8 @@ def test_logits_match_transformers(granite):
     assert kl.mean() < 1e-4 and agreement == 1
 
 
-def test_a_greedy_reply_matches_transformers(granite):
-    bundle, theirs, tokenizer = granite
+def test_a_greedy_reply_matches_transformers(published):
+    bundle, theirs, tokenizer = published
     engine = Engine(bundle)
     prompt = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     assert engine.chat_prompt(CHAT) == prompt

@@ -1,0 +1,125 @@
+"""Attention and the mixers, with what they keep of each sequence, bound to their native code."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ...model.batch import Batch
+from ...model.formats import BLOCK, blocks_in
+from ...model.mixers import RecurrentSpec
+from ...model.weights import (
+    AttentionWeights,
+    MixerWeights,
+)
+from . import attention, mixers, records
+from .records import Structure, address_of, aligned_zeros, matrix_fields, norm_fields
+from .workspace import Workspace
+
+
+class _KeysAndValues:
+    def __init__(self, heads: int, capacity: int, width: int) -> None:
+        memory = aligned_zeros(2 * heads, capacity * width, np.float16)
+        self.halves, self.address = memory.reshape(-1, capacity, width), address_of(memory)
+
+    def copy_from(self, other: _KeysAndValues, length: int) -> None:
+        self.load(other.halves[:, :length])
+
+    def save(self, length: int) -> np.ndarray:
+        return self.halves[:, :length].copy()
+
+    def load(self, saved: np.ndarray) -> None:
+        self.halves[:, : saved.shape[1]] = saved
+
+
+class CpuAttention:
+    def __init__(self, work: Workspace, weights: AttentionWeights) -> None:
+        spec, (query_norm, key_norm, value_norm) = weights.spec, weights.head_norms
+        capacity, blocks = spec.capacity(work.context), blocks_in(spec.head_size)
+        self.shape = spec.kv_heads, capacity, blocks * BLOCK
+        block = Structure(
+            records.ATTENTION,
+            owner=weights,
+            heads=spec.heads,
+            kv_heads=spec.kv_heads,
+            head_size=spec.head_size,
+            causal=spec.causal,
+            window=spec.window,
+            key_rows=spec.key_rows,
+            gated=spec.gated,
+            sinks=address_of(weights.sinks),
+            scale=spec.scale,
+            score_cap=spec.score_cap,
+            score_growth=spec.score_growth,
+            growth_period=spec.growth_period,
+            rotary=address_of(work.rotary_table(spec.rotary)),
+            rotated=spec.rotated,
+            position_bias=address_of(weights.position_bias),
+            max_distance=spec.max_distance,
+            deferred=weights.deferred,
+            head_stride=2 * BLOCK * blocks * capacity,
+            stride=2 * BLOCK * blocks,
+            blocks=blocks,
+            capacity=capacity,
+            ring=address_of(work.ring(capacity)),
+            norm=norm_fields(weights.norm),
+            query_norm=norm_fields(query_norm),
+            key_norm=norm_fields(key_norm),
+            value_norm=norm_fields(value_norm),
+            qkv=matrix_fields(weights.qkv, "dot"),
+            output=matrix_fields(weights.output, "dot"),
+        )
+        self.work, self.name, self.stores = work, weights.name, spec.causal and spec.lender is None
+        self.run = work.bind(attention.run_attention, block)
+        if weights.deferred:
+            self.add_held = work.bind(attention.finish_attention, block)
+
+    def new_state(self) -> _KeysAndValues:
+        return _KeysAndValues(*self.shape)
+
+    def store(self, batch: Batch) -> None:
+        self.work.list_states(batch, self.name)
+        self.run(True, False)
+
+    def attend(self, batch: Batch) -> None:
+        self.work.list_states(batch, self.name)
+        self.run(self.stores, True)
+
+    def finish(self, batch: Batch) -> None:
+        self.add_held()
+
+
+class _Floats:
+    def __init__(self, count: int) -> None:
+        self.floats = aligned_zeros(1, count)[0]
+        self.address = address_of(self.floats)
+
+    def copy_from(self, other: _Floats, length: int) -> None:
+        self.load(other.floats)
+
+    def save(self, length: int) -> np.ndarray:
+        return self.floats.copy()
+
+    def load(self, saved: np.ndarray) -> None:
+        self.floats[:] = saved
+
+
+class CpuMixer:
+    def __init__(self, work: Workspace, weights: MixerWeights) -> None:
+        spec, fields = weights.spec, {"convolve_channels": mixers.convolve_channels.address}
+        sizes = ["taps", "channels"]
+        if isinstance(spec, RecurrentSpec):
+            sizes += ["heads", "groups", "key_size", "value_size", "norm_size"]
+            fields |= {"scan_head": mixers.scan_head.address}
+            fields |= {"gate_token": mixers.gate_token.address}
+        vectors = ("convolution", "convolution_bias", "step_bias", "rates", "skips", "inner_gain")
+        fields |= {name: getattr(spec, name) for name in sizes}
+        fields |= {name: address_of(getattr(weights, name)) for name in vectors}
+        block = Structure(records.MIXER, owner=weights, epsilon=spec.norm.epsilon, **fields)
+        self.work, self.weights, self.run = work, weights, work.bind(mixers.run_mixer, block)
+
+    def new_state(self) -> _Floats:
+        return _Floats(self.weights.spec.state_floats)
+
+    def mix(self, batch: Batch) -> None:
+        self.work.list_states(batch, self.weights.name)
+        self.run()
