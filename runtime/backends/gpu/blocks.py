@@ -1,35 +1,24 @@
-"""The blocks on a GPU. They only queue work; a token's launches are bound once and reused."""
+"""Attention, the head and an FFN's hot neurons, on a GPU."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ....solver.cost import Cut
-from ...model.backend import Activity
+from ...model.backend import Activity, Rows
 from ...model.batch import Batch
 from ...model.blocks import AttentionSpec
 from ...model.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, Norm
 from ...placement.gpu_memory import PORTIONS
 from .card import DeviceArray, Launch
 from .experts import GpuExperts
-from .source import ACTIVATE, ADD, CAUSAL, FORMATS, MULTIPLY, PREPARATIONS, SET, THREADS
+from .launches import Launcher
+from .source import ACTIVATE, ADD, CAUSAL, MULTIPLY, PREPARATIONS, SET, THREADS
 from .workspace import RELU, DeviceLinear, Source, Workspace, activation_of
-
-
-class _Block:
-    def __init__(self, work: Workspace) -> None:
-        self.work = work
-        self._bound: dict[Hashable, list[Launch]] = {}
-
-    def _launch(self, tokens: int, key: Hashable, bind: Callable[[], list[Launch]]) -> None:
-        if tokens == 1 and key not in self._bound:
-            self._bound[key] = bind()
-        for launch in self._bound[key] if tokens == 1 else bind():
-            launch()
 
 
 class GpuKeysAndValues:
@@ -56,16 +45,22 @@ class GpuKeysAndValues:
         self.gpu.copy_in(self.halves, saved)
 
 
-class GpuAttention(_Block):
+class GpuAttention(Launcher):
     def __init__(self, work: Workspace, weights: AttentionWeights) -> None:
         super().__init__(work)
         self.spec, self.name, self.deferred = weights.spec, weights.name, weights.deferred
         self.source = work.normalized(weights.norm)
         self.qkv, self.output = work.linear(weights.qkv), work.linear(weights.output)
         self.position_bias = work.gpu.vector(weights.position_bias)
-        self.head_norms = [
-            v for norm in weights.head_norms if norm for v in work.norm_vectors(norm)
-        ]
+        self.sinks = work.gpu.vector(weights.sinks)
+        # Each one's gain, bias and length, and how many runs of such lengths a token has.
+        self.head_norms, self.normalized_runs = list[Any](), 0
+        sizes = (self.spec.query_rows, self.spec.key_rows, self.spec.key_rows)
+        for norm, rows in zip(weights.head_norms, sizes, strict=True):
+            self.head_norms += (
+                (*work.norm_vectors(norm), len(norm.gain)) if norm else (None, None, 0)
+            )
+            self.normalized_runs += rows // len(norm.gain) if norm else 0
 
     def new_state(self) -> GpuKeysAndValues:
         return GpuKeysAndValues(self.work, self.spec)
@@ -74,31 +69,32 @@ class GpuAttention(_Block):
         self._run(batch, True, None)
 
     def attend(self, batch: Batch) -> None:
-        causal = self.spec.causal
-        self._run(batch, causal, CAUSAL if causal else batch.caches[0].source_length)
+        causal, stores = self.spec.causal, self.spec.causal and self.spec.lender is None
+        self._run(batch, stores, CAUSAL if causal else batch.caches[0].source_length)
 
     def finish(self, batch: Batch) -> None:
         """The mixed values have waited in their buffer, which an FFN does not touch."""
-        self._launch(len(batch), "finish", lambda: self._bind_output(len(batch)))
+        self.launch(len(batch), "finish", lambda: self._bind_output(len(batch)))
 
     def _run(self, batch: Batch, store: bool, visible: int | None) -> None:
         """Store the batch's keys and values if `store`, then attend unless `visible` is None."""
         tokens, key = len(batch), (batch.caches[0].states[self.name], store, visible)
-        self._launch(tokens, key, lambda: self._bind(tokens, *key))
+        self.launch(tokens, key, lambda: self._bind(tokens, *key))
 
     def _bind(
         self, tokens: int, state: GpuKeysAndValues, store: bool, visible: int | None
     ) -> list[Launch]:
         work, spec, qkv = self.work, self.spec, self.work.buffers["qkv"]
         queries, width = spec.query_rows, spec.qkv_rows
-        rows = range(queries if visible is None else 0, width if store else queries)
+        stop = width if store or spec.gated else queries
+        rows = range(queries if visible is None else 0, stop)
         launches = work.project(self.source, tokens, self.qkv, rows, qkv, width)
 
-        sizes = (spec.heads, spec.kv_heads, spec.head_size)
-        if self.head_norms:
-            grid = (spec.heads + spec.kv_heads, tokens)
-            norms = (PREPARATIONS.index(spec.norm.kind), *self.head_norms, float(spec.norm.epsilon))
-            launches.append(work.gpu.bind("normalize_heads", grid, qkv, *sizes, *norms))
+        if self.normalized_runs:
+            grid, parts = (self.normalized_runs, tokens), (qkv, width, queries, spec.key_rows)
+            norms = (PREPARATIONS.index(spec.norm.kind), float(spec.norm.epsilon), *self.head_norms)
+            launches.append(work.gpu.bind("normalize_heads", grid, *parts, *norms))
+        sizes = (width, spec.heads, spec.kv_heads, spec.head_size)
         table = work.rotary_tables[spec.rotary] if spec.rotary else None
         positions = (spec.rotated, state.capacity, work.packet.position)
         heads = (qkv, table, state.halves, *sizes, *positions)
@@ -107,59 +103,48 @@ class GpuAttention(_Block):
             launches.append(work.gpu.bind("store_heads", (spec.kv_heads, tokens), *heads))
         if visible is None:
             return launches
-        scoring = (float(spec.scale), self.position_bias, spec.max_distance)
-        attend = (*heads, fused, visible, spec.window, *scoring, work.buffers["mixed"])
+        scaling = (float(spec.scale), float(spec.score_growth), spec.growth_period)
+        scoring = (*scaling, float(spec.score_cap), self.position_bias, spec.max_distance)
+        mixing = (self.sinks, spec.gated, work.buffers["mixed"])
+        attend = (*heads, fused, visible, spec.window, *scoring, *mixing)
         launches.append(work.gpu.bind("attend", (spec.heads, tokens), *attend))
         return launches if self.deferred else launches + self._bind_output(tokens)
 
     def _bind_output(self, tokens: int) -> list[Launch]:
         work, rows = self.work, range(self.spec.hidden)
-        mixed = work.buffer_as_input("mixed", self.spec.query_rows)
+        mixed = Source(work.buffers["mixed"], self.spec.query_rows, self.spec.query_rows)
         hidden = work.packet.hidden(tokens)
         return work.project(mixed, tokens, self.output, rows, hidden, len(rows), True)
 
 
-class GpuPostNorm(_Block):
-    def __init__(self, work: Workspace, norm: Norm) -> None:
-        super().__init__(work)
-        self.source = work.normalized(norm)
-
-    def apply(self, batch: Batch) -> None:
-        def bind() -> list[Launch]:
-            floats, hidden = FORMATS.index("f16"), self.work.packet.hidden(len(batch))
-            return [self.work.gpu.bind("prepare", (len(batch),), *self.source, floats, hidden)]
-
-        self._launch(len(batch), "apply", bind)
-
-
-class GpuHead(_Block):
+class GpuHead(Launcher):
     def __init__(self, work: Workspace, norm: Norm | None, matrix: Matrix) -> None:
         super().__init__(work)
-        self.norm, self.linear = norm, work.linear(Linear(matrix))
-        work.normalized(norm)  # uploads it now
+        self.source, self.linear = work.normalized(norm), work.linear(Linear(matrix))
         self.pinned = work.gpu.cupyx.empty_pinned(matrix.rows, np.float32)
 
     def logits(self, batch: Batch) -> np.ndarray:
         work, rows, logits = self.work, range(len(self.pinned)), self.work.buffers["logits"]
 
         def bind() -> list[Launch]:
-            last = work.normalized(self.norm, len(batch) - 1)
+            last = self.source.from_token(len(batch) - 1)
             return work.project(last, 1, self.linear, rows, logits)
 
-        self._launch(len(batch), "logits", bind)
+        self.launch(len(batch), "logits", bind)
         logits.get(stream=work.gpu.stream, out=self.pinned, blocking=False)
         work.gpu.stream.synchronize()
         return self.pinned[None]
 
 
-class HotNeurons(_Block):
+class HotNeurons(Launcher):
     """The GPU's side of an FFN. Its result waits in `sums` until `merge`."""
 
     def __init__(self, work: Workspace, weights: FeedForwardWeights, cut: Cut, leads: bool) -> None:
         """If it `leads`, it also has any router and predictor."""
         super().__init__(work)
         self.spec, self.weights, self.cut = weights.spec, weights, cut
-        self.source, self.activation = work.normalized(weights.norm), activation_of(weights.spec)
+        self.source = work.normalized(weights.norm, self.spec.hidden)
+        self.activation = activation_of(self.spec)
         self.gate = work.linear(weights.gate, cut.gate_rows)
         self.up = work.linear(weights.up, cut.neurons) if weights.up else None
         self.down = work.linear(weights.down, cut.neurons)
@@ -174,24 +159,29 @@ class HotNeurons(_Block):
     def route(self, batch: Batch) -> None:
         assert self.experts
         tokens, sparse = len(batch), batch.mode == "sparse"
-        self._launch(tokens, ("route", sparse), partial(self.experts.bind_route, tokens, sparse))
+        self.launch(tokens, ("route", sparse), partial(self.experts.bind_route, tokens, sparse))
+
+    def add_biases(self, batch: Batch) -> None:
+        assert self.experts
+        self.launch(len(batch), "biases", partial(self.experts.bind_biases, len(batch)))
 
     def predict(self, batch: Batch) -> None:
         work, (features, scores) = self.work, self.predictor
 
         def bind() -> list[Launch]:
-            width, source = scores.matrix.width, work.normalized(self.weights.predictor_norm)
+            width = scores.matrix.width
+            source = work.normalized(self.weights.predictor_norm, self.spec.hidden)
             first = work.project(source, 1, features, range(width), work.buffers["activations"])
-            rectified = work.buffer_as_input("activations", width, "rectified")
+            rectified = Source(work.buffers["activations"], width, width, "rectified")
             if self.experts:
                 return [*first, self._bind_routed_scores(rectified, scores)]
             return first + work.project(rectified, 1, scores, range(self.spec.neurons), self.scores)
 
-        self._launch(1, "predict", bind)
+        self.launch(1, "predict", bind)
 
     def gates_of_cold_neurons(self, batch: Batch) -> None:
         rows, sparse = range(self.cut.neurons, self.cut.gate_rows), batch.mode == "sparse"
-        self._launch(1, ("gates", sparse), lambda: [self._bind_activate(rows, sparse, None)])
+        self.launch(1, ("gates", sparse), lambda: [self._bind_activate(rows, sparse, True)])
 
     def compute(self, batch: Batch, with_cold: bool = False) -> int:
         """Returns how many partial sums it leaves. `with_cold` streams the other neurons in."""
@@ -199,7 +189,7 @@ class HotNeurons(_Block):
             return self._prefill(len(batch), with_cold)
         portions, sparse = min(PORTIONS, -(-self.cut.neurons // 64)), batch.mode == "sparse"
         if portions:
-            self._launch(1, ("token", sparse), lambda: self._bind_token(sparse, portions))
+            self.launch(1, ("token", sparse), lambda: self._bind_token(sparse, portions))
         return portions
 
     def merge(
@@ -208,12 +198,11 @@ class HotNeurons(_Block):
         work, tokens, width = self.work, len(batch), self.spec.hidden
 
         def bind() -> list[Launch]:
-            hidden = (work.packet.hidden(tokens), tokens * width, width, keep)
             added = (self.down.bias if with_bias else None, work.buffers["sums"], portions)
-            return [work.gpu.bind("merge", (-(-tokens * width // THREADS),), *hidden, *added)]
+            return [work.bind_elementwise("merge", tokens, Rows("hidden", width), keep, *added)]
 
         if portions or with_bias:
-            self._launch(tokens, ("merge", keep, with_bias), bind)
+            self.launch(tokens, ("merge", keep, with_bias), bind)
 
     def add_activity(self, batch: Batch, activity: Activity) -> None:
         neurons, experts, sparse = self.spec.neurons, self.spec.expert_count, batch.mode == "sparse"
@@ -233,18 +222,20 @@ class HotNeurons(_Block):
         assert self.experts
         matrices = (*scores.matrix.arguments, scores.bias, None, None, None)
         selection = (None, None, None, *self.experts.selection)
-        arguments = (*features, *matrices, *selection, *RELU, 0, self.spec.neurons, self.scores)
+        output = (*RELU, True, 0, self.spec.neurons, self.scores)
+        arguments = (*features.arguments, *matrices, *selection, *output)
         return self.work.bind_rows("activate_rows", self.spec.neurons, scores.matrix, *arguments)
 
-    def _bind_activate(self, rows: range, sparse: bool, up: DeviceLinear | None) -> Launch:
-        work, gate = self.work, self.gate
+    def _bind_activate(self, rows: range, sparse: bool, gates_only: bool) -> Launch:
+        work, gate, up = self.work, self.gate, self.up
         ups = (up.matrix.payload, up.matrix.scales, up.bias) if up else (None, None, None)
         scores = self.scores if sparse and self.weights.predictor else None
         routing = self.experts.selection if self.experts else (None, None)
         thresholds = (self.thresholds, self.contribution_thresholds) if sparse else (None, None)
         selection = (scores, *thresholds, *routing)
-        output = (*self.activation, rows.start, rows.stop, self.gates)
-        arguments = (*self.source, *gate.matrix.arguments, gate.bias, *ups, *selection, *output)
+        output = (*self.activation, gates_only, rows.start, rows.stop, self.gates)
+        matrices = (*gate.matrix.arguments, gate.bias, *ups)
+        arguments = (*self.source.arguments, *matrices, *selection, *output)
         return work.bind_rows("activate_rows", len(rows), gate.matrix, *arguments)
 
     def _bind_token(self, sparse: bool, portions: int) -> list[Launch]:
@@ -254,7 +245,7 @@ class HotNeurons(_Block):
         skip_zeros = sparse or self.experts is not None
         arguments = (down.width, self.gates, count, skip_zeros, work.buffers["sums"])
         return [
-            self._bind_activate(range(count), sparse, self.up),
+            self._bind_activate(range(count), sparse, False),
             work.gpu.bind("add_rows", grid, *down.arguments, *arguments),
         ]
 
@@ -266,7 +257,7 @@ class HotNeurons(_Block):
         runs += [slice(first, min(first + step, spec.neurons)) for first in starts]
         if not runs:
             return 0
-        work.prepare(self.source, tokens, self.gate.matrix)()
+        work.prepare(self.source, tokens, self.gate.matrix.format)()
         for index, run in enumerate(runs):
             self._multiply_run(tokens, run, ADD if index else SET)
         return spec.experts.routed if spec.experts else 1
@@ -282,7 +273,7 @@ class HotNeurons(_Block):
 
         def multiply(linear: DeviceLinear, outcome: int, transposed: bool = False) -> Launch:
             if self.experts:
-                return self.experts.multiply(tokens, linear.matrix, run, outcome, transposed)
+                return self.experts.multiply(tokens, linear, run, outcome, transposed)
             if transposed:
                 factors, sums = (activations, count, tokens, count), work.buffers["sums"]
                 return work.multiply(factors, linear, range(width), outcome, sums, width, True)

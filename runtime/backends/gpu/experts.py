@@ -1,9 +1,10 @@
 """What a GPU needs for a mixture of experts, beside the neurons' rows."""
 
+from ...model.backend import Rows
 from ...model.weights import FeedForwardWeights
-from .card import DeviceArray, DeviceMatrix, Launch
+from .card import DeviceArray, Launch
 from .source import TILE, WARPS, WEIGHTINGS
-from .workspace import Workspace, activation_of
+from .workspace import DeviceLinear, Workspace, activation_of
 
 
 class GpuExperts:
@@ -13,24 +14,33 @@ class GpuExperts:
         assert router
         self.work, self.spec, self.experts = work, weights.spec, router.experts
         self.source = work.normalized(None if router.experts.early else weights.norm)
-        self.router = work.gpu.vector(router.matrix if routes else None)
-        self.thresholds = work.gpu.vector(router.thresholds if routes else None)
+        if routes:
+            self.router = work.gpu.vector(router.matrix), work.gpu.vector(router.bias)
+            self.choice_bias = work.gpu.vector(router.choice_bias)
+            self.thresholds = work.gpu.vector(router.thresholds)
+            self.biases = work.gpu.vector(router.expert_biases)
         self.expert_of = work.gpu.vector(router.expert_of)
         self.members = work.gpu.vector(router.members()[0])
 
     def bind_route(self, tokens: int, sparse: bool) -> list[Launch]:
-        work, experts, logits = self.work, self.experts, self.work.buffers["activations"]
-        scoring = (*self.source, self.router, experts.scored, logits)
-        counts = (experts.scored, experts.chosen, experts.shared)
-        thresholds = self.thresholds if sparse else None
-        choosing = (*counts, WEIGHTINGS.index(experts.weighting), thresholds, self._routing(tokens))
+        work, experts, scores = self.work, self.experts, self.work.buffers["activations"]
+        rows = experts.scored + experts.shared_gate
+        scoring = (*self.source.arguments, *self.router, rows, self.choice_bias, experts.scored)
+        counts = (rows, experts.scored, experts.chosen, experts.shared)
+        weighing = (WEIGHTINGS.index(experts.weighting), float(experts.scale))
+        choosing = (*counts, *weighing, self.thresholds if sparse else None, self._routing(tokens))
         return [
-            work.gpu.bind("score_experts", (-(-experts.scored // WARPS), tokens), *scoring),
-            work.gpu.bind("route", (tokens,), logits, *choosing),
+            work.gpu.bind("score_experts", (-(-rows // WARPS), tokens), *scoring, scores),
+            work.gpu.bind("route", (tokens,), scores, *choosing),
         ]
 
+    def bind_biases(self, tokens: int) -> list[Launch]:
+        hidden = Rows("hidden", self.spec.hidden)
+        weighted = (self.biases, self._routing(tokens), self.experts.count)
+        return [self.work.bind_elementwise("add_expert_biases", tokens, hidden, *weighted)]
+
     def multiply(
-        self, tokens: int, matrix: DeviceMatrix, neurons: slice, outcome: int, transposed: bool
+        self, tokens: int, linear: DeviceLinear, neurons: slice, outcome: int, transposed: bool
     ) -> Launch:
         """From `inputs` to `activations`, or if `transposed` from there to `sums`."""
         work, spec, count = self.work, self.spec, self.experts.count
@@ -38,7 +48,7 @@ class GpuExperts:
         inputs, outputs = (work.buffers[name] for name in names)
         columns = spec.hidden if transposed else spec.expert_width
         grid = (count * -(-columns // TILE), -(-tokens // TILE))
-        rows = (*matrix.arguments, neurons.start, neurons.stop)
+        rows = (*linear.matrix.arguments, linear.bias, neurons.start, neurons.stop)
         groups = (self.members, count, spec.expert_width, self._routing(tokens))
         result = (transposed, outcome, *activation_of(spec), outputs)
         arguments = (inputs, tokens, spec.hidden, *rows, *groups, *result)

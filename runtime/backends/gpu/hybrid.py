@@ -11,15 +11,24 @@ import numpy as np
 
 from ....solver.cost import Choice, Cut
 from ....solver.hardware import Hardware
-from ...model.backend import Activity, Attention, FeedForward, Head
+from ...model.backend import Activity, Attention, FeedForward, Head, Mixer, Rows, Run
 from ...model.batch import Batch
-from ...model.blocks import CHUNK
+from ...model.blocks import CHUNK, Activation
 from ...model.cache import State
 from ...model.formats import BLOCK, BLOCK_BYTES
-from ...model.weights import AttentionWeights, FeedForwardWeights, Matrix, Norm
+from ...model.weights import (
+    AttentionWeights,
+    FeedForwardWeights,
+    Linear,
+    Matrix,
+    MixerWeights,
+    Norm,
+)
 from ..cpu.backend import CpuBackend, CpuDevice, CpuFeedForward
 from . import blocks
 from .card import Gpu
+from .mixers import GpuMixer
+from .rows import GpuRows
 from .workspace import Packet, Workspace
 
 
@@ -89,6 +98,7 @@ class _Device:
         self.backend, self.choice, self.cpu = backend, choice, cpu
         self.work = backend.workspaces[choice.gpu] if choice.dense_on_gpu else None
         self.takes_shortcuts = not self.work
+        self.rows = GpuRows(self.work) if self.work else cpu
 
     def attention(self, weights: AttentionWeights) -> Attention:
         work = self.work
@@ -100,14 +110,43 @@ class _Device:
             return _FeedForward(self.backend, weights, self.choice, self.cpu)
         return _Fetching(self.backend, None, self.cpu.feed_forward(weights))
 
-    def post_norm(self, norm: Norm) -> Any:
-        block = blocks.GpuPostNorm(self.work, norm) if self.work else self.cpu.post_norm(norm)
+    def mixer(self, weights: MixerWeights) -> Mixer:
+        block = GpuMixer(self.work, weights) if self.work else self.cpu.mixer(weights)
         return _Fetching(self.backend, self.work, block)
 
     def head(self, norm: Norm | None, matrix: Matrix) -> Head:
         work = self.work
         block = blocks.GpuHead(work, norm, matrix) if work else self.cpu.head(norm, matrix)
         return _Fetching(self.backend, work, block)
+
+    def normalize(self, norm: Norm | None, source: Rows, target: Rows) -> Run:
+        return self._fetching(self.rows.normalize(norm, source, target))
+
+    def project(
+        self, norm: Norm | None, linear: Linear, source: Rows, target: Rows, add: bool
+    ) -> Run:
+        return self._fetching(self.rows.project(norm, linear, source, target, add))
+
+    def add(self, source: Rows, target: Rows, factor: float) -> Run:
+        return self._fetching(self.rows.add(source, target, factor))
+
+    def scale(self, rows: Rows, factor: float) -> Run:
+        return self._fetching(self.rows.scale(rows, factor))
+
+    def activate(self, activation: Activation, gates: Rows, ups: Rows | None) -> Run:
+        return self._fetching(self.rows.activate(activation, gates, ups))
+
+    def upload(self, values: Callable[[Batch], np.ndarray], target: Rows) -> Run:
+        return self._fetching(self.rows.upload(values, target))
+
+    def _fetching(self, run: Run) -> Run:
+        """The spare buffers stay behind when the hidden states move: only this step uses them."""
+
+        def fetch_and_run(batch: Batch) -> None:
+            self.backend.move_to(self.work)
+            run(batch)
+
+        return fetch_and_run
 
 
 @dataclass
@@ -132,7 +171,7 @@ class _Fetching:
 
 
 class _FeedForward:
-    """The device with the layer's attention leads: it routes, predicts and adds up the result."""
+    """The device with the layer's dense parts leads: it routes, predicts and adds up the result."""
 
     def __init__(
         self, backend: HybridBackend, weights: FeedForwardWeights, choice: Choice, cpu: CpuDevice
@@ -167,6 +206,9 @@ class _FeedForward:
             self._compute_from_gpu(batch)
         else:
             self._compute_from_cpu(batch)
+
+    def add_biases(self, batch: Batch) -> None:
+        self._leader().add_biases(batch)
 
     def activity(self, batch: Batch, row: int) -> Activity:
         neurons = self.spec.neurons
@@ -211,7 +253,9 @@ class _FeedForward:
         self.hot.merge(batch, self.hot.compute(batch), keep=False)
         work.start_download(len(batch))
         self._compute_cold(batch, self.cold.compute)
-        cpu.load(batch, cpu.read() + backend.hidden_in(self._wait_for_download()))
+        hidden, own = cpu.read(), np.s_[:, : self.spec.hidden]
+        hidden[own] += backend.hidden_in(self._wait_for_download())[own]
+        cpu.load(batch, hidden)
 
     def _compute_cold(self, batch: Batch, compute: Callable[[Batch], None]) -> None:
         waits, gpu = self.backend.waits, self.work.gpu

@@ -4,18 +4,19 @@ import re
 from functools import cache
 from pathlib import Path
 
-WARPS, THREADS, TILE, WIDEST_HEAD, CAUSAL = 8, 256, 64, 256, -1
+WARPS, THREADS, TILE, WIDEST_HEAD, CAUSAL = 8, 256, 64, 512, -1
 FORMATS = ("f16", "q8_0", "q4_0", "q3", "mxfp4")
-ACTIVATIONS = ("relu", "fatrelu", "drelu", "relu2", "silu", "gelu", "gelu_tanh")
+ACTIVATIONS = ("relu", "fatrelu", "drelu", "relu2", "silu", "gelu", "gelu_tanh", "clamped")
 PREPARATIONS = ("plain", "rectified", "rms", "layer")
 WEIGHTINGS = ("softmax", "normalized-softmax", "normalized-sigmoid")
 SET, ADD, ACTIVATE, MULTIPLY = range(4)
 
-_FILES = ("common.cu", "decode.cu", "prompt.cu", "attention.cu", "experts.cu")
+_FILES = ("common", "decode", "prompt", "rows", "attention", "experts", "mixers")
 
 
 def source() -> str:
-    return "\n".join((Path(__file__).parent / "kernels" / name).read_text() for name in _FILES)
+    folder = Path(__file__).parent / "kernels"
+    return "\n".join((folder / f"{name}.cu").read_text() for name in _FILES)
 
 
 @cache

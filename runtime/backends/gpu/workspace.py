@@ -2,29 +2,56 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ...model.blocks import FeedForwardSpec, RotarySpec
-from ...model.formats import BLOCK, blocks_in, gpu_row_bytes, widened
+from ...model.backend import Rows
+from ...model.blocks import CHUNK, FeedForwardSpec, RotarySpec
+from ...model.formats import BLOCK, Format, blocks_in, gpu_row_bytes, widened
 from ...model.spec import ModelSpec
 from ...model.weights import Linear, Norm
 from ...placement.gpu_memory import most_neurons, rotaries, scratch_buffers
 from .card import DeviceArray, DeviceMatrix, Gpu, Launch
-from .source import ACTIVATIONS, ADD, FORMATS, PREPARATIONS, SET, TILE, WARPS
+from .source import ACTIVATIONS, ADD, FORMATS, PREPARATIONS, SET, THREADS, TILE, WARPS
 
 _ROWS_PER_WARP, _MOST_BLOCKS = 4, 512  # each block stages the input, so it should have work to do
+_MOST_STAGED_BYTES = 48_000  # of a block's 48 KiB of shared memory
 
-Source = tuple[Any, ...]  # the kernels' six arguments that describe an input
-Activation = tuple[int, float]  # and their two for an activation function
+Activation = tuple[int, float]  # the kernels' two arguments for an activation function
 
 RELU: Activation = ACTIVATIONS.index("relu"), 0.0
 
 
 def activation_of(spec: FeedForwardSpec) -> Activation:
     return ACTIVATIONS.index(spec.activation), float(spec.activation_threshold)
+
+
+def _staged_bytes(matrix: DeviceMatrix) -> int:
+    return blocks_in(matrix.width) * (4 * BLOCK if matrix.format == "f16" else BLOCK + 4)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Each token's input to a matrix, and what is done to it first."""
+
+    values: DeviceArray
+    stride: int
+    width: int
+    preparation: str = "plain"
+    gain: DeviceArray | None = None
+    bias: DeviceArray | None = None
+    epsilon: float = 0.0
+
+    @property
+    def arguments(self) -> tuple[Any, ...]:
+        preparation = PREPARATIONS.index(self.preparation)
+        return self.values, self.width, preparation, self.gain, self.bias, self.epsilon
+
+    def from_token(self, token: int) -> Source:
+        return replace(self, values=self.values[token * self.stride :])
 
 
 @dataclass(frozen=True)
@@ -80,6 +107,7 @@ class Workspace:
         self._uploaded, self._downloaded = (
             gpu.cupy.cuda.Event(disable_timing=True) for _ in range(2)
         )
+        self._senders: dict[Rows, Callable[[np.ndarray], None]] = {}
 
     def _upload_tables(self, specs: list[RotarySpec]) -> dict[RotarySpec, DeviceArray]:
         tables, free = {}, self.buffers["rotary"]
@@ -109,6 +137,24 @@ class Workspace:
         self.packet.span(*span).set(outgoing.span(*span), stream=self.gpu.stream)
         self.gpu.stream.record(self._uploaded)
 
+    def sender(self, target: Rows) -> Callable[[np.ndarray], None]:
+        """Uploads rows to a spare buffer, spoiling the rest of each. Layers share its memory."""
+        if target in self._senders:
+            return self._senders[target]
+        (buffer, stride), gpu = self.rows(target), self.gpu
+        pinned = gpu.cupyx.empty_pinned(CHUNK * stride, np.float32)
+        gpu.use()
+        sent = gpu.cupy.cuda.Event(disable_timing=True)
+
+        def send(values: np.ndarray) -> None:
+            sent.synchronize()
+            pinned.reshape(CHUNK, stride)[: len(values), : target.width] = values
+            span = slice((len(values) - 1) * stride + target.width)
+            buffer[span].set(pinned[span], stream=gpu.stream)
+            gpu.stream.record(sent)
+
+        return self._senders.setdefault(target, send)
+
     def start_download(self, tokens: int, before: int = 0, experts: int = 0) -> None:
         """Of that `Packet.span`."""
         stream, span = self.gpu.stream, (tokens, before, experts)
@@ -133,22 +179,31 @@ class Workspace:
     def norm_vectors(self, norm: Norm) -> tuple[DeviceArray, DeviceArray | None]:
         return self.gpu.vector(norm.gain), self.gpu.vector(norm.bias)
 
-    def normalized(self, norm: Norm | None, token: int = 0) -> Source:
-        """The hidden states from `token` on."""
-        values = self.packet.hidden(token + 1)[token * self.width :]
-        if norm is None:
-            return values, self.width, PREPARATIONS.index("plain"), None, None, 0.0
-        preparation, epsilon = PREPARATIONS.index(norm.spec.kind), float(norm.spec.epsilon)
-        return values, self.width, preparation, *self.norm_vectors(norm), epsilon
+    def rows(self, rows: Rows) -> tuple[DeviceArray, int]:
+        """Their buffer, and how far apart its tokens are."""
+        is_hidden = rows.buffer == "hidden"
+        buffer = self.packet.hidden(CHUNK) if is_hidden else self.buffers[rows.buffer]
+        return buffer, buffer.nbytes // (4 * CHUNK)
 
-    def buffer_as_input(self, name: str, width: int, preparation: str = "plain") -> Source:
-        return self.buffers[name], width, PREPARATIONS.index(preparation), None, None, 0.0
+    def source(self, rows: Rows, norm: Norm | None) -> Source:
+        values, stride = self.rows(rows)
+        if norm is None:
+            return Source(values, stride, rows.width)
+        (gain, bias), epsilon = self.norm_vectors(norm), float(norm.spec.epsilon)
+        return Source(values, stride, rows.width, norm.spec.kind, gain, bias, epsilon)
+
+    def normalized(self, norm: Norm | None, width: int = 0) -> Source:
+        """The hidden states, or the first `width` of each token's."""
+        return self.source(Rows("hidden", width or self.width), norm)
+
+    def bind_elementwise(self, kernel: str, tokens: int, target: Rows, *arguments: Any) -> Launch:
+        grid = (-(-target.width // THREADS), tokens)
+        return self.gpu.bind(kernel, grid, *self.rows(target), target.width, *arguments)
 
     def bind_rows(self, kernel: str, rows: int, matrix: DeviceMatrix, *arguments: Any) -> Launch:
         """A one-token kernel that stages its input and gives each of `rows` rows to a warp."""
         grid = min(_MOST_BLOCKS, -(-rows // (WARPS * _ROWS_PER_WARP)))
-        shared = blocks_in(matrix.width) * (4 * BLOCK if matrix.format == "f16" else BLOCK + 4)
-        return self.gpu.bind(kernel, (grid,), *arguments, shared=shared)
+        return self.gpu.bind(kernel, (grid,), *arguments, shared=_staged_bytes(matrix))
 
     def project(
         self,
@@ -162,16 +217,23 @@ class Workspace:
     ) -> list[Launch]:
         """output[token * stride + row] for those rows."""
         matrix = linear.matrix
-        if tokens == 1:
+        if tokens == 1 and _staged_bytes(matrix) <= _MOST_STAGED_BYTES:
             arguments = (*matrix.arguments, linear.bias, rows.start, rows.stop, add, output)
-            return [self.bind_rows("project", len(rows), matrix, *source, *arguments)]
+            return [self.bind_rows("project", len(rows), matrix, *source.arguments, *arguments)]
         inputs = (self.buffers["inputs"], matrix.width, tokens, matrix.width)
         product = self.multiply(inputs, linear, rows, ADD if add else SET, output, stride)
-        return [self.prepare(source, tokens, matrix), product]
+        return [self.prepare(source, tokens, matrix.format), product]
 
-    def prepare(self, source: Source, tokens: int, matrix: DeviceMatrix) -> Launch:
-        format = FORMATS.index(matrix.format)
-        return self.gpu.bind("prepare", (tokens,), *source, format, self.buffers["inputs"])
+    def prepare(
+        self,
+        source: Source,
+        tokens: int,
+        format: Format,
+        output: tuple[DeviceArray, int] | None = None,  # with its stride; by default `inputs`
+    ) -> Launch:
+        target = output or (self.buffers["inputs"], source.width)
+        arguments = (*source.arguments, source.stride, FORMATS.index(format), *target)
+        return self.gpu.bind("prepare", (tokens,), *arguments)
 
     def multiply(
         self,

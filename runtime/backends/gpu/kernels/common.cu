@@ -13,7 +13,7 @@ constexpr int IN_FLIGHT = 4;  // rows that a warp loads before it uses any, to h
 constexpr u32 ALL_LANES = 0xffffffffu;
 
 enum Format { F16, Q8_0, Q4_0, Q3, MXFP4 };  // `repack` widens Q3 to Q4_0
-enum Activation { RELU, FATRELU, DRELU, RELU2, SILU, GELU, GELU_TANH };
+enum Activation { RELU, FATRELU, DRELU, RELU2, SILU, GELU, GELU_TANH, CLAMPED };
 enum Preparation { PLAIN, RECTIFIED, RMS_NORM, LAYER_NORM };
 
 #ifdef __CUDA_ARCH__
@@ -74,18 +74,23 @@ INLINE float block_sum(float value) {
 }
 
 INLINE float rectify(float x, float threshold = 0) { return x < threshold ? 0.0f : x; }
+INLINE float at_most(float x, float limit) { return x > limit ? limit : x; }  // a NaN stays
+INLINE float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 
 INLINE float activate(int activation, float threshold, float x) {
     if (activation == RELU || activation == DRELU) return rectify(x);
     if (activation == FATRELU) return rectify(x, threshold);
     if (activation == RELU2) return rectify(x) * rectify(x);
+    if (activation == CLAMPED)
+        return at_most(x, threshold) * sigmoid(1.702f * at_most(x, threshold));
     if (activation == GELU) return 0.5f * x * (1 + erff(0.7071067812f * x));
     float exponent = activation == SILU ? x : 1.5957691216f * (x + 0.044715f * x * x * x);
     return x / (1 + expf(-exponent));
 }
 
 // What multiplies an activated gate. The sign of dReLU's zero shows that the up row was read.
-INLINE float up_factor(int activation, float up) {
+INLINE float up_factor(int activation, float threshold, float up) {
+    if (activation == CLAMPED) return 1 + (up < -threshold ? -threshold : at_most(up, threshold));
     return activation == DRELU && up <= 0 ? -0.0f : up;
 }
 
@@ -215,14 +220,4 @@ KERNEL void repack(const u16* stored, int format, int rows, int blocks, u8* payl
     const u16* group = stored + (index - place) * (halves + 1);
     scales[index] = group[place];
     for (int i = 0; i < halves; i++) target[i] = group[lanes + 2 * (i / 2 * lanes + place) + i % 2];
-}
-
-// hidden = (hidden if `keep`) + bias + the sum of `portions` partial sums, in a fixed order.
-KERNEL void merge(float* hidden, int count, int width, int keep, const float* bias,
-                  const float* sums, int portions) {
-    int i = blockIdx.x * THREADS + threadIdx.x;
-    if (i >= count) return;
-    float total = bias_at(bias, i % width);
-    for (int portion = 0; portion < portions; portion++) total += sums[portion * count + i];
-    hidden[i] = keep ? hidden[i] + total : total;
 }

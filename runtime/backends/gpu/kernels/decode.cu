@@ -87,8 +87,8 @@ KERNEL void project(const float* values, int width, int preparation, const float
 }
 
 // Gate, activation and up in one. A neuron that is not selected, or stays under its threshold,
-// gives zero and reads no further row. Without `up_payload` the activated gates are the result.
-// With `routing`, only routed experts' neurons count, and their weight comes in together with up.
+// gives zero and reads no further row. With `gates_only`, the activated gates are the result.
+// With `routing`, only routed experts' neurons count, and their weight comes in after the gate.
 // With `contribution_thresholds`, a gate is weighed before it meets its threshold, and a result
 // under its own becomes a negative zero.
 KERNEL void activate_rows(const float* values, int width, int preparation, const float* gain,
@@ -98,7 +98,7 @@ KERNEL void activate_rows(const float* values, int width, int preparation, const
                           const float* scores, const float* thresholds,
                           const float* contribution_thresholds, const int* expert_of,
                           const float* routing, int activation, float activation_threshold,
-                          int first, int stop, float* output) {
+                          int gates_only, int first, int stop, float* output) {
     stage_input(read_input(values, width, preparation, gain, norm_bias, epsilon), format);
     Matrix gate = {gate_payload, gate_scales, format, blocks_in(width)};
     Matrix up = {up_payload, up_scales, format, blocks_in(width)};
@@ -110,8 +110,9 @@ KERNEL void activate_rows(const float* values, int width, int preparation, const
             float gate_size = fabsf(contribution_thresholds ? value * weight : value);
             if (thresholds && gate_size <= thresholds[row]) {
                 value = 0;
-            } else if (up_payload) {
-                value *= weight * up_factor(activation, dot_row(up, row) + bias_at(up_bias, row));
+            } else if (!gates_only) {
+                float factor = up_payload ? dot_row(up, row) + bias_at(up_bias, row) : 1.0f;
+                value *= weight * up_factor(activation, activation_threshold, factor);
                 if (contribution_thresholds && fabsf(value) <= contribution_thresholds[row])
                     value = -0.0f;
             }

@@ -2,45 +2,65 @@
 
 enum Weighting { SOFTMAX, NORMALIZED_SOFTMAX, NORMALIZED_SIGMOID };
 
-// The router's logits, a warp for each. The grid is (groups of experts, tokens).
+// The router's logits, a warp for each of its rows. The grid is (groups of rows, tokens).
+// `scores` is [tokens][logits, then the merits by which experts are chosen][rows].
 KERNEL void score_experts(const float* values, int width, int preparation, const float* gain,
-                          const float* norm_bias, float epsilon, const float* router, int experts,
-                          float* logits) {
+                          const float* norm_bias, float epsilon, const float* router,
+                          const float* bias, int rows, const float* choice_bias, int experts,
+                          float* scores) {
     Input input =
         read_input(values + blockIdx.y * width, width, preparation, gain, norm_bias, epsilon);
-    int expert = blockIdx.x * WARPS + warp();
-    if (expert >= experts) return;
+    int row = blockIdx.x * WARPS + warp();
+    if (row >= rows) return;
     float total = 0;
-    for (int i = lane(); i < width; i += WARP) total += router[expert * width + i] * input[i];
-    total = warp_sum(total);
-    if (lane() == 0) logits[blockIdx.y * experts + expert] = total;
+    for (int i = lane(); i < width; i += WARP) total += router[row * width + i] * input[i];
+    total = warp_sum(total) + bias_at(bias, row);
+    if (lane()) return;
+    scores += 2 * blockIdx.y * rows + row;
+    scores[0] = total;
+    scores[rows] = choice_bias && row < experts ? sigmoid(total) + choice_bias[row] : total;
 }
 
 // A block for each token. It picks `chosen` of the `experts` that have logits. The `shared` ones,
-// which follow those, take every token. A weight no larger than its threshold becomes zero.
-KERNEL void route(const float* logits, int experts, int chosen, int shared, int weighting,
-                  const float* thresholds, float* routing) {
-    logits += blockIdx.x * experts;
+// which follow those, take every token, weighted by the sigmoid of one more row if there is one.
+// A weight no larger than its threshold becomes zero.
+KERNEL void route(const float* scores, int rows, int experts, int chosen, int shared, int weighting,
+                  float scale, const float* thresholds, float* routing) {
+    constexpr float FLOOR = -40;  // keeps a routed expert's weight above zero
+    const float *logits = scores + 2 * blockIdx.x * rows, *merits = logits + rows;
     routing += blockIdx.x * (experts + shared);
     float total = 0;
     for (int expert = threadIdx.x; expert < experts; expert += THREADS) {
-        float own = logits[expert], largest = own;
+        float own = merits[expert], logit = logits[expert], largest = logit;
         int ahead = 0;  // a NaN is both ahead of and behind all, so never are too many routed
         for (int other = 0; other < experts; other++) {
-            ahead += !(logits[other] < own) && (logits[other] != own || other < expert);
+            ahead += !(merits[other] < own) && (merits[other] != own || other < expert);
             largest = fmaxf(largest, logits[other]);
         }
-        // The floor keeps a routed expert's weight above zero.
-        float share = weighting == NORMALIZED_SIGMOID ? 1 / (1 + expf(-fmaxf(own, -40.0f)))
-                                                      : expf(fmaxf(own - largest, -40.0f));
+        float share = weighting == NORMALIZED_SIGMOID ? sigmoid(fmaxf(logit, FLOOR))
+                                                      : expf(fmaxf(logit - largest, FLOOR));
         routing[expert] = ahead < chosen ? share : 0.0f;
         total += weighting == SOFTMAX ? share : routing[expert];
     }
     total = block_sum(total);
+    float for_shared = rows > experts ? sigmoid(fmaxf(logits[experts], FLOOR)) : 1.0f;
     for (int expert = threadIdx.x; expert < experts + shared; expert += THREADS) {
-        float weight = expert < experts ? routing[expert] / total : 1.0f;
+        float weight = expert < experts ? scale * routing[expert] / total : for_shared;
         routing[expert] = thresholds && weight <= thresholds[expert] ? 0.0f : weight;
     }
+}
+
+// Each routed expert's bias, times its weight. The grid is (runs of columns, tokens).
+KERNEL void add_expert_biases(float* hidden, int stride, int width, const float* biases,
+                              const float* routing, int experts) {
+    int i = blockIdx.x * THREADS + threadIdx.x;
+    if (i >= width) return;
+    float total = 0;
+    for (int expert = 0; expert < experts; expert++) {
+        float weight = routing[blockIdx.y * experts + expert];
+        if (weight > 0) total += weight * biases[expert * width + i];
+    }
+    hidden[blockIdx.y * stride + i] += total;
 }
 
 INLINE int count_routed(const float* weights, int count, int stride) {
@@ -73,17 +93,17 @@ struct Gathered {
     INLINE float factor(int token) const { return factors[token]; }
 };
 
-// As `multiply`, for each expert with its own tokens. The matrix holds the layer's neurons `first`
-// to `stop`, and `members` lists all of them, ascending, as [experts, width].
+// As `multiply`, for each expert with its own tokens. The matrix and any bias hold the layer's
+// neurons `first` to `stop`, and `members` lists all of them, ascending, as [experts, width].
 //
 // A token has a slot for each of its experts. Activations are [slots, tokens, width], and the
 // weighted results of the `transposed` product are [slots, tokens, hidden], for `merge` to add.
 // The grid is (experts times tiles of columns, tiles of tokens).
 KERNEL void multiply_experts(const float* inputs, int tokens, int hidden, const u8* payload,
-                             const u16* scales, int format, int first, int stop, const int* members,
-                             int experts, int width, const float* routing, int transposed,
-                             int outcome, int activation, float activation_threshold,
-                             float* outputs) {
+                             const u16* scales, int format, const float* bias, int first, int stop,
+                             const int* members, int experts, int width, const float* routing,
+                             int transposed, int outcome, int activation,
+                             float activation_threshold, float* outputs) {
     __shared__ int input_of[TILE], output_of[TILE];
     __shared__ float factor_of[TILE];
     int expert = blockIdx.x % experts, first_column = blockIdx.x / experts * TILE;
@@ -107,6 +127,6 @@ KERNEL void multiply_experts(const float* inputs, int tokens, int hidden, const 
     __syncthreads();
     Gathered places = {members + skipped, input_of, output_of, factor_of, first};
     multiply_tile(places, inputs, own_tokens, transposed ? neurons : hidden,
-                  {payload, scales, format, blocks_in(hidden)}, nullptr, first_column, columns,
+                  {payload, scales, format, blocks_in(hidden)}, bias, first_column, columns,
                   transposed, outcome, activation, activation_threshold, outputs);
 }

@@ -7,10 +7,11 @@ enum Outcome { SET, ADD, ACTIVATE, MULTIPLY };
 // Normalises a token for each block, and rounds it as one-token kernels do for this format.
 // `output` may be `values`.
 KERNEL void prepare(const float* values, int width, int preparation, const float* gain,
-                    const float* norm_bias, float epsilon, int format, float* output) {
+                    const float* norm_bias, float epsilon, int stride, int format, float* output,
+                    int output_stride) {
     Input input =
-        read_input(values + blockIdx.x * width, width, preparation, gain, norm_bias, epsilon);
-    output += blockIdx.x * width;
+        read_input(values + blockIdx.x * stride, width, preparation, gain, norm_bias, epsilon);
+    output += blockIdx.x * output_stride;
     if (format == F16) {
         for (int i = threadIdx.x; i < width; i += THREADS) output[i] = input[i];
         return;
@@ -93,7 +94,8 @@ INLINE void multiply_tile(const Places& places, const float* inputs, int tokens,
     for (int i = 0; i < 16; i++) {
         int token = own_token + i / 4 * 16, column = first_column + own_column + i % 4 * 16;
         if (token >= tokens || column >= stop) continue;
-        float value = totals[i / 4][i % 4] * places.factor(token) + bias_at(bias, column);
+        float value = totals[i / 4][i % 4] * places.factor(token);
+        if (bias) value += bias[places.row(column)];
         float& output = outputs[places.output(token) + column];
         if (outcome == SET)
             output = value;
@@ -102,7 +104,7 @@ INLINE void multiply_tile(const Places& places, const float* inputs, int tokens,
         else if (outcome == ACTIVATE)
             output = activate(activation, activation_threshold, value);
         else
-            output *= up_factor(activation, value);
+            output *= up_factor(activation, activation_threshold, value);
     }
 }
 
