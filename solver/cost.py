@@ -1,5 +1,6 @@
 """The cost model: the bytes that a choice takes and the time that it costs for each token."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -91,6 +92,7 @@ class Step:
     read_bytes: float
     segment: Segment | None = None
     widening: int = 0  # how many more bytes a GPU reads
+    lender: int | None = None  # the step whose state it reads, so that they must share a device
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,11 @@ class Problem:
     @property
     def gpu_overhead(self) -> int:
         return self.hardware.reserve_bytes + self.scratch_bytes
+
+    @property
+    def lenders(self) -> dict[int, int]:
+        """For each step that has one."""
+        return {i: step.lender for i, step in enumerate(self.steps) if step.lender is not None}
 
 
 class Cut(Struct, frozen=True, forbid_unknown_fields=True):
@@ -141,6 +148,16 @@ class Choice(Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def uses_gpu(self) -> bool:
         return self.dense_on_gpu or self.gpu_gate_rows > 0
+
+    @property
+    def dense_device(self) -> int | None:
+        """The GPU that has the dense parts. None is the CPU."""
+        return self.gpu if self.dense_on_gpu else None
+
+
+def keeps_together(choices: Sequence[Choice], lenders: Mapping[int, int]) -> bool:
+    """Whether each step that has a lender is on that one's device."""
+    return all(choices[a].dense_device == choices[b].dense_device for a, b in lenders.items())
 
 
 @dataclass(frozen=True)

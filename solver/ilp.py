@@ -3,13 +3,13 @@
 The choices come priced, so the cost model need not be linear, and the optimum is exact for it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
 import pulp
 
-from .cost import Choice, Cost
+from .cost import Choice, Cost, keeps_together
 from .hardware import MIB
 
 _SECOND_TRY_SECONDS = 60
@@ -43,6 +43,7 @@ class Program:
     ram: int | None
     handover_price: float  # where successive steps' dense parts change between CPU and GPU
     buffer_price: float = 0  # for each MiB of the buffer that the disk is read into
+    lenders: dict[int, int] = field(default_factory=dict)  # steps that must share a device
 
 
 def pick(program: Program, gap: float, time_limit: float) -> Solution:
@@ -88,7 +89,8 @@ def _greedy(program: Program, menus: list[list[Entry]]) -> list[Entry] | None:
 
     def alternatives(step: int) -> list[list[Entry]]:
         plans = ([*entries[:step], entry, *entries[step + 1 :]] for entry in menus[step])
-        return [plan for plan in plans if _fits_vram(program, plan)]
+        fitting = (plan for plan in plans if _fits_vram(program, plan))
+        return [p for p in fitting if keeps_together([e.choice for e in p], program.lenders)]
 
     for step in range(len(menus)):
         if not _fits_ram(program, entries):
@@ -136,6 +138,8 @@ def _run(
         ilp += pulp.LpAffineExpression(sizes) + buffer <= (program.ram - margin) / MIB
 
     on_gpu = [pulp.lpSum(x for x, entry in step if entry.choice.dense_on_gpu) for step in steps]
+    for borrower, lender in program.lenders.items():
+        ilp += on_gpu[borrower] == on_gpu[lender]
     handovers = [ilp.add_variable(f"handover_{i}", 0, 1) for i in range(len(steps) - 1)]
     for handover, (before, after) in zip(handovers, pairwise(on_gpu), strict=True):
         ilp += handover >= before - after

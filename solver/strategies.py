@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import accumulate
-from typing import Literal
+from typing import Literal, TypeVar
 
 from msgspec.structs import replace
 
@@ -35,6 +35,8 @@ BASELINES: dict[Objective, str] = {
 CUTS_PER_SEGMENT = 32
 _CUTS_WITH_THREE_TIERS = 6  # for the GPU and for the disk, since every pair is a choice
 _MICROSECONDS = 1e6
+
+Value = TypeVar("Value")
 
 
 def solve(
@@ -95,9 +97,10 @@ def _solve_for(
         menus = _menus(objective, problem, gpus, vram, spills)
         if frugal:
             menus = [[Entry(e.choice, e.cost, e.cost.ram_bytes / MIB) for e in m] for m in menus]
-            return pick(Program(menus, vram, ram, 0, buffer_price=1), gap, time_limit)
+            return pick(Program(menus, vram, ram, 0, 1, problem.lenders), gap, time_limit)
         handover = 0 if objective == "powerinfer" else handover_seconds(problem.hardware)
-        return pick(Program(menus, vram, ram, handover * _MICROSECONDS), gap, time_limit)
+        program = Program(menus, vram, ram, handover * _MICROSECONDS, lenders=problem.lenders)
+        return pick(program, gap, time_limit)
 
     if not room:
         return pick_with([0] * len(problem.steps), {})
@@ -112,28 +115,52 @@ def _solve_for(
 
 def _runs(problem: Problem, choices: list[Choice], room: dict[int, int]) -> list[int]:
     """A GPU for each step, so that all fill to about the same share."""
-    pairs = zip(problem.steps, choices, strict=True)
-    sizes = [step_cost(step, choice, problem.hardware).vram_bytes for step, choice in pairs]
+    sizes = _vram_with_borrowers(problem, choices)
     ends = [sum(sizes) * end / sum(room.values()) for end in accumulate(room.values())]
     middles = [end - size / 2 for end, size in zip(accumulate(sizes), sizes, strict=True)]
-    return [list(room)[sum(middle > end for end in ends[:-1])] for middle in middles]
+    gpus = [list(room)[sum(middle > end for end in ends[:-1])] for middle in middles]
+    return _as_lenders(problem, gpus)
+
+
+def _vram_with_borrowers(problem: Problem, choices: list[Choice]) -> list[int]:
+    """Each step's, with a borrower's counted as its lender's."""
+    pairs = zip(problem.steps, choices, strict=True)
+    sizes = [step_cost(step, choice, problem.hardware).vram_bytes for step, choice in pairs]
+    for borrower, lender in problem.lenders.items():
+        sizes[lender] += sizes[borrower]
+        sizes[borrower] = 0
+    return sizes
+
+
+def _as_lenders(problem: Problem, by_step: list[Value]) -> list[Value]:
+    lenders = problem.lenders
+    return [by_step[lenders.get(step, step)] for step in range(len(by_step))]
+
+
+def _dense_parts_in_order(problem: Problem, gpus: list[int], room: dict[int, int]) -> list[bool]:
+    """PowerInfer's rule for which are on a GPU: they go first, while they fit."""
+    dense_only = [replace(whole_on(step, gpu=False), dense_on_gpu=True) for step in problem.steps]
+    left, fits = dict(room), []
+    for gpu, size in zip(gpus, _vram_with_borrowers(problem, dense_only), strict=True):
+        left[gpu] = left.get(gpu, 0) - size
+        fits.append(left[gpu] >= 0)
+    return _as_lenders(problem, fits)
 
 
 def _menus(
     objective: Objective, problem: Problem, gpus: list[int], room: dict[int, int], spills: bool
 ) -> list[list[Entry]]:
-    menus, left = [], dict(room)
+    menus, in_order = [], _dense_parts_in_order(problem, gpus, room)
     cuts = _CUTS_WITH_THREE_TIERS if spills and room else CUTS_PER_SEGMENT
-    for step, gpu in zip(problem.steps, gpus, strict=True):
+    for step, gpu, fits in zip(problem.steps, gpus, in_order, strict=True):
         on_cpu = whole_on(step, gpu=False)
         dense_only = replace(on_cpu, dense_on_gpu=True)
         if not room:
             choices = [on_cpu]
         elif objective == "time":
             choices = every_choice(step, cuts)
-        elif objective == "powerinfer":  # dense parts go first, in order, while they fit
-            left[gpu] -= step_cost(step, dense_only, problem.hardware).vram_bytes
-            choices = _powerinfer_choices(problem, step, left[gpu] >= 0, cuts)
+        elif objective == "powerinfer":
+            choices = _powerinfer_choices(problem, step, fits, cuts)
         else:
             choices = [on_cpu, whole_on(step, gpu=True) if objective == "layers" else dense_only]
         if spills and step.segment:

@@ -103,6 +103,8 @@ def _reason(problem: Problem, step: Step, choice: Choice, placement: Placement) 
         return "the reserve takes the whole budget"
     if placement.objective != "time":
         return f"by the {placement.objective} objective"
+    if step.lender is not None and not choice.dense_on_gpu:
+        return f"with the KV cache of {problem.steps[step.lender].name}"
     if replace(choice, gpu=0) == whole_on(step, gpu=True):
         return "all of it is worth its VRAM" if step.segment else "read whole, so worth its VRAM"
     if choice.gpu_gate_rows > choice.gpu_neurons:

@@ -10,14 +10,14 @@ import numpy as np
 from ...solver.cost import Problem, Segment, Step, read_cost
 from ...solver.hardware import Hardware
 from ..model.batch import BATCH
-from ..model.blocks import CHUNK, GATE, FeedForwardSpec, Shapes
+from ..model.blocks import CHUNK, EXPERT_BIASES, GATE, SEGMENT, FeedForwardSpec, Shapes
 from ..model.formats import gpu_row_bytes, row_bytes
 from ..model.precision import COARSE, Weights, as_stored, matrix_format
 from ..model.selector import EXPERT, Selector
 from ..model.shortcuts import NO_SHORTCUTS, Shortcuts
-from ..model.spec import HEAD, SHARED, ModelSpec
-from .gpu_memory import SLACK, scratch_bytes
-from .stored import Placement
+from ..model.spec import HEAD, LAYER_SCALE, SHARED, LayerSpec, ModelSpec
+from .gpu_memory import ALIGNMENT, SLACK, scratch_bytes, spare_buffers
+from .stored import Placement, lenders
 
 _TYPICAL_POSITIONS = 256  # how full the KV cache is taken to be, for time estimates
 _TOKENS_PER_ENCODING = 32  # the encoder runs once for about this many decoded tokens
@@ -66,6 +66,8 @@ class Layout:
             held = size + spec.encoder[0].state_bytes(context)  # one serves each layer in turn
             vram = held + len(spec.encoder) * SLACK
             steps.insert(0, Step("encoder", vram, held, size / _TOKENS_PER_ENCODING))
+        for step, lender in lenders(spec).items():
+            steps[step] = replace(steps[step], lender=lender)
         shared = partial(stored_bytes, SHARED, weights=weights, narrowed=self.narrowed)
         head = shared({HEAD: (spec.vocabulary, spec.hidden)})
         head_in_ram = 0 if spec.tied_head else head  # the embedding is there anyway
@@ -77,23 +79,25 @@ class Layout:
         steps.append(Step("head", head + SLACK, in_ram, read, widening=widening))
         host = shared(spec.tensors(SHARED)) - head_in_ram + cpu_scratch_bytes(spec, context)
         host += slots * spec.snapshot_bytes(context)
+        for part in spec.decoder_parts:
+            host += stored_bytes(part, _on_host(spec.layer(part)), weights, self.narrowed)
         return Problem(steps, host, scratch_bytes(spec, context), hardware)
 
     def _layer(self, part: str, weights: Weights, context: int, slots: int) -> Step:
         layer = self.spec.layer(part)
         size = partial(stored_bytes, part, weights=weights, narrowed=self.narrowed)
-        mixers = [block for block in layer.blocks if block is not layer.ffn]
-        dense = {name: shape for block in mixers for name, shape in block.tensors().items()}
-        read = sum(block.read_bytes(size, min(context, _TYPICAL_POSITIONS)) for block in mixers)
+        whole = [block for block in layer.blocks if block is not layer.ffn]
+        dense = {name: shape for block in whole for name, shape in block.tensors().items()}
+        dense = {name: shape for name, shape in dense.items() if name not in _on_host(layer)}
+        read = sum(block.read_bytes(size, min(context, _TYPICAL_POSITIONS)) for block in whole)
         segment, always_in_ram = None, 0
         if ffn := layer.ffn:
             index = self.spec.ffn_parts.index(part)
-            selector, routed = self.selectors[index], ffn.routed_neurons
+            selector = self.selectors[index]
             dense |= ffn.undivided() | selector.predictor(ffn.hidden, ffn.neurons)
             dense |= selector.routing(ffn)
             vectors = size(_vectors(ffn, selector, ffn.neurons))
-            read += size(ffn.undivided() | selector.predictor(ffn.hidden, routed))
-            read += size(_vectors(ffn, selector, routed))
+            read += size(_read_beside_rows(ffn, selector))
             always_in_ram = vectors + size(dict.fromkeys(selector.frequencies, (ffn.neurons,)))
             gate = size({GATE: (1, ffn.hidden)})
             segment = Segment(
@@ -107,7 +111,9 @@ class Layout:
                 summed=self.summed[index] if self.summed else None,
             )
         state, widened = slots * layer.state_bytes(context), stored_bytes(part, dense, weights)
-        vram, ram = widened + state + SLACK, size(dense) + state + always_in_ram
+        padding = max(SLACK, ALIGNMENT * len(dense))
+        padding += slots * sum(-block.state_bytes(context) % ALIGNMENT for block in whole)
+        vram, ram = widened + state + padding, size(dense) + state + always_in_ram
         name = f"layer {self.spec.decoder_parts.index(part)}"
         copies = self.shortcuts.at(weights).tensors(self.spec, part)
         saved = size({name.replace(COARSE, "weight"): s for name, s in copies.items()}) - size(
@@ -121,6 +127,23 @@ def _vectors(ffn: FeedForwardSpec, selector: Selector, neurons: int) -> Shapes:
     """With experts: each neuron's expert, and each expert's list of neurons."""
     lists: Shapes = {EXPERT: (2, neurons)} if ffn.experts else {}
     return ffn.vectors() | selector.thresholds(neurons) | lists
+
+
+def _read_beside_rows(ffn: FeedForwardSpec, selector: Selector) -> Shapes:
+    """For one token. Of what each neuron or expert has, only the routed ones' is read."""
+    routed = ffn.routed_neurons
+    shapes = ffn.undivided() | selector.predictor(ffn.hidden, routed)
+    shapes |= _vectors(ffn, selector, routed)
+    if ffn.experts and ffn.bias:
+        shapes |= {name: (routed,) for name in ffn.vectors() if name.startswith(SEGMENT)}
+        shapes[EXPERT_BIASES] = (ffn.experts.routed, ffn.hidden)
+    return shapes
+
+
+def _on_host(layer: LayerSpec) -> Shapes:
+    """What stays in RAM wherever the layer runs."""
+    tables = {name: shape for block in layer.blocks for name, shape in block.tables().items()}
+    return tables | ({LAYER_SCALE: (1,)} if layer.scaled else {})
 
 
 def _routed(ffn: FeedForwardSpec, selector: Selector, selected: np.ndarray) -> np.ndarray | float:
@@ -143,4 +166,6 @@ def cpu_scratch_bytes(spec: ModelSpec, context: int) -> int:
         per_token += 3 * widest // 2 + 2 * max(ffn.expert_count for ffn in routed)
         for_experts = BATCH * max(ffn.neurons + 3 * ffn.routed_neurons for ffn in routed)
     tables = context * sum(table.size for table in {a.rotary for a in spec.attentions} if table)
-    return 4 * (CHUNK * per_token + for_experts + 2 * spec.vocabulary + tables)
+    per_token += 3 * spec.scratch_width // 2  # the spare buffers' rows, as a matrix's inputs
+    spare = sum(spare_buffers(spec).values())
+    return 4 * (CHUNK * per_token + spare + for_experts + 2 * spec.vocabulary + tables)

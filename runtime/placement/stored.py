@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from ...solver.cost import Choice
+from ...solver.cost import Choice, keeps_together
 from ...solver.hardware import Hardware
 from ...solver.strategies import Objective
 from ..model.blocks import FeedForwardSpec, Size
@@ -13,6 +13,7 @@ from ..system.errors import HotcoldError
 from ..system.files import Record, read_json
 
 DEFAULT_CONTEXT = 4096
+APART = "a layer is not on the same device as the keys and values that it borrows"
 
 
 class Placement(Record, frozen=True, kw_only=True):
@@ -65,7 +66,19 @@ def read_placement(path: Path, spec: ModelSpec) -> Placement:
     ffns = [None] * spec.has_encoder + [layer.ffn for layer in spec.decoder] + [None]
     if len(placement.choices) != len(ffns) or not all(map(is_sound, placement.choices, ffns)):
         raise HotcoldError(f"{path} is damaged (its cuts do not fit the model). {remedy}")
+    if not keeps_together(placement.choices, lenders(spec)):
+        raise HotcoldError(f"{path} is damaged ({APART}). {remedy}")
     return placement
+
+
+def lenders(spec: ModelSpec) -> dict[int, int]:
+    """For each step whose attention has no keys and values of its own, the step that has them."""
+    first = int(spec.has_encoder)
+    return {
+        step: first + attention.lender
+        for step, layer in enumerate(spec.decoder, first)
+        if (attention := layer.attention) and attention.lender is not None
+    }
 
 
 def choose_context(spec: ModelSpec, requested: int | None) -> int:

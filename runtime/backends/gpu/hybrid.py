@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ....solver.cost import Choice, Cut
+from ....solver.cost import Choice, Cut, keeps_together
 from ....solver.hardware import Hardware
 from ...model.backend import Activity, Attention, FeedForward, Head, Mixer, Rows, Run
 from ...model.batch import Batch
@@ -24,6 +24,7 @@ from ...model.weights import (
     MixerWeights,
     Norm,
 )
+from ...placement.stored import APART, lenders
 from ..cpu.backend import CpuBackend, CpuDevice, CpuFeedForward
 from . import blocks
 from .card import Gpu
@@ -45,6 +46,8 @@ class HybridBackend:
         self, cpu: CpuBackend, choices: list[Choice], planned: dict[int, int], hardware: Hardware
     ) -> None:
         """`planned` is the bytes to allocate on each GPU."""
+        if not keeps_together(choices, lenders(cpu.spec)):
+            raise ValueError(APART)
         self.cpu, self.choices, self.hardware, self.context = cpu, choices, hardware, cpu.context
         self.workspaces = {
             index: Workspace(Gpu(index, size), cpu.spec, cpu.context)
