@@ -15,7 +15,7 @@ from ...model.weights import FeedForwardWeights, Linear
 from ...placement.stored import Placement
 from ..cpu.backend import CpuBackend, CpuDevice, CpuFeedForward, Lists
 from . import neuron_files
-from .store import ColdLayer, Store
+from .store import ColdLayer, Store, Window
 
 
 class DiskBackend(CpuBackend):
@@ -56,7 +56,8 @@ class DiskBackend(CpuBackend):
         step = min(later or self.layers)
         layer, ffn = self.layers[step], self._ffns[step]
         if not ffn.router and not (batch.mode == "sparse" and _chooses_late(ffn, layer)):
-            self.store.start(layer, np.ones(len(layer.rows), bool), cached=False)
+            window = layer.windows[0]
+            self.store.start(window, np.ones(len(window.rows), bool), cached=False)
 
 
 def _on_disk(ffn: FeedForwardWeights, with_gate: bool) -> dict[str, Linear]:
@@ -78,12 +79,12 @@ class _Device(CpuDevice):
         return _FeedForward(self.backend, self.step, weights, cut.neurons if cut else 0)
 
 
-def _in_buffer(whole: FeedForwardWeights, layer: ColdLayer) -> FeedForwardWeights:
-    """The cold neurons, with their rows where the store puts them."""
-    cold, start = whole.between(layer.first, None), 0
+def _in_buffer(whole: FeedForwardWeights, window: Window, with_gate: bool) -> FeedForwardWeights:
+    """Its neurons, with their rows where the store puts them."""
+    cold, start = whole.between(window.first, window.stop), 0
     matrices: dict[str, Any] = {}
-    for name, linear in _on_disk(cold, layer.spill.gates).items():
-        rows = layer.rows[:, start : (start := start + linear.matrix.row_bytes)]
+    for name, linear in _on_disk(cold, with_gate).items():
+        rows = window.rows[:, start : (start := start + linear.matrix.row_bytes)]
         bias = None if name == "down" else linear.bias  # the resident neurons add down's
         matrices[name] = Linear(replace(linear.matrix, data=rows), bias)
     return replace(cold, **matrices)
@@ -95,50 +96,70 @@ class _FeedForward(CpuFeedForward):
     def __init__(
         self, backend: DiskBackend, step: int, weights: FeedForwardWeights, first: int
     ) -> None:
-        layer = backend.layers[step]
-        super().__init__(backend.work, weights.between(first, layer.first), first)
+        layer, work = backend.layers[step], backend.work
+        super().__init__(work, weights.between(first, layer.first), first)
         self.backend, self.step, self.layer, self.weights = backend, step, layer, weights
-        self.cold = CpuFeedForward(backend.work, _in_buffer(weights, layer), layer.first)
-        self.resident_lists: Lists = ()
+        self.cold = {
+            window: CpuFeedForward(
+                work, _in_buffer(weights, window, layer.spill.gates), window.first
+            )
+            for window in layer.windows
+        }
+        self.earlier_lists: list[
+            Lists
+        ] = []  # the resident neurons', then each window's but the last
 
     def route(self, batch: Batch) -> None:
         super().route(batch)
         if batch.mode != "sparse" or not _chooses_late(self.weights, self.layer):
-            self._start(batch, self._routed(batch))  # an early router's overlaps the attention
+            window = self.layer.windows[0]  # an early router's reads overlap the attention
+            self._start(batch, window, self._routed(batch, window))
 
     def run(self, batch: Batch, normalized: bool = False) -> None:
-        self._start(batch, self._wanted(batch))
-        super().run(batch, normalized)
-        if batch.mode != "prefill":  # the cold neurons' lists are about to replace these
-            self.resident_lists = tuple(rows.copy() for rows in self.lists(batch))
-        self.backend.store.finish()
-        self.cold.run(batch, normalized=True)
+        # Before any neuron has changed the hidden states, from which gates are computed.
+        wanted = {window: self._wanted(batch, window) for window in self.cold}
+        self.earlier_lists = []
+        for window, cold in self.cold.items():
+            self._start(batch, window, wanted[window])
+            if window is self.layer.windows[0]:
+                super().run(batch, normalized)
+            if batch.mode != "prefill":  # this window's lists are about to replace these
+                self.earlier_lists.append(tuple(rows.copy() for rows in self.lists(batch)))
+            self.backend.store.finish()
+            cold.run(batch, normalized=True)
         self.backend.read_ahead(batch, self.step)
 
     def activity(self, batch: Batch, row: int, lists: Lists = ()) -> Activity:
-        one = super().activity(batch, row, self.resident_lists)
-        other = self.cold.activity(batch, row)
-        return Activity(
-            one.selected | other.selected,
-            one.kept | other.kept,
-            one.activations + other.activations,
+        resident, *others = self.earlier_lists
+        total = super().activity(batch, row, resident)
+        for cold, own in zip(self.cold.values(), [*others, ()], strict=True):
+            more = cold.activity(batch, row, own)
+            total = Activity(
+                total.selected | more.selected,
+                total.kept | more.kept,
+                total.activations + more.activations,
+            )
+        return total
+
+    def _wanted(self, batch: Batch, window: Window) -> np.ndarray:
+        """[rows, its neurons]"""
+        sparse, cold, own = (
+            batch.mode == "sparse",
+            self.cold[window],
+            np.s_[window.first : window.stop],
         )
-
-    def _wanted(self, batch: Batch) -> np.ndarray:
-        """[rows, cold neurons]"""
-        sparse, first = batch.mode == "sparse", self.layer.first
         if sparse and not self.layer.spill.gates:
-            self.cold.run_gates()
-            return np.array([self.cold.activity(batch, r).kept[first:] for r in range(len(batch))])
+            cold.run_gates()
+            return np.array([cold.activity(batch, row).kept[own] for row in range(len(batch))])
         if sparse and self.weights.predictor:
-            return self._routed(batch) & (self.scores(batch)[:, first:] > 0)
-        return self._routed(batch)
+            return self._routed(batch, window) & (self.scores(batch)[:, own] > 0)
+        return self._routed(batch, window)
 
-    def _routed(self, batch: Batch) -> np.ndarray:
+    def _routed(self, batch: Batch, window: Window) -> np.ndarray:
         if router := self.weights.router:
-            return (self.routing(batch) > 0)[:, router.expert_of[self.layer.first :]]
-        return np.ones((len(batch), len(self.layer.rows)), bool)
+            return (self.routing(batch) > 0)[:, router.expert_of[window.first : window.stop]]
+        return np.ones((len(batch), len(window.rows)), bool)
 
-    def _start(self, batch: Batch, wanted: np.ndarray) -> None:
+    def _start(self, batch: Batch, window: Window, wanted: np.ndarray) -> None:
         cached = batch.mode != "prefill"
-        self.backend.store.start(self.layer, np.asarray(wanted.any(0)), cached=cached)
+        self.backend.store.start(window, np.asarray(wanted.any(0)), cached=cached)

@@ -147,7 +147,9 @@ def test_logits_from_the_disk_match_the_reference(saved, tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["turbosparse-mixtral", "smallthinker-21b"])
-def test_neurons_are_skipped_on_the_disk_as_in_ram(made, name):
+def test_neurons_are_skipped_on_the_disk_as_in_ram(made, name, monkeypatch):
+    if name == "turbosparse-mixtral":  # whose experts then lie across windows
+        monkeypatch.setattr("hotcold.solver.buffer._LARGEST", 100_000)
     bundle = Bundle(made(name).bundle)
     spills = [Spill(ffn.neurons - 41, i % 2 == 0, 30) for i, ffn in enumerate(bundle.spec.ffns)]
     assert_same_logits(bundle, spilled(bundle, spills))

@@ -42,6 +42,24 @@ def test_logits_equal_those_from_ram(prepared, name, spills):
     assert_same_logits(bundle, spilled(bundle, spills))
 
 
+def test_a_layer_larger_than_the_buffer_is_read_in_turns(prepared, monkeypatch):
+    bundle, spills = (
+        Bundle(prepared("llama-relu").bundle),
+        (Spill(320, True, 30), Spill(310, False, 9)),
+    )
+    models, seen = [spilled(bundle, spills)], []
+    monkeypatch.setattr("hotcold.solver.buffer._LARGEST", 50_000)
+    models.append(windowed := spilled(bundle, spills))
+    assert [len(layer.windows) for layer in windowed.backend.layers.values()] == [4, 3]
+    for model in models:
+        model.decode(model.new_cache(), 7, intercept=watching(lambda *given: seen.append(given[2])))
+    for whole, in_turns in zip(seen[:2], seen[2:], strict=True):
+        assert whole.kept.any() and (whole.kept == in_turns.kept).all()
+        np.testing.assert_allclose(in_turns.activations, whole.activations, atol=1e-3)
+    assert models[0].backend.store.traffic.neurons == windowed.backend.store.traffic.neurons
+    assert_same_logits(bundle, windowed)
+
+
 def test_mxfp4_rows_of_an_odd_length(checkpoint, tmp_path):
     pipeline.prepare(checkpoint("llama-silu"), tmp_path / "b", dense=True, weights="mxfp4")
     bundle = Bundle(tmp_path / "b")
@@ -227,9 +245,9 @@ def test_what_is_held_in_ram_is_what_was_planned(bundle, tight):
     opened = Bundle(bundle)
     loaded = building.load(opened, 256, 1, tight)
     backend, problem = loaded.model.backend, opened.layout.problem_of(loaded.placement)
-    layers = backend.layers.values()
-    held = backend.store.buffer.nbytes + sum(layer.cache.kept.nbytes for layer in layers)
-    saved = sum(layer.rows.nbytes for layer in layers) - held
+    windows = [window for layer in backend.layers.values() for window in layer.windows]
+    held = backend.store.buffer.nbytes + sum(window.cache.kept.nbytes for window in windows)
+    saved = sum(window.rows.nbytes for window in windows) - held
     planned = (
         all_in_ram(problem).ram_bytes - total_cost(problem, loaded.placement.choices).ram_bytes
     )
