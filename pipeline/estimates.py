@@ -17,6 +17,8 @@ FEWEST_TOKENS = 64
 SCORED_TOKENS = 4096  # positions behind a quality figure
 SENSITIVITY_TOKENS = 8192
 FITTING_SHARDS = 64  # the most that a predictor is fitted on
+LARGEST_HELD = 2**30  # bytes of float32: a layer's experts or a table beyond that is streamed
+MOST_MAPPED = 2 * 10**9  # of such a model's bundle, while it is scored
 _SHORTLISTS, _NARROWEST_COARSE = (256, 1024, 4096), 768
 _FEWEST_TUNED = 2048  # positions, unless less text is asked for than any default has
 _RANKED_TOKENS, _TUNING_PASSES, _TESTING_PASSES = 10_000, 5, 4  # typically
@@ -28,6 +30,14 @@ def check_tokens(tokens: int | None) -> int | None:
             f"{tokens} tokens are too few to trace. Ask for {FEWEST_TOKENS} or more."
         )
     return tokens
+
+
+def streams_experts(ffn: FeedForwardSpec) -> bool:
+    return bool(ffn.experts) and 4 * _matrix_weights(ffn.rows(ffn.neurons)) > LARGEST_HELD
+
+
+def streams_table(tokens: int, width: int) -> bool:
+    return 4 * tokens * width > LARGEST_HELD
 
 
 def selection_frequencies(neurons: int, mean: float) -> np.ndarray:

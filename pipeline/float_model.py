@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from ..data.traces import Sample
-from ..predictors.ffn import FeedForward, Inputs, linear, normalize, product
+from ..predictors.ffn import FeedForward, Inputs, linear, normalize
+from ..predictors.products import product
+from ..predictors.streamed import AnyMatrix, look_up
 from ..runtime.model.spec import EMBEDDING, HEAD, SHARED, ModelSpec
 from ..runtime.system.errors import HotcoldError, first_line
 from .sources.checkpoint import Checkpoint, Tensors
@@ -16,7 +18,7 @@ from .torch_blocks.attention import positions_in
 from .torch_blocks.layer import Layer
 
 _LARGE = 1e9  # parameters
-_LOGIT_ROWS = 128
+_LOGIT_ROWS, _COMPARED_ROWS = 512, 32  # a streamed head is read again for each lot of logits
 
 # Takes an FFN's index in `spec.ffns`, that FFN and what it is given; returns its output.
 RunFeedForward = Callable[[int, FeedForward, Inputs], Tensor]
@@ -76,11 +78,16 @@ def divergences(
     others: Tensor,
 ) -> Tensor:
     """For each token, the KL of the other's prediction from the first's."""
-    found = []
+    found: list[Tensor] = []
     for one, other in zip(states.split(_LOGIT_ROWS), others.split(_LOGIT_ROWS), strict=True):
-        p, q = logits(one).log_softmax(-1), other_logits(other).log_softmax(-1)
-        found.append((p.exp() * (p - q)).sum(1))
+        found += _divergences(other_logits(other), logits(one))
     return torch.cat(found)
+
+
+def _divergences(others: Tensor, logits: Tensor) -> Iterator[Tensor]:
+    for one, other in zip(logits.split(_COMPARED_ROWS), others.split(_COMPARED_ROWS), strict=True):
+        p, q = one.log_softmax(-1), other.log_softmax(-1)
+        yield (p.exp() * (p - q)).sum(1)
 
 
 class FloatModel:
@@ -98,7 +105,7 @@ class FloatModel:
         return self.load(SHARED)
 
     @cached_property
-    def head(self) -> Tensor:
+    def head(self) -> AnyMatrix:
         return self.shared[EMBEDDING if self.spec.tied_head else HEAD]
 
     def final_states(
@@ -164,8 +171,8 @@ class FloatModel:
         return float(divergences(self.logits, states, other.logits, others).sum())
 
     def embed(self, sequences: list[list[int]]) -> Tensor:
-        tokens = torch.tensor([token for sequence in sequences for token in sequence])
-        hidden = self.shared[EMBEDDING][tokens] * self.spec.embedding_scale
+        tokens = [token for sequence in sequences for token in sequence]
+        hidden = look_up(self.shared[EMBEDDING], tokens) * self.spec.embedding_scale
         if self.spec.learned_positions:
             hidden += self.shared["positions"][positions_of(sequences)]
         return hidden

@@ -20,7 +20,7 @@ from ..runtime.placement.layout import Layout
 from ..runtime.system.errors import HotcoldError, NewerFormat, first_line
 from ..runtime.system.files import Record, read_json, write_json
 from ..runtime.system.progress import notify
-from ..runtime.system.tensor_files import map_tensors
+from ..runtime.system.tensor_files import copy_tensors
 from ..runtime.text.settings import TEXT_FILES, TOKENIZER, TextSettings
 from ..runtime.text.tokenizer import Tokenizer
 from .storage.checksums import discard, is_damaged, is_whole, recorded_checksum, seal
@@ -152,7 +152,7 @@ def filling(folder: Path, fingerprint: str) -> Iterator[Path]:
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     """Copies, so that the file is not held open."""
     try:
-        return {name: array.copy() for name, array in map_tensors(path).items()}
+        return copy_tensors(path)
     except (OSError, ValueError) as error:
         raise HotcoldError(
             f"{path} is damaged ({first_line(error)}). Delete it, and run this again."

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from ..runtime.model.blocks import SEGMENT, FeedForwardSpec
 from ..runtime.model.formats import BLOCK
-from .ffn import ROWS_AT_ONCE, FeedForward, Inputs, product
+from .ffn import ROWS_AT_ONCE, FeedForward, Inputs
 from .mlp import PredictorFitter
 from .options import Ranking, quantiles, rows_to_fit
+from .products import product
 from .routing import Routing
 
 _RIDGE = 1e-3

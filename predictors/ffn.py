@@ -1,30 +1,33 @@
 """An FFN in float, and a selection of its neurons, as the runtime computes them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import wrap_torch_function
 
 from ..runtime.model.blocks import (
     CHOICE_BIAS,
     DOWN,
     EXPERT_BIASES,
+    GATE,
     ROUTER,
     ROUTER_BIAS,
     SEGMENT,
     FeedForwardSpec,
     NormSpec,
 )
+from .products import product, routed_products, routed_sum
 from .routing import Routing
+from .streamed import Streamed, by_row
 
-Tensors = dict[str, Tensor]
+Tensors = dict[str, Tensor | Any]  # experts and tables of tokens may be `Streamed`
 
 ROWS_AT_ONCE = 1024  # bounds the [tokens, neurons] temporaries
-_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+_STREAMED_VALUES = 2**26  # the bound where each chunk reads the experts again
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "silu": functional.silu,
@@ -54,15 +57,6 @@ def linear(tensors: Tensors, name: str, x: Tensor) -> Tensor:
     return product(x, tensors[f"{name}.weight"], tensors.get(f"{name}.bias"))
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A large float32 one goes to oneDNN: on AMD processors MKL reaches only half its speed."""
-    exact = torch.get_float32_matmul_precision() == "highest" and x.dtype == torch.float32
-    large = x.numel() * len(weight) >= 2**30 and weight.is_contiguous()
-    if exact and large and x.is_cpu and _HAS_ONEDNN and not torch.is_grad_enabled():
-        return functional.linear(x.to_mkldnn(), weight, bias).to_dense()
-    return functional.linear(x, weight, bias)
-
-
 def normalize(spec: NormSpec | None, tensors: Tensors, name: str, x: Tensor) -> Tensor:
     """`x` itself where the model has no such norm."""
     gain, bias = tensors.get(f"{name}.gain"), tensors.get(f"{name}.bias")
@@ -73,40 +67,19 @@ def normalize(spec: NormSpec | None, tensors: Tensors, name: str, x: Tensor) -> 
     return functional.rms_norm(x, list(gain.shape), gain, spec.epsilon)
 
 
-# These two are single operations to a torch function mode, which is how gradients are watched.
-@wrap_torch_function(lambda x, *_: (x,))
-def routed_product(x: Tensor, weight: Tensor, routing: Routing) -> Tensor:
-    """With the rows of each token's experts only."""
-    if routing.count == 1:
-        return product(x, weight)
-    inputs = x.index_select(0, routing.by_expert // routing.experts.shape[1])
-    return _each_by_its_expert(inputs, weight.chunk(routing.count), routing).flatten(1)
-
-
-@wrap_torch_function(lambda factors, *_: (factors,))
-def routed_sum(factors: Tensor, rows: Tensor, routing: Routing) -> Tensor:
-    """For each token, its experts' rows times their factors, added up."""
-    if routing.count == 1:
-        return product(factors, rows.T)
-    inputs = factors.reshape(routing.experts.numel(), -1).index_select(0, routing.by_expert)
-    return _each_by_its_expert(inputs, rows.T.chunk(routing.count, 1), routing).sum(1)
-
-
-def _each_by_its_expert(inputs: Tensor, weights: Sequence[Tensor], routing: Routing) -> Tensor:
-    """From rows in the order of `routing.by_expert`, [tokens, routed, outputs]."""
-    found = torch.cat(list(map(product, inputs.split(routing.visits.tolist()), weights)))
-    return found.index_select(0, routing.by_expert.argsort()).view(*routing.experts.shape, -1)
-
-
-def routed_linear(tensors: Tensors, name: str, x: Tensor, routing: Routing) -> Tensor:
-    weight, bias = tensors[f"{name}.weight"], tensors.get(f"{name}.bias")
-    result = routed_product(x, weight, routing)
-    return result if bias is None else result + routing.pick(bias)
+def routed_linears(tensors: Tensors, names: list[str], x: Tensor, routing: Routing) -> list[Tensor]:
+    results = routed_products(x, [tensors[f"{name}.weight"] for name in names], routing)
+    biases = (tensors.get(f"{name}.bias") for name in names)
+    return [
+        result if bias is None else result + routing.pick(bias)
+        for result, bias in zip(results, biases, strict=True)
+    ]
 
 
 def predict(predictor: Tensors, x: Tensor, routing: Routing) -> Tensor:
     """A score for each routed neuron; it is selected if that is positive."""
-    return routed_linear(predictor, "scores", linear(predictor, "features", x).relu(), routing)
+    features = linear(predictor, "features", x).relu()
+    return routed_linears(predictor, ["scores"], features, routing)[0]
 
 
 @dataclass(frozen=True)
@@ -151,8 +124,8 @@ class Inputs:
     def __getitem__(self, tokens: slice) -> "Inputs":
         return Inputs(self.residuals[tokens], self.routing[tokens])
 
-    def chunks(self) -> list["Inputs"]:
-        return [self[first : first + ROWS_AT_ONCE] for first in range(0, len(self), ROWS_AT_ONCE)]
+    def chunks(self, rows: int = ROWS_AT_ONCE) -> list["Inputs"]:
+        return [self[first : first + rows] for first in range(0, len(self), rows)]
 
 
 @dataclass(frozen=True)
@@ -180,27 +153,34 @@ class FeedForward:
         norm = None if self.spec.outer else self.spec.norm
         return normalize(norm, self.tensors, "ffn.norm", residual)
 
+    @property
+    def rows_at_once(self) -> int:
+        if not isinstance(self.tensors[GATE], Streamed):
+            return ROWS_AT_ONCE
+        return max(ROWS_AT_ONCE, _STREAMED_VALUES // self.spec.routed_neurons)
+
     def chunks(self, inputs: Inputs) -> Iterator[tuple[Tensor, Routing]]:
         """Normalised."""
-        return ((self.normalize(chunk.residuals), chunk.routing) for chunk in inputs.chunks())
+        chunks = inputs.chunks(self.rows_at_once)
+        return ((self.normalize(chunk.residuals), chunk.routing) for chunk in chunks)
 
     def gates(self, x: Tensor, routing: Routing) -> Tensor:
-        return activate(self.spec, routed_linear(self.tensors, f"{SEGMENT}.gate", x, routing))
+        return activate(self.spec, *routed_linears(self.tensors, [f"{SEGMENT}.gate"], x, routing))
 
-    def ups(self, x: Tensor, routing: Routing) -> Tensor:
-        """All that a gate is multiplied by, which includes its expert's weight."""
-        if not self.spec.gated:
-            width = self.spec.expert_width
-            return (
-                routing.weights.repeat_interleave(width, 1)
-                if self.spec.experts
-                else x.new_ones(1, 1)
-            )
-        ups = routed_linear(self.tensors, f"{SEGMENT}.up", x, routing)
-        return routing.weigh(activate_ups(self.spec, ups))
+    def gates_and_ups(self, x: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """The ups are all that a gate is multiplied by, which includes its expert's weight."""
+        spec = self.spec
+        if spec.gated:
+            names = [f"{SEGMENT}.gate", f"{SEGMENT}.up"]
+            gates, ups = routed_linears(self.tensors, names, x, routing)
+            gates = activate(spec, gates)
+            return gates, routing.weigh(activate_ups(spec, ups))
+        if spec.experts:
+            return self.gates(x, routing), routing.weights.repeat_interleave(spec.expert_width, 1)
+        return self.gates(x, routing), x.new_ones(1, 1)
 
     def activations(self, x: Tensor, routing: Routing) -> Tensor:
-        return self.gates(x, routing) * self.ups(x, routing)
+        return torch.mul(*self.gates_and_ups(x, routing))
 
     def down(self, activations: Tensor, routing: Routing) -> Tensor:
         output = routed_sum(activations, self.tensors[DOWN], routing)
@@ -215,4 +195,4 @@ class FeedForward:
 
     @cached_property
     def down_norms(self) -> Tensor:
-        return self.tensors[DOWN].norm(dim=1)
+        return by_row(self.tensors[DOWN], partial(torch.norm, dim=1))

@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..runtime.model.blocks import GATE, SEGMENT
-from .ffn import ROWS_AT_ONCE, FeedForward, Tensors, routed_product
+from .ffn import ROWS_AT_ONCE, FeedForward, Tensors
+from .products import routed_products
 from .routing import Routing
+from .streamed import by_row, pieces
 
 EPOCHS, BATCH = 6, 128
 FEATURE_RATE, SCORE_RATE = 0.015, 0.009  # the first is relative to the size of a weight
@@ -68,25 +70,32 @@ class PredictorFitter:
         for chunk in chunks:
             chunk.copy_((chunk.to(self.device) - self.mean) @ self.whitening.T)
 
-        gate = ffn.tensors[GATE]
-        self.gate = (gate * spread) @ root.float()
-        self.gate_means = gate @ self.mean + ffn.tensors.get(f"{SEGMENT}.gate.bias", 0)
+        self.gate, self.unwhitening = ffn.tensors[GATE], spread[:, None] * root.float()
         # A neuron counts as often as it is routed, whatever the scale of its row.
         shares = (self.routing.visits / inputs.count).repeat_interleave(ffn.spec.expert_width)
-        directions = functional.normalize(self.gate, dim=1).mul_(shares.sqrt()[:, None])
-        self.basis = torch.linalg.eigh(directions.T @ directions).eigenvectors.flip(1).T
+        gram, means, squares = torch.zeros_like(covariance), [], []
+        for rows, gate in pieces(self.gate, ROWS_AT_ONCE):
+            means.append(gate @ self.mean)
+            whitened = gate @ self.unwhitening
+            squares.append(torch.linalg.vector_norm(whitened, dim=1).square())
+            directions = functional.normalize(whitened, dim=1, out=whitened)
+            directions *= shares[rows, None].sqrt()
+            gram.addmm_(directions.T, directions)
+        self.gate_means = torch.cat(means) + ffn.tensors.get(f"{SEGMENT}.gate.bias", 0)
+        self.gate_squares = torch.cat(squares)  # once whitened
+        self.basis = torch.linalg.eigh(gram).eigenvectors.flip(1).T
 
     def fit(self, width: int) -> Tensors:
-        features = self.basis[:width].clone()
-        scores = self.gate @ features.T
+        features, total = self.basis[:width].clone(), self.gate_squares
+        projection = self.unwhitening @ features.T
+        scores = by_row(self.gate, lambda gate: gate @ projection)
         # Dividing by what the SVD misses turns an estimate of the gate into a logit.
-        total = self.gate.square().sum(1)
         missed = (total - scores.square().sum(1)).maximum(0.02 * total).sqrt().clamp(min=1e-12)
         sharpness = 1.7 / missed
         weights = [
             features,
             features.new_full((len(features),), _SHIFT),
-            scores * sharpness[:, None],
+            scores.mul_(sharpness[:, None]),
             (self.gate_means * sharpness).clamp(-30, 30),
         ]
         self._train(weights)
@@ -119,7 +128,8 @@ class PredictorFitter:
             inputs = self.whitened[batch].to(self.device)
             hidden = functional.linear(inputs, features, feature_bias).relu()
             routing = self.routing[batch]
-            logits = routed_product(hidden - _SHIFT, scores, routing) + routing.pick(score_bias)
+            (logits,) = routed_products(hidden - _SHIFT, [scores], routing)
+            logits = logits + routing.pick(score_bias)
             # Cross-entropy in which a miss costs its stake and a selection costs 1. A logit then
             # estimates the log of the expected stake, so one threshold suits all neurons.
             stakes = self.stakes[batch].to(self.device).float()

@@ -118,7 +118,7 @@ def find_options(
         examples = (
             (ffn.normalize(chunk.residuals), chunk.routing, ranking.stakes(chunk))
             for shard in chain([first[:split]], inputs)
-            for chunk in shard.chunks()
+            for chunk in shard.chunks(ffn.rows_at_once)
         )
         fitter = PredictorFitter(ffn, examples, scratch)
         for width in widths:
@@ -161,7 +161,7 @@ class Ranking:
 
     def __init__(self, ffn: FeedForward, inputs: Inputs) -> None:
         self.ffn, self.x, self.routing = ffn, ffn.normalize(inputs.residuals), inputs.routing
-        self.gates, ups = ffn.gates(self.x, self.routing), ffn.ups(self.x, self.routing)
+        self.gates, ups = ffn.gates_and_ups(self.x, self.routing)
         self.ups, self.open = ups, self.gates != 0
         self.active = self.open & (ups != 0)  # fewer only with dReLU
         self.harm = _harm(ffn, inputs, self.gates * ups)

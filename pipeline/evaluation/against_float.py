@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 import numpy as np
+import psutil
 import torch
 
 from ...data.traces import Sample
@@ -11,9 +12,12 @@ from ...runtime.bundle.manifest import FloatComparison, Manifest
 from ...runtime.bundle.reader import Bundle
 from ...runtime.engine import load_model
 from ...runtime.generate.runner import check_finite
+from ...runtime.model.batch import Batch
+from ...runtime.model.forward import Operation
 from ...runtime.system.errors import HotcoldError
 from ...runtime.system.progress import progress
 from ..calibration.samples import in_shards
+from ..estimates import MOST_MAPPED, streams_experts
 from ..float_model import FloatModel, scored_rows
 from ..sources.checkpoint import Checkpoint
 from .against_dense import scoring_context
@@ -47,22 +51,43 @@ def float_logits(
             yield model.logits(rows).cpu().numpy()
 
 
+class _Releasing:
+    """Runs each operation, and lets go of the bundle's pages once many have been read."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.files, self.process = bundle.mapped.values(), psutil.Process()
+        self.now()
+
+    def __call__(self, operation: Operation, batch: Batch) -> None:
+        operation.run(batch)
+        if self.process.memory_info().rss > self.limit:
+            self.now()
+
+    def now(self) -> None:
+        for file in self.files:
+            file.release()
+        self.limit = self.process.memory_info().rss + MOST_MAPPED
+
+
 def compare_with_float(
     written: Bundle, checkpoint: Checkpoint, samples: list[Sample], device: torch.device
 ) -> FloatComparison:
     comparison, model = Comparison(), load_model(written, scoring_context(written))
     references = float_logits(checkpoint, samples, device)
+    release = _Releasing(written) if any(map(streams_experts, written.spec.ffns)) else None
     with progress("Scoring against float", sum(sample.scored for sample in samples)) as advance:
         for first in range(0, len(samples), SAMPLES_AT_ONCE):
             batch = samples[first : first + SAMPLES_AT_ONCE]
             expected = list(islice(references, len(batch)))
-            for index, row, logits in scored_together(model, batch):
+            for index, row, logits in scored_together(model, batch, intercept=release):
                 target = batch[index].targets[row]
                 comparison.add(
                     expected[index][row], check_finite(logits, written), target, first + index
                 )
                 advance(1)
             del expected
+            if release:  # before the float model's turn
+                release.now()
     return FloatComparison(
         kl=comparison.kl,
         top1_agreement=comparison.top1_agreement,

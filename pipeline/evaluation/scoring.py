@@ -17,9 +17,11 @@ from .intervals import Interval, mean_interval
 SAMPLES_AT_ONCE = 3
 
 
-def _prefill(model: Model, cache: Cache, sample: Sample) -> None:
+def _prefill(
+    model: Model, cache: Cache, sample: Sample, intercept: Intercept | None = None
+) -> None:
     model.start(cache, sample.source)
-    model.forward(Batch.prefill(cache, sample.inputs[: sample.prompt], logits=False))
+    model.forward(Batch.prefill(cache, sample.inputs[: sample.prompt], logits=False), intercept)
 
 
 def scored_logits(
@@ -36,19 +38,19 @@ def scored_logits(
 
 
 def scored_together(
-    model: Model, samples: list[Sample], dense: bool = False
+    model: Model, samples: list[Sample], dense: bool = False, intercept: Intercept | None = None
 ) -> Iterator[tuple[int, int, np.ndarray]]:
     """The same logits, sooner, as (sample, scored position, logits). For a model on the CPU."""
     caches = [model.new_cache() for _ in samples[:SAMPLES_AT_ONCE]]
     for first in range(0, len(samples), SAMPLES_AT_ONCE):
         going = dict(zip(range(first, len(samples)), caches, strict=False))
         for index, cache in going.items():
-            _prefill(model, cache, samples[index])
+            _prefill(model, cache, samples[index], intercept)
         for row in count():
             if not (going := {i: cache for i, cache in going.items() if row < samples[i].scored}):
                 break
             tokens = {c: [samples[i].tokens[samples[i].prompt + row]] for i, c in going.items()}
-            found = model.forward(Batch.decode(tokens, dense))
+            found = model.forward(Batch.decode(tokens, dense), intercept)
             yield from ((index, row, logits) for index, logits in zip(going, found, strict=True))
 
 

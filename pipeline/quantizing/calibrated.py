@@ -1,16 +1,19 @@
 """A work folder's calibrated matrices. Each is quantised when first wanted, and then kept."""
 
 import shutil
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...predictors.ffn import Tensors
+from ...predictors.streamed import AnyMatrix, Streamed
 from ...runtime.model.formats import Format, decode
 from ...runtime.model.precision import matrix_format
 from ...runtime.model.spec import HEAD, SHARED
-from ...runtime.system.tensor_files import write_tensors
+from ...runtime.system.tensor_files import TensorFile, write_tensors
 from ..float_model import FloatModel, rough_products
 from ..storage.checksums import is_whole, seal
 from ..workdir import Work, read_arrays
@@ -27,8 +30,35 @@ class CalibratedMatrices:
         for stale in set(work.calibrated_folder.glob("*/")) - {self.folder}:
             shutil.rmtree(stale)
 
-    def quantized(self, part: str, name: str, matrix: Tensor, format: Format) -> np.ndarray | None:
+    def quantized(
+        self, part: str, name: str, matrix: AnyMatrix, format: Format
+    ) -> np.ndarray | None:
         """None for a matrix that is not calibrated. In the shared part, only the head is."""
+        path = self._file(part, name, matrix, format)
+        return read_arrays(path)[name] if path else None
+
+    def as_floats(self, part: str, name: str, matrix: AnyMatrix, format: Format) -> AnyMatrix:
+        """With the values that `quantized` gives it. In place, unless transposed or streamed."""
+        if _is_kept(matrix, format) or not (path := self._file(part, name, matrix, format)):
+            return matrix
+        file, width = TensorFile(path), matrix.shape[1]
+
+        def fill(floats: Tensor, encoded: np.ndarray) -> Tensor:
+            for first in range(0, len(floats), _ROWS_AT_ONCE):
+                rows = slice(first, first + _ROWS_AT_ONCE)
+                floats[rows] = torch.from_numpy(decode(encoded[rows], format, width))
+            file.release()
+            return floats
+
+        def read(rows: slice) -> Tensor:
+            encoded = file.tensors[name][rows]
+            return fill(torch.empty(len(encoded), width, device=self.device), encoded)
+
+        if isinstance(matrix, Streamed):
+            return replace(matrix, read=read)
+        return fill(matrix.contiguous(), file.tensors[name])
+
+    def _file(self, part: str, name: str, matrix: AnyMatrix, format: Format) -> Path | None:
         # At eight bits only a head gains, since its inputs can have a few huge values.
         if format in ("f16", "mxfp4") or (name != HEAD if part == SHARED else format == "q8_0"):
             return None
@@ -39,19 +69,18 @@ class CalibratedMatrices:
             with rough_products(self.work.spec):
                 write_tensors(path, {name: quantizer.quantize(matrix, format)})
             seal(path)
-        return read_arrays(path)[name]
+        return path
 
-    def as_floats(self, part: str, name: str, matrix: Tensor, format: Format) -> Tensor:
-        """With the values that `quantized` gives it. In place, unless it is transposed."""
-        if share_on_levels(matrix.detach().cpu().numpy(), format) == 1:  # a bundle keeps it
-            return matrix
-        if (encoded := self.quantized(part, name, matrix, format)) is None:
-            return matrix
-        matrix = matrix.contiguous()
-        for first in range(0, len(matrix), _ROWS_AT_ONCE):
-            rows = slice(first, first + _ROWS_AT_ONCE)
-            matrix[rows] = torch.from_numpy(decode(encoded[rows], format, matrix.shape[1]))
-        return matrix
+
+def _is_kept(matrix: AnyMatrix, format: Format) -> bool:
+    """As it is, by a bundle. A shared expert, which comes last, may not be like the others."""
+    if isinstance(matrix, Streamed):
+        firsts = 0, len(matrix) - min(matrix.step, len(matrix))
+        ends = (
+            matrix.read(slice(first, min(first + matrix.step, len(matrix)))) for first in firsts
+        )
+        return all(_is_kept(piece, format) for piece in ends)
+    return share_on_levels(matrix.detach().cpu().numpy(), format) == 1
 
 
 class MixedModel(FloatModel):
@@ -62,7 +91,8 @@ class MixedModel(FloatModel):
     ) -> None:
         super().__init__(original.checkpoint, original.device)
         self.prequantized, self.narrowed, self.shared = prequantized, narrowed, original.shared
-        self.head = self._quantize(SHARED, HEAD, original.head.clone())
+        head = original.head
+        self.head = self._quantize(SHARED, HEAD, head.clone() if isinstance(head, Tensor) else head)
 
     def load(self, part: str) -> Tensors:
         tensors = super().load(part)
@@ -71,6 +101,6 @@ class MixedModel(FloatModel):
             for n, t in tensors.items()
         }
 
-    def _quantize(self, part: str, name: str, matrix: Tensor) -> Tensor:
+    def _quantize(self, part: str, name: str, matrix: AnyMatrix) -> AnyMatrix:
         format = matrix_format(part, name, "mixed", self.narrowed)
         return self.prequantized.as_floats(part, name, matrix, format)

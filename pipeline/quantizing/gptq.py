@@ -8,7 +8,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...runtime.model.formats import BLOCK, LEVELS, Format, check_range, from_levels, nearest_scales
+from ...predictors.streamed import AnyMatrix, largest, pieces
+from ...runtime.model.formats import (
+    BLOCK,
+    LEVELS,
+    Format,
+    check_range,
+    from_levels,
+    nearest_scales,
+    row_bytes,
+)
 
 DAMPING = 0.1  # the Hessian is only a sample, so correlations are not fully trusted
 _ROWS_AT_ONCE, _BLOCKS_AT_ONCE = 4096, 4
@@ -39,12 +48,14 @@ class Gptq:
         self.pull = (root / root.diagonal()).float()
         self.costs = root.diagonal().square().float()  # once later weights have done their best
 
-    def quantize(self, weights: Tensor, format: Format) -> np.ndarray:
-        check_range(largest(weights), format)
-        chunks = weights.split(_ROWS_AT_ONCE)
-        return np.concatenate(
-            [self._quantize(chunk.to(self.pull.device), format) for chunk in chunks]
-        )
+    def quantize(self, weights: AnyMatrix, format: Format) -> np.ndarray:
+        encoded = np.empty((len(weights), row_bytes(self.width, format)), np.uint8)
+        for rows, piece in pieces(weights, _ROWS_AT_ONCE // 2):
+            check_range(largest(piece), format)
+            for first in range(0, len(piece), _ROWS_AT_ONCE):
+                own = slice(first, first + _ROWS_AT_ONCE)
+                encoded[rows][own] = self._quantize(piece[own].to(self.pull.device), format)
+        return encoded
 
     def expected_cost(self, weights: Tensor, row_shares: Tensor, format: Format) -> float:
         """What `quantize` is estimated to cost, if each row counts by its share."""
@@ -74,10 +85,6 @@ class Gptq:
         restored = levels.to(torch.int8)[self.order.argsort()].T.reshape(len(weights), -1, BLOCK)
         steps = scales[self.blocks.argsort()].T
         return from_levels(restored.cpu().numpy(), steps.cpu().numpy(), format)
-
-
-def largest(weights: Tensor) -> float:
-    return float(torch.stack(weights.aminmax()).abs().max())
 
 
 def _blocks(weights: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ measure how fast the KL divergence grows with an error (the Fisher information).
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -14,12 +15,20 @@ from torch.overrides import TorchFunctionMode
 
 from ...data.traces import Sample
 from ...predictors.ffn import FeedForward, Inputs, Tensors
+from ...predictors.options import FEWEST_VISITS
+from ...predictors.products import routed_products
 from ...predictors.routing import Routing
 from ...runtime.model.blocks import DOWN, GATE, UP
 from ...runtime.model.spec import HEAD
 from ..float_model import FloatModel, Project, positions_of, project_exactly
 
-MATRICES = ("attention.qkv.weight", "attention.output.weight", GATE, UP, DOWN)
+_DENSE = (
+    "attention.qkv attention.output mixer.input mixer.output mlp.gate mlp.up mlp.output "
+    "ffn.to_latent ffn.from_latent"
+)
+_NEURONS = GATE, UP, DOWN
+MATRICES = (*(f"{name}.weight" for name in _DENSE.split()), *_NEURONS)
+_SAME_INPUT = {UP: GATE, "mlp.up.weight": "mlp.gate.weight"}
 _HEAD_ROWS = 128  # of logits at a time
 _HEAVIEST_TOKEN = 100  # times the median
 
@@ -31,6 +40,7 @@ class Sums:
     hessians: Tensors = field(default_factory=dict)  # up shares the gate's
     rows: Tensors = field(default_factory=dict)
     ffn_outputs: float = 0  # |gradient|² times |residual|²
+    visits: Tensor | None = None  # to each expert
 
     def add(self, name: str, along: Tensor, across: Tensor, routing: Routing | None = None) -> None:
         """A token's gradient for the matrix is the outer product of `across` and `along`.
@@ -49,9 +59,17 @@ class Sums:
             self.hessians[key] = along.new_zeros(along.shape[1], along.shape[1])
         self.hessians[key].addmm_(scaled.T, scaled)
 
+    def cautious_rows(self, name: str) -> Tensor:
+        """Other text may favour a rare expert, so the visits that it lacks count as typical."""
+        if self.visits is None or name not in _NEURONS:
+            return self.rows[name]
+        rows, visits = self.rows[name].view(len(self.visits), -1), self.visits.float()
+        lacking = (visits.mean().clamp(max=FEWEST_VISITS) - visits).clamp(min=0)
+        return (rows + lacking[:, None] * rows.mean() / visits.mean()).flatten()
+
 
 def hessian_name(matrix: str) -> str:
-    return GATE if matrix == UP else matrix
+    return _SAME_INPUT.get(matrix, matrix)
 
 
 class _Products(TorchFunctionMode):
@@ -66,8 +84,13 @@ class _Products(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **kwargs or {})
-        if len(args) > 1 and (name := self.names.get(id(args[1]))):
-            self.found[name] = args[0].detach(), result
+        if len(args) > 1:
+            several = function is routed_products
+            for weight, own in (
+                zip(args[1], result, strict=True) if several else [(args[1], result)]
+            ):
+                if name := self.names.get(id(weight)):
+                    self.found[name] = args[0].detach(), own
         return result
 
 
@@ -96,8 +119,12 @@ def through_layer(
     gradient: Tensor,
     sums: Sums,
     project: Project = project_exactly,
+    by_sample: bool = False,
 ) -> Tensor:
-    """From the gradient for a layer's output, the one for its input `hidden`."""
+    """From the gradient for a layer's output, the one for its input `hidden`.
+
+    With `by_sample`, the sums are as if each sample had gone through on its own.
+    """
     hidden = hidden.detach().requires_grad_()
     given: list[Inputs] = []
 
@@ -109,11 +136,17 @@ def through_layer(
         output = model.run_layer(index, layer, hidden, samples, memory, run_ffn, project)
     inputs, outputs = zip(*products.found.values(), strict=True)
     result, *gradients = torch.autograd.grad(output, [hidden, *outputs], gradient)
+    ends = accumulate(len(sample.inputs) for sample in samples) if by_sample else [len(hidden)]
+    lots = [slice(*pair) for pair in pairwise([0, *ends])]
     for name, x, slope in zip(products.found, inputs, gradients, strict=True):
         along, across = (slope, x) if name == DOWN else (x, slope)  # down is transposed
-        sums.add(name, along, across, given[0].routing if name in (GATE, UP, DOWN) else None)
+        for lot in lots:
+            routing = given[0].routing[lot] if name in _NEURONS else None
+            sums.add(name, along[lot], across[lot], routing)
         if name == DOWN:  # position 0 always runs densely
             later = positions_of([sample.inputs for sample in samples]).to(slope.device) > 0
             sizes = given[0].residuals[later].detach().square().sum(1)
             sums.ffn_outputs += float(slope[later].square().sum(1) @ sizes)
+            visits = given[0].routing.visits
+            sums.visits = visits if sums.visits is None else sums.visits + visits
     return result

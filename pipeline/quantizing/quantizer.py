@@ -3,18 +3,20 @@
 from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
+from ...predictors.streamed import AnyMatrix, changed, pieces
 from ...runtime.backends.cpu.backend import CpuBackend
 from ...runtime.bundle.manifest import File, part_file
 from ...runtime.jit.target import choose_threads
 from ...runtime.model.arranging import arrange
 from ...runtime.model.blocks import SEGMENT
-from ...runtime.model.formats import Format, encode
+from ...runtime.model.formats import Format, encode, row_bytes
 from ...runtime.model.forward import Model
 from ...runtime.model.precision import SCREEN, Weights, as_stored, matrix_format
 from ...runtime.model.selector import EXPERT, FEATURES
@@ -48,7 +50,8 @@ class Source(Protocol):
     @property
     def sampling(self) -> dict[str, float]: ...
 
-    def load(self, part: str) -> dict[str, torch.Tensor]: ...
+    def load(self, part: str) -> dict[str, Any]:
+        """Tensors, of which the largest may be streamed."""
 
     def export_tokenizer(self, folder: Path) -> TextSettings: ...
 
@@ -56,9 +59,7 @@ class Source(Protocol):
 class Prequantized(Protocol):
     """Has some matrices quantised better than to nearest."""
 
-    def quantized(
-        self, part: str, name: str, matrix: torch.Tensor, format: Format
-    ) -> np.ndarray | None: ...
+    def quantized(self, part: str, name: str, matrix: Any, format: Format) -> np.ndarray | None: ...
 
 
 @dataclass(frozen=True)
@@ -81,46 +82,54 @@ class Quantizer:
 
     def quantize_part(self, part: str, selector: Arrays) -> Arrays:
         """With a layer's `selector` arrays, its neurons are put hottest first."""
-        arrays = {name: tensor.numpy() for name, tensor in self.source.load(part).items()}
+        tensors = self.source.load(part)
         if HEAD in self.spec.tensors(part):
-            arrays.setdefault(HEAD, arrays[EMBEDDING])
-        copies = self.shortcuts.tensors(self.spec, part)
+            tensors.setdefault(HEAD, tensors[EMBEDDING])
+        copies, scale = self.shortcuts.tensors(self.spec, part), self.shortcuts.screen_scale
         if SCREEN in copies:
-            arrays[SCREEN] = arrays.get(HEAD, arrays[EMBEDDING]) / self.shortcuts.screen_scale
-        arrays |= selector
-        for name in arrays:
-            if name.endswith(".weight"):
-                arrays[name] = self._quantize(part, name, arrays[name])
+            head = tensors.get(HEAD, tensors[EMBEDDING])
+            tensors[SCREEN] = changed(head, lambda rows, _: rows / scale)
+        tensors |= {n: torch.from_numpy(a) for n, a in selector.items() if n.endswith(".weight")}
+        arrays = {n: t.numpy() for n, t in tensors.items() if not n.endswith(".weight")} | selector
+        for name in [name for name in tensors if name.endswith(".weight")]:
+            arrays[name] = self._quantize(part, name, tensors.pop(name))
         arrays |= {name: self.coarse_copies[f"{part}/{name}"] for name in copies if name != SCREEN}
         if selector:
             ffn = self.spec.ffn(part)
             order = hottest_first(ffn, selector)
-            arrays = reordered(arrays, order)
+            for name in arrays:  # in turn, so that only one is held twice
+                arrays |= reordered({name: arrays[name]}, order)
             arrays[f"{SEGMENT}.original_index"] = order.astype(np.int32)
             if ffn.experts:
                 arrays[EXPERT] = order.astype(np.int32) // ffn.expert_width
         return arrays
 
-    def _quantize(self, part: str, name: str, matrix: np.ndarray) -> np.ndarray:
+    def _quantize(self, part: str, name: str, matrix: AnyMatrix) -> np.ndarray:
         format = matrix_format(part, name, self.weights, self.narrowed)
-        if self.unchanged is None or not (kept := keep(matrix, format)):
-            found = self._prequantized(part, name, matrix, format)
-            return encode(matrix, format) if found is None else found
-        if name in self.source.spec.tensors(part):  # and not a copy of ours
-            self.unchanged[part] += kept.unchanged
-        others = ~kept.on_levels  # such as a shared expert's rows, if that was left in float
-        if others.any() and (found := self._prequantized(part, name, matrix, format)) is not None:
-            kept.encoded[others] = found[others]
-        return kept.encoded
+        encoded = np.empty((len(matrix), row_bytes(matrix.shape[1], format)), np.uint8)
+        better = cache(partial(self._prequantized, part, name, matrix, format))
+        for rows, piece in pieces(matrix):
+            floats = piece.numpy()
+            if self.unchanged is None or not (kept := keep(floats, format)):
+                found = better()
+                encoded[rows] = encode(floats, format) if found is None else found[rows]
+                continue
+            if name in self.source.spec.tensors(part):  # and not a copy of ours
+                self.unchanged[part] += kept.unchanged
+            others = ~kept.on_levels  # such as a shared expert's rows, if that was left in float
+            if others.any() and (found := better()) is not None:
+                kept.encoded[others] = found[rows][others]
+            encoded[rows] = kept.encoded
+        return encoded
 
     def _prequantized(
-        self, part: str, name: str, matrix: np.ndarray, format: Format
+        self, part: str, name: str, matrix: AnyMatrix, format: Format
     ) -> np.ndarray | None:
         if self.prequantized is None:
             return None
         if name == SCREEN or (name == EMBEDDING and self.spec.tied_head):
             name = HEAD
-        return self.prequantized.quantized(part, name, torch.from_numpy(matrix), format)
+        return self.prequantized.quantized(part, name, matrix, format)
 
 
 def reordered(arrays: Arrays, order: np.ndarray) -> Arrays:

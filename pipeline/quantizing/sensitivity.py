@@ -1,6 +1,8 @@
 """The sensitivity stage, run when first needed: what quantising and skipping cost in each part."""
 
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,8 +11,9 @@ from torch import Tensor
 from ...data import traces
 from ...data.traces import Sample
 from ...predictors.ffn import Tensors
+from ...predictors.streamed import Streamed, largest, pieces
 from ...runtime.bundle.manifest import part_file
-from ...runtime.model.blocks import DOWN
+from ...runtime.model.blocks import DOWN, GATE
 from ...runtime.model.formats import LARGEST, Format
 from ...runtime.model.precision import matrix_format
 from ...runtime.model.spec import HEAD, SHARED
@@ -23,8 +26,10 @@ from ..float_model import FloatModel, rough_products
 from ..storage.checksums import discard, is_whole, seal
 from ..storage.free_space import check_disk
 from ..workdir import HEAD_HESSIAN, Work, filling, read_arrays
-from .gptq import Gptq, largest
+from .gptq import Gptq
 from .gradients import MATRICES, Sums, hessian_name, through_head, through_layer
+
+_STREAMED_TOKENS = 2048  # the most whose activations are kept for a backward pass
 
 
 class Sensitivity(Record, frozen=True, kw_only=True):
@@ -102,8 +107,19 @@ class _Passes:
         if index == 0:
             return [self.model.embed([sample.inputs]) for sample in self.samples]
         layer = self.model.load(self.parts[index - 1])
-        each = zip(self.samples, self.memories, self._read("input", index - 1), strict=True)
-        return [self.model.run_layer(index - 1, layer, x, [s], memory) for s, memory, x in each]
+        lots = self._lots(layer, self._read("input", index - 1))
+        return [self.model.run_layer(index - 1, layer, x, own, memory) for own, memory, x in lots]
+
+    def _lots(self, layer: Tensors, *values: list[Tensor]) -> Iterator[tuple[Any, ...]]:
+        """Samples, their memory, and their rows of each of `values`. They go through the layer
+        one by one, unless each lot has to read its experts again."""
+        tokens = _STREAMED_TOKENS if isinstance(layer.get(GATE), Streamed) else 1
+        remaining, lot = iter(self.samples), slice(0, 0)
+        while own := take(remaining, tokens, lambda sample: len(sample.inputs)):
+            lot = slice(lot.stop, lot.stop + len(own))
+            memories = [memory for memory in self.memories[lot] if memory is not None]
+            rows = (torch.cat(each[lot]) for each in values)
+            yield own, torch.cat(memories) if memories else None, *rows
 
     def _backward(self, index: int, keep: bool) -> None:
         model, part = self.model, self.parts[index]
@@ -113,8 +129,10 @@ class _Passes:
             gradients = [through_head(model, x, sums, seed) for seed, x in enumerate(inputs)]
         else:
             tensors, later = model.load(part), self._read("gradient", index + 1)
-            each = zip(([s] for s in self.samples), self.memories, inputs, later, strict=True)
-            gradients = [through_layer(model, index, tensors, *one, sums) for one in each]
+            gradients = [
+                through_layer(model, index, tensors, own, memory, x, slope, sums, by_sample=True)
+                for own, memory, x, slope in self._lots(tensors, inputs, later)
+            ]
         self._write("gradient", index, gradients)
         if not keep:
             return
@@ -146,11 +164,14 @@ def _summarize(part: str, tensors: Tensors, sums: Sums, tokens: int) -> Sensitiv
                 matrix_format(part, name, "mixed", narrowed)
                 for narrowed in ((), {f"{part}/{name}"})
             ]
-            wide, narrow = (
-                quantizer.expected_cost(tensors[name], sums.rows[name] / total, f) for f in formats
-            )
-            if largest(tensors[name]) <= LARGEST[formats[1]]:
-                narrowing[name] = (narrow - wide) / (2 * tokens)
+            shares, added = sums.cautious_rows(name) / total, 0.0
+            for rows, piece in pieces(tensors[name]):
+                if largest(piece) > LARGEST[formats[1]]:
+                    break
+                wide, narrow = (quantizer.expected_cost(piece, shares[rows], f) for f in formats)
+                added += narrow - wide
+            else:
+                narrowing[name] = added / (2 * tokens)
     if DOWN not in tensors:
         return Sensitivity(narrowing=narrowing)
     return Sensitivity(narrowing=narrowing, ffn=ffn_sensitivity(tensors, sums, tokens))
@@ -158,6 +179,11 @@ def _summarize(part: str, tensors: Tensors, sums: Sums, tokens: int) -> Sensitiv
 
 def ffn_sensitivity(tensors: Tensors, sums: Sums, tokens: int) -> float:
     # Skipped neurons leave errors along rows of down, so only those directions count.
-    hessian, rows = sums.hessians[DOWN], tensors[DOWN][::8]
-    alignment = ((rows @ hessian) * rows).sum() / (rows.square().sum() * hessian.trace() + 1e-30)
-    return float(alignment) * sums.ffn_outputs / (2 * tokens)
+    hessian, along, size = sums.hessians[DOWN], 0.0, 0.0
+    for place, piece in pieces(tensors[DOWN]):
+        rows = piece[-place.start % 8 :: 8]
+        along, size = (
+            along + float(((rows @ hessian) * rows).sum()),
+            size + float(rows.square().sum()),
+        )
+    return along / (size * float(hessian.trace()) + 1e-30) * sums.ffn_outputs / (2 * tokens)

@@ -10,18 +10,21 @@ import msgspec
 import torch
 
 from ...predictors.ffn import Tensors
+from ...predictors.streamed import Streamed
 from ...runtime.bundle.architecture import for_hashing
-from ...runtime.model.blocks import DOWN
+from ...runtime.model.blocks import DOWN, GATE, ROUTER, UP
+from ...runtime.model.mixers import LAYER_TABLE
 from ...runtime.model.spec import EMBEDDING, HEAD, SHARED
 from ...runtime.system.errors import HotcoldError
 from ...runtime.system.progress import notify
 from ...runtime.text.settings import CHAT_TEMPLATE, TextSettings
+from ..estimates import streams_experts, streams_table
 from .download import find_model
 from .families import describe
 from .families.family import Description
 from .gguf.finding import find_gguf, names_gguf
 from .gguf.weights import GgufWeights
-from .half_range import fit_half_range
+from .half_range import fit_half_range, overflows
 from .hub import commit_of
 from .model_files import (
     TOKENIZER_FILES,
@@ -33,7 +36,8 @@ from .model_files import (
     weight_files,
 )
 from .sampling_defaults import stated_sampling
-from .stored_tensors import WeightFile, check_finite, find_tensors
+from .stored_tensors import Stored, WeightFile, check_finite, find_tensors
+from .streaming import ExpertReader, can_stream, streamed_table
 from .tokenizing.export import export_tokenizer
 
 _TEXT_FILES = (*TOKENIZER_FILES, "merges.txt", "tokenizer_config.json", CHAT_TEMPLATE)
@@ -46,6 +50,7 @@ _BUFFERS = re.compile(
 _OTHER_HEADS = re.compile(r"(v_head|value_head|score|classifier|mtp\w*)\..*")
 
 _notify_once = cache(notify)  # each stage opens the checkpoint anew
+_FITS_HALF: dict[tuple[str, str], bool] = {}  # by identity and part, so that is found only once
 
 
 def samples_of(path: Path) -> bytes:
@@ -94,17 +99,30 @@ class Checkpoint:
             )
 
     def load(self, part: str) -> Tensors:
-        """As float32, with the down matrix transposed, and rescaled if float16 needs that."""
+        """As float32, with the down matrix transposed, and rescaled if float16 needs that.
+
+        Experts and tables of tokens that are too large to hold are `Streamed`.
+        """
         readers: dict[WeightFile, Callable[[str], torch.Tensor]] = {}
 
         def read(source: str, cut: tuple[slice, ...]) -> torch.Tensor:
             file, name = stored = self.stored[source]
+            if cut:
+                return check_finite(stored, stored.read(cut[0])[:, *cut[1:]].float())
             if file not in readers:
                 readers[file] = file.open()[1]
-            return check_finite(stored, readers[file](name)[cut].float())
+            return check_finite(stored, readers[file](name).float())
 
-        tensors, scales, cuts = {}, self.description.scales, self.description.cuts
+        streamed, scales, cuts = (
+            self._streamed(part),
+            self.description.scales,
+            self.description.cuts,
+        )
+        tensors: Tensors = {}
         for name, shape in self.spec.tensors(part).items():
+            if name in streamed:
+                tensors[name] = streamed[name]
+                continue
             sources, cut = self.spelling.sources(part, name), cuts.get(f"{part}/{name}", ())
             try:
                 tensor = (self.spelling.converter(part, name) or _join)(
@@ -114,11 +132,42 @@ class Checkpoint:
             except (IndexError, RuntimeError):
                 tensor = torch.empty(0)
             if tensor.shape != shape:
-                raise self._mismatch(f"{sources[0]} has another shape than config.json says")
+                raise self._misshapen(sources[0])
             tensors[name] = tensor * scales[name] if name in scales else tensor
         if part != SHARED:
-            fit_half_range(self.spec.layer(part), tensors)
+            fit_half_range(self.spec.layer(part), tensors, lambda: self._experts_fit(part, tensors))
         return tensors
+
+    def _streamed(self, part: str) -> dict[str, Streamed]:
+        shapes, scales, found = self.spec.tensors(part), self.description.scales, {}
+
+        def sources(name: str) -> list[Stored]:
+            return [self.stored[source] for source in self.spelling.sources(part, name)]
+
+        for name in shapes.keys() & {EMBEDDING, HEAD, LAYER_TABLE}:
+            source, *others = sources(name)
+            if others or self.spelling.converter(part, name) or not can_stream([source]):
+                continue
+            if len(source.shape) == 2 and streams_table(*source.shape):
+                columns = self.description.cuts.get(f"{part}/{name}", [slice(None)])[-1]
+                found[name] = streamed_table(source, columns, scales.get(name))
+                if found[name].shape != shapes[name]:
+                    raise self._misshapen(source.name)
+        ffn = None if part == SHARED else self.spec.layer(part).ffn
+        if ffn and streams_experts(ffn) and can_stream(sources(GATE)):
+            reader = ExpertReader(ffn, self._misshapen)
+            for name in ffn.rows(0):
+                convert = self.spelling.converter(part, name) or _join
+                found[name] = reader.matrix(name, sources(name), convert, scales.get(name))
+        return found
+
+    def _experts_fit(self, part: str, tensors: Tensors) -> bool:
+        if not isinstance(tensors[GATE], Streamed):
+            return False
+        if (key := (self.identity, part)) not in _FITS_HALF:
+            matrices = (tensors[name] for name in (GATE, UP, DOWN, ROUTER) if name in tensors)
+            _FITS_HALF[key] = not overflows(*matrices)
+        return _FITS_HALF[key]
 
     @cached_property
     def identity(self) -> str:
@@ -210,6 +259,9 @@ class Checkpoint:
         if isinstance(ahead, int) and (layer := re.match(r"layers\.(\d+)\.", name)):
             return layers <= int(layer[1]) < layers + ahead
         return bool(_OTHER_HEADS.fullmatch(name))
+
+    def _misshapen(self, source: str) -> HotcoldError:
+        return self._mismatch(f"{source} has another shape than config.json says")
 
     def _mismatch(self, reason: str) -> HotcoldError:
         if self._gguf:

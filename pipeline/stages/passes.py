@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ...data import traces
 from ...predictors.budget import Plan
-from ...predictors.ffn import ROWS_AT_ONCE, FeedForward, Inputs, Selection, Tensors, linear, product
+from ...predictors.ffn import FeedForward, Inputs, Selection, Tensors, linear
+from ...predictors.products import product
 from ...runtime.model.weights import Matrix
 from ...runtime.system.progress import progress
 from ..calibration.samples import in_shards
@@ -105,9 +106,11 @@ def _sparse_output(
     plan: Plan, skipping: Skipping, scored: Tensor, layer: int, ffn: FeedForward, inputs: Inputs
 ) -> Tensor:
     outputs, selection = [], skipping.selection(layer, plan)
-    for (x, routing), sparse in zip(ffn.chunks(inputs), scored.split(ROWS_AT_ONCE), strict=True):
-        gates = ffn.gates(x, routing)
-        activations = gates * ffn.ups(x, routing)
+    chunks = ffn.chunks(inputs), scored.split(ffn.rows_at_once)
+    for (x, routing), sparse in zip(*chunks, strict=True):
+        gates, ups = ffn.gates_and_ups(x, routing)
+        activations = gates * ups
+        del ups
         summed = selection.summed(selection.masks(x, routing, gates)[1], routing, activations)
         outputs.append(ffn.down(activations * (summed | ~sparse[:, None]), routing))
     return torch.cat(outputs)

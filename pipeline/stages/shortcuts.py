@@ -8,8 +8,10 @@ from torch import Tensor
 
 from ...data import traces
 from ...predictors.budget import Narrowing
-from ...predictors.ffn import Tensors, linear, product
+from ...predictors.ffn import Tensors, linear
 from ...predictors.prices import row_price
+from ...predictors.products import product
+from ...predictors.streamed import changed, largest
 from ...runtime.model.formats import LARGEST
 from ...runtime.model.shortcuts import projections
 from ...runtime.model.spec import HEAD, SHARED
@@ -18,7 +20,7 @@ from ...runtime.system.progress import track
 from ..calibration.samples import take
 from ..float_model import FloatModel, Project
 from ..quantizing.calibrated import CalibratedMatrices
-from ..quantizing.gptq import Gptq, largest
+from ..quantizing.gptq import Gptq
 from ..quantizing.gradients import Sums, through_head, through_layer
 from ..quantizing.sensitivity import ffn_sensitivity
 from ..workdir import Work
@@ -35,8 +37,8 @@ class FloatScreen:
         head, self.logit_scale, self.capped = model.head, model.spec.logit_scale, model.capped
         # A power of two that brings the weights well within q3's range.
         self.scale = 2.0 ** math.ceil(math.log2(4 * largest(head) / LARGEST["q3"] or 1))
-        calibrated = CalibratedMatrices(work, model.device)
-        self.matrix = calibrated.as_floats(SHARED, HEAD, head / self.scale, "q3")
+        scaled = changed(head, lambda rows, _: rows / self.scale)
+        self.matrix = CalibratedMatrices(work, model.device).as_floats(SHARED, HEAD, scaled, "q3")
 
     def over(self, exact: Logits, shortlist: int) -> Logits:
         def logits(states: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 
 from ...data import traces
 from ...data.traces import Sample
-from ...predictors.ffn import ROWS_AT_ONCE, FeedForward, Inputs
+from ...predictors.ffn import FeedForward, Inputs
 from ...runtime.model.spec import HEAD, ModelSpec
 from ...runtime.system.progress import progress
 from ...runtime.system.tensor_files import write_tensors
@@ -84,15 +84,15 @@ def _trace_shard(
 
     def record(layer: int, ffn: FeedForward, inputs: Inputs) -> torch.Tensor:
         outputs, active = [], []
-        chunks = ffn.chunks(inputs), positions.split(ROWS_AT_ONCE)
+        chunks = ffn.chunks(inputs), positions.split(ffn.rows_at_once)
         for (x, routing), where in zip(*chunks, strict=True):
             activations = ffn.activations(x, routing)
             outputs.append(ffn.down(activations, routing))
             active.append((activations != 0).cpu())
-            sizes = activations.abs()
+            sizes = activations.abs_()
             sizes[where == 0] = 0
-            powers = sizes.sign(), sizes, sizes.square()
-            totals = torch.stack([routing.total(power) for power in powers])
+            powers = torch.sign, torch.positive, torch.square
+            totals = torch.stack([routing.total(power(sizes)) for power in powers])
             sums[layer, :, : ffn.spec.neurons] += totals.cpu()
         if (path := traces.shard_path(folder, layer, shard)) in wanted:
             routes = inputs.routing.experts.cpu().numpy(), inputs.routing.weights.cpu().numpy()

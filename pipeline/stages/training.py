@@ -253,19 +253,28 @@ def _routed_frequencies(ffn: FeedForwardSpec, inputs: Iterator[Inputs]) -> Tenso
     """How often each neuron's expert is routed."""
     if not ffn.experts:
         return torch.ones(ffn.neurons)
-    visits = torch.stack([shard.routing.visits for shard in inputs]).sum(0)
-    return (visits * ffn.experts.routed / visits.sum()).repeat_interleave(ffn.expert_width)
+    visits = torch.stack([shard.routing.visits for shard in inputs]).sum(0).cpu()
+    counts = visits.repeat_interleave(ffn.expert_width)
+    return _shares(counts, visits, int(visits.sum()) // ffn.experts.routed)
 
 
 def _frequencies(ffn: FeedForward, selection: Selection, inputs: Iterator[Inputs]) -> Tensor:
-    counts, total = torch.zeros(3, ffn.spec.neurons), 0
+    counts, visits, total = torch.zeros(3, ffn.spec.neurons), torch.zeros(1), 0
     for shard in inputs:
         for x, routing in ffn.chunks(shard):
-            gates = ffn.gates(x, routing)
-            selected, kept = selection.masks(x, routing, gates)
-            masks = [selected, kept, kept]
-            if selection.contribution_thresholds is not None:
-                masks[2] = selection.summed(kept, routing, gates * ffn.ups(x, routing))
-            counts += torch.stack([routing.total(mask) for mask in masks]).cpu()
-            total += len(x)
-    return counts / total
+            if selection.contribution_thresholds is None:
+                selected, kept = selection.masks(x, routing, ffn.gates(x, routing))
+                summed = kept
+            else:
+                gates, ups = ffn.gates_and_ups(x, routing)
+                selected, kept = selection.masks(x, routing, gates)
+                summed = selection.summed(kept, routing, gates * ups)
+            counts += torch.stack([routing.total(m) for m in (selected, kept, summed)]).cpu()
+            visits, total = visits + routing.visits.cpu(), total + len(x)
+    return _shares(counts, visits, total)
+
+
+def _shares(counts: Tensor, visits: Tensor, tokens: int) -> Tensor:
+    """Other text will reach an expert that none of these did, so it counts as read once, whole."""
+    unseen = (visits == 0).repeat_interleave(counts.shape[-1] // len(visits))
+    return (counts + unseen) / tokens

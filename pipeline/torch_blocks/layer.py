@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...predictors.ffn import ACTIVATIONS, FeedForward, Inputs, Tensors, linear, normalize
+from ...predictors.streamed import look_up
 from ...runtime.model.blocks import (
     AttentionSpec,
     BlockSpec,
@@ -96,7 +97,7 @@ class Layer:
 
     def _token_input(self, block: TokenInputSpec, x: Tensor) -> Tensor:
         embedded = linear(self.tensors, "token_input.embedding", self.embed(self.sequences))
-        listed = self.tensors[LAYER_TABLE][[token for own in self.sequences for token in own]]
+        listed = look_up(self.tensors[LAYER_TABLE], [t for own in self.sequences for t in own])
         shown = listed + self._normalize(block, "embedding_norm", embedded)
         gates = linear(self.tensors, "token_input.gate", self._normalize(block, "norm", x))
         result = linear(

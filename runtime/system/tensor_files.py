@@ -18,7 +18,7 @@ from .files import atomic
 
 _DTYPES = {"U8": "uint8", "F16": "float16", "F32": "float32", "I32": "int32"}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-_CACHE_LINE = 64
+_CACHE_LINE, _COPIED_AT_ONCE = 64, 2**24
 
 
 def write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
@@ -79,3 +79,15 @@ class TensorFile(OpenFile):
 def map_tensors(path: Path) -> dict[str, np.ndarray]:
     """Read-only arrays. Raises ValueError if the file is damaged."""
     return TensorFile(path).tensors
+
+
+def copy_tensors(path: Path) -> dict[str, np.ndarray]:
+    """Never in memory twice, mapped and copied. Raises ValueError if the file is damaged."""
+    file, copies = TensorFile(path), {}
+    for name, array in file.tensors.items():
+        copies[name] = np.empty_like(array)
+        source, target = array.reshape(-1), copies[name].reshape(-1)
+        for first in range(0, len(source), _COPIED_AT_ONCE):
+            target[first : first + _COPIED_AT_ONCE] = source[first : first + _COPIED_AT_ONCE]
+            file.release()
+    return copies

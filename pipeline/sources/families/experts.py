@@ -121,20 +121,21 @@ def fused(gates_and_ups: list[str], downs: list[str], router: str = "") -> Spell
 
 
 def _halves(which: int, stored: tuple["Tensor", ...]) -> "Tensor":
-    import torch
-
-    return torch.cat([both.chunk(2, -2)[which].flatten(0, -2) for both in stored])
+    return _joined([both.chunk(2, -2)[which].flatten(0, -2) for both in stored])
 
 
 def _half_of_stack(which: int, *stored: "Tensor") -> "Tensor":
     """Only the routed experts are fused. A shared MLP's matrix is taken whole."""
-    import torch
-
-    return torch.cat([_halves(which, (each,)) if each.ndim == 3 else each for each in stored])
+    return _joined([_halves(which, (each,)) if each.ndim == 3 else each for each in stored])
 
 
 def side_by_side(*downs: "Tensor") -> "Tensor":
     """Laid out so that, once transposed, each expert's rows are together in memory."""
+    return _joined([down.mT.flatten(0, -2) for down in downs]).T
+
+
+def _joined(matrices: list["Tensor"]) -> "Tensor":
+    """One alone is not copied."""
     import torch
 
-    return torch.cat([down.mT.flatten(0, -2) for down in downs]).T
+    return torch.cat(matrices) if matrices[1:] else matrices[0]
