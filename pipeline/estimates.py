@@ -1,10 +1,11 @@
-"""The disk space and the work that preparing a model takes, from its spec alone."""
+"""The text and the disk space that preparing a model takes, from its spec alone."""
 
 from math import prod
 from typing import Any
 
 import numpy as np
 
+from ..predictors.prices import LARGEST_PREDICTOR
 from ..runtime.model.blocks import FeedForwardSpec, Shapes
 from ..runtime.model.formats import row_bytes
 from ..runtime.model.precision import Weights, as_stored, default_weights
@@ -21,7 +22,6 @@ LARGEST_HELD = 2**30  # bytes of float32: a layer's experts or a table beyond th
 MOST_MAPPED = 2 * 10**9  # of such a model's bundle, while it is scored
 _SHORTLISTS, _NARROWEST_COARSE = (256, 1024, 4096), 768
 _FEWEST_TUNED = 2048  # positions, unless less text is asked for than any default has
-_RANKED_TOKENS, _TUNING_PASSES, _TESTING_PASSES = 10_000, 5, 4  # typically
 
 
 def check_tokens(tokens: int | None) -> int | None:
@@ -33,7 +33,7 @@ def check_tokens(tokens: int | None) -> int | None:
 
 
 def streams_experts(ffn: FeedForwardSpec) -> bool:
-    return bool(ffn.experts) and 4 * _matrix_weights(ffn.rows(ffn.neurons)) > LARGEST_HELD
+    return bool(ffn.experts) and 4 * matrix_weights(ffn.rows(ffn.neurons)) > LARGEST_HELD
 
 
 def streams_table(tokens: int, width: int) -> bool:
@@ -100,12 +100,17 @@ def trace_bytes(spec: ModelSpec, tokens: int) -> int:
 def predictor_bytes(spec: ModelSpec, tokens: int) -> int:
     """Each FFN's three widths and a copy of the widest, as floats; and one FFN's examples."""
     example = max((4 * ffn.hidden + 2 * ffn.routed_neurons) * ffn.exact_zeros for ffn in spec.ffns)
-    return 11 * sum(_predictor_weights(ffn, ffn.neurons) for ffn in spec.ffns) + tokens * example
+    return 11 * sum(predictor_weights(ffn, ffn.neurons) for ffn in spec.ffns) + tokens * example
 
 
 def sensitivity_bytes(spec: ModelSpec, tokens: int) -> int:
     """At its peak: the layers' inputs give way to their Hessians."""
-    hessians = 2 * (3 * spec.hidden**2 + max(each.query_rows for each in spec.attentions) ** 2)
+    hessians = max(  # half of each, in float32
+        sum(
+            2 * shape[1] ** 2 for name, shape in layer.tensors().items() if name.endswith(".weight")
+        )
+        for layer in spec.decoder
+    )
     inputs = 4 * min(tokens, SENSITIVITY_TOKENS) * spec.hidden
     return (len(spec.decoder) + 2) * max(hessians, inputs)
 
@@ -114,8 +119,8 @@ def work_bytes(spec: ModelSpec, tokens: int, weights: Weights) -> int:
     size = trace_bytes(spec, tokens) + predictor_bytes(spec, tokens)
     size += 4 * spec.hidden**2  # the head's Hessian
     size += _screen_bytes(spec) + _coarse_bytes(spec, "q8_0")
-    if weights == "q8_0":  # only its head is calibrated, and kept
-        size += spec.vocabulary * row_bytes(spec.hidden, weights)
+    if weights in ("q8_0", "mxfp4"):  # only its head is calibrated, and kept
+        size += spec.vocabulary * row_bytes(spec.hidden, "q8_0")
     if is_calibrated(weights):  # whose quantised matrices are kept, in two formats if mixed
         quantized = spec.parameters * (31 if weights == "mixed" else 18) // 32
         size += sensitivity_bytes(spec, tokens) + quantized
@@ -129,7 +134,7 @@ def bundle_bytes(spec: ModelSpec, weights: Weights, dense: bool = False) -> int:
     if dense:
         return size
     size += _screen_bytes(spec) + _coarse_bytes(spec, weights)
-    return size + sum(_predictor_weights(ffn, ffn.neurons) for ffn in spec.ffns)
+    return size + sum(predictor_weights(ffn, ffn.neurons) for ffn in spec.ffns)
 
 
 def _coarse_bytes(spec: ModelSpec, weights: Weights) -> int:
@@ -143,27 +148,13 @@ def _screen_bytes(spec: ModelSpec) -> int:
     return spec.vocabulary * row_bytes(spec.hidden, "q3") if shortlists(spec) else 0
 
 
-def multiplications(spec: ModelSpec, tokens: int, weights: Weights) -> float:
-    """In float, over all the stages."""
-    held_out = held_out_tokens(spec, tokens)
-    passes = tokens + _TUNING_PASSES * held_out["tune"] + _TESTING_PASSES * held_out["test"]
-    total: float = passes * spec.active_parameters
-    if is_calibrated(weights):
-        total += 2 * spec.hidden * spec.parameters
-    for layer in spec.decoder:
-        used = sum(block.read_bytes(_matrix_weights, 0) for block in layer.blocks)
-        if is_calibrated(weights):
-            total += 3.3 * min(tokens, SENSITIVITY_TOKENS) * used
-        if ffn := layer.ffn:
-            total += 2 * min(tokens, _RANKED_TOKENS) * ffn.hidden * ffn.routed_neurons
-        if ffn and ffn.exact_zeros:  # six epochs, forwards and backwards, for each width
-            total += tokens * (32 * _predictor_weights(ffn, ffn.routed_neurons) + used)
-    return total
-
-
-def _matrix_weights(shapes: Shapes) -> int:
+def matrix_weights(shapes: Shapes) -> int:
     return sum(prod(shape) for shape in shapes.values() if len(shape) == 2)
 
 
-def _predictor_weights(ffn: FeedForwardSpec, neurons: int) -> int:
-    return ffn.hidden // 4 * (ffn.hidden + neurons) if ffn.exact_zeros else 0
+def predictor_weights(ffn: FeedForwardSpec, neurons: int) -> int:
+    """The widest one's, with the rows of so many neurons."""
+    widths = (ffn.hidden // fraction for fraction in (4, 8, 16) if ffn.exact_zeros)
+    return next((w for w in widths if w * ffn.neurons <= LARGEST_PREDICTOR), 0) * (
+        ffn.hidden + neurons
+    )

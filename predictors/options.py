@@ -1,6 +1,6 @@
 """The ways in which one FFN could select its neurons, each with its time and its error."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import chain, product
 from pathlib import Path
@@ -16,7 +16,7 @@ from ..runtime.model.formats import BLOCK, Format
 from ..runtime.model.selector import Selector
 from .ffn import FeedForward, Inputs, Selection, Tensors, predict
 from .mlp import PredictorFitter
-from .prices import Use, neuron_price, row_price
+from .prices import LARGEST_PREDICTOR, Use, neuron_price, row_price
 
 LEVELS = 40  # thresholds tried for each selector
 _MOST_ACTIVE = 0.5  # above this share a predictor has too little to skip to pay for itself
@@ -51,7 +51,7 @@ class LayerOptions:
     of zero.
     """
 
-    def __init__(self, options: list[Option], tensors: Tensors) -> None:
+    def __init__(self, options: list[Option], tensors: Mapping[str, Tensor]) -> None:
         self.options, self.tensors = options, tensors
 
     def selection(self, option: Option) -> Selection:
@@ -64,8 +64,8 @@ class LayerOptions:
             return self._by_contribution(option)
         prefix = f"{option.selector.width}."
         predictor = {
-            name.removeprefix(prefix): tensor
-            for name, tensor in self.tensors.items()
+            name.removeprefix(prefix): self.tensors[name]
+            for name in self.tensors
             if name.startswith(prefix)
         }
         rare, bias = leverage.isinf(), predictor["scores.bias"] - option.threshold
@@ -114,6 +114,7 @@ def find_options(
         found, leverages = ranking.by_contribution(format)
         options, tensors = options + found, tensors | leverages
     widths = predictor_widths(ffn.spec.hidden, ffn.spec.routed_neurons)
+    widths = [width for width in widths if width * ffn.spec.neurons <= LARGEST_PREDICTOR]
     if widths and not ranking.rare.all() and 0 < ranking.active.float().mean() <= _MOST_ACTIVE:
         examples = (
             (ffn.normalize(chunk.residuals), chunk.routing, ranking.stakes(chunk))

@@ -9,6 +9,9 @@ from ..solver.cost import Share, read_cost
 
 Use = Literal["dot", "add"]  # a row times the input, or a row times a factor into a sum
 
+# Weights in a predictor's second layer. Fitting one holds six times so many floats.
+LARGEST_PREDICTOR = 2**27
+
 # How many times longer than reading it a row took, as measured on two cores.
 _SLOWDOWNS: dict[tuple[Use, Format], float] = {
     ("dot", "q3"): 1.27,

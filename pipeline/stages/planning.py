@@ -1,6 +1,6 @@
 """What preparing a model would take and give, from its config.json alone. All are estimates."""
 
-import time
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -22,9 +22,9 @@ from ..sources.download import read_config
 from ..sources.quantized.schemes import stated_weights
 from ..sources.quantized.sizes import checkpoint_bytes
 from ..workdir import layout_of
+from .forecast import memory_bytes, prepare_seconds
 from .solving import check_weights, choose_weights
 
-_MATRIX_SHARE = 0.6  # of the time that preparing takes
 _CONTRIBUTING = 0.6, 0.45  # the shares of up and down rows that are read without a ReLU
 
 
@@ -53,7 +53,9 @@ def plan(
     chosen = wanted or stated_weights(config) or choose_weights(spec, budget)
     layout, assumption = _typical_layout(spec)
     formats: list[Weights] = ["f16", "q8_0", "q4_0"]
-    multiplications = estimates.multiplications(spec, tokens, chosen)
+    memory, source = memory_bytes(spec, chosen), checkpoint_bytes(spec, config)
+    # Read in a cycle, a file that does not all fit the page cache gains nothing from it.
+    uncached = source if source + memory > (budget.ram_limit or math.inf) else 0
     return describe(layout, place(layout, chosen, budget)) | {
         "model": str(model),
         "family": config["model_type"],
@@ -63,10 +65,11 @@ def plan(
         "parameters": spec.parameters,
         "active_parameters": spec.active_parameters,
         "bundle_bytes": {f: estimates.bundle_bytes(spec, f) for f in [*formats, chosen]},
-        "checkpoint_bytes": checkpoint_bytes(spec, config),
+        "checkpoint_bytes": source,
         "tokens": tokens,
         "work_bytes": estimates.work_bytes(spec, tokens, chosen),
-        "prepare_seconds": multiplications / _multiplications_per_second() / _MATRIX_SHARE,
+        "prepare_seconds": prepare_seconds(spec, tokens, chosen, uncached),
+        "memory_bytes": memory,
         "assumption": assumption,
         "speedup": cpu_seconds(Layout.dense(spec), chosen) / cpu_seconds(layout, chosen),
     }
@@ -102,12 +105,3 @@ def _typical_selection(ffn: FeedForwardSpec) -> tuple[Selector, dict[str, np.nda
         kept = selected * active / (active + 0.1)
         assumption = f"{active:.0%} of its neurons fire, as is typical of its kind"
     return selector, {SELECTED: selected, KEPT: kept}, assumption
-
-
-def _multiplications_per_second() -> float:
-    matrix, seconds = np.ones((1536, 1536), np.float32), []
-    for _ in range(4):
-        start = time.perf_counter()
-        matrix @ matrix
-        seconds.append(time.perf_counter() - start)
-    return len(matrix) ** 3 / min(seconds)

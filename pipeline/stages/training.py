@@ -1,7 +1,7 @@
 """The train stage: fit each layer's selectors, then choose among them within a KL budget."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,7 +30,7 @@ from ...runtime.placement.layout import Layout
 from ...runtime.system.errors import HotcoldError
 from ...runtime.system.files import read_json
 from ...runtime.system.progress import notify, track
-from ...runtime.system.tensor_files import write_tensors
+from ...runtime.system.tensor_files import map_tensors, write_tensors
 from ..estimates import FITTING_SHARDS, default_max_kl, predictor_bytes
 from ..float_model import FloatModel, choose_device, rough_products
 from ..storage.checksums import is_whole, seal
@@ -44,7 +44,6 @@ from ..workdir import (
     TrainedLayer,
     Work,
     filling,
-    read_arrays,
     read_stage,
     write_record,
 )
@@ -240,11 +239,26 @@ class _Trainer:
         folder, part = self.work.predictor_folder, self.parts[layer]
         remedy = "Delete it, and run this again."
         options = read_json(folder / f"{part}.json", _Options, 1, remedy).options
-        arrays, device = read_arrays(folder / part_file(part)), self.model.device
-        return LayerOptions(options, {n: torch.from_numpy(a).to(device) for n, a in arrays.items()})
+        return LayerOptions(options, _OnDemand(folder / part_file(part), self.model.device))
 
 
-def _write_torch(path: Path, tensors: dict[str, Tensor]) -> None:
+class _OnDemand(Mapping[str, Tensor]):
+    """A file's tensors. Experts' predictors can take a gigabyte, and a pass needs at most one."""
+
+    def __init__(self, path: Path, device: torch.device) -> None:
+        self.arrays, self.device = map_tensors(path), device
+
+    def __getitem__(self, name: str) -> Tensor:
+        return torch.tensor(self.arrays[name], device=self.device)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.arrays)
+
+    def __len__(self) -> int:
+        return len(self.arrays)
+
+
+def _write_torch(path: Path, tensors: Mapping[str, Tensor]) -> None:
     write_tensors(path, {name: tensor.cpu().numpy() for name, tensor in tensors.items()})
     seal(path)
 

@@ -14,11 +14,14 @@ import tiny
 import torch
 from folders import contents
 from hotcold import pipeline
+from hotcold.pipeline import estimates
 from hotcold.pipeline.bench.synthetic import SHAPES
 from hotcold.pipeline.evaluation import against_dense
 from hotcold.pipeline.evaluation.against_dense import scoring_samples
 from hotcold.pipeline.evaluation.scoring import scored_logits
-from hotcold.pipeline.stages import tracing
+from hotcold.pipeline.sources.families import describe
+from hotcold.pipeline.stages import forecast, tracing
+from hotcold.pipeline.stages.forecast import memory_bytes, prepare_seconds
 from hotcold.pipeline.storage.free_space import check_disk
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle.reader import Bundle
@@ -45,6 +48,24 @@ def test_plan_needs_only_the_config(hotcold, tmp_path):
     text = hotcold("plan", model, "--activation", "silu").out
     assert all(phrase in text for phrase in ("is supported", "estimated", "contribute enough"))
     hotcold("plan", config_only(tmp_path / "m", {"model_type": "mamba"})).assert_refused("mamba")
+
+
+def test_the_forecast_counts_streaming_and_the_disk():
+    def mixture(experts, layers=2):
+        config = {"model_type": "gpt_oss", "vocab_size": 201_088, "num_attention_heads": 64}
+        config |= {"hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": layers}
+        return describe(config | {"num_local_experts": experts}, None).spec
+
+    small, large, deep = mixture(32), mixture(128), mixture(128, 36)
+    assert memory_bytes(small, "mxfp4") < memory_bytes(large, "mxfp4") < 6e9
+    assert memory_bytes(deep, "mxfp4") == memory_bytes(large, "mxfp4")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(forecast, "_multiplications_per_second", lambda: 45e9)
+        few, many = (prepare_seconds(spec, 4000, "mxfp4", 0) for spec in (small, large))
+        assert few < many < 1.5 * few  # idle experts are read, but not computed
+        assert prepare_seconds(large, 4000, "mxfp4", 60 * 10**9) > many + 300
+        patch.setattr(estimates, "LARGEST_HELD", 2**40)
+        assert memory_bytes(large, "mxfp4") > 12.7e9 + 4.6e9
 
 
 def test_plans_sizes_are_near_what_preparing_writes(hotcold, checkpoint, prepared):

@@ -198,6 +198,19 @@ def test_rare_experts_are_gate_first_under_every_option(saved, tmp_path):
     assert kept[~rare].float().mean() < 0.2
 
 
+@torch.no_grad()
+def test_a_predictor_too_large_to_fit_is_not_tried(saved, tmp_path, monkeypatch):
+    checkpoint = Checkpoint(str(saved("turbosparse-mixtral")))
+    ffn, x = (
+        FeedForward(checkpoint.spec.ffns[0], checkpoint.load("decoder.0")),
+        torch.randn(400, 72),
+    )
+    for weights, widths in (32 * 1280, {None, 32}), (32 * 1280 - 1, {None}):
+        monkeypatch.setattr("hotcold.predictors.options.LARGEST_PREDICTOR", weights)
+        found = find_options(ffn, iter([ffn.inputs(x, x)]), tmp_path)
+        assert {option.selector.width for option in found.options} == widths
+
+
 def test_mixed_weights_are_calibrated_and_keep_their_budget(made, saved, texts, tmp_path):
     prepared, model = made("qwen3-moe"), saved("qwen3-moe")
     assert prepared.trained.narrowed and 0 < prepared.trained.kl <= 0.03
