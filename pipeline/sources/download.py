@@ -73,7 +73,8 @@ def download_needs(
 def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
     """Downloads no weights, and refuses those that can be told to be quantised."""
     if names_gguf(model):
-        return preview_gguf(model, revision).config
+        gguf = preview_gguf(model, revision)
+        return gguf.config | {"_stored_bytes": gguf.size}  # which no setting could tell
     folder = _local_folder(model, revision) or _cached_folder(model, revision)
     if folder is None:
         at: dict[str, Any] = {"revision": revision} if revision else {}

@@ -17,7 +17,8 @@ if __name__ == "__main__":
     if not sys.argv[1:] or not Path(sys.argv[1]).is_file():
         sys.exit(__doc__)
     os.environ["HOTCOLD_CONVERTER"] = str(Path(sys.argv[1]).resolve())
-    sys.exit(pytest.main([__file__, "-q", "-s", *sys.argv[2:]]))
+    files = [str(Path(__file__).with_name("converted_gguf.py")), __file__]
+    sys.exit(pytest.main([*files, "-q", "-s", *sys.argv[2:]]))
 
 import llama_cpp_reference as theirs
 import numpy as np

@@ -22,6 +22,7 @@ class GgufModel:
     def __init__(self, files: Sequence[File]) -> None:
         self._contents = Contents(files)
         self.config, self.tensors = translate(self._contents)
+        self.size = sum(header.size for header in self._contents.headers)  # in bytes
         self._text = Text(self._contents.header)
 
     @cached_property

@@ -114,6 +114,11 @@ class Translation:
             is_on = any(value) if isinstance(value, list) else value
             if is_on and key not in self._read and not _HARMLESS.fullmatch(key):
                 self.refuse(key)
+        for key in (key for key in self.header.settings if ".hadamard." in key):
+            raise HotcoldError(
+                f"{self.header.file} has rotated weights ({key[:64]}), which hotcold does not "
+                "undo. Choose another quantisation."
+            )
         ahead = tuple(f"blk.{n}." for n in range(len(self.layers), self.get("block_count")))
         for name in (name for name in self.left if not name.startswith(ahead)):
             raise HotcoldError(

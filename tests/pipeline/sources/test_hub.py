@@ -7,12 +7,14 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import gguf_files
 import huggingface_hub
 import pytest
 import tiny
 import transformers
 from hotcold import pipeline
 from hotcold.pipeline.sources.checkpoint import Checkpoint
+from hotcold.pipeline.stages.refreshing import refresh
 from hotcold.runtime import HotcoldError
 from huggingface_hub import constants
 
@@ -32,6 +34,9 @@ class Hub(BaseHTTPRequestHandler):
         if route == "resolve":
             if name not in files:
                 return self.reply(404, b"", headers | {"X-Error-Code": "EntryNotFound"})
+            if self.server.ranges and (wanted := self.headers["Range"]):
+                first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+                return self.reply(206, files[name][first : last + 1], headers)
             return self.reply(200, files[name], headers | {"ETag": tags[name]})
         names = [n for n in files if n.startswith(name)]
         tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": tags[n]} for n in names]
@@ -73,6 +78,7 @@ def files(tmp_path_factory):
 def hub(files, tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.asked, server.refs = [], {"main": OLD, "v1": OLD}
+    server.ranges = True
     server.commits = {OLD: dict(files), NEW: files | {"chat_template.jinja": b"newer"}}
     url = f"http://127.0.0.1:{server.server_port}"
     template = url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -152,3 +158,78 @@ def test_quantised_weights_are_refused_before_they_download(hub):
         with pytest.raises(HotcoldError, match=r"quantised.*W4A8_AWQ"):
             use(NAME)
     assert not any(path.endswith("safetensors") for path in hub.asked)
+
+
+@pytest.fixture
+def ggufs(hub, tmp_path):
+    """A repository as quantisers publish them. Llama 3's RoPE is in a tensor, past the header."""
+    folder, model = tmp_path / "ggufs", gguf_files.filled(gguf_files.outlines()["llama3"])
+    (folder / "Q8_0").mkdir(parents=True)
+    for name in ("a-Q4_K_M", "a-UD-Q4_K_M", "a-UD-Q4_K_XL", "a.f16", "a-Q6_K", "b-Q6_K"):
+        gguf_files.write(folder / f"{name}.gguf", *model)
+    gguf_files.write(folder / "Q8_0" / "a-Q8_0.gguf", *model, split=12)
+    gguf_files.write(folder / "a-Q2_K.gguf", model[0] | {"tokenizer.ggml.pre": "novel"}, model[1])
+    hub.commits[OLD] = files_of(folder) | {"mmproj-F16.gguf": b"", ".gitattributes": b"*"}
+    hub.commits[NEW] = hub.commits[OLD] | {"a-Q4_K_M.gguf": b"newer"}
+    return folder
+
+
+def downloaded(tmp_path):
+    return sorted(path.name for path in (tmp_path / "cache").rglob("*.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("tag", "wanted"),
+    [
+        ("Q4_K_M", ["a-Q4_K_M.gguf"]),
+        ("q4_k_xl", ["a-UD-Q4_K_XL.gguf"]),
+        ("UD-Q4_K_M", ["a-UD-Q4_K_M.gguf"]),
+        ("F16", ["a.f16.gguf"]),
+        ("b-Q6_K.gguf", ["b-Q6_K.gguf"]),
+        ("Q8_0", ["a-Q8_0-00001-of-00002.gguf", "a-Q8_0-00002-of-00002.gguf"]),
+    ],
+)
+def test_only_the_named_quantisation_is_downloaded(hub, ggufs, tmp_path, tag, wanted):
+    checkpoint = Checkpoint(f"{NAME}:{tag}")
+    assert downloaded(tmp_path) == wanted and checkpoint.commit == OLD
+    assert checkpoint.identity == Checkpoint(str(next(ggufs.rglob(wanted[0])))).identity
+    hub.asked.clear()
+    hub.refs["main"] = NEW
+    assert Checkpoint(f"{NAME}:{tag}").identity == checkpoint.identity and not hub.asked
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_plan_reads_only_the_headers_of_gguf_files(hub, ggufs, tmp_path, ranges):
+    hub.ranges = ranges
+    local, remote = map(pipeline.plan, (str(min(ggufs.glob("Q8_0/*"))), f"{NAME}:Q8_0"))
+    assert remote["spec"] == local["spec"] and remote["spec"].attentions[0].rotary.stretch
+    assert not downloaded(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("tag", "message"),
+    [
+        (":Q2_K", "pre-tokenizer 'novel'"),
+        (":Q3_K_S", "no GGUF file for Q3_K_S. It has: Q8_0, Q2_K, Q4_K_M, a-Q6_K.gguf, UD-Q4_K_M"),
+        (":Q6_K", "several files for Q6_K: a-Q6_K.gguf, b-Q6_K.gguf"),
+        ("", "holds GGUF files. Name one, as in some/model:Q8_0"),
+    ],
+)
+def test_gguf_files_are_refused_before_they_download(hub, ggufs, tmp_path, tag, message):
+    with pytest.raises(HotcoldError, match=message):
+        pipeline.prepare(NAME + tag, tmp_path / "bundle")
+    hub.commits[NEW]["config.json"] = tiny.CONFIGS["llama-silu"]().to_json_string().encode()
+    with pytest.raises(HotcoldError, match=message):
+        Checkpoint(NAME + tag, revision=NEW)
+    assert not downloaded(tmp_path)
+
+
+def test_a_bundle_from_a_gguf_on_the_hub_records_its_commit(hub, ggufs, tmp_path):
+    name, bundle = f"{NAME}:Q4_K_M", tmp_path / "bundle"
+    hub.refs["main"] = NEW
+    manifest = pipeline.prepare(name, bundle, dense=True, revision="v1").manifest
+    assert (manifest.model, manifest.commit) == (name, OLD)
+    hub.go_offline()
+    assert refresh(bundle) == []
+    with pytest.raises(HotcoldError, match="the hub did not supply"):
+        Checkpoint(f"{NAME}:Q8_0", revision="v1")

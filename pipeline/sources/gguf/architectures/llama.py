@@ -20,6 +20,25 @@ def arcee(model: Translation) -> Settings:
     return plain(model, "arcee") | {"hidden_act": "relu2"}
 
 
+def smollm3(model: Translation) -> Settings:
+    usual = [(layer + 1) % 4 for layer in model.layers]
+    rotates = model.by_layer("attention.rope_pattern", usual)
+    return plain(model, "smollm3") | {"no_rope_layers": [int(bool(each)) for each in rotates]}
+
+
+def mistral3(model: Translation) -> Settings:
+    """Mistral Small 3 is a plain Llama. Ministral 3 scales its queries by their position."""
+    if not (growth := model.get("attention.temperature_scale", 0)):
+        return llama(model)
+    config = plain(model, "ministral3")
+    period = model.get("rope.scaling.original_context_length", config["max_position_embeddings"])
+    config["rope_parameters"] |= {
+        "llama_4_scaling_beta": growth,
+        "original_max_position_embeddings": period,
+    }
+    return config
+
+
 def plain(model: Translation, model_type: str) -> Settings:
     return biases(model) | like_llama(model, model_type, permuted=True) | dense_ffn(model)
 
@@ -30,4 +49,4 @@ def biases(model: Translation) -> Settings:
     return {name: True for name, has in stated.items() if has}
 
 
-ARCHITECTURES = {"llama": llama, "arcee": arcee}
+ARCHITECTURES = {"llama": llama, "arcee": arcee, "smollm3": smollm3, "mistral3": mistral3}

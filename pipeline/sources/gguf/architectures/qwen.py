@@ -1,7 +1,7 @@
 """Qwen2 (and 2.5), Qwen3 and Qwen3-MoE. The text towers of their VL models are the same."""
 
 from ..translation import Settings, Translation
-from .common import dense_ffn, like_llama, single_experts
+from .common import NORMS, dense_ffn, like_llama, rename_in_layers, single_experts
 from .llama import biases
 
 
@@ -14,18 +14,18 @@ def qwen3(model: Translation) -> Settings:
 
 
 def qwen3_moe(model: Translation) -> Settings:
-    return biases(model) | like_llama(model, "qwen3_moe") | qwen_experts(model) | dense_ffn(model)
+    rename_in_layers(model, NORMS)
+    return biases(model) | like_llama(model, "qwen3_moe") | qwen_experts(model)
 
 
 def qwen_experts(model: Translation) -> Settings:
-    plain = [n for n in model.layers if f"blk.{n}.ffn_gate_inp.weight" not in model.left]
+    model.ignore("feed_forward_length")  # of layers without experts, which no file has
     single_experts(model, "mlp")
     return {
         "num_experts": model.get("expert_count"),
         "num_experts_per_tok": model.get("expert_used_count"),
         "moe_intermediate_size": model.get("expert_feed_forward_length"),
         "norm_topk_prob": True,  # which the file does not record, and llama.cpp always does
-        "mlp_only_layers": plain,
     }
 
 

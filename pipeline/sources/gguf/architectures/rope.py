@@ -10,9 +10,7 @@ _SCALING = "rope.scaling."
 def rope_settings(model: Translation, head_size: int) -> Settings:
     rope: Settings = {"rope_theta": model.get("rope.freq_base", 10_000.0), "rope_type": "default"}
     if (size := model.get("rope.dimension_count", head_size)) != head_size:
-        # Its product with the head's size is rounded down, and must not fall short.
-        share = size / head_size
-        rope["partial_rotary_factor"] = share + 1e-9 * (int(share * head_size) != size)
+        rope["partial_rotary_factor"] = share_of(size, head_size)
     context = model.get("context_length")
     original = model.get(f"{_SCALING}original_context_length", context)
     kind = model.get(f"{_SCALING}type", "linear")
@@ -32,10 +30,15 @@ def rope_settings(model: Translation, head_size: int) -> Settings:
     return {"rope_parameters": rope}
 
 
+def share_of(part: int, whole: int) -> float:
+    """Its product with `whole` will be rounded down, and must not fall short."""
+    return part / whole + 1e-9 * (int(part / whole * whole) != part)
+
+
 def _yarn(model: Translation, factor: float, original: int) -> Settings:
     model.require(f"{_SCALING}yarn_ext_factor", 1)
-    # This is a config's attention_factor or its attn_factor, which mean different things.
-    # llama.cpp reads it as neither.
+    # llama.cpp ignores this too. It may be a config's attention_factor or its attn_factor, which
+    # mean different things.
     model.ignore(f"{_SCALING}yarn_attn_factor")
     keys = {name: f"{_SCALING}yarn_{name}" for name in ("beta_fast", "beta_slow", "truncate")}
     rope = {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original}
