@@ -16,6 +16,7 @@ from .hardware import Disk, Hardware
 JUMP_BYTES = 1152
 _CACHED_ROW_BYTES = 512  # a model with shorter rows mostly stays in the processor's cache
 SPILL_SECONDS = 500e-6  # planning a layer's reads from the disk, and waiting for the first
+_TOTALLED = 256  # neurons whose costs on the disk are kept as one sum
 
 Share = TypeVar("Share", float, np.ndarray)
 
@@ -80,6 +81,28 @@ class Segment:
         """How often each neuron on the disk is needed."""
         frequencies = self.selected if spill.gates else self.kept
         return frequencies[self.neurons - spill.neurons :].astype(float)
+
+    def disk_read_cost(self, spill: "Spill", disk: Disk) -> float:
+        """A layer of experts can have a million neurons, and hundreds of choices to price."""
+
+        def costs(neurons: slice) -> np.ndarray:
+            needed = (self.selected if spill.gates else self.kept)[neurons].astype(float)
+            if spill.cached:  # as if one token said nothing of the next, which understates the hits
+                needed *= 1 - needed * (1 - needed)
+            routed = np.broadcast_to(self.routed, self.neurons)[neurons]
+            within = np.minimum(1, needed / routed)  # a neuron's neighbours are its expert's
+            return routed * disk_cost(within, self.record_bytes(spill.gates), disk)
+
+        key, totals = (spill.gates, spill.cached > 0, disk), self._disk_totals
+        if key not in totals:
+            totals[key] = np.add.reduceat(costs(slice(None)), range(0, self.neurons, _TOTALLED))
+        first = self.neurons - spill.neurons
+        whole = -(-first // _TOTALLED)
+        return float(costs(slice(first, whole * _TOTALLED)).sum() + totals[key][whole:].sum())
+
+    @cached_property
+    def _disk_totals(self) -> dict[tuple[bool, bool, Disk], np.ndarray]:
+        return {}
 
 
 @dataclass(frozen=True)
@@ -208,12 +231,7 @@ def _with_disk(segment: Segment, spill: Spill, seconds: float, hardware: Hardwar
     disk, cpu, first = hardware.disk, hardware.cpu_bytes_per_second, -1 - spill.neurons
     assert disk
     gates, others = ((c[-1] - c[first]) / cpu for c in (segment.gate_costs, segment.other_costs))
-    needed = segment.disk_frequencies(spill)
-    if spill.cached:  # as if one token said nothing about the next, which understates the hits
-        needed = needed * (1 - needed * (1 - needed))
-    routed = np.broadcast_to(segment.routed, segment.neurons)[first + 1 :]
-    within = np.minimum(1, needed / routed)  # a neuron's neighbours are its expert's
-    reading = routed @ disk_cost(within, segment.record_bytes(spill.gates), disk)
+    reading = segment.disk_read_cost(spill, disk)
     waiting = max(seconds - gates - others, reading / disk.bytes_per_second)
     choosing = 0 if spill.gates else gates
     return SPILL_SECONDS + choosing + waiting + gates + others

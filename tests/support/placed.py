@@ -3,12 +3,18 @@
 import numpy as np
 import tiny
 from hotcold.runtime import Devices
+from hotcold.runtime.backends.cpu.backend import CpuBackend
+from hotcold.runtime.backends.gpu.hybrid import HybridBackend
 from hotcold.runtime.engine import load_model
 from hotcold.runtime.loading import building
+from hotcold.runtime.model.forward import Model
 from hotcold.runtime.placement.budget import find_hardware
-from hotcold.solver.cost import total_cost, whole_on
+from hotcold.solver.cost import Choice, Cut, total_cost, vram_by_gpu, whole_on
+from hotcold.solver.hardware import PROFILES
+from msgspec.structs import replace
 
 CONTEXT = 256
+HARDWARE = replace(PROFILES["rtx3060"], reserve_bytes=0)
 
 
 def budget(bundle, hardware, *shares, slots=1, context=CONTEXT):
@@ -27,6 +33,20 @@ def load(bundle, hardware, budgets, slots=1, **options):
         device="cuda", vram_budget=text, hardware=hardware, reset_gpu_index=True, **options
     )
     return building.load(bundle, CONTEXT, 2, where, slots)
+
+
+def everywhere(spec, on_gpu, neurons, gate_rows):
+    """Choices that give the GPU these shares of each FFN."""
+    sizes = [layer.ffn and layer.ffn.neurons for layer in spec.decoder]
+    cuts = [size and Cut(int(neurons * size), int(gate_rows * size)) for size in sizes]
+    return [Choice(on_gpu, cut) for cut in [*cuts, None]]
+
+
+def within_plan(weights, layout, choices, context, slots=1, format="f16", hardware=HARDWARE):
+    """A model whose GPUs have only the bytes that the solver is charged."""
+    planned = vram_by_gpu(layout.problem(format, context, slots, hardware), choices)
+    cpu = CpuBackend(weights.spec, context, 1)
+    return Model(weights, HybridBackend(cpu, choices, planned, hardware))
 
 
 def logits_of(model, prompt_tokens=7):

@@ -84,17 +84,21 @@ class Random:
         return Norm(spec, 1 + 0.2 * self.floats(width), 0.1 * self.floats(width))
 
     def attention(self, spec, name="attention"):
-        reach, head_norms = spec.max_distance, (None, None, None)
+        reach, head_norms = spec.max_distance, [None, None, None]
         if spec.head_norms:
-            head_norms = (*(self.norm(spec.head_size, spec.norm) for _ in "qk"), None)
+            sizes = (spec.query_rows, spec.key_rows) if spec.wide_norms else [spec.head_size] * 2
+            head_norms[:2] = (self.norm(size, spec.norm) for size in sizes)
+        if spec.value_norm:
+            head_norms[2] = self.norm(spec.head_size, spec.norm)
         return AttentionWeights(
             spec,
             self.norm(spec.hidden, spec.norm),
             qkv=self.linear(spec.qkv_rows, spec.hidden),
             output=self.linear(spec.hidden, spec.query_rows),
             position_bias=self.floats(spec.heads, 2 * reach + 1) if reach else None,
-            head_norms=head_norms,
+            head_norms=tuple(head_norms),
             name=name,
+            sinks=1 + self.floats(spec.heads) if spec.sinks else None,
         )
 
     def ffn(self, model, chosen=None):

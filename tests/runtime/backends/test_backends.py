@@ -15,28 +15,20 @@ from hotcold.runtime.model.precision import matrix_format
 from hotcold.runtime.placement.gpu_memory import SLACK
 from hotcold.runtime.placement.layout import Layout
 from hotcold.solver.cost import Choice, Cut, vram_by_gpu
-from hotcold.solver.hardware import PROFILES
 from mixed import SELECTORS, SHORTCUTS, SPEC, mixed_model, mixed_parts
 from msgspec.structs import replace
+from placed import HARDWARE, everywhere
 
 # The windows are 5 and 40, so the rings hold 196 and 231 positions.
 CONTEXT, SLOTS = 300, 3
 TOKENS = np.random.default_rng(0).integers(SPEC.vocabulary, size=CONTEXT).tolist()
 OTHERS = TOKENS[::-1]
-HARDWARE = replace(PROFILES["rtx3060"], reserve_bytes=0)
-
-
-def everywhere(on_gpu, neurons, gate_rows):
-    """The shares of each FFN that the GPU holds."""
-    sizes = [layer.ffn and layer.ffn.neurons for layer in SPEC.decoder]
-    cuts = [size and Cut(int(neurons * size), int(gate_rows * size)) for size in sizes]
-    return [Choice(on_gpu, cut) for cut in [*cuts, None]]
 
 
 PLACEMENTS = {
-    "whole": everywhere(True, 1, 1),
-    "led by the GPU": everywhere(True, 0.3, 0.7),
-    "led by the CPU": everywhere(False, 0.4, 0.4),
+    "whole": everywhere(SPEC, True, 1, 1),
+    "led by the GPU": everywhere(SPEC, True, 0.3, 0.7),
+    "led by the CPU": everywhere(SPEC, False, 0.4, 0.4),
     "two GPUs": [
         Choice(False, Cut(50, 50), gpu=1),
         Choice(True, Cut(0, 0)),
@@ -112,7 +104,9 @@ def test_prefill_and_decode(load, where, prompt):
 @CPU_AND_GPUS
 def test_shortcuts_are_taken_by_the_steps_on_the_cpu(load, where):
     """In a batch as singly, and with the bytes that the twin counts."""
-    on_gpu = [choice.dense_on_gpu for choice in PLACEMENTS.get(where, everywhere(False, 0, 0))]
+    on_gpu = [
+        choice.dense_on_gpu for choice in PLACEMENTS.get(where, everywhere(SPEC, False, 0, 0))
+    ]
     coarse = [key for key in SHORTCUTS.coarse if not on_gpu[int(key[8])]]
     taken = replace(SHORTCUTS, coarse=coarse, shortlist=SHORTCUTS.shortlist * (not on_gpu[-1]))
     whole = mixed_parts(shortcuts=SHORTCUTS)
