@@ -50,6 +50,9 @@ class Value:
     def __floordiv__(self, other: Operand) -> Value:
         return self._binary("udiv", other)
 
+    def __mod__(self, other: Operand) -> Value:
+        return self._binary("urem", other)
+
     def __and__(self, other: Operand) -> Value:
         return self._binary("and_", other)
 

@@ -25,9 +25,12 @@ FEATURES = _features()
 X86 = binding.get_process_triple().startswith("x86_64")
 AVX2 = {"avx2", "fma", "f16c"} <= FEATURES
 AVX512 = AVX2 and {"avx512f", "avx512bw", "avx512vl", "avx512vnni"} <= FEATURES
+VNNI = AVX512 or (AVX2 and "avxvnni" in FEATURES)  # Intel's desktops have it at 256 bits
+SDOT = not X86 and "dotprod" in FEATURES
 CONVERTS_HALVES = "f16c" in FEATURES or not X86  # without it LLVM calls a missing function
 
-KERNELS = "avx512-vnni" if AVX512 else "avx2" if AVX2 else "portable"
+_USABLE = {"avx512-vnni": AVX512, "avx-vnni": VNNI, "avx2": AVX2, "arm-sdot": SDOT}
+KERNELS = next((name for name, usable in _USABLE.items() if usable), "portable")
 LANES = 16 if AVX512 else 8  # of 32 bits
 
 

@@ -16,12 +16,13 @@ from ...jit.simd import (
     I32,
     Code,
     Value,
+    Variable,
     concatenate,
     from_halves,
     horizontal_sums,
     vector,
 )
-from ...jit.target import AVX2, AVX512, LANES
+from ...jit.target import LANES, VNNI
 from ...model.formats import (
     BLOCK,
     BLOCK_BYTES,
@@ -33,9 +34,18 @@ from ...model.formats import (
     Format,
     widened,
 )
+from .products import (
+    FLOATS,
+    ROUNDING,
+    VECTOR_BYTES,
+    WORDS,
+    ByteSums,
+    add_short_products,
+    high_products,
+    in_order,
+    look_up,
+)
 
-FLOATS, WORDS = vector(F32, LANES), vector(I32, LANES)
-VECTOR_BYTES = 4 * LANES
 PLANES_PER_VECTOR = LANES // GROUP_BLOCKS
 
 # An input is its floats, padded to whole groups, and then for each group these fields.
@@ -43,13 +53,13 @@ _SCALES, _Q4_OFFSETS, _Q8_OFFSETS = 256, 288, 320
 PACKED_BYTES = 384
 INPUT_BYTES_PER_GROUP = 4 * GROUP + PACKED_BYTES
 LEVEL_OFFSETS: dict[Format, int] = {"q8_0": 0, "q4_0": 8, "mxfp4": 12}  # of unpacked weights
+FULL_LEVELS: dict[Format, int] = {"q8_0": 128, "q4_0": 8, "mxfp4": 16}  # none is larger
 # The fields of 16 bits are taken where they lie, which leaves them too large by these.
 _FACTORS: dict[Format, tuple[int, ...]] = {
     "q8_0": (1, 1),
     "q4_0": (1, 16, 1, 16),
     "mxfp4": (1, 1, 256, 256),
 }
-_ROUNDING = 1.5 * 2**23  # adding this rounds a float into its low bits
 
 
 def groups_in(blocks: Value) -> Value:
@@ -81,7 +91,7 @@ def _round_block(values: Value) -> tuple[Value, Value]:
     # As integers, so that a NaN comes out as the largest and is not lost.
     largest = code.call("llvm.vector.reduce.smax", I32, values.view(I32) & 0x7FFFFFFF)
     scale = largest.at_least(1 << 27).convert("bitcast", F32) / 127.0
-    shifted = values / scale.repeat(BLOCK) + _ROUNDING
+    shifted = values / scale.repeat(BLOCK) + ROUNDING
     return shifted.view(I32) - 0x4B400000, scale
 
 
@@ -116,51 +126,50 @@ class QuantizedGroup:
             halves = halves.where(self._mask, 0)
         return from_halves(halves.repeat(LANES))
 
-    @cached_property
+    @property
     def words(self) -> list[Value]:
-        """The payload. Nibbles hold plane k in a word's low ones and k + 4 in its high ones."""
-        count, scale_bytes = divmod(BLOCK_BYTES[self.stored], 4)
+        return [self.word(index) for index in range(self.word_count)]
+
+    @property
+    def word_count(self) -> int:
+        return (8 if self.format == "q8_0" else 4) // PLANES_PER_VECTOR
+
+    def word(self, index: int) -> Value:
+        """Of the payload. Nibbles hold plane k in a word's low ones and k + 4 in its high ones."""
         if self.blocks is None and self.stored != "q3":
-            payload = self.address + scale_bytes * GROUP_BLOCKS
-            starts = range(0, count * 4 * GROUP_BLOCKS, VECTOR_BYTES)
-            return [self.code.load(payload + start, WORDS) for start in starts]
-        kind = vector(I32, GROUP_BLOCKS)
+            payload = self.address + BLOCK_BYTES[self.stored] % 4 * GROUP_BLOCKS
+            return self.code.load(payload + index * VECTOR_BYTES, WORDS)
+        first = index * PLANES_PER_VECTOR
+        word = concatenate([self._plane(first + plane) for plane in range(PLANES_PER_VECTOR)])
+        return word & ~LOW_BITS if self.stored == "q3" else word
+
+    def _plane(self, plane: int) -> Value:
+        count, scale_bytes = divmod(BLOCK_BYTES[self.stored], 4)
+        if plane == count:  # q3's fourth word is in the lowest bits of the others' nibbles
+            bits = [self._plane(bit - 1) << bit & LOW_BITS << bit for bit in (1, 2, 3)]
+            return bits[0] | bits[1] | bits[2]
         blocks = self.address.like(GROUP_BLOCKS) if self.blocks is None else self.blocks
-        planes = [
-            self.code.load(self.address + blocks * (scale_bytes + 4 * plane), kind, self._mask)
-            for plane in range(count)
-        ]
-        if self.stored == "q3":  # the nibbles' lowest bits hold the fourth word
-            bits = [plane << bit & LOW_BITS << bit for bit, plane in enumerate(planes, 1)]
-            planes.append(bits[0] | bits[1] | bits[2])
-        starts = range(0, len(planes), PLANES_PER_VECTOR)
-        words = [concatenate(planes[start : start + PLANES_PER_VECTOR]) for start in starts]
-        return [word & ~LOW_BITS for word in words] if self.stored == "q3" else words
+        address = self.address + blocks * (scale_bytes + 4 * plane)
+        return self.code.load(address, vector(I32, GROUP_BLOCKS), self._mask)
 
-    @cached_property
-    def _planes(self) -> list[Value]:
-        if self.stored == "mxfp4":
-            return _mxfp4_levels(self.words)
-        if self.format == "q4_0":
-            return _nibbles(self.words)
-        return [(word.view(I8) ^ -128).view(I32) for word in self.words] if AVX512 else self.words
+    def planes(self, index: int) -> Value:
+        """The vector of weights that meets an input's of that index."""
+        if self.format == "q8_0":
+            word = self.word(index)
+            return (word.view(I8) ^ -128).view(I32) if VNNI else word
+        high, place = divmod(index, self.word_count)
+        nibbles = self.word(place) >> 4 * high & 0x0F0F0F0F
+        return _look_up(nibbles.view(I8)).view(I32) if self.stored == "mxfp4" else nibbles
 
-    def dot(self, packed: Value, total: Value) -> Value:
-        """`total` plus this group times a packed input, still spread over the lanes."""
+    def add_dot(self, sums: Value, packed: Value, total: Value) -> Value:
+        """`total` plus the `sums` of its planes' products with an input, offset and scaled."""
         code, eight = self.code, vector(I32, GROUP_BLOCKS)
-        sums = code.constant(WORDS, 0)
-        if self.stored != "q8_0" or AVX512:
-            offsets = _Q8_OFFSETS if self.stored == "q8_0" else _Q4_OFFSETS
-            sums = code.load(packed + offsets, eight).shuffle(range(LANES), code.constant(eight, 0))
-        if self.stored == "mxfp4":  # whose offset is q4_0's and a half
-            sums += sums.shift_right_signed(1)
-        pairs = [
-            (plane, code.load(packed + index * VECTOR_BYTES, WORDS))
-            for index, plane in enumerate(self._planes)
-        ]
-        # Planes * 2 * the largest weight * 127 must fit in 16 bits.
-        together = {"q8_0": 1, "mxfp4": 4}.get(self.stored, 8)
-        sums = _add_byte_products(sums, pairs, together)
+        if self.stored != "q8_0" or VNNI:
+            place = packed + (_Q8_OFFSETS if self.stored == "q8_0" else _Q4_OFFSETS)
+            offsets = code.load(place, eight).shuffle(range(LANES), code.constant(eight, 0))
+            if self.stored == "mxfp4":  # whose offset is q4_0's and a half
+                offsets += offsets.shift_right_signed(1)
+            sums += offsets
         scales = code.load(packed + _SCALES, vector(F32, GROUP_BLOCKS)).repeat(LANES)
         return sums.to_float().times_plus(scales * self.scales, total)
 
@@ -184,6 +193,32 @@ class QuantizedGroup:
                     yield (word >> 8 * byte & 0xF0).to_float(), 16.0
 
 
+def add_dots(
+    groups: list[QuantizedGroup], inputs: list[Value], totals: list[list[Variable]]
+) -> None:
+    """Add to totals[input][group] their product, still spread over the lanes.
+
+    Each vector of weights is unpacked once for all the inputs.
+    """
+    if len(inputs) == 1 and groups[1:]:  # nothing is shared but loads, so save the registers
+        for group, total in zip(groups, totals[0], strict=True):
+            add_dots([group], inputs, [[total]])
+        return
+    # Planes * 2 * the largest weight * 127 must fit in 16 bits.
+    together = {"q8_0": 1, "mxfp4": 4}.get(groups[0].stored, 8)
+    sums = [[ByteSums(together) for _ in groups] for _ in inputs]
+    inputs, words = list(map(in_order, inputs)), groups[0].word_count
+    for index in sorted(range(GROUP // VECTOR_BYTES), key=lambda index: index % words):
+        planes = [group.planes(index) for group in groups]
+        for packed, own in zip(inputs, sums, strict=True):
+            values = packed.code.load(packed + index * VECTOR_BYTES, WORDS)
+            for weights, found in zip(planes, own, strict=True):
+                found.add(weights, values)
+    for packed, own, own_totals in zip(inputs, sums, totals, strict=True):
+        for group, found, running in zip(groups, own, own_totals, strict=True):
+            running.value = group.add_dot(found.total(), packed, running.value)
+
+
 def _nibbles(words: list[Value]) -> list[Value]:
     return [word >> shift & 0x0F0F0F0F for shift in (0, 4) for word in words]
 
@@ -194,11 +229,9 @@ def _mxfp4_levels(words: list[Value]) -> list[Value]:
 
 
 def _look_up(nibbles: Value) -> Value:
-    code, offset = nibbles.code, LEVEL_OFFSETS["mxfp4"]
-    if AVX2:
-        table = [level + offset for level in MXFP4_LEVELS] * (VECTOR_BYTES // 16)
-        shuffle = "llvm.x86.avx512.pshuf.b.512" if AVX512 else "llvm.x86.avx2.pshuf.b"
-        return code.call(shuffle, nibbles.type, code.constant(nibbles.type, table), nibbles)
+    offset = LEVEL_OFFSETS["mxfp4"]
+    if levels := look_up([level + offset for level in MXFP4_LEVELS], nibbles):
+        return levels
     low = nibbles & 7  # the levels rise by ones, then twos, then a four
     sizes = low.at_least((low << 1) - 4).at_least((low << 2) - 16)
     return sizes.where(nibbles < 8, sizes.like(0) - sizes) + offset
@@ -213,7 +246,7 @@ def _multipliers(groups: list[QuantizedGroup], factors: list[Value]) -> tuple[Va
         largest = largest.at_least(scale.view(I32) & 0x7FFFFFFF)
     step = largest.view(F32) * (1 / 32767)
     inverse = step.like(1.0) / step
-    rounded = [scale.times_plus(inverse, step.like(_ROUNDING)).view(I32) for scale in scales]
+    rounded = [scale.times_plus(inverse, step.like(ROUNDING)).view(I32) for scale in scales]
     return step, [_low_halves(*rounded[row : row + 2]) for row in range(0, len(groups), 2)]
 
 
@@ -226,20 +259,41 @@ def add_groups(groups: list[QuantizedGroup], factors: list[Value], output: Value
     offset, format = code.constant(WORDS, 0), groups[0].format
     for pair in pairs if LEVEL_OFFSETS[format] else ():
         lowered = pair.view(I16).like(-LEVEL_OFFSETS[format]).view(I32)
-        offset = _add_short_products(offset, pair, lowered)
+        offset = add_short_products(offset, pair, lowered)
     factors_within = (1, 1, 257, 257) if format == "mxfp4" else _FACTORS[format]
-    for word in range(len(groups[0].words)):
+    for word in range(groups[0].word_count):
         sums = [offset * factor for factor in factors_within] * 2
         for pair, first, second in zip(pairs, groups[::2], groups[1::2], strict=True):
-            a, b = first.words[word], second.words[word]
+            a, b = first.word(word), second.word(word)
             halves = _low_halves(a, b), _high_halves(a, b)
             fields = (field for half in halves for field in _fields(half, format))
-            sums = [_add_short_products(s, pair, f) for s, f in zip(sums, fields, strict=True)]
+            sums = [add_short_products(s, pair, f) for s, f in zip(sums, fields, strict=True)]
         if format == "mxfp4":  # take the low bytes out of the sums of whole shorts
             sums = [total - sums[i - 2] if i & 2 else total for i, total in enumerate(sums)]
         for place, total in enumerate(sums, len(sums) * word):
             address = output + place * VECTOR_BYTES
             code.store(address, total.to_float().times_plus(step, code.load(address, FLOATS)))
+
+
+def scaled_pairs(first: QuantizedGroup, second: QuantizedGroup, factor: Value) -> Iterator[Value]:
+    """Two rows' weights side by side in 16 bits each, in the order of `levels` but with no factors.
+
+    A weight is its scale times `factor` times its level over `FULL_LEVELS`.
+    """
+    scales = (g.scales.times_plus(factor, factor.like(ROUNDING)).view(I32) for g in (first, second))
+    multipliers, format = _low_halves(*scales), first.format
+    for word in range(first.word_count):
+        a, b = first.word(word), second.word(word)
+        for half in _low_halves(a, b), _high_halves(a, b):
+            if format == "mxfp4":
+                both = [(each.view(I8) - 12).view(I16) for each in _mxfp4_levels([half])]
+                tops = [each << 11 for each in both] + [each << 3 & -0x800 for each in both]
+            elif format == "q4_0":
+                signed = half.view(I16) ^ -0x7778  # each nibble's highest bit
+                tops = [signed << 12, *(signed << shift & -0x1000 for shift in (8, 4, 0))]
+            else:
+                tops = [half.view(I16) << 8, half.view(I16) & -0x100]
+            yield from (high_products(top, multipliers) for top in tops)
 
 
 def _fields(shorts: Value, format: Format) -> list[Value]:
@@ -266,16 +320,6 @@ def _alternate(even: Value, odd: Value) -> Value:
     return even.view(I16).shuffle(shorts, odd.view(I16)).view(I32)
 
 
-def _add_short_products(sums: Value, a: Value, b: Value) -> Value:
-    """Add to each lane the products of its two signed 16-bit halves."""
-    if AVX512:
-        return sums.code.call("llvm.x86.avx512.vpdpwssd.512", WORDS, sums, a, b)
-    if AVX2:
-        return sums + sums.code.call("llvm.x86.avx2.pmadd.wd", WORDS, a.view(I16), b.view(I16))
-    low = (a << 16).shift_right_signed(16) * (b << 16).shift_right_signed(16)
-    return sums + low + a.shift_right_signed(16) * b.shift_right_signed(16)
-
-
 def lane_order(format: Format) -> tuple[list[int], list[float]]:
     """For each weight of a group: where `levels` puts it, and the factor that it comes with."""
     places, factors, format = [], [], widened(format)
@@ -289,41 +333,6 @@ def lane_order(format: Format) -> tuple[list[int], list[float]]:
         places.append((word * fields + field) * LANES + half * GROUP_BLOCKS + block)
         factors.append(float(_FACTORS[format][field % len(_FACTORS[format])]))
     return places, factors
-
-
-def _add_byte_products(sums: Value, pairs: list[tuple[Value, Value]], together: int) -> Value:
-    """Add to each lane the four byte products of every (weights, inputs) pair.
-
-    So many pairs are first added `together` in 16 bits. If more than one, weights are unsigned.
-    """
-    code = sums.code
-    if AVX512:
-        for weights, inputs in pairs:
-            sums = code.call("llvm.x86.avx512.vpdpbusd.512", WORDS, sums, weights, inputs)
-        return sums
-    products = [_pair_products(weights, inputs, signed=together == 1) for weights, inputs in pairs]
-    for first in range(0, len(products), together):
-        product = sum(products[first + 1 : first + together], products[first])
-        if AVX2:
-            sums += code.call("llvm.x86.avx2.pmadd.wd", WORDS, product, product.like(1))
-        else:
-            both = product.view(I32)
-            sums += (both << 16).shift_right_signed(16) + both.shift_right_signed(16)
-    return sums
-
-
-def _pair_products(weights: Value, inputs: Value, signed: bool) -> Value:
-    """16-bit sums of two neighbouring byte products."""
-    code = weights.code
-    if AVX2:
-        weights, inputs = weights.view(I8), inputs.view(I8)
-        if signed:  # the instruction wants one side unsigned, so move the signs to the other
-            inputs = code.call("llvm.x86.avx2.psign.b", inputs.type, inputs, weights)
-            weights = code.call("llvm.x86.avx2.psign.b", inputs.type, weights, weights)
-        return code.call("llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16), weights, inputs)
-    weights, inputs = weights.view(I16), inputs.view(I16)
-    even = (weights << 8).shift_right_signed(8) * (inputs << 8).shift_right_signed(8)
-    return even + weights.shift_right_signed(8) * inputs.shift_right_signed(8)
 
 
 def half_block(address: Value) -> list[Value]:

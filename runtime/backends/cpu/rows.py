@@ -7,27 +7,36 @@ A matrix is a base address, a stride in bytes and a count of blocks in each row.
 from collections.abc import Callable
 from functools import partial
 
-from ...jit.simd import F32, I32, I64, Code, Value, Variable, horizontal_sums, to_halves, vector
-from ...jit.target import AVX512, LANES
+from ...jit.simd import (
+    F32,
+    I32,
+    I64,
+    Code,
+    Value,
+    Variable,
+    horizontal_sums,
+    to_halves,
+    vector,
+)
+from ...jit.target import AVX512, LANES, VNNI
 from ...model.formats import BLOCK, BLOCK_BYTES, GROUP, GROUP_BLOCKS, Format
+from .combining import SLAB_ROWS, Slab, in_integers
 from .groups import (
-    FLOATS,
-    LEVEL_OFFSETS,
     PACKED_BYTES,
-    VECTOR_BYTES,
-    WORDS,
     QuantizedGroup,
+    add_dots,
     add_groups,
     groups_in,
     half_block,
     lane_order,
 )
+from .products import FLOATS, VECTOR_BYTES, WORDS
 
 PREFETCH_BYTES = 4096  # how far ahead of the rows in use
 ROWS_AT_ONCE, ADDED_AT_ONCE = 4, 8
-PROMPT_TILE = (4, 3) if AVX512 else (2, 4)  # rows and tokens held in registers
-COMBINE_TILE = (4, 6) if AVX512 else (2, 6)  # vectors of columns and tokens held in registers
-COMBINE_ROWS = 128  # rows turned into floats at a time
+# Rows and tokens held in registers. Each tile takes the tokens that the one before has left.
+_HALF_TILES = [(4, 3)] if AVX512 else [(2, 4)]
+_TILES = [(4, 4), (4, 2)] if AVX512 else [(2, 4), (4, 2)] if VNNI else [(1, 8), (1, 4), (2, 2)]
 
 
 class RowKernels:
@@ -47,8 +56,6 @@ class RowKernels:
         output_stride: Value,
     ) -> None:
         """outputs[t, i] = row rows[i] times inputs[t]. Writes up to three floats past `count`."""
-        tile_rows, tile_tokens = PROMPT_TILE
-        tiled = tokens // tile_tokens * tile_tokens
 
         def neighbours(first_token: Value, tokens_at_once: int, rows_at_once: int) -> None:
             with self.code.loop(0, count, rows_at_once) as first:
@@ -68,8 +75,11 @@ class RowKernels:
                     index = (first + apart * row).at_most(count - 1)
                     self.code.store(outputs + output_stride * token + index * 4, sums.lane(row))
 
-        with self.code.loop(0, tiled, tile_tokens) as token:
-            neighbours(token, tile_tokens, tile_rows)
+        tiled = tokens.like(0)
+        for tile_rows, tile_tokens in _HALF_TILES if self.format == "f16" else _TILES:
+            first, tiled = tiled, tokens - (tokens - tiled) % tile_tokens
+            with self.code.loop(first, tiled, tile_tokens) as token:
+                neighbours(token, tile_tokens, tile_rows)
         with self.code.loop(tiled, tokens) as token:
             if self.format == "f16":  # mostly the KV cache, whose rows are short
                 neighbours(token, 1, ROWS_AT_ONCE)
@@ -112,39 +122,29 @@ class RowKernels:
     ) -> None:
         """One group's columns of outputs[t] = the sum of factors[t, i] times row rows[i].
 
-        `scratch` holds COMBINE_ROWS * GROUP floats.
+        `scratch` holds `scratch_floats(tokens)`.
         """
-        code = self.code
-        blocks = (self.blocks - group * GROUP_BLOCKS).at_most(GROUP_BLOCKS)
-        columns = blocks * BLOCK if self.format == "f16" else blocks.like(GROUP)
-        outputs += group * (4 * GROUP)
+        code, blocks = self.code, (self.blocks - group * GROUP_BLOCKS).at_most(GROUP_BLOCKS)
+
+        def outputs_of(token: Value) -> Value:
+            return outputs + group * (4 * GROUP) + output_stride * token
+
+        def add_slab(first: Value) -> None:
+            def row(place: Value) -> Value:
+                return self._address(rows, count, first + place) + group * self.group_bytes
+
+            slab = Slab(self.format, row, (count - first).at_most(SLAB_ROWS), blocks, scratch)
+            slab.add_to(
+                lambda token: factors + factor_stride * token + first * 4, outputs_of, tokens
+            )
+
         with code.loop(0, tokens) as token:
-            self._zero(outputs + output_stride * token, columns.like(GROUP))
-        with code.loop(0, count, COMBINE_ROWS) as first:
-            depth = (count - first).at_most(COMBINE_ROWS)
-            with code.loop(0, depth) as row:
-                address, upcoming = (
-                    self._address(rows, count, first + row + ahead) + group * self.group_bytes
-                    for ahead in (0, 16)
-                )
-                code.prefetch(upcoming, self.group_bytes + 63)
-                self._expand(address, blocks, scratch, row)
-            vectors, tile_tokens = COMBINE_TILE
-            with (
-                code.loop(0, columns, vectors * LANES) as column,
-                code.loop(0, tokens, tile_tokens) as first_token,
-            ):
-                # A short last tile repeats its last token, which stores the same values again.
-                tile = [(first_token + token).at_most(tokens - 1) for token in range(tile_tokens)]
-                self._multiply_tile(
-                    scratch + column * (4 * COMBINE_ROWS),
-                    depth,
-                    [factors + factor_stride * token + first * 4 for token in tile],
-                    [outputs + output_stride * token + column * 4 for token in tile],
-                )
+            self._zero(outputs_of(token), blocks.like(GROUP))
+        with code.loop(0, count, SLAB_ROWS) as first:
+            add_slab(first)
         if self.format != "f16":
             with code.loop(0, tokens) as token:
-                self._restore_order(outputs + output_stride * token)
+                self._restore_order(outputs_of(token), with_factors=not in_integers(self.format))
 
     def _address(self, rows: Value, count: Value, index: Value) -> Value:
         row = self.code.load(rows + index.at_most(count - 1) * 4, I32).convert("sext", I64)
@@ -208,15 +208,16 @@ class RowKernels:
 
         def use_groups(index: Value, groups: list[QuantizedGroup]) -> None:
             offset = groups_in(self.blocks) * (4 * GROUP) + index * PACKED_BYTES
-            for row, group in enumerate(groups):
-                for floats, token_totals in zip(inputs, totals, strict=True):
-                    token_totals[row].value = group.dot(floats + offset, token_totals[row].value)
+            add_dots(groups, [floats + offset for floats in inputs], totals)
 
         if self.format == "f16":
             self._each_half_vector(current, upcoming, use_halves)
         else:
             self._each_group(current, upcoming, use_groups)
-        return [horizontal_sums([total.value for total in token]) for token in totals]
+        flat = [total.value for token in totals for total in token]
+        summed = horizontal_sums(flat + flat[:1] * (2 ** (len(flat) - 1).bit_length() - len(flat)))
+        size = len(current)
+        return [summed.shuffle(range(first, first + size)) for first in range(0, len(flat), size)]
 
     def _add_halves(
         self, current: list[Value], upcoming: list[Value], factors: list[Value], output: Value
@@ -237,44 +238,12 @@ class RowKernels:
 
         self._each_group(current, upcoming, use)
 
-    def _expand(self, address: Value, blocks: Value, scratch: Value, row: Value) -> None:
-        """Write a group as floats, in strips that `_multiply_tile` reads straight through."""
-        strip = COMBINE_TILE[0]
-
-        def store(place: Value, weights: Value) -> None:
-            within = (place // strip * COMBINE_ROWS + row) * strip + (place & strip - 1)
-            self.code.store(scratch + within * VECTOR_BYTES, weights)
-
-        if self.format == "f16":
-            with self.code.loop(0, blocks) as block:
-                for index, weights in enumerate(half_block(address + block * 64)):
-                    store(block * (BLOCK // LANES) + index, weights)
-            return
-        group = QuantizedGroup(self.format, address, blocks)
-        for place, (level, factor) in enumerate(group.levels()):
-            centred = level - LEVEL_OFFSETS[group.format] * factor
-            store(row.like(place), centred * group.scales)
-
-    def _multiply_tile(
-        self, strip: Value, depth: Value, factors: list[Value], outputs: list[Value]
-    ) -> None:
-        code, offsets = self.code, range(0, COMBINE_TILE[0] * VECTOR_BYTES, VECTOR_BYTES)
-        totals = [[Variable(code.load(out + at, FLOATS)) for at in offsets] for out in outputs]
-        with code.loop(0, depth) as row:
-            weights = [code.load(strip + row * offsets.stop + at, FLOATS) for at in offsets]
-            for address, token_totals in zip(factors, totals, strict=True):
-                factor = code.load(address + row * 4, F32).repeat(LANES)
-                for weight, total in zip(weights, token_totals, strict=True):
-                    total.value = weight.times_plus(factor, total.value)
-        for out, token_totals in zip(outputs, totals, strict=True):
-            for at, total in zip(offsets, token_totals, strict=True):
-                code.store(out + at, total.value)
-
-    def _restore_order(self, floats: Value) -> None:
+    def _restore_order(self, floats: Value, with_factors: bool = True) -> None:
         places, factors = lane_order(self.format)
         kind = vector(F32, GROUP)
         ordered = self.code.load(floats, kind).shuffle(places)
-        self.code.store(floats, ordered * self.code.constant(kind, [1 / f for f in factors]))
+        undoing = self.code.constant(kind, [1 / factor for factor in factors])
+        self.code.store(floats, ordered * undoing if with_factors else ordered)
 
     def _zero(self, floats: Value, count: Value) -> None:
         with self.code.loop(0, count, LANES) as index:

@@ -11,11 +11,11 @@ from ...model.blocks import CHUNK, AttentionSpec, FeedForwardSpec, RotarySpec
 from ...model.formats import BLOCK, GROUP, blocks_in
 from ...model.spec import ModelSpec
 from . import attention, experts, feed_forward, linear, records
+from .combining import scratch_floats
 from .groups import INPUT_BYTES_PER_GROUP
 from .kernels import kernel
 from .pool import Pool
 from .records import Structure, address_of, aligned_zeros
-from .rows import COMBINE_ROWS
 
 BufferShapes = dict[str, tuple[int, int]]
 
@@ -76,7 +76,7 @@ def _buffer_shapes(spec: ModelSpec, context: int, threads: int) -> BufferShapes:
         "outputs": (CHUNK, _padded(spec.hidden)),
         "held": (CHUNK if any(layer.parallel for layer in spec.decoder) else 1, spec.hidden),
         "logits": (BATCH, spec.vocabulary),
-        "scratch": (threads, max(COMBINE_ROWS * GROUP, 2 * CHUNK * linear.PROMPT_ROWS)),
+        "scratch": (threads, max(scratch_floats(CHUNK), 2 * CHUNK * linear.PROMPT_ROWS)),
     }
     asked = [_for_steps(spec)] + [_for_attention(a, context, threads) for a in set(spec.attentions)]
     asked += [_for_ffn(b, threads) for b in set(spec.blocks) if isinstance(b, FeedForwardSpec)]
