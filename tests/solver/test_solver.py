@@ -262,3 +262,53 @@ def test_hardware_from_a_file(tmp_path, encoding):
     (tmp_path / "pc.json").write_text(text, encoding)
     assert find_hardware(str(tmp_path / "pc.json")).gpu_bytes_per_second == 2e11
     assert find_hardware("RTX4090") is PROFILES["rtx4090"]
+
+
+def with_lenders(problem, lenders):
+    steps = [dataclasses.replace(s, lender=lenders.get(i)) for i, s in enumerate(problem.steps)]
+    return dataclasses.replace(problem, steps=steps)
+
+
+def are_together(choices, lenders):
+    places = [(c.dense_on_gpu, c.dense_on_gpu and c.gpu) for c in choices]
+    return all(places[borrower] == places[lender] for borrower, lender in lenders.items())
+
+
+def test_a_borrower_stays_with_its_lender_at_the_least_cost():
+    bound = 0
+    for seed in range(6):
+        free, whole, _ = random_problem(seed, layers=3, neurons=1, row_bytes=MIB)
+        problem, vram = with_lenders(free, {2: 0}), whole.vram_bytes // 2
+        plans = product(*map(every_choice, problem.steps))
+        costs = [(total_cost(problem, plan), are_together(plan, {2: 0})) for plan in plans]
+        best = min(c.seconds for c, together in costs if together and c.vram_bytes <= vram)
+        choices = solve(problem, [vram], gap=0).choices
+        assert are_together(choices, {2: 0})
+        assert total_cost(problem, choices).seconds == pytest.approx(best, rel=1e-7)
+        bound += best > min(c.seconds for c, _ in costs if c.vram_bytes <= vram)
+    assert bound
+
+
+@pytest.mark.parametrize("objective", ["time", *BASELINES, "out of time"])
+@pytest.mark.parametrize("shares", [[0.2], [0.35], [0.4, 0.4]])
+def test_every_objective_keeps_borrowers_with_their_lenders(monkeypatch, objective, shares):
+    if objective == "out of time":
+        objective = "time"
+        never_in_time(monkeypatch)
+    lenders = {4: 1, 5: 2, 6: 1, 7: 2}
+    problem, whole, _ = random_problem(1, layers=8, neurons=4, row_bytes=MIB)
+    budgets = [int(share * whole.vram_bytes) for share in shares]
+    choices = solve(with_lenders(problem, lenders), budgets, objective=objective).choices
+    used = vram_by_gpu(problem, choices)
+    assert are_together(choices, lenders)
+    assert used and all(size <= budgets[gpu] for gpu, size in used.items())
+
+
+@pytest.mark.parametrize("count", [1, 232, 233, 700, 1000])
+def test_the_disks_totals_equal_a_sum_over_its_neurons(count):
+    kept, disk = np.random.default_rng(0).random(1000), Disk(1e9, 20e-6)
+    segment = Segment(np.sqrt(kept), kept, row_bytes=100, other_rows=2)
+    for gates, needed, record in (True, segment.selected, 300), (False, kept, 200):
+        for cached, read in enumerate([needed, needed - needed**2 * (1 - needed)]):
+            wanted = pytest.approx(disk_cost(read[-count:], record, disk).sum())
+            assert segment.disk_read_cost(Spill(count, gates, cached), disk) == wanted

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from hotcold.runtime import HotcoldError
 from hotcold.runtime.backends.cpu.backend import CpuBackend
 from hotcold.runtime.backends.gpu.card import Gpu
 from hotcold.runtime.backends.gpu.driver import CudaUnavailable
@@ -13,8 +14,11 @@ from hotcold.runtime.model.forward import Model, watching
 from hotcold.runtime.model.mixers import ConvolutionSpec, DeltaNetSpec, Mamba2Spec, TokenInputSpec
 from hotcold.runtime.model.selector import Selector
 from hotcold.runtime.model.spec import LayerSpec, ModelSpec
+from hotcold.runtime.placement.budget import Budget, place
 from hotcold.runtime.placement.gpu_memory import ALIGNMENT, SLACK
-from hotcold.solver.cost import Choice, Cut
+from hotcold.runtime.placement.stored import read_placement
+from hotcold.runtime.system.files import write_json
+from hotcold.solver.cost import Choice, Cut, total_cost
 from mixed import HIDDEN, LAYER, RMS, attention, ffn, layer
 from msgspec.structs import replace
 from placed import HARDWARE, everywhere, within_plan
@@ -90,11 +94,11 @@ def guarded(gpus, monkeypatch):
         )
 
 
-def compare(weights, choices, run, tolerance=3e-4, **options):
+def compare(weights, choices, run):
     twin = Model(weights, ReferenceBackend(weights.spec, CONTEXT))
-    model = within_plan(weights, layout_of(weights.spec), choices, CONTEXT, 2, **options)
+    model = within_plan(weights, layout_of(weights.spec), choices, CONTEXT, slots=2)
     got, wanted = np.array(run(model)), np.array(run(twin))
-    np.testing.assert_allclose(got, wanted, atol=tolerance * wanted.std())
+    np.testing.assert_allclose(got, wanted, atol=2e-3 * wanted.std())
 
 
 @pytest.mark.parametrize("name", MIXERS)
@@ -113,7 +117,7 @@ def test_a_mixers_state_carries_over_and_is_copied_restored_and_emptied(guarded,
         return [*logits, model.decode(cache, 11)]
 
     spec = model_of(PLAIN, layer(MIXERS[name]))
-    compare(random_model(spec), [Choice(False, Cut(0, 0)), Choice(True), Choice(False)], run, 2e-3)
+    compare(random_model(spec), [Choice(False, Cut(0, 0)), Choice(True), Choice(False)], run)
 
 
 @pytest.mark.parametrize("changes", [{"taps": 49}, {"key_size": 257}])
@@ -170,22 +174,41 @@ def test_borrowed_keys_and_token_inputs_on_two_gpus(gpus):
         return [model.prefill(cache, [1, 2, 3, 4, 5]), *(model.decode(cache, t) for t in (6, 7))]
 
     gpus(2)
-    compare(random_model(BORROWING), ON_TWO_GPUS, run, 2e-3)
+    compare(random_model(BORROWING), ON_TWO_GPUS, run)
 
 
 @pytest.mark.parametrize("lender", [Choice(False), Choice(True, gpu=0)])
-def test_a_borrower_apart_from_its_lender_is_refused(lender):
+def test_a_borrower_apart_from_its_lender_is_refused(tmp_path, lender):
+    choices, path = [lender, *ON_TWO_GPUS[1:]], tmp_path / "placement.json"
     with pytest.raises(ValueError, match="not on the same device"):
-        HybridBackend(CpuBackend(BORROWING, CONTEXT, 1), [lender, *ON_TWO_GPUS[1:]], {}, HARDWARE)
+        HybridBackend(CpuBackend(BORROWING, CONTEXT, 1), choices, {}, HARDWARE)
+    solved = place(layout_of(BORROWING), "f16", Budget.parse("1GiB,1GiB", hardware="rtx3060"))
+    write_json(path, replace(solved, choices=ON_TWO_GPUS))
+    assert read_placement(path, BORROWING).choices == ON_TWO_GPUS
+    write_json(path, replace(solved, choices=choices))
+    with pytest.raises(HotcoldError, match="not on the same device"):
+        read_placement(path, BORROWING)
 
 
-@pytest.mark.parametrize("format", ["f16", "q4_0"])
-def test_a_gpu_is_charged_what_it_allocates_and_no_table(gpus, format):
+def test_a_table_is_charged_to_ram_wherever_its_layer_is():
+    def costs(spec):
+        problem = layout_of(spec).problem("f16", CONTEXT, 1, HARDWARE)
+        assert problem.lenders == {2: 0}
+        return [total_cost(problem, everywhere(spec, gpu, gpu, gpu)) for gpu in (False, True)]
+
+    *blocks, token_input = BORROWING.decoder[2].blocks
+    layers = list(BORROWING.decoder)
+    layers[2] = replace(layers[2], blocks=(*blocks, replace(token_input, vocabulary=1016)))
+    for small, large in zip(costs(BORROWING), costs(model_of(*layers)), strict=True):
+        assert (large.vram_bytes, large.seconds) == (small.vram_bytes, small.seconds)
+        assert large.ram_bytes - small.ram_bytes == 1000 * 64  # a row of 20 halves takes a block
+
+
+@pytest.mark.parametrize("format", ["f16", "q4_0", "mxfp4"])
+def test_a_gpu_is_charged_what_it_allocates(gpus, format):
     gpus()
-    blocks = BORROWING.decoder[2].blocks
-    last = replace(BORROWING.decoder[2], blocks=(*blocks[:2], replace(blocks[2], vocabulary=999)))
-    spec = replace(BORROWING, decoder=(*BORROWING.decoder[:2], last, BORROWING.decoder[3]))
-    weights, slots = random_model(spec, format=format), 50
+    spec, slots = BORROWING, 50
+    weights = random_model(spec, format=format)
     model = within_plan(weights, layout_of(spec), whole(spec), CONTEXT, slots, format)
     for _ in range(slots):
         model.new_cache()
