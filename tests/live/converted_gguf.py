@@ -60,10 +60,11 @@ _LAYOUT = {"num_hidden_layers": 2, "rope_layout": [0, 1], "sliding_window_layout
 # What differs from the models of other tests, because the converter cannot take or record it.
 OLDER = {
     **{name: {} for name in ("llama3", "linear", "yarn", "arcee", "mixtral", "granite")},
-    **{"granite-moe": {}, "qwen3-moe-normalized": {}},
-    **{"mistral": _NO_WINDOW, "qwen2": _NO_WINDOW, "qwen3": _NO_WINDOW},
-    **{"granite-4": _OLD_NAMES | {"num_experts_per_tok": 0}, "granite-4-shared": _OLD_NAMES},
-    **{"smallthinker-4b": {}, "smallthinker-21b": _LAYOUT},
+    **{name: {} for name in ("granite-moe", "qwen3-moe-normalized", "smallthinker-4b")},
+    **dict.fromkeys(("mistral", "qwen2", "qwen3"), _NO_WINDOW),
+    "granite-4": _OLD_NAMES | {"num_experts_per_tok": 0},
+    "granite-4-shared": _OLD_NAMES,
+    "smallthinker-21b": _LAYOUT,
 }
 NEWER = {name: {} for name in current.CONFIGS if name != "ministral"} | {
     **{name: {"mamba_head_dim": 32} for name in current.CONFIGS if name.startswith("nemotron")},
@@ -78,6 +79,10 @@ NEWER = {name: {} for name in current.CONFIGS if name != "ministral"} | {
     "gemma-3": _GEMMA_3,
     "gemma-4-moe": {"num_kv_shared_layers": 0},
     "smollm3": {"no_rope_layers": [1, 0]},
+    # These are as llama.cpp assumes, and their namesakes are not.
+    "qwen3.5-moe, usual": {"linear_key_head_dim": 40},
+    "smollm3, usual": {"num_hidden_layers": 4, "no_rope_layers": [1, 1, 1, 0]},
+    "phi-3, usual": {"sliding_window": None, "original_max_position_embeddings": 512},
     "olmo-3": {"rope_scaling": _OLMO_YARN | {"attention_factor": None}},
 }
 # It cannot load the first three at these sizes and settings, and overrides the others' settings.
@@ -109,8 +114,9 @@ def save(name, folder, monkeypatch):
         if name.startswith("smallthinker"):
             variants.edit_config(folder, architectures=["SmallThinkerForCausalLM"])
         return
+    changes, name = NEWER[name], name.partition(",")[0]
     config = json.loads(json.dumps(current.CONFIGS[name]))
-    config.get("text_config", config).update(NEWER[name])
+    config.get("text_config", config).update(changes)
     monkeypatch.setitem(current.CONFIGS, name, config)
     current.make_model.cache_clear()
     current.save_checkpoint(name, folder)

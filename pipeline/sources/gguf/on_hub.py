@@ -68,7 +68,7 @@ class HubFiles:
         return None
 
     def _listed(self, tag: str, revision: str | None) -> tuple[Path, list[str]]:
-        # Asking for a file that few have still records the commit and its listing.
+        # Fetching any file records the commit and its listing. All repositories have this one.
         folder = fetch_files(self._repository, revision, [".gitattributes"])
         tree = huggingface_hub.get_cached_repo_tree(self._repository, revision=folder.name)
         self._sizes = {file.path: file.size for file in tree}
