@@ -50,6 +50,7 @@ def bench(
     hardware: options.RunHardware = None,
     reset_gpu_index: options.ResetIndex = False,
     disable_gpu_index: options.DisableIndex = False,
+    kv: options.RunKv = None,
     threads: options.Threads = None,
     json: options.Json = False,
 ) -> None:
@@ -57,7 +58,7 @@ def bench(
     from ..pipeline.bench import run
 
     devices = options.devices(
-        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index
+        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index, kv
     )
     report = run.bench(
         bundle,

@@ -61,6 +61,7 @@ def chat(
     hardware: options.RunHardware = None,
     reset_gpu_index: options.ResetIndex = False,
     disable_gpu_index: options.DisableIndex = False,
+    kv: options.RunKv = None,
     threads: options.Threads = None,
 ) -> None:
     """Talk to a model in the terminal.
@@ -85,7 +86,7 @@ def chat(
     arguments = text_options.template_arguments(template_arguments)
     gbnf, schema = text_options.grammar(grammar), text_options.schema(json_schema)
     devices = options.devices(
-        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index
+        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index, kv
     )
     runner = Runner(bundle, threads, context, devices)
     sampling = text_options.fill_sampling(command, sampling, runner.bundle.manifest.sampling)

@@ -50,6 +50,7 @@ def generate(
     hardware: options.RunHardware = None,
     reset_gpu_index: options.ResetIndex = False,
     disable_gpu_index: options.DisableIndex = False,
+    kv: options.RunKv = None,
     threads: options.Threads = None,
     json: options.Json = False,
 ) -> None:
@@ -83,7 +84,7 @@ def generate(
         "dense": dense,
     }
     devices = options.devices(
-        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index
+        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index, kv
     )
     slots = slots if batch else 1
     engine = runtime.Engine(bundle, threads=threads, context=context, devices=devices, slots=slots)

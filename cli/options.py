@@ -100,6 +100,10 @@ DisableIndex = Annotated[
 Reference = Annotated[
     str | None, Option(metavar="MODEL", help="The float checkpoint, to measure the total KL from.")
 ]
+Kv = Annotated[str, Option(help="The KV cache to plan for, and to run with: f16 or q8_0.")]
+RunKv = Annotated[
+    str | None, Option("--kv", help="The KV cache on the CPU: f16 or q8_0. Default: as solved.")
+]
 Slots = Annotated[int, Option(help="How many sequences' KV caches to plan for.")]
 
 Threads = Annotated[
@@ -115,6 +119,7 @@ def devices(
     hardware: str | None,
     reset: bool,
     disable: bool,
+    kv: str | None,
 ) -> "runtime.Devices":
     return runtime.Devices(
         device=device,
@@ -123,4 +128,5 @@ def devices(
         hardware=hardware,
         objective="attention" if disable else "time",
         reset_gpu_index=reset,
+        kv=kv,
     )

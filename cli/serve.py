@@ -38,6 +38,7 @@ def serve(
     hardware: options.RunHardware = None,
     reset_gpu_index: options.ResetIndex = False,
     disable_gpu_index: options.DisableIndex = False,
+    kv: options.RunKv = None,
     threads: options.Threads = None,
 ) -> None:
     """Serve OpenAI's and llama.cpp's APIs, and a chat page."""
@@ -50,7 +51,7 @@ def serve(
     template = text_options.chat_template(chat_template)
     arguments = text_options.template_arguments(template_arguments)
     devices = options.devices(
-        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index
+        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index, kv
     )
     logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(message)s", datefmt="%X")
     log.setLevel(logging.INFO)

@@ -22,6 +22,7 @@ def plan(
     weights: options.Weights = None,
     context: options.Context = None,
     slots: options.Slots = 1,
+    kv: options.Kv = "f16",
     json: options.Json = False,
 ) -> None:
     """From the config alone: is the model supported, what will it take, and what will it gain?"""
@@ -36,6 +37,7 @@ def plan(
         weights=weights,
         context=context,
         slots=slots,
+        kv=kv,
     )
     (show.as_json if json else show.outlook)(result)
 
@@ -62,6 +64,7 @@ def prepare(
     weights: options.Weights = None,
     context: options.Context = None,
     slots: options.Slots = 1,
+    kv: options.Kv = "f16",
     objective: options.Objective = "time",
     device: options.Device = "auto",
     json: options.Json = False,
@@ -85,6 +88,7 @@ def prepare(
         weights=weights,
         context=context,
         slots=slots,
+        kv=kv,
         objective=objective,
         device=device,
     )
@@ -151,6 +155,7 @@ def solve(
     ] = None,
     context: options.Context = None,
     slots: options.Slots = 1,
+    kv: options.Kv = "f16",
     objective: options.Objective = "time",
     json: options.Json = False,
 ) -> None:
@@ -160,7 +165,7 @@ def solve(
     if len(budgets) > 1 or len(formats) > 1:
         from ..pipeline.stages.solving import compare
 
-        parsed = [Budget.parse(vram, ram_budget, hardware, context, slots) for vram in budgets]
+        parsed = [Budget.parse(vram, ram_budget, hardware, context, slots, kv) for vram in budgets]
         plans = compare(folder, parsed, formats, objective)
         return show.as_json({"plans": plans}) if json else show.comparison(plans)
     plan = pipeline.solve(
@@ -171,6 +176,7 @@ def solve(
         weights=formats[0] if formats else None,
         context=context,
         slots=slots,
+        kv=kv,
         objective=objective,
     )
     (show.as_json if json else show.placement)(plan)

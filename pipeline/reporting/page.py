@@ -79,7 +79,7 @@ def _placement(
     if (vram, ram, hardware, context, slots) == (None,) * 5:
         return stored
     context, slots = stored.context if context is None else context, slots or stored.slots
-    budget = Budget.parse(vram, ram, hardware, context, slots)
+    budget = Budget.parse(vram, ram, hardware, context, slots, stored.kv)
     if ram is None:
         budget = replace(budget, ram=stored.ram_budget)
     if hardware is None:

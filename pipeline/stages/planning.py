@@ -40,9 +40,10 @@ def plan(
     weights: str | None = None,
     context: int | None = None,
     slots: int = 1,
+    kv: str = "f16",
 ) -> dict[str, Any]:
     """Raises HotcoldError, naming what is missing, if `model` is not supported."""
-    budget = Budget.parse(vram_budget, ram_budget, hardware, context, slots)
+    budget = Budget.parse(vram_budget, ram_budget, hardware, context, slots, kv)
     wanted, tokens = check_weights(weights), estimates.check_tokens(tokens)
     config = read_config(str(model), revision)
     described = families.describe(config, activation)

@@ -60,6 +60,7 @@ def prepare(
     weights: str | None = None,
     context: int | None = None,
     slots: int = 1,
+    kv: str = "f16",
     objective: str = "time",
     device: str = "auto",
 ) -> Prepared:
@@ -80,7 +81,7 @@ def prepare(
     check_ours(output, "bundle", MANIFEST)
     check_max_kl(max_kl)
     chosen, aim = check_weights(weights), check_objective(objective)
-    budget = Budget.parse(vram_budget, ram_budget, hardware, context, slots)
+    budget = Budget.parse(vram_budget, ram_budget, hardware, context, slots, kv)
     sources = checked_sources(data, column, encoding)
     if dense and (sources or tokens is not None or max_kl is not None or chosen == "mixed"):
         raise HotcoldError(
@@ -126,6 +127,7 @@ def prepare(
         weights=chosen,
         context=context,
         slots=slots,
+        kv=kv,
         objective=objective,
     )
     return Prepared(output, work, traced, trained, placement, bundle(work, output, device=device))

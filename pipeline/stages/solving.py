@@ -52,10 +52,11 @@ def solve(
     weights: str | None = None,
     context: int | None = None,
     slots: int = 1,
+    kv: str = "f16",
     objective: str = "time",
 ) -> dict[str, Any]:
     """Store a placement in `folder`, a work folder or a bundle, and return its description."""
-    budget = Budget.parse(vram_budget, ram_budget, hardware, context, slots)
+    budget = Budget.parse(vram_budget, ram_budget, hardware, context, slots, kv)
     format, folder = check_weights(weights), Path(folder).expanduser()
     aim = check_objective(objective)
     if is_bundle(folder):

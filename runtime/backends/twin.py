@@ -12,6 +12,7 @@ from ..model.backend import Activity, Rows, Run
 from ..model.batch import BATCH, Batch
 from ..model.blocks import Activation, ExpertsSpec, FeedForwardSpec
 from ..model.formats import BLOCK
+from ..model.kv import padded_size, rotated_run
 from ..model.spec import ModelSpec
 from ..model.weights import AttentionWeights, FeedForwardWeights, Linear, Matrix, MixerWeights, Norm
 from .twin_mixers import ReferenceMixer, sigmoid
@@ -64,6 +65,17 @@ def round_inputs(x: np.ndarray) -> np.ndarray:
     blocks = np.pad(x, ((0, 0), (0, -width % BLOCK))).reshape(tokens, -1, BLOCK)
     scales = np.maximum(np.abs(blocks).max(-1, keepdims=True), 1e-30) / 127
     return (np.rint(blocks / scales) * scales).reshape(tokens, -1)[:, :width]
+
+
+def in_eight_bits(heads: np.ndarray) -> np.ndarray:
+    """What the `q8_0` cache gives back for them."""
+    size, hadamard = heads.shape[-1], np.ones((1, 1))
+    while len(hadamard) < rotated_run(size):
+        hadamard = np.block([[hadamard, hadamard], [hadamard, -hadamard]]) / 2**0.5
+    rotation = np.kron(np.eye(padded_size(size) // len(hadamard)), hadamard)[:size]
+    rotated = heads @ rotation
+    scales = np.maximum(np.abs(rotated).max(-1, keepdims=True), 1e-30) / 127
+    return np.rint(rotated / scales) * scales @ rotation.T
 
 
 def project(linear: Linear, x: np.ndarray) -> np.ndarray:
@@ -180,10 +192,12 @@ class _Attention:
     def new_state(self) -> _KeysAndValues:
         spec = self.weights.spec
         shape = (2, self.backend.context, spec.kv_heads, spec.head_size)
-        return _KeysAndValues(np.zeros(shape, np.float16))
+        return _KeysAndValues(np.zeros(shape, np.float16 if spec.kv == "f16" else np.float32))
 
     def store(self, batch: Batch) -> None:
         _, keys, values, _ = self._qkv(batch)
+        if self.weights.spec.kv == "q8_0":
+            keys, values = map(in_eight_bits, (keys, values))
         for row, (cache, position) in enumerate(zip(batch.caches, batch.positions, strict=True)):
             cache.states[self.weights.name].halves[:, position] = keys[row], values[row]
 

@@ -9,6 +9,7 @@ import numpy as np
 from ..model.arranging import arrange
 from ..model.blocks import FeedForwardSpec
 from ..model.formats import row_bytes
+from ..model.kv import Kv
 from ..model.selector import EXPERT, KEPT, SELECTED, SUMMED
 from ..model.weights import Matrix, ModelWeights, Tensors
 from ..placement.layout import Layout
@@ -60,7 +61,11 @@ class Bundle:
 
     @cached_property
     def weights(self) -> ModelWeights:
-        return arrange(self.spec, self.parts, self.manifest.selectors, self.manifest.shortcuts)
+        return self.weights_for("f16")
+
+    def weights_for(self, kv: Kv) -> ModelWeights:
+        spec, manifest = self.spec.with_kv(kv), self.manifest
+        return arrange(spec, self.parts, manifest.selectors, manifest.shortcuts)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -68,8 +68,8 @@ class Runner:
         self.slots = slots
         if not 1 <= self.slots <= _MOST_SLOTS:
             raise HotcoldError(f"Cannot have {self.slots} slots. Give from 1 to {_MOST_SLOTS}.")
-        self.kv_bytes = self.slots * self.bundle.spec.state_bytes(self.context)
         loaded = load(self.bundle, self.context, threads, devices, self.slots)
+        self.kv_bytes = self.slots * loaded.model.spec.state_bytes(self.context)
         self.notice = loaded.notice
         self.scheduler = Scheduler(loaded, self.slots, partial(check_finite, bundle=self.bundle))
         self._stepping = threading.Lock()

@@ -10,6 +10,7 @@ from ..backends.gpu import driver
 from ..bundle.reader import Bundle
 from ..jit.target import choose_threads
 from ..model.forward import Model
+from ..model.weights import ModelWeights
 from ..placement.budget import show_size
 from ..placement.stored import Placement
 from ..system.errors import HotcoldError
@@ -41,12 +42,13 @@ def load(
         decision = decide(chooser)
         placement, gpus = decision.placement, decision.gpus
         host, of_disk = _host(bundle, context, threads, placement)
+        weights = bundle.weights_for(chooser.budget.kv)
         if placement and gpus:
-            model = _on_gpus(bundle, host, placement, gpus)
+            model = _on_gpus(weights, host, placement, gpus)
             used = (f"{show_size(gpu.needed)} of {gpu.card.name}" for gpu in gpus if gpu.needed)
             where = f"Using {' and '.join(used)}."
         else:
-            model, where = Model(bundle.weights, host), "Running wholly on the CPU."
+            model, where = Model(weights, host), "Running wholly on the CPU."
     finally:
         bundle.check_unchanged()  # which would be the true cause of any error
     return Loaded(model, placement, " ".join(filter(None, [where, of_disk, decision.why_no_gpu])))
@@ -68,7 +70,9 @@ def _host(
     )
 
 
-def _on_gpus(bundle: Bundle, host: CpuBackend, placement: Placement, gpus: list[Share]) -> Model:
+def _on_gpus(
+    weights: ModelWeights, host: CpuBackend, placement: Placement, gpus: list[Share]
+) -> Model:
     from ..backends.gpu.hybrid import HybridBackend
 
     reserve = placement.hardware.reserve_bytes
@@ -77,7 +81,7 @@ def _on_gpus(bundle: Bundle, host: CpuBackend, placement: Placement, gpus: list[
     if all(size <= gpus[index].card.free_bytes for index, size in planned.items()):
         with suppress(driver.load().cupy.cuda.memory.OutOfMemoryError):
             backend = HybridBackend(host, placement.choices, planned, placement.hardware)
-            return Model(bundle.weights, backend)
+            return Model(weights, backend)
     # Another program may have taken some since, so never suggest what has just failed.
     fitting = (min(gpu.free, (gpu.needed or gpu.free) * 9 // 10) // MIB for gpu in gpus)
     needed = show_size(sum(gpu.needed for gpu in gpus))

@@ -10,6 +10,7 @@ from ...solver.cost import Problem, all_in_ram, total_cost, vram_by_gpu
 from ...solver.hardware import DEFAULT_PROFILE, PROFILES, Hardware
 from ...solver.strategies import Objective
 from ..bundle.reader import Bundle
+from ..model.kv import check_kv
 from ..placement.budget import (
     Budget,
     check_objective,
@@ -34,6 +35,7 @@ class Devices:
     hardware: str | None = None
     objective: Objective = "time"
     reset_gpu_index: bool = False  # solve again, whatever was shipped or cached
+    kv: str | None = None  # "f16" or "q8_0", for layers on the CPU; by default as it was solved
 
 
 class Chooser:
@@ -52,7 +54,10 @@ class Chooser:
         elif ram is not None and ram > at_hand:
             ram = None
         profile = self.hardware or PROFILES[DEFAULT_PROFILE]
-        self.budget = Budget((0,), ram, profile, context, slots, at_hand if ram is None else None)
+        kv = check_kv(devices.kv or bundle.placement.kv)
+        self.budget = Budget(
+            (0,), ram, profile, context, slots, at_hand if ram is None else None, kv
+        )
 
     @property
     def fits_in_ram(self) -> bool:
@@ -65,7 +70,9 @@ class Chooser:
     def shipped(self, free_vram: tuple[int, ...]) -> Placement | None:
         """One solved with no VRAM budget states no wish, and one with a disk was for another."""
         placement, slots = self.bundle.placement, self.budget.slots
-        placement = msgspec.structs.replace(placement, context=self.context, slots=slots)
+        placement = msgspec.structs.replace(
+            placement, context=self.context, slots=slots, kv=self.budget.kv
+        )
         if not any(placement.vram_budgets) or placement.spills:
             return None
         if self.objective != "time" or self.devices.reset_gpu_index:
@@ -101,7 +108,7 @@ class Chooser:
 
     def _problem(self, budget: Budget) -> Problem:
         weights = self.bundle.manifest.weights
-        return self.layout.problem(weights, self.context, budget.slots, budget.hardware)
+        return self.layout.problem(weights, self.context, budget.slots, budget.hardware, budget.kv)
 
     def _fits(self, placement: Placement, vram: tuple[int, ...]) -> bool:
         ram = total_cost(self.layout.problem_of(placement), placement.choices).ram_bytes

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Meta
 
 from ..system.files import Record
-from .formats import row_bytes
+from .kv import Kv, kv_row_bytes
 
 Size = Annotated[int, Meta(ge=1, le=2**24)]
 Count = Annotated[int, Meta(ge=0, le=2**24)]
@@ -156,6 +156,7 @@ class AttentionSpec(BlockSpec, frozen=True, kw_only=True, tag="attention"):
     growth_period: Size = 1
     # The decoder's layer whose keys and values it reads, having only queries of its own.
     lender: Count | None = None
+    kv: Kv = "f16"  # a choice of each run, so never stored
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -228,7 +229,7 @@ class AttentionSpec(BlockSpec, frozen=True, kw_only=True, tag="attention"):
         return overwritten + self.window - 1 if overwritten > 0 else 0
 
     def _kv_bytes(self, positions: int) -> int:
-        return 2 * self.kv_heads * positions * row_bytes(self.head_size, "f16")
+        return 2 * self.kv_heads * positions * kv_row_bytes(self.head_size, self.kv)
 
 
 class CrossAttentionSpec(AttentionSpec, frozen=True, kw_only=True, tag="cross_attention"):

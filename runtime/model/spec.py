@@ -4,6 +4,7 @@ from operator import attrgetter
 from typing import Annotated
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from .blocks import (
     AttentionSpec,
@@ -15,6 +16,7 @@ from .blocks import (
     Size,
     Spec,
 )
+from .kv import Kv
 from .mixers import ConvolutionSpec, DeltaNetSpec, Mamba2Spec, MixerSpec, TokenInputSpec
 
 SHARED = "shared"  # the part with everything outside the layers
@@ -214,6 +216,16 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
                     if shapes.setdefault(f"{stack}.{name}", shape) != shape:
                         raise ValueError(f"the {stack}'s layers disagree on the shape of {name}")
         return shapes
+
+    def with_kv(self, kv: Kv) -> "ModelSpec":
+        """With the decoder's keys and values cached in that format."""
+
+        def changed(layer: LayerSpec) -> LayerSpec:
+            own = layer.attention
+            blocks = (replace(own, kv=kv) if own and b is own else b for b in layer.blocks)
+            return replace(layer, blocks=tuple(blocks))
+
+        return self if kv == "f16" else replace(self, decoder=tuple(map(changed, self.decoder)))
 
     def state_bytes(self, context: int) -> int:
         """For one sequence."""

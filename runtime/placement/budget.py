@@ -12,6 +12,7 @@ from ...solver.cost import Problem, all_in_ram
 from ...solver.hardware import DEFAULT_PROFILE, GIB, MIB, PROFILES, Hardware
 from ...solver.ilp import DoesNotFit, OutOfTime
 from ...solver.strategies import Objective, least_ram, solve
+from ..model.kv import Kv, check_kv
 from ..model.precision import Weights
 from ..system.errors import HotcoldError, first_line
 from ..system.files import check_version
@@ -89,6 +90,7 @@ class Budget:
     context: int | None
     slots: int
     ram_at_hand: int | None = None  # the limit if `ram` is not given
+    kv: Kv = "f16"
 
     @property
     def ram_limit(self) -> int | None:
@@ -101,6 +103,7 @@ class Budget:
         hardware: str | None = None,
         context: int | None = None,
         slots: int = 1,
+        kv: str = "f16",
     ) -> "Budget":
         """With neither a VRAM budget nor hardware, the plan is for the CPU alone.
 
@@ -112,9 +115,8 @@ class Budget:
         whole_card = int(_USABLE_VRAM * profile.vram_bytes) if hardware else 0
         vram_bytes = (whole_card,) if vram is None else parse_budgets(vram)
         ram_bytes = None if ram is None else parse_size(ram, "RAM budget")
-        return Budget(
-            vram_bytes, ram_bytes, profile, context, slots, None if hardware else ram_at_hand()
-        )
+        at_hand = None if hardware else ram_at_hand()
+        return Budget(vram_bytes, ram_bytes, profile, context, slots, at_hand, check_kv(kv))
 
 
 def with_disk_if_needed(problem: Problem, budget: Budget, afresh: bool = False) -> Hardware:
@@ -131,7 +133,7 @@ def place(
     layout: Layout, weights: Weights, budget: Budget, objective: Objective = "time"
 ) -> Placement:
     context, ram = choose_context(layout.spec, budget.context), budget.ram_limit
-    problem = layout.problem(weights, context, budget.slots, budget.hardware)
+    problem = layout.problem(weights, context, budget.slots, budget.hardware, budget.kv)
     problem = replace(problem, hardware=with_disk_if_needed(problem, budget))
     try:
         solution = solve(problem, budget.vram, ram, objective)
@@ -153,6 +155,7 @@ def place(
         weights=weights,
         context=context,
         slots=budget.slots,
+        kv=budget.kv,
         vram_budgets=budget.vram,
         ram_budget=budget.ram,
         ram_at_hand=budget.ram_at_hand if any(c.spill for c in solution.choices) else None,

@@ -12,6 +12,7 @@ from ...solver.hardware import Hardware
 from ..model.batch import BATCH
 from ..model.blocks import CHUNK, EXPERT_BIASES, GATE, SEGMENT, FeedForwardSpec, Shapes
 from ..model.formats import gpu_row_bytes, row_bytes
+from ..model.kv import Kv
 from ..model.precision import COARSE, Weights, as_stored, matrix_format
 from ..model.selector import EXPERT, Selector
 from ..model.shortcuts import NO_SHORTCUTS, Shortcuts
@@ -55,12 +56,17 @@ class Layout:
 
     def problem_of(self, placement: Placement) -> Problem:
         return self.problem(
-            placement.weights, placement.context, placement.slots, placement.hardware
+            placement.weights, placement.context, placement.slots, placement.hardware, placement.kv
         )
 
-    def problem(self, weights: Weights, context: int, slots: int, hardware: Hardware) -> Problem:
+    def problem(
+        self, weights: Weights, context: int, slots: int, hardware: Hardware, kv: Kv = "f16"
+    ) -> Problem:
         spec = as_stored(self.spec, self.narrowed if weights == "mixed" else ())
-        steps = [self._layer(part, weights, context, slots) for part in spec.decoder_parts]
+        cached = spec.with_kv(kv)
+        steps = [
+            self._layer(p, cached.layer(p), weights, context, slots) for p in spec.decoder_parts
+        ]
         if spec.has_encoder:
             size = sum(stored_bytes(p, spec.tensors(p), weights) for p in spec.encoder_parts)
             held = size + spec.encoder[0].state_bytes(context)  # one serves each layer in turn
@@ -78,12 +84,14 @@ class Layout:
         in_ram, widening = head_in_ram + screen, round(head - read)
         steps.append(Step("head", head + SLACK, in_ram, read, widening=widening))
         host = shared(spec.tensors(SHARED)) - head_in_ram + cpu_scratch_bytes(spec, context)
-        host += slots * spec.snapshot_bytes(context)
+        host += slots * spec.snapshot_bytes(context)  # as large as a GPU would leave them
         for part in spec.decoder_parts:
             host += stored_bytes(part, _on_host(spec.layer(part)), weights, self.narrowed)
         return Problem(steps, host, scratch_bytes(spec, context), hardware)
 
-    def _layer(self, part: str, weights: Weights, context: int, slots: int) -> Step:
+    def _layer(
+        self, part: str, on_cpu: LayerSpec, weights: Weights, context: int, slots: int
+    ) -> Step:
         layer = self.spec.layer(part)
         size = partial(stored_bytes, part, weights=weights, narrowed=self.narrowed)
         whole = [block for block in layer.blocks if block is not layer.ffn]
@@ -113,7 +121,10 @@ class Layout:
         state, widened = slots * layer.state_bytes(context), stored_bytes(part, dense, weights)
         padding = max(SLACK, ALIGNMENT * len(dense))
         padding += slots * sum(-block.state_bytes(context) % ALIGNMENT for block in whole)
-        vram, ram = widened + state + padding, size(dense) + state + always_in_ram
+        vram, ram = (
+            widened + state + padding,
+            size(dense) + slots * on_cpu.state_bytes(context) + always_in_ram,
+        )
         name = f"layer {self.spec.decoder_parts.index(part)}"
         copies = self.shortcuts.at(weights).tensors(self.spec, part)
         saved = size({name.replace(COARSE, "weight"): s for name, s in copies.items()}) - size(
@@ -160,12 +171,14 @@ def cpu_scratch_bytes(spec: ModelSpec, context: int) -> int:
     """An estimate of the float buffers for one chunk of a prompt, on a few threads."""
     widest = max(spec.hidden, *(attention.query_rows for attention in spec.attentions))
     held = spec.hidden * any(layer.parallel for layer in spec.decoder)
-    per_token = 8 * widest + held + 2 * max(ffn.expert_width for ffn in spec.ffns) + context + 2048
+    per_token = 8 * widest + held + max(ffn.routed_neurons for ffn in spec.ffns) + 6144
     for_experts = 0
     if routed := [ffn for ffn in spec.ffns if ffn.experts]:
-        per_token += 3 * widest // 2 + 2 * max(ffn.expert_count for ffn in routed)
+        per_token += 6 * widest + 2 * max(ffn.expert_count for ffn in routed)
         for_experts = BATCH * max(ffn.neurons + 3 * ffn.routed_neurons for ffn in routed)
     tables = context * sum(table.size for table in {a.rotary for a in spec.attentions} if table)
     per_token += 3 * spec.scratch_width // 2  # the spare buffers' rows, as a matrix's inputs
     spare = sum(spare_buffers(spec).values())
-    return 4 * (CHUNK * per_token + spare + for_experts + 2 * spec.vocabulary + tables)
+    return 4 * (
+        CHUNK * per_token + spare + for_experts + 2 * spec.vocabulary + 8 * context + tables
+    )

@@ -7,6 +7,7 @@ from ...solver.cost import Choice, keeps_together
 from ...solver.hardware import Hardware
 from ...solver.strategies import Objective
 from ..model.blocks import FeedForwardSpec, Size
+from ..model.kv import Kv
 from ..model.precision import Weights
 from ..model.spec import ModelSpec
 from ..system.errors import HotcoldError
@@ -21,6 +22,7 @@ class Placement(Record, frozen=True, kw_only=True):
     weights: Weights
     context: Size
     slots: Size
+    kv: Kv = "f16"  # on the CPU; a GPU's is always float16
     vram_budgets: tuple[int, ...]  # one for each GPU
     ram_budget: int | None
     ram_at_hand: int | None = None  # if that, with no budget given, put neurons on the disk

@@ -21,12 +21,12 @@ from ...model.weights import (
     MixerWeights,
     Norm,
 )
-from . import experts, feed_forward, linear, records
+from . import experts, feed_forward, linear, prefilling, records
 from .elementwise import ACTIVATIONS
 from .records import Structure, address_of, matrix_fields, norm_fields
 from .row_operations import RowOperations
 from .stateful import CpuAttention, CpuMixer
-from .workspace import Workspace
+from .workspace import Workspace, as_input, padded
 
 Lists = tuple[np.ndarray, ...]  # each with a row for every portion of every token
 
@@ -105,6 +105,7 @@ class CpuFeedForward:
         self.work, self.spec, self.first = work, weights.spec, first
         spec, predictor, buffers = weights.spec, weights.predictor, work.buffers
         self.portions = feed_forward.count_portions(spec.routed_neurons, spec.hidden)
+        formats = [each.matrix.format for each in (weights.gate, weights.up) if each]
         router_fields, lists = _router_fields(weights, self.first)
         block = Structure(
             records.FEED_FORWARD,
@@ -112,6 +113,9 @@ class CpuFeedForward:
             activation=ACTIVATIONS.index(spec.activation),
             activation_threshold=spec.activation_threshold,
             portions=self.portions,
+            expert_width=spec.expert_width,
+            first_input_read=0 if "f16" in formats else padded(spec.hidden),
+            input_words=as_input(spec.hidden),
             norm=norm_fields(weights.norm),
             predictor_norm=norm_fields(weights.predictor_norm),
             gate=matrix_fields(weights.gate, "dot"),
@@ -127,7 +131,7 @@ class CpuFeedForward:
             **router_fields,
         )
         self.run_decode = work.bind(feed_forward.run_decode, block)
-        self.run_prefill = work.bind(feed_forward.run_prefill, block)
+        self.run_prefill = work.bind(prefilling.run_prefill, block)
         if predictor:
             self.run_predictor = work.bind(feed_forward.run_predictor, block)
         if weights.router:

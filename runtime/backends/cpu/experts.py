@@ -11,7 +11,6 @@ from .records import FEED_FORWARD, WORKSPACE, Pointer
 WEIGHTINGS = ("softmax", "normalized-softmax", "normalized-sigmoid")
 _SOFTMAX, _NORMALIZED_SOFTMAX, _NORMALIZED_SIGMOID = range(len(WEIGHTINGS))
 STRIPE = 128  # longer than a plain FFN's, since stripes lie far apart and each is a jump
-_EXPERTS_PER_TASK = 8
 
 
 @helper
@@ -27,12 +26,17 @@ def members_of(members: Pointer, expert: int) -> tuple[int, int]:
     return members.neurons + 4 * bounds[0], bounds[1] - bounds[0]
 
 
+@helper
+def _experts_per_task(work: Pointer) -> int:
+    return 8 if work.threads <= 4 else 2
+
+
 @native(int, int, WORKSPACE, FEED_FORWARD)
 def score_experts(task: int, thread: int, work: Pointer, block: Pointer) -> None:
-    first, inputs = task * _EXPERTS_PER_TASK, work.hidden if block.early_router else work.inputs
+    step, inputs = _experts_per_task(work), work.hidden if block.early_router else work.inputs
     for token in range(work.tokens):
         logits = floats(at(work.router_logits, token), block.scored + block.shared_gate)
-        for expert in range(first, min(first + _EXPERTS_PER_TASK, len(logits))):
+        for expert in range(task * step, min((task + 1) * step, len(logits))):
             row = floats(block.router + 4 * expert * work.width, work.width)
             logits[expert] = dot(row, floats(at(inputs, token), work.width))
 
@@ -62,26 +66,27 @@ def _choose(block: Pointer, logits: np.ndarray, merits: np.ndarray, weights: np.
     scale(weights, block.routing_scale / (np.float32(1) if block.weighting == _SOFTMAX else total))
 
 
+@native(int, int, WORKSPACE, FEED_FORWARD, int)
+def route_token(token: int, thread: int, work: Pointer, block: Pointer, sparse: int) -> None:
+    scored, weights = block.scored, routing_of(work, block, token)
+    logits = floats(at(work.router_logits, token), scored + block.shared_gate)
+    if block.router_bias:
+        add(logits, floats(block.router_bias, len(logits)))
+    _choose(block, logits[:scored], floats(at(work.scratch, thread), scored), weights)
+    sigmoid(logits[scored:])
+    weights[scored:] = logits[scored] if block.shared_gate else np.float32(1)
+    if sparse and block.routing_thresholds:
+        for expert, limit in enumerate(floats(block.routing_thresholds, block.experts)):
+            weights[expert] = 0 if weights[expert] <= limit else weights[expert]
+
+
 @native(WORKSPACE, FEED_FORWARD, int)
 def run_router(work: Pointer, block: Pointer, sparse: int) -> None:
     if not block.early_router:
         normalize_chunk(work, block.norm, work.width)
-    scored, rows = block.scored, block.scored + block.shared_gate
-    tasks = divide_up(rows, _EXPERTS_PER_TASK)
+    tasks = divide_up(block.scored + block.shared_gate, _experts_per_task(work))
     run_tasks(work.pool, work.functions.score_experts, tasks, (work, block))
-    for token in range(work.tokens):
-        logits, weights = (
-            floats(at(work.router_logits, token), rows),
-            routing_of(work, block, token),
-        )
-        if block.router_bias:
-            add(logits, floats(block.router_bias, rows))
-        _choose(block, logits[:scored], floats(work.scratch.address, scored), weights)
-        sigmoid(logits[scored:])
-        weights[scored:] = logits[scored] if block.shared_gate else np.float32(1)
-        if sparse and block.routing_thresholds:
-            for expert, limit in enumerate(floats(block.routing_thresholds, block.experts)):
-                weights[expert] = 0 if weights[expert] <= limit else weights[expert]
+    run_tasks(work.pool, work.functions.route_token, work.tokens, (work, block, sparse))
 
 
 @native(WORKSPACE, FEED_FORWARD)

@@ -1,13 +1,12 @@
-"""The FFN block, in native code.
+"""An FFN for decoding, in native code.
 
-In decoding the neurons are dealt out to a fixed number of *portions*, in stripes, so that each
+The neurons are dealt out to a fixed number of *portions*, in stripes, so that each
 gets its share of the hot ones. They are summed in order: the thread count changes no result.
 
 In a batch each token keeps its own selection, so the others change no result either. Within a
 portion they take each matrix in turn, and a row that one has read is in the cache for the rest.
 
-With experts, decoding deals out only the routed ones' neurons, and prefill goes expert by expert,
-each with its own tokens.
+With experts, only the routed ones' neurons are dealt out.
 """
 
 import math
@@ -15,14 +14,21 @@ import math
 import numpy as np
 
 from ...jit.native import call, floats, helper, integers, native
-from ...model.formats import GROUP
-from .elementwise import DRELU, activate, activate_ups, add, add_multiple, copy, multiply, rectify
-from .experts import deal_routed, members_of, routing_of, weigh
-from .linear import PROMPT_ROWS, at, divide_up, multiply_rows, normalize_chunk, pack, project_whole
+from .elementwise import DRELU, activate, activate_ups, add, multiply, rectify
+from .experts import deal_routed, weigh
+from .linear import (
+    at,
+    divide_up,
+    multiply_listed_rows,
+    normalize_chunk,
+    pack,
+    project_whole,
+)
 from .pool import run_tasks
 from .records import FEED_FORWARD, WORKSPACE, Pointer
 
 STRIPE = 32
+_SUMMED_COLUMNS = 256
 DENSE, SPARSE, GATES_ONLY = range(3)  # how to decode
 
 
@@ -52,7 +58,9 @@ def score_portion(portion: int, thread: int, work: Pointer, block: Pointer) -> N
         neurons, values = at(work.selected, slot), at(work.factors, slot)
         count = deal_routed(work, block, block.scored_members, token, portion, neurons)
         features = at(work.features, token)
-        _multiply_neurons(work, block.scores, neurons, count, features, np.int64(1), values, count)
+        multiply_listed_rows(
+            work, block.scores, neurons, count, features, np.int64(1), values, count
+        )
         scores, found = floats(at(work.scores, token), block.scores.rows), floats(values, count)
         for i, neuron in enumerate(integers(neurons, count)):
             scores[neuron] = found[i]
@@ -68,26 +76,6 @@ def _slot(block: Pointer, token: int, portion: int) -> int:
 def _counts(work: Pointer, slot: int) -> np.ndarray:
     """How many neurons are selected, kept, and given their gates by a GPU."""
     return integers(at(work.counts, slot), 3)
-
-
-@helper
-def _multiply_neurons(
-    work: Pointer,
-    matrix: Pointer,
-    neurons: int,
-    count: int,
-    inputs: int,
-    tokens: int,
-    outputs: int,
-    stride: int,
-) -> None:
-    """Several tokens' `inputs` are as far apart as the rows of `work.inputs`."""
-    rows = (matrix.base, matrix.stride, matrix.blocks, neurons, count)
-    call(matrix.dot, rows + (inputs, work.inputs.stride, tokens, outputs, stride))
-    for token in range(tokens if matrix.bias else 0):
-        values, bias = floats(outputs + token * stride, count), floats(matrix.bias, matrix.rows)
-        for i, neuron in enumerate(integers(neurons, count)):
-            values[i] += bias[neuron]
 
 
 @helper
@@ -186,7 +174,9 @@ def _run_gates(work: Pointer, block: Pointer, portion: int, mask: int, threshold
         rest, factors = at(work.selected, slot) + 4 * given, at(work.factors, slot) + 4 * given
         if token % together == 0:
             inputs, stride = at(work.inputs, token), block.portions * work.factors.stride
-            _multiply_neurons(work, gate, rest, selected - given, inputs, together, factors, stride)
+            multiply_listed_rows(
+                work, gate, rest, selected - given, inputs, together, factors, stride
+            )
         activate(block.activation, block.activation_threshold, floats(factors, selected - given))
         if block.router and block.contribution_thresholds:
             listed, gates = at(work.selected, slot), at(work.factors, slot)
@@ -202,7 +192,7 @@ def _run_ups(work: Pointer, block: Pointer, portion: int, together: int, scratch
         kept, ups = np.int64(_counts(work, slot)[1]), scratch + token % together * stride
         if token % together == 0:
             neurons, inputs = at(work.kept, slot), at(work.inputs, token)
-            _multiply_neurons(work, block.up, neurons, kept, inputs, together, ups, stride)
+            multiply_listed_rows(work, block.up, neurons, kept, inputs, together, ups, stride)
         _multiply_by_ups(block, floats(at(work.factors, slot), kept), floats(ups, kept))
 
 
@@ -230,115 +220,25 @@ def run_portion(portion: int, thread: int, work: Pointer, block: Pointer, mode: 
         call(down.add, rows + (factors, at(work.partial_sums, slot)))
 
 
+@native(int, int, WORKSPACE, FEED_FORWARD)
+def sum_portions(task: int, thread: int, work: Pointer, block: Pointer) -> None:
+    """Some columns of every token's, added to its hidden state."""
+    first = 4 * _SUMMED_COLUMNS * task
+    width = min(_SUMMED_COLUMNS, block.down.width - _SUMMED_COLUMNS * task)
+    for token in range(work.tokens):
+        total = floats(at(work.partial_sums, _slot(block, token, np.int64(0))) + first, width)
+        for portion in range(1, block.portions):
+            add(total, floats(at(work.partial_sums, _slot(block, token, portion)) + first, width))
+        if block.down.bias:
+            add(total, floats(block.down.bias + first, width))
+        add(floats(at(work.hidden, token) + first, width), total)
+
+
 @native(WORKSPACE, FEED_FORWARD, int, int)
 def run_decode(work: Pointer, block: Pointer, mode: int, normalized: int) -> None:
     if not normalized:  # else the predictor has just done it
         normalize_chunk(work, block.norm, block.gate.width)
     run_tasks(work.pool, work.functions.run_portion, block.portions, (work, block, mode))
-    for token in range(0 if mode == GATES_ONLY else work.tokens):
-        total = floats(at(work.partial_sums, token * block.portions), block.down.width)
-        for portion in range(1, block.portions):
-            add(
-                total, floats(at(work.partial_sums, _slot(block, token, portion)), block.down.width)
-            )
-        _add_output(work, block, token, total)
-
-
-@helper
-def _add_output(work: Pointer, block: Pointer, token: int, output: np.ndarray) -> None:
-    if block.down.bias:
-        add(output, floats(block.down.bias, block.down.width))
-    add(floats(at(work.hidden, token), block.down.width), output)
-
-
-@native(int, int, WORKSPACE, FEED_FORWARD, int, int, int)
-def activate_neurons(
-    task: int, thread: int, work: Pointer, block: Pointer, neurons: int, total: int, tokens: int
-) -> None:
-    first = task * PROMPT_ROWS
-    count = min(PROMPT_ROWS, total - first)
-
-    # Worked on in the thread's own memory: in `activations`, threads would fight over cache lines.
-    gates, stride = at(work.scratch, thread), int(np.int64(4 * PROMPT_ROWS))
-    ups = gates + tokens * stride
-
-    def multiply_by(matrix: Pointer, outputs: int) -> None:
-        if block.router:
-            own, inputs = neurons + 4 * first, work.gathered.address
-            _multiply_neurons(work, matrix, own, count, inputs, tokens, outputs, stride)
-        else:
-            multiply_rows(work, matrix, first, count, work.inputs, tokens, outputs, stride)
-
-    multiply_by(block.gate, gates)
-    if block.up.base:
-        multiply_by(block.up, ups)
-    for token in range(tokens):
-        values = floats(gates + token * stride, count)
-        activate(block.activation, block.activation_threshold, values)
-        if block.up.base:
-            _multiply_by_ups(block, values, floats(ups + token * stride, count))
-        copy(values, floats(at(work.activations, token) + 4 * first, count))
-
-
-@native(int, int, WORKSPACE, FEED_FORWARD, int, int, int, int)
-def combine_columns(
-    task: int,
-    thread: int,
-    work: Pointer,
-    block: Pointer,
-    neurons: int,
-    count: int,
-    tokens: int,
-    step: int,
-) -> None:
-    down, groups = block.down, divide_up(block.down.width, GROUP)
-    first = task // groups * step
-    rows = (down.base, down.stride, down.blocks, neurons, count, task % groups)
-    factors = (at(work.activations, first), work.activations.stride, min(step, tokens - first))
-    outputs = (at(work.outputs, first), work.outputs.stride, at(work.scratch, thread))
-    call(down.combine, rows + factors + outputs)
-
-
-@helper
-def _run_tiled(work: Pointer, block: Pointer, neurons: int, count: int, tokens: int) -> None:
-    """The listed neurons, into a row of `outputs` for each token."""
-    arguments = (work, block, neurons, count, tokens)
-    run_tasks(work.pool, work.functions.activate_neurons, divide_up(count, PROMPT_ROWS), arguments)
-    # Split the tokens too, just enough that the column groups divide evenly among the threads.
-    groups = divide_up(block.down.width, GROUP)
-    step = max(24, divide_up(tokens, work.threads // math.gcd(groups, work.threads)))
-    tasks = groups * divide_up(tokens, step)
-    run_tasks(work.pool, work.functions.combine_columns, tasks, arguments + (step,))
-
-
-@helper
-def _run_expert(work: Pointer, block: Pointer, expert: int) -> None:
-    neurons, count = members_of(block.members, expert)
-    size, tokens = work.inputs.stride // 4, np.int64(0)
-    for token in range(work.tokens if count else 0):
-        if routing_of(work, block, token)[expert] > 0:
-            copy(integers(at(work.inputs, token), size), integers(at(work.gathered, tokens), size))
-            tokens += 1
-    if not tokens:
-        return
-    _run_tiled(work, block, neurons, count, tokens)
-    row = 0
-    for token in range(work.tokens):
-        weight = routing_of(work, block, token)[expert]
-        if weight > 0:
-            output = floats(at(work.outputs, row), block.down.width)
-            add_multiple(floats(at(work.hidden, token), block.down.width), output, weight)
-            row += 1
-
-
-@native(WORKSPACE, FEED_FORWARD, int)
-def run_prefill(work: Pointer, block: Pointer, normalized: int) -> None:
-    if not normalized:
-        normalize_chunk(work, block.norm, block.gate.width)
-    if block.router:
-        for expert in range(block.experts):
-            _run_expert(work, block, expert)
-        return
-    _run_tiled(work, block, work.every_row, block.gate.rows, work.tokens)
-    for token in range(work.tokens):
-        _add_output(work, block, token, floats(at(work.outputs, token), block.down.width))
+    if mode != GATES_ONLY:
+        tasks = divide_up(block.down.width, _SUMMED_COLUMNS)
+        run_tasks(work.pool, work.functions.sum_portions, tasks, (work, block))

@@ -10,10 +10,15 @@ from numba.extending import intrinsic
 from ...jit.native import WORDS, Native, words_of
 from ...jit.simd import Code, Value
 from ...model.formats import Format
+from ...model.kv import Kv
 from .groups import pack_input
-from .rows import RowKernels, store_halves, stream
+from .heads import HeadKernels
+from .query_tiles import advance_softmax, multiply_tile
+from .rows import RowKernels, stream
 
-_PLAIN: dict[str, Any] = {"pack_input": pack_input, "store_halves": store_halves, "stream": stream}
+_PLAIN: dict[str, Any] = {
+    f.__name__: f for f in (pack_input, stream, multiply_tile, advance_softmax)
+}
 
 
 @intrinsic(prefer_literal=True)
@@ -21,9 +26,12 @@ def _emit(_: Any, label: Any, arguments: Any) -> Any:
     def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         code = Code(builder)
         words = [Value(code, word) for word in words_of(builder, values[1])]
-        name, format = label.literal_value.split()
+        name, format, *width = label.literal_value.split()
         if name in _PLAIN:
             _PLAIN[name](code, *words[: _PLAIN[name].__code__.co_argcount - 1])
+        elif width:
+            method = getattr(HeadKernels(code, format, int(width[0])), name)
+            method(*words[: method.__code__.co_argcount - 1])
         else:
             method = getattr(RowKernels(code, format, *words[:3]), name)
             method(*words[3 : 2 + method.__code__.co_argcount])
@@ -31,11 +39,18 @@ def _emit(_: Any, label: Any, arguments: Any) -> Any:
     return types.void(label, arguments), build
 
 
-@cache
 def kernel(name: str, format: Format = "f16") -> Native:
     """One of the plain kernels, or a method of RowKernels after its base, stride and blocks."""
-    label = f"{name} {format}"
+    return _compile(f"{name} {format}")
 
+
+def head_kernel(name: str, format: Kv, width: int) -> Native:
+    """A method of HeadKernels."""
+    return _compile(f"{name} {format} {width}")
+
+
+@cache
+def _compile(label: str) -> Native:
     def entry(
         a: int,
         b: int,
@@ -52,5 +67,7 @@ def kernel(name: str, format: Format = "f16") -> Native:
     ) -> None:
         _emit(label, (a, b, c, d, e, f, g, h, i, j, k, m))
 
-    entry.__qualname__ = f"{name}_{format}"  # Numba names the symbol and the cache file after it
+    entry.__qualname__ = label.replace(
+        " ", "_"
+    )  # Numba names the symbol and the cache file after it
     return Native(entry, (int,) * WORDS)

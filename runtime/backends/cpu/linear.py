@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ...jit.native import call, floats, helper, native
+from ...jit.native import call, floats, helper, integers, native
 from ...model.formats import BLOCK, GROUP
 from .elementwise import add, clear, copy, multiply, standardize
 from .pool import run_tasks
-from .records import BUFFER, HEAD, MATRIX, WORKSPACE, Pointer
+from .records import BUFFER, HEAD, MATRIX, NORM, WORKSPACE, Pointer
 
 PROMPT_ROWS = 64  # rows in one task of a prompt: they stay in the cache while the tokens pass
 _TASKS_PER_THREAD, _TASK_BYTES = 16, 2**17
@@ -42,16 +42,47 @@ def apply_norm(norm: Pointer, source: np.ndarray, target: np.ndarray) -> None:
 
 
 @helper
-def normalize(work: Pointer, norm: Pointer, width: int, token: int, row: int) -> None:
-    """A token's hidden state, normalised, into a row of `inputs`."""
-    apply_norm(norm, floats(at(work.hidden, token), width), floats(at(work.inputs, row), width))
+def _prepare(work: Pointer, norm: Pointer, source: int, width: int, row: int) -> None:
+    apply_norm(norm, floats(source, width), floats(at(work.inputs, row), width))
     pack(work, at(work.inputs, row), width)
+
+
+@native(int, int, WORKSPACE, NORM, BUFFER, int)
+def prepare_input(
+    token: int, thread: int, work: Pointer, norm: Pointer, source: Pointer, width: int
+) -> None:
+    _prepare(work, norm, at(source, token), width, token)
+
+
+@helper
+def prepare_inputs(work: Pointer, norm: Pointer, source: Pointer, width: int) -> None:
+    """Each token's row, normalised, into `inputs`."""
+    run_tasks(work.pool, work.functions.prepare_input, work.tokens, (work, norm, source, width))
 
 
 @helper
 def normalize_chunk(work: Pointer, norm: Pointer, width: int) -> None:
-    for token in range(work.tokens):
-        normalize(work, norm, width, token, token)
+    prepare_inputs(work, norm, work.hidden, width)
+
+
+@helper
+def multiply_listed_rows(
+    work: Pointer,
+    matrix: Pointer,
+    neurons: int,
+    count: int,
+    inputs: int,
+    tokens: int,
+    outputs: int,
+    stride: int,
+) -> None:
+    """Several tokens' `inputs` are as far apart as the rows of `work.inputs`."""
+    rows = (matrix.base, matrix.stride, matrix.blocks, neurons, count)
+    call(matrix.dot, rows + (inputs, work.inputs.stride, tokens, outputs, stride))
+    for token in range(tokens if matrix.bias else 0):
+        values, bias = floats(outputs + token * stride, count), floats(matrix.bias, matrix.rows)
+        for i, neuron in enumerate(integers(neurons, count)):
+            values[i] += bias[neuron]
 
 
 @helper
@@ -80,7 +111,7 @@ def multiply_rows(
             add(floats(outputs + token * output_stride, count), bias)
 
 
-@native(int, int, WORKSPACE, MATRIX, int, int, int, BUFFER, int, BUFFER)
+@native(int, int, WORKSPACE, MATRIX, int, int, int, BUFFER, int, BUFFER, int)
 def project_rows(
     task: int,
     thread: int,
@@ -92,17 +123,22 @@ def project_rows(
     inputs: Pointer,
     tokens: int,
     outputs: Pointer,
+    adds: int,
 ) -> None:
     first = start + task * step
     count, target = min(step, stop - first), outputs.address + 4 * first
-    if tokens == 1:
+    if tokens == 1 and not adds:
         multiply_rows(work, matrix, first, count, inputs, tokens, target, outputs.stride)
         return
     # Tiles store a few floats at a time, and threads would fight over the outputs' cache lines.
     own, stride = at(work.scratch, thread), 4 * step
     multiply_rows(work, matrix, first, count, inputs, tokens, own, stride)
     for token in range(tokens):
-        copy(floats(own + token * stride, count), floats(target + token * outputs.stride, count))
+        products, row = floats(own + token * stride, count), target + token * outputs.stride
+        if adds:
+            add(floats(row, count), products)
+        else:
+            copy(products, floats(row, count))
 
 
 @helper
@@ -114,15 +150,16 @@ def project(
     inputs: Pointer,
     tokens: int,
     outputs: Pointer,
+    adds: int,
 ) -> None:
-    """outputs[t, start:stop] = those rows of the matrix times inputs[t], on all threads."""
+    """outputs[t, start:stop] = those rows of the matrix times inputs[t], or += if it `adds`."""
     step = PROMPT_ROWS
     if tokens == 1:
         # Small tasks end together; but each starts without its first rows prefetched.
         most = _TASKS_PER_THREAD * work.threads
         rounds = min(most, divide_up((stop - start) * matrix.stride, _TASK_BYTES))
         step = 16 * divide_up(stop - start, 16 * work.threads * divide_up(rounds, work.threads))
-    arguments = (work, matrix, start, stop, step, inputs, tokens, outputs)
+    arguments = (work, matrix, start, stop, step, inputs, tokens, outputs, adds)
     run_tasks(work.pool, work.functions.project_rows, divide_up(stop - start, step), arguments)
 
 
@@ -130,7 +167,7 @@ def project(
 def project_whole(
     work: Pointer, matrix: Pointer, inputs: Pointer, tokens: int, outputs: Pointer
 ) -> None:
-    project(work, matrix, np.int64(0), matrix.rows, inputs, tokens, outputs)
+    project(work, matrix, np.int64(0), matrix.rows, inputs, tokens, outputs, np.int64(0))
 
 
 @native(WORKSPACE, HEAD)
@@ -138,7 +175,7 @@ def run_head(work: Pointer, head: Pointer) -> None:
     """For each decoded token, or for a prefill's last."""
     count = work.tokens if work.decoding else 1
     for row in range(count):
-        normalize(work, head.norm, work.width, work.tokens - count + row, row)
+        _prepare(work, head.norm, at(work.hidden, work.tokens - count + row), work.width, row)
     project_whole(work, head.matrix, work.inputs, count, work.logits)
 
 
@@ -156,6 +193,6 @@ def multiply_listed(
 def run_listed_head(
     work: Pointer, head: Pointer, task: int, token: int, rows: int, count: int, outputs: int
 ) -> None:
-    normalize(work, head.norm, work.width, token, np.int64(0))
+    _prepare(work, head.norm, at(work.hidden, token), work.width, np.int64(0))
     arguments = (work, head.matrix, rows, count, outputs)
     run_tasks(work.pool, task, divide_up(count, PROMPT_ROWS), arguments)

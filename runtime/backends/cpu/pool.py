@@ -7,6 +7,8 @@ for it, cost microseconds a step, and need an OpenMP that not every system has.
 
 import threading
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,7 +24,7 @@ _ARGUMENTS = WORDS - 2  # a task first takes its number and its thread's
 _IDLE_SPINS = 300_000 if X86 else 5_000_000  # some milliseconds; only x86 pauses in each
 
 # Word offsets in the shared state. The two counters have a cache line each.
-_UNCLAIMED, _FINISHED, _FUNCTION, _COUNT, _FIRST_ARGUMENT = 0, 16, 32, 33, 34
+_UNCLAIMED, _FINISHED, _DRY, _STEPS, _FUNCTION, _COUNT, _FIRST_ARGUMENT = 0, 16, 32, 33, 34, 35, 36
 _STATE_WORDS = _FIRST_ARGUMENT + _ARGUMENTS
 
 
@@ -94,6 +96,12 @@ def _try_task(pool: int, thread: int) -> bool:
 @helper
 def run_tasks(pool: int, function: int, count: int, arguments: tuple) -> None:
     """Call function(task, thread, *arguments) for every task below `count`, and wait."""
+    if count == 1:  # which is not worth disturbing the helpers for
+        call(function, (0, 0) + arguments)
+        return
+    if _load(pool, _DRY):
+        _store(pool, _STEPS, (_load(pool, _STEPS) + 1,))
+        return
     _store(pool, _FUNCTION, (function, count))
     _store(pool, _FIRST_ARGUMENT, arguments)
     _store(pool, _FINISHED, (0,))
@@ -147,6 +155,15 @@ class Pool:
         self.address: int = self._state.ctypes.data
         self._helpers = [_Helper(self._state, number) for number in range(1, threads)]
         weakref.finalize(self, _stop, self._helpers)
+
+    @contextmanager
+    def dry(self) -> Iterator[Callable[[], int]]:
+        """Leaves out all parallel work, to time the rest. Gives a count of the steps left out."""
+        self._state[[_DRY, _STEPS]] = 1, 0
+        try:
+            yield lambda: int(self._state[_STEPS])
+        finally:
+            self._state[_DRY] = 0
 
     def wake(self) -> None:
         for thread in self._helpers:

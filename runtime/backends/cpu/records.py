@@ -22,8 +22,9 @@ MATRIX = _structure("base stride blocks rows width bias dot add combine")
 ATTENTION = _structure(
     "heads kv_heads head_size causal window rotary rotated position_bias max_distance deferred "
     "key_rows gated sinks growth_period "
-    # A state is an f16 matrix for each head's keys, then one for each head's values.
-    "head_stride stride blocks capacity ring",  # `ring` lists the rows in order, twice over
+    "store expand score mix hadamard "  # kernels for its heads; the last only at eight bits
+    # A state is a matrix for each head's keys, then one for each head's values.
+    "head_stride stride width blocks capacity ring",  # `ring` lists the rows in order, twice over
     scale=np.float32,
     score_cap=np.float32,
     score_growth=np.float32,
@@ -38,7 +39,8 @@ MEMBERS = _structure("neurons starts")  # the two arrays of `Router.members`
 FEED_FORWARD = _structure(
     "activation portions thresholds contribution_thresholds mask given given_gates "
     "router routing_thresholds expert_of experts scored chosen weighting early_router "
-    "router_bias choice_bias expert_biases shared_gate",
+    "router_bias choice_bias expert_biases shared_gate "
+    "expert_width first_input_read input_words",
     activation_threshold=np.float32,
     routing_scale=np.float32,
     members=MEMBERS,  # among the rows of gate, up and down
@@ -64,28 +66,31 @@ STEP = _structure(
 HEAD = _structure("", norm=NORM, matrix=MATRIX)
 
 _FUNCTIONS = _structure(
-    "pack_input store_halves dot_halves add_halves combine_halves "
-    "project_rows attend_head run_portion activate_neurons combine_columns "
-    "score_experts score_portion"
+    "pack_input prepare_input project_rows "
+    "prepare_heads attend_token attend_tile multiply_tile advance_softmax "
+    "run_portion sum_portions activate_neurons combine_columns "
+    "score_experts route_token score_portion"
 )
 WORKSPACE = _structure(
     "pool threads width every_row tokens decoding "
     "positions states source_lengths",  # a word for each token of the batch
     functions=_FUNCTIONS,
+    no_norm=NORM,
     # A row for each token of a prefill
     hidden=BUFFER,
     inputs=BUFFER,
     qkv=BUFFER,
-    activations=BUFFER,
-    outputs=BUFFER,
     held=BUFFER,
     router_logits=BUFFER,
     routing=BUFFER,
-    gathered=BUFFER,  # the inputs of one expert's tokens
     saved=BUFFER,
     entered=BUFFER,
     first=BUFFER,
     second=BUFFER,
+    # For each visit of such a token to an expert: a row, and its token. Then each expert's first.
+    activations=BUFFER,
+    visitors=BUFFER,
+    first_visits=BUFFER,
     # A row for each token that is decoded
     features=BUFFER,
     scores=BUFFER,
@@ -97,11 +102,12 @@ WORKSPACE = _structure(
     kept=BUFFER,
     factors=BUFFER,
     partial_sums=BUFFER,
-    # For each thread: one row of scratch, and a tile of rows of the others
+    # A row for each thread
     scratch=BUFFER,
-    queries=BUFFER,
+    head=BUFFER,
     shares=BUFFER,
-    mixed=BUFFER,
+    gathered=BUFFER,  # the inputs of one expert's tokens
+    sums=BUFFER,  # a group of columns of their outputs
 )
 
 

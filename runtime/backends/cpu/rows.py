@@ -15,7 +15,6 @@ from ...jit.simd import (
     Value,
     Variable,
     horizontal_sums,
-    to_halves,
     vector,
 )
 from ...jit.target import AVX512, LANES, VNNI
@@ -248,12 +247,6 @@ class RowKernels:
     def _zero(self, floats: Value, count: Value) -> None:
         with self.code.loop(0, count, LANES) as index:
             self.code.store(floats + index * 4, self.code.constant(FLOATS, 0.0))
-
-
-def store_halves(code: Code, floats: Value, blocks: Value, halves: Value) -> None:
-    with code.loop(0, blocks) as block:
-        values = code.load(floats + block * (4 * BLOCK), vector(F32, BLOCK))
-        code.store(halves + block * (2 * BLOCK), to_halves(values))
 
 
 def stream(code: Code, address: Value, size: Value, sink: Value) -> None:

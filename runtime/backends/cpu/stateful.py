@@ -2,40 +2,52 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from ...model.batch import Batch
-from ...model.formats import BLOCK, blocks_in
+from ...model.blocks import AttentionSpec
+from ...model.formats import blocks_in
+from ...model.kv import kv_row_bytes, padded_size
 from ...model.mixers import RecurrentSpec
-from ...model.weights import (
-    AttentionWeights,
-    MixerWeights,
-)
+from ...model.weights import AttentionWeights, MixerWeights
 from . import attention, mixers, records
+from .kernels import head_kernel, kernel
 from .records import Structure, address_of, aligned_zeros, matrix_fields, norm_fields
 from .workspace import Workspace
 
 
 class _KeysAndValues:
-    def __init__(self, heads: int, capacity: int, width: int) -> None:
-        memory = aligned_zeros(2 * heads, capacity * width, np.float16)
-        self.halves, self.address = memory.reshape(-1, capacity, width), address_of(memory)
+    def __init__(self, heads: int, capacity: int, stride: int) -> None:
+        memory = aligned_zeros(1, size := 2 * heads * capacity * stride, np.uint8)[0, :size]
+        self.rows, self.address = memory.reshape(-1, capacity, stride), address_of(memory)
 
     def copy_from(self, other: _KeysAndValues, length: int) -> None:
-        self.load(other.halves[:, :length])
+        self.load(other.rows[:, :length])
 
     def save(self, length: int) -> np.ndarray:
-        return self.halves[:, :length].copy()
+        return self.rows[:, :length].copy()
 
     def load(self, saved: np.ndarray) -> None:
-        self.halves[:, : saved.shape[1]] = saved
+        self.rows[:, : saved.shape[1]] = saved
+
+
+def _head_kernels(spec: AttentionSpec) -> dict[str, int]:
+    own = partial(head_kernel, format=spec.kv, width=padded_size(spec.head_size))
+    kernels = {"store": own("store"), "expand": own("expand")}
+    if spec.kv == "f16":
+        kernels |= {"score": kernel("dot"), "mix": kernel("add")}
+    else:
+        kernels |= {"score": own("score"), "mix": own("mix"), "hadamard": own("rotate")}
+    return {name: function.address for name, function in kernels.items()}
 
 
 class CpuAttention:
     def __init__(self, work: Workspace, weights: AttentionWeights) -> None:
         spec, (query_norm, key_norm, value_norm) = weights.spec, weights.head_norms
-        capacity, blocks = spec.capacity(work.context), blocks_in(spec.head_size)
-        self.shape = spec.kv_heads, capacity, blocks * BLOCK
+        capacity, stride = spec.capacity(work.context), kv_row_bytes(spec.head_size, spec.kv)
+        self.shape = spec.kv_heads, capacity, stride
         block = Structure(
             records.ATTENTION,
             owner=weights,
@@ -56,9 +68,11 @@ class CpuAttention:
             position_bias=address_of(weights.position_bias),
             max_distance=spec.max_distance,
             deferred=weights.deferred,
-            head_stride=2 * BLOCK * blocks * capacity,
-            stride=2 * BLOCK * blocks,
-            blocks=blocks,
+            head_stride=stride * capacity,
+            stride=stride,
+            width=padded_size(spec.head_size),
+            blocks=blocks_in(spec.head_size),
+            **_head_kernels(spec),
             capacity=capacity,
             ring=address_of(work.ring(capacity)),
             norm=norm_fields(weights.norm),

@@ -3,8 +3,8 @@
 import numpy as np
 
 from ...jit.native import floats, native
-from .elementwise import activate, add, add_multiple, multiply, scale
-from .linear import apply_norm, at, pack, project_whole
+from .elementwise import activate, add_multiple, multiply, scale
+from .linear import apply_norm, at, prepare_inputs, project
 from .records import STEP, WORKSPACE, Pointer
 
 NORMALIZE, ADD, SCALE, ACTIVATE = range(4)
@@ -29,13 +29,6 @@ def run_elementwise(work: Pointer, step: Pointer, kind: int) -> None:
 
 @native(WORKSPACE, STEP, int)
 def run_projection(work: Pointer, step: Pointer, adds: int) -> None:
-    width, rows = step.matrix.width, step.matrix.rows
-    for token in range(work.tokens):
-        inputs = at(work.inputs, token)
-        apply_norm(step.norm, floats(at(step.source, token), width), floats(inputs, width))
-        pack(work, inputs, width)
-    project_whole(
-        work, step.matrix, work.inputs, work.tokens, work.outputs if adds else step.target
-    )
-    for token in range(work.tokens if adds else 0):
-        add(floats(at(step.target, token), rows), floats(at(work.outputs, token), rows))
+    matrix = step.matrix
+    prepare_inputs(work, step.norm, step.source, matrix.width)
+    project(work, matrix, np.int64(0), matrix.rows, work.inputs, work.tokens, step.target, adds)

@@ -8,9 +8,10 @@ from ...jit.native import Native
 from ...model.backend import SPARE_BUFFERS
 from ...model.batch import BATCH, Batch
 from ...model.blocks import CHUNK, AttentionSpec, FeedForwardSpec, RotarySpec
-from ...model.formats import BLOCK, GROUP, blocks_in
+from ...model.formats import GROUP
+from ...model.kv import padded_size
 from ...model.spec import ModelSpec
-from . import attention, experts, feed_forward, linear, records
+from . import attention, experts, feed_forward, linear, prefilling, records
 from .combining import scratch_floats
 from .groups import INPUT_BYTES_PER_GROUP
 from .kernels import kernel
@@ -20,22 +21,23 @@ from .records import Structure, address_of, aligned_zeros
 BufferShapes = dict[str, tuple[int, int]]
 
 
-def _padded(width: int) -> int:
+def padded(width: int) -> int:
     return -(-width // GROUP) * GROUP
 
 
-def _as_input(width: int) -> int:
-    return _padded(width) // GROUP * INPUT_BYTES_PER_GROUP // 4
+def as_input(width: int) -> int:
+    """Words, with its eight-bit form."""
+    return padded(width) // GROUP * INPUT_BYTES_PER_GROUP // 4
 
 
 def _for_attention(spec: AttentionSpec, context: int, threads: int) -> BufferShapes:
-    tiles = threads * attention.QUERY_TILE
+    width = padded_size(spec.head_size)
     return {
-        "inputs": (CHUNK, _as_input(spec.query_rows)),
+        "inputs": (CHUNK, as_input(spec.query_rows)),
         "qkv": (CHUNK, spec.qkv_rows),
-        "queries": (tiles, blocks_in(spec.head_size) * BLOCK),
-        "shares": (tiles, spec.capacity(context)),
-        "mixed": (tiles, _padded(spec.head_size)),
+        "head": (threads, width),
+        "shares": (threads, spec.capacity(context)),
+        "scratch": (threads, attention.tile_floats(width)),
     }
 
 
@@ -44,20 +46,22 @@ def _for_ffn(spec: FeedForwardSpec, threads: int) -> BufferShapes:
     per_portion = spec.neurons // portions + feed_forward.STRIPE
     if spec.experts:
         per_portion = spec.experts.routed * (spec.expert_width // portions + experts.STRIPE)
-    slots = BATCH * portions
+    slots, visits = BATCH * portions, CHUNK * spec.routed_neurons // spec.expert_width
     return {
-        "activations": (CHUNK, spec.expert_width),
+        "activations": (visits, spec.expert_width),
+        "visitors": (1, visits),
+        "first_visits": (1, spec.expert_count + 2),
+        "sums": (threads, CHUNK * GROUP),
         "router_logits": (CHUNK, spec.expert_count),
         "routing": (CHUNK, spec.expert_count),
-        "gathered": (CHUNK if spec.experts else 1, 0),
-        "features": (BATCH, _as_input(spec.neurons)),
+        "features": (BATCH, as_input(spec.neurons)),
         "scores": (BATCH, spec.neurons),
         "gates": (1, spec.neurons),
         "counts": (slots, 3),
         "selected": (slots, per_portion),
         "kept": (slots, per_portion),
         "factors": (slots, per_portion),
-        "partial_sums": (slots, _padded(spec.hidden)),
+        "partial_sums": (slots, padded(spec.hidden)),
         "scratch": (threads, BATCH * (per_portion + 32)),
     }
 
@@ -65,15 +69,14 @@ def _for_ffn(spec: FeedForwardSpec, threads: int) -> BufferShapes:
 def _for_steps(spec: ModelSpec) -> BufferShapes:
     rows, width = CHUNK if spec.scratch_width else 1, spec.scratch_width
     spare = zip(SPARE_BUFFERS, (spec.hidden, spec.hidden, width, width), strict=True)
-    return {name: (rows, count) for name, count in spare} | {"inputs": (rows, _as_input(width))}
+    return {name: (rows, count) for name, count in spare} | {"inputs": (rows, as_input(width))}
 
 
 def _buffer_shapes(spec: ModelSpec, context: int, threads: int) -> BufferShapes:
     """The largest that any block asks for."""
     shapes = {
         "hidden": (CHUNK, spec.hidden),
-        "inputs": (CHUNK, _as_input(spec.hidden)),
-        "outputs": (CHUNK, _padded(spec.hidden)),
+        "inputs": (CHUNK, as_input(spec.hidden)),
         "held": (CHUNK if any(layer.parallel for layer in spec.decoder) else 1, spec.hidden),
         "logits": (BATCH, spec.vocabulary),
         "scratch": (threads, max(scratch_floats(CHUNK), 2 * CHUNK * linear.PROMPT_ROWS)),
@@ -84,7 +87,7 @@ def _buffer_shapes(spec: ModelSpec, context: int, threads: int) -> BufferShapes:
         for name, (rows, count) in own.items():
             most_rows, most = shapes.get(name, (0, 0))
             shapes[name] = max(rows, most_rows), max(count, most)
-    shapes["gathered"] = shapes["gathered"][0], shapes["inputs"][1]
+    shapes["gathered"] = threads, CHUNK * (shapes["inputs"][1] + 32) * spec.has_experts
     # One more cache line takes the kernels' overrun, and keeps rows from sharing cache sets.
     return {name: (rows, count + 16) for name, (rows, count) in shapes.items()}
 
@@ -92,19 +95,22 @@ def _buffer_shapes(spec: ModelSpec, context: int, threads: int) -> BufferShapes:
 def _function_addresses(spec: ModelSpec) -> dict[str, int]:
     functions = {
         "pack_input": kernel("pack_input"),
-        "store_halves": kernel("store_halves"),
-        "dot_halves": kernel("dot"),
-        "add_halves": kernel("add"),
-        "combine_halves": kernel("combine"),
+        "prepare_input": linear.prepare_input,
         "project_rows": linear.project_rows,
-        "attend_head": attention.attend_head,
+        "prepare_heads": attention.prepare_heads,
+        "attend_token": attention.attend_token,
+        "attend_tile": attention.attend_tile,
+        "multiply_tile": kernel("multiply_tile"),
+        "advance_softmax": kernel("advance_softmax"),
         "run_portion": feed_forward.run_portion,
-        "activate_neurons": feed_forward.activate_neurons,
-        "combine_columns": feed_forward.combine_columns,
+        "sum_portions": feed_forward.sum_portions,
+        "activate_neurons": prefilling.activate_neurons,
+        "combine_columns": prefilling.combine_columns,
     }
     if spec.has_experts:
         functions |= {
             "score_experts": experts.score_experts,
+            "route_token": experts.route_token,
             "score_portion": feed_forward.score_portion,
         }
     return {name: function.address for name, function in functions.items()}
@@ -117,7 +123,8 @@ class Workspace:
         self.buffers = {name: aligned_zeros(*shape) for name, shape in shapes.items()}
         self.hidden = self.buffers["hidden"][:, : spec.hidden]
         self.positions, self.states, self.source_lengths = np.zeros((3, CHUNK), np.int64)
-        every_row = np.arange(max(count for _, count in shapes.values()), dtype=np.int32)
+        rows = (count for name, (_, count) in shapes.items() if name != "gathered")
+        every_row = np.arange(max(rows), dtype=np.int32)
         self._tables: dict[RotarySpec, np.ndarray] = {}
         self._rings: dict[int, np.ndarray] = {}
         self._structure = Structure(

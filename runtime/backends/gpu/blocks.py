@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from ....solver.cost import Cut
@@ -27,7 +28,8 @@ class GpuKeysAndValues:
     def __init__(self, work: Workspace, spec: AttentionSpec) -> None:
         self.gpu, self.heads = work.gpu, 2 * spec.kv_heads
         self.capacity = spec.capacity(work.context)
-        self.halves: DeviceArray = work.gpu.allocate(spec.state_bytes(work.context) // 2, np.uint16)
+        size = msgspec.structs.replace(spec, kv="f16").state_bytes(work.context)
+        self.halves: DeviceArray = work.gpu.allocate(size // 2, np.uint16)
 
     def copy_from(self, other: GpuKeysAndValues, length: int) -> None:
         stride = self.halves.nbytes // 2 // self.heads

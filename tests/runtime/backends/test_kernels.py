@@ -79,6 +79,8 @@ def test_each_decoded_row_has_its_own_neurons(format, mode, predicted):
         {"heads": 2, "kv_heads": 1, "head_size": 290},
         RELATIVE,
         *HEAD_FEATURES,
+        {"kv": "q8_0", "heads": 4, "kv_heads": 2, "head_size": 64, "window": 70},
+        {"kv": "q8_0", "head_size": 90},
     ],
 )
 @pytest.mark.parametrize("causal", [True, False])
@@ -99,7 +101,7 @@ def test_positions_before_the_window_are_not_read():
     backend.load(prompt, x[:60])
     block.attend(prompt)
     for poisoned in (0, 41, 42):
-        cache.states["attention"].halves[:, :poisoned] = np.nan
+        cache.states["attention"].rows[:, :poisoned] = 0xFF  # which is a NaN
         backend.load(step, x[60:])
         block.attend(step)
         results.append(backend.read())
