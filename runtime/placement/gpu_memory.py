@@ -36,11 +36,12 @@ def scratch_buffers(spec: ModelSpec, context: int) -> dict[str, tuple[int, type]
     mixed = max(block.query_rows for block in spec.attentions)
     experts = max(ffn.expert_count for ffn in ffns)
     slots = max(ffn.experts.routed if ffn.experts else 1 for ffn in ffns)
+    packed = hidden + max(f.expert_count + 2 * f.routed_neurons * bool(f.experts) for f in ffns)
     widest_input = max(hidden, mixed, spec.scratch_width)
     widest_row = row_bytes(max(widest_input, neurons), "f16")
     staging = max(widest_row, min(_STAGING_BYTES, neurons * row_bytes(hidden, "f16")))
     floats = {
-        "packet": 2 * neurons + 1 + CHUNK * (hidden + experts),  # see `Packet`
+        "packet": 2 * neurons + 1 + max(CHUNK * (hidden + experts), packed),  # see `Packet`
         "inputs": CHUNK * widest_input,
         "qkv": CHUNK * max(block.qkv_rows for block in spec.attentions),
         "mixed": CHUNK * mixed,

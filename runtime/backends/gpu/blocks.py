@@ -185,6 +185,16 @@ class HotNeurons(Launcher):
         rows, sparse = range(self.cut.neurons, self.cut.gate_rows), batch.mode == "sparse"
         self.launch(1, ("gates", sparse), lambda: [self._bind_activate(rows, sparse, True)])
 
+    def pack(self, names: tuple[str, ...], unpack: bool = False) -> None:
+        """The routed neurons' "scores" or "gates", into the packet's lists or back from them."""
+        experts, values = self.experts, {"scores": self.scores, "gates": self.gates}
+        assert experts
+
+        def bind() -> list[Launch]:
+            return [experts.bind_packing(values[n], i, unpack) for i, n in enumerate(names)]
+
+        self.launch(1, (names, unpack), bind)
+
     def compute(self, batch: Batch, with_cold: bool = False) -> int:
         """Returns how many partial sums it leaves. `with_cold` streams the other neurons in."""
         if len(batch) > 1:

@@ -1,9 +1,11 @@
 """What a GPU needs for a mixture of experts, beside the neurons' rows."""
 
+import numpy as np
+
 from ...model.backend import Rows
 from ...model.weights import FeedForwardWeights
 from .card import DeviceArray, Launch
-from .source import TILE, WARPS, WEIGHTINGS
+from .source import THREADS, TILE, WARPS, WEIGHTINGS
 from .workspace import DeviceLinear, Workspace, activation_of
 
 
@@ -20,7 +22,8 @@ class GpuExperts:
             self.thresholds = work.gpu.vector(router.thresholds)
             self.biases = work.gpu.vector(router.expert_biases)
         self.expert_of = work.gpu.vector(router.expert_of)
-        self.members = work.gpu.vector(router.members()[0])
+        self._by_expert = router.members()[0].reshape(self.experts.count, -1)
+        self.members = work.gpu.vector(self._by_expert)
 
     def bind_route(self, tokens: int, sparse: bool) -> list[Launch]:
         work, experts, scores = self.work, self.experts, self.work.buffers["activations"]
@@ -38,6 +41,18 @@ class GpuExperts:
         hidden = Rows("hidden", self.spec.hidden)
         weighted = (self.biases, self._routing(tokens), self.experts.count)
         return [self.work.bind_elementwise("add_expert_biases", tokens, hidden, *weighted)]
+
+    def routed_neurons(self, routing: np.ndarray) -> np.ndarray:
+        """For one token's routing, in the order in which their values are packed."""
+        return self._by_expert[routing > 0].ravel()
+
+    def bind_packing(self, values: DeviceArray, index: int, unpack: bool = False) -> Launch:
+        """Between `values`, one for each neuron, and the packet's list of that index."""
+        work, width = self.work, self.spec.expert_width
+        lists = (values, work.packet.packed(self.spec, index), unpack)
+        groups = (self.members, width, self._routing(1), self.experts.count)
+        grid = (-(-width // THREADS), self.experts.routed)
+        return work.gpu.bind("pack_routed", grid, *lists, *groups)
 
     def multiply(
         self, tokens: int, linear: DeviceLinear, neurons: slice, outcome: int, transposed: bool

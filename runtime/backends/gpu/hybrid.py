@@ -228,31 +228,53 @@ class _FeedForward:
         return self.cold.routing(batch) if self.spec.experts else None
 
     def _compute_from_gpu(self, batch: Batch) -> None:
-        backend, work, tokens = self.backend, self.work, len(batch)
-        neurons, experts = self.spec.neurons, self.spec.expert_count
+        backend, work = self.backend, self.work
         backend.move_to(work)
-        before = neurons if batch.mode == "sparse" and self.predicted else 0  # the scores
+        given = ("scores",) * (batch.mode == "sparse" and self.predicted)
         if batch.mode != "prefill" and self.cut.gate_rows > self.cut.neurons:
             self.hot.gates_of_cold_neurons(batch)
-            before = 2 * neurons
-        work.start_download(tokens, before, experts)
+            given += ("gates",)
+        self._start_download(batch, given)
         portions = self.hot.compute(batch)  # queued behind the download, so it overlaps the CPU
-        packet = self._wait_for_download()
-        backend.cpu.load(batch, backend.hidden_in(packet))
-        if experts:
-            self.cold.routing(batch)[:] = packet.routing(tokens, experts).reshape(tokens, -1)
-        if before:
-            self.cold.supply(batch, packet.scores(neurons), packet.gates(neurons))
+        self._take_download(batch, given)
         self._compute_cold(batch, self.cold.run)
         backend.send(work)
         self.hot.merge(batch, portions)
+
+    def _start_download(self, batch: Batch, given: tuple[str, ...]) -> None:
+        """The hidden states, any routing, and what the GPU has `given` for the cold neurons."""
+        spec = self.spec
+        if spec.experts:
+            self.hot.pack(given)
+            before, after = 0, spec.expert_count + len(given) * spec.routed_neurons
+        else:
+            before, after = spec.neurons * (2 if "gates" in given else len(given)), 0
+        self.work.start_download(len(batch), before, after)
+
+    def _take_download(self, batch: Batch, given: tuple[str, ...]) -> None:
+        packet, spec, cpu = self._wait_for_download(), self.spec, self.backend.cpu
+        cpu.load(batch, self.backend.hidden_in(packet))
+        if experts := self.hot.experts:
+            routing = self.cold.routing(batch)
+            routing[:] = packet.routing(*routing.shape).reshape(routing.shape)
+            for index, name in enumerate(given):
+                routed = experts.routed_neurons(routing[0])
+                cpu.work.buffers[name][0, routed] = packet.packed(spec, index)[: len(routed)]
+        elif given:
+            self.cold.supply(batch, packet.scores(spec.neurons), packet.gates(spec.neurons))
 
     def _compute_from_cpu(self, batch: Batch) -> None:
         backend, work, cpu = self.backend, self.work, self.backend.cpu
         backend.move_to(None)
         work.gpu.use()
         scores = self.cold.scores(batch)[0] if batch.mode == "sparse" and self.predicted else None
-        backend.send(work, scores, self._cpu_routing(batch))
+        if scores is not None and (experts := self.hot.experts):
+            routing = self.cold.routing(batch)[0]
+            packed = np.concatenate([routing, scores[experts.routed_neurons(routing)]])
+            backend.send(work, routing=packed[None])
+            self.hot.pack(("scores",), unpack=True)
+        else:
+            backend.send(work, scores, self._cpu_routing(batch))
         self.hot.merge(batch, self.hot.compute(batch), keep=False)
         work.start_download(len(batch))
         self._compute_cold(batch, self.cold.compute)

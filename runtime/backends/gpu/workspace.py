@@ -65,7 +65,8 @@ class Packet:
     """Views of what crosses the bus, on either side of it.
 
     It is [gates | scores | position | hidden states | routing], with no gaps whatever the FFN's
-    size, so that any transfer is one slice around the position and the hidden states.
+    size, so that any transfer is one slice around the position and the hidden states. Of experts'
+    gates and scores only the routed ones cross, `packed` behind the routing of their one token.
     """
 
     whole: Any
@@ -88,9 +89,14 @@ class Packet:
     def routing(self, tokens: int, experts: int) -> Any:
         return self.span(tokens, 0, experts)[1 + tokens * self.width :]
 
-    def span(self, tokens: int, before: int = 0, experts: int = 0) -> Any:
-        """From `before` floats ahead of the position, to the end of the routing of `experts`."""
-        return self.whole[self.middle - before : self.middle + 1 + tokens * (self.width + experts)]
+    def packed(self, spec: FeedForwardSpec, index: int) -> Any:
+        """The first or second list of a value for each routed neuron."""
+        start = spec.expert_count + index * spec.routed_neurons
+        return self.routing(1, start + spec.routed_neurons)[start:]
+
+    def span(self, tokens: int, before: int = 0, after: int = 0) -> Any:
+        """From `before` floats ahead of the position, to `after` for each token past the states."""
+        return self.whole[self.middle - before : self.middle + 1 + tokens * (self.width + after)]
 
 
 class Workspace:
@@ -155,9 +161,9 @@ class Workspace:
 
         return self._senders.setdefault(target, send)
 
-    def start_download(self, tokens: int, before: int = 0, experts: int = 0) -> None:
+    def start_download(self, tokens: int, before: int = 0, after: int = 0) -> None:
         """Of that `Packet.span`."""
-        stream, span = self.gpu.stream, (tokens, before, experts)
+        stream, span = self.gpu.stream, (tokens, before, after)
         self.packet.span(*span).get(stream=stream, out=self._incoming.span(*span), blocking=False)
         stream.record(self._downloaded)
 

@@ -167,8 +167,8 @@ def test_launch_arguments_are_checked(emulate):
             "    }\n}\n\nINLINE int dot_words",
         ),
         (
-            "if (lane() == 0) output[row] = value;",
-            "if (lane() == 0) output[row] = warp_sum(value);",
+            "if (lane() == source) result = value;",
+            "if (lane() == source) result = warp_sum(value);",
         ),
     ],
     ids=["index past the end", "last row left out", "no barrier", "divergent shuffle"],

@@ -102,6 +102,18 @@ def test_no_input_routes_more_experts_than_the_buffers_hold(hybrid, weighting, v
     assert np.isfinite(ran.added).all() == np.isfinite(value)
 
 
+@pytest.mark.parametrize("choice", [Choice(True, Cut(900, 2000)), Choice(False, Cut(900, 900))])
+def test_only_routed_neurons_scores_and_gates_cross_the_bus(emulate, choice):
+    machine, spec = emulate(2**30), mixture(8, 10, count=300)
+    cpu, choices = CpuBackend(spec, CONTEXT, 1), [choice, Choice(False)]
+    backend = HybridBackend(cpu, choices, {0: 2**23}, PROFILES["rtx3060"])
+    weights = expert_model(Random("f16"), spec)
+    model, twin = Model(weights, backend), Model(weights, ReferenceBackend(spec, CONTEXT))
+    machine.counts.clear()
+    assert_close(*(each.decode(each.new_cache(), 1) for each in (model, twin)), "q8_0")
+    assert machine.counts["bytes"] <= 4 * (4 * (1 + 8) + 300 + 2 * 20)
+
+
 @pytest.mark.parametrize("early", [False, True])
 def test_the_routing_follows_the_hidden_states_between_devices(gpus, early):
     gpus(2)

@@ -69,7 +69,7 @@ class ndarray:
 
     def set(self, arr, stream=None):
         self._check_copy(arr, stream)
-        self._machine.counts["uploads"] += 1
+        self._machine.counts.update(uploads=1, bytes=self.nbytes)
         stream._queue.append(lambda: np.copyto(self._values, arr))
 
     def get(self, stream=None, order="C", out=None, blocking=True):
@@ -77,7 +77,7 @@ class ndarray:
         self._check_copy(out, stream)
         # CuPy copies to any memory, but only to pinned memory while the host goes on.
         assert blocking or any(np.shares_memory(out, pinned) for pinned in self._machine.pinned)
-        self._machine.counts["downloads"] += 1
+        self._machine.counts.update(downloads=1, bytes=self.nbytes)
         stream._queue.append(lambda: np.copyto(out, self._values))
         if blocking:
             stream.synchronize()

@@ -102,10 +102,16 @@ KERNEL void activate_rows(const float* values, int width, int preparation, const
     stage_input(read_input(values, width, preparation, gain, norm_bias, epsilon), format);
     Matrix gate = {gate_payload, gate_scales, format, blocks_in(width)};
     Matrix up = {up_payload, up_scales, format, blocks_in(width)};
-    for (int row = first + blockIdx.x * WARPS + warp(); row < stop; row += gridDim.x * WARPS) {
-        float value = 0, weight = routing ? routing[expert_of[row]] : 1.0f;
-        if (weight > 0 && (!scores || scores[row] > 0)) {
-            value = dot_row(gate, row) + bias_at(gate_bias, row);
+    // The lanes look at 32 rows at once, since of many experts' neurons nearly none is routed.
+    int stride = gridDim.x * WARPS;
+    for (int base = first + blockIdx.x * WARPS + warp(); base < stop; base += WARP * stride) {
+        int own = base + lane() * stride;
+        float own_weight = own >= stop ? 0.0f : routing ? routing[expert_of[own]] : 1.0f, result = 0;
+        u32 wanted = __ballot_sync(ALL_LANES, own_weight > 0 && (!scores || scores[own] > 0));
+        for (; wanted; wanted &= wanted - 1) {
+            int source = __ffs(wanted) - 1, row = base + source * stride;
+            float weight = __shfl_sync(ALL_LANES, own_weight, source);
+            float value = dot_row(gate, row) + bias_at(gate_bias, row);
             value = activate(activation, activation_threshold, value);
             float gate_size = fabsf(contribution_thresholds ? value * weight : value);
             if (thresholds && gate_size <= thresholds[row]) {
@@ -116,8 +122,9 @@ KERNEL void activate_rows(const float* values, int width, int preparation, const
                 if (contribution_thresholds && fabsf(value) <= contribution_thresholds[row])
                     value = -0.0f;
             }
+            if (lane() == source) result = value;
         }
-        if (lane() == 0) output[row] = value;
+        if (own < stop) output[own] = result;
     }
 }
 

@@ -69,6 +69,25 @@ INLINE int count_routed(const float* weights, int count, int stride) {
     return found;
 }
 
+// Between values for all the neurons and for one token's experts alone, which are [slots, width]:
+// only those cross the bus. `members` is as for `multiply_experts`. The grid is (runs, slots).
+KERNEL void pack_routed(float* all, float* packed, int unpack, const int* members, int width,
+                        const float* routing, int experts) {
+    __shared__ int found;
+    if (threadIdx.x == 0) found = -1;
+    __syncthreads();
+    for (int expert = threadIdx.x; expert < experts; expert += THREADS)
+        if (routing[expert] > 0 && count_routed(routing, expert, 1) == blockIdx.y) found = expert;
+    __syncthreads();
+    int i = blockIdx.x * THREADS + threadIdx.x;
+    if (found < 0 || i >= width) return;
+    float &spread = all[members[found * width + i]], &listed = packed[blockIdx.y * width + i];
+    if (unpack)
+        spread = listed;
+    else
+        listed = spread;
+}
+
 INLINE int count_below(const int* ascending, int count, int limit) {
     int low = 0;
     while (low < count) {
