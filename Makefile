@@ -28,10 +28,10 @@ BENCHED := $(if $(filter-out file,$(origin MODEL) $(origin BUNDLE)),"$$BUNDLE" $
 
 .PHONY: help setup demo plan prepare trace train solve bundle run eval inspect bench hardware test test-gpu lint
 .PHONY: report finetune chat serve test-page test-load test-granite test-smollm3 test-families
-.PHONY: test-configs
+.PHONY: test-configs test-processors bench-kv
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-14s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
 	@echo
 	@echo '  MODEL    a hub name or a folder (google-t5/t5-small)'
 	@echo '  DATA     a file, folder or hub dataset (built-in text; eval needs one)'
@@ -98,6 +98,9 @@ bench: $(READY) ## Measure speed: of BUNDLE if MODEL or BUNDLE is given, else of
 	$(if $(filter llama.cpp,$(PEER)),$(INSTALL) '.[bench]')
 	$(HOTCOLD) bench $(BENCHED) $(addprefix --peer ,$(PEER)) $(ARGS)
 
+bench-kv: $(READY) ## Race BUNDLE's 8-bit KV cache against float16, 4,096 tokens into the text DATA
+	$(BIN)/python tests/live/kv_cache.py "$$BUNDLE" "$$DATA"
+
 hardware: $(READY) ## Measure this machine, as a profile for --hardware
 	$(HOTCOLD) hardware $(ARGS)
 
@@ -122,6 +125,10 @@ test-families: $(READY) ## Prepare and run a tiny model of every current family,
 
 test-configs: $(READY) ## Plan each CONFIGS/*/config.json, and count its parameters beside transformers
 	PYTHONPATH=tests/support $(BIN)/python tests/live/real_configs.py "$(CONFIGS)"
+
+test-processors: $(READY) ## Emulate the VNNI and ARM kernels (needs qemu-user and gcc-aarch64-linux-gnu)
+	for name in avx-vnni avx512-vnni arm-sdot; do \
+		$(BIN)/python tests/live/other_processors.py $$name || exit 1; done
 
 test: $(READY) ## Run the tests
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)

@@ -218,6 +218,12 @@ def _show_parts(ours: dict[str, Any], bandwidth: float) -> None:
         f"{ours['bytes_per_second'] / 1e9:.1f} GB/s: {ours['bytes_per_second'] / bandwidth:.0%} of "
         f"the {bandwidth / 1e9:.1f} GB/s at which these threads read memory."
     )
+    if serial := ours["serial"]:
+        for name, own in serial.items():
+            print(
+                f"Serial in {name}: {own['share']:.1%} of one thread's time, so 16 threads could "
+                f"be at most {own['most_speedup_on_16']:.1f} times as fast as one."
+            )
     routed = f"{ours['routed_share']:.1%} routed, and of those " if ours["routed_share"] < 1 else ""
     print(
         f"Neurons: {routed}{ours['selected_share']:.1%} selected, "

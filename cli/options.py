@@ -107,7 +107,7 @@ RunKv = Annotated[
 Slots = Annotated[int, Option(help="How many sequences' KV caches to plan for.")]
 
 Threads = Annotated[
-    int | None, Option("-t", "--threads", help="Default: one for each physical core.")
+    int | None, Option("-t", "--threads", help="Default: one for each fast physical core.")
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 

@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from ...data.traces import Sample
+from ...runtime.backends.cpu.backend import CpuBackend
 from ...runtime.backends.disk.backend import DiskBackend
 from ...runtime.bundle.reader import Bundle
-from ...runtime.engine import load_model
 from ...runtime.generate.sampling import Sampler
 from ...runtime.jit.target import KERNELS
 from ...runtime.loading.building import Loaded, load
@@ -19,7 +19,7 @@ from ...runtime.loading.placements import Devices
 from ...runtime.model.forward import Model
 from ..evaluation.against_dense import scoring_context
 from ..evaluation.scoring import scored_together
-from .profile import profile
+from .profile import amdahl, profile
 from .workload import SAMPLING, Workload
 
 
@@ -94,14 +94,25 @@ class Hotcold:
         return {KERNELS: time_round(self.prefill, self.decode, self.workload.decoded)}
 
     def score(self, samples: list[Sample]) -> Iterator[tuple[int, int, np.ndarray]]:
-        model = load_model(self.bundle, scoring_context(self.bundle), self.threads)
+        backend = CpuBackend(self.bundle.spec, scoring_context(self.bundle), self.threads)
+        model = Model(self.model.weights, backend)
         return scored_together(model, samples, self.dense)
 
     def facts(self) -> dict[str, Any]:
         self.rewind()
         self.prefill()
         facts = profile(self.bundle, self.loaded, self.cache, self.workload.decoded, self.dense)
-        return facts | {"notice": self.loaded.notice}
+        return facts | {"notice": self.loaded.notice, "serial": self._serial()}
+
+    def _serial(self) -> dict[str, Any] | None:
+        """What no more threads would shorten. None with a GPU or a disk to wait for."""
+        if type(backend := self.model.backend) is not CpuBackend:
+            return None
+        (whole,) = self.run().values()
+        with backend.work.pool.dry():
+            (alone,) = self.run().values()
+        pairs = zip(("prefill", "decode"), astuple(whole), astuple(alone), strict=True)
+        return {name: amdahl(total, serial, self.threads) for name, total, serial in pairs}
 
 
 class HotcoldDense(Hotcold):

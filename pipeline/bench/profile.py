@@ -63,6 +63,12 @@ def profile(
     }
 
 
+def amdahl(seconds: float, serial: float, threads: int) -> dict[str, float]:
+    """The serial share of one thread's time, and the most that 16 could gain on that one."""
+    share = min(1, serial / (serial + (seconds - serial) * threads))
+    return {"share": share, "most_speedup_on_16": 1 / (share + (1 - share) / 16)}
+
+
 def _disk_facts(
     bundle: Bundle, placement: Placement, host: DiskBackend, tokens: int, dense: bool
 ) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from ...data.sources import checked_sources
 from ...runtime.bundle.reader import Bundle
 from ...runtime.jit.target import KERNELS, choose_threads
 from ...runtime.loading.placements import Chooser, Devices
+from ...runtime.model.kv import check_kv
 from ...runtime.placement.budget import parse_size
 from ...runtime.system.disk_speed import disk_speed
 from ...runtime.system.errors import HotcoldError
@@ -104,6 +105,7 @@ def bench(
     # Engines that do not fit side by side finish one after another.
     apart = ram is not None and len(jobs) * (ram + PROCESS_BYTES) > ram_at_hand()
     results, bandwidth = take_turns(jobs, workload, exams, rounds, threads, apart)
+    kv = check_kv(devices.kv or opened.placement.kv)
     facts = {file: file.facts(folder, job, exams) for file in dict.fromkeys(given.values())}
     for result in (result for result in results if result["engine"] in given):
         result |= facts[given[result["engine"]]]
@@ -119,7 +121,8 @@ def bench(
         "prompt_tokens": workload.prefilled,
         "decoded_tokens": len(workload.decoded),
         "bundle_bytes": opened.bytes,
-        "kv_cache_bytes": opened.spec.state_bytes(workload.context),
+        "kv_cache_bytes": opened.spec.with_kv(kv).state_bytes(workload.context),
+        "kv": kv,
         "read_bytes_per_second": bandwidth,
         "results": results,
         "against_peers": against_peers(results),

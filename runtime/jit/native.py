@@ -60,15 +60,19 @@ def cache_folder() -> Path | None:
 class Native:
     """A function that is compiled, or loaded from the cache, when it is first needed."""
 
-    def __init__(self, function: Callable[..., None], parameters: tuple[Any, ...]) -> None:
+    def __init__(
+        self, function: Callable[..., None], parameters: tuple[Any, ...], as_written: bool = False
+    ) -> None:
+        """With `as_written`, LLVM may not regroup its sums, as it would by a loop's length."""
         self.function, self.parameters = function, parameters
+        self.options = _OPTIONS | {"fastmath": False} if as_written else _OPTIONS
 
     @cached_property
     def _compiled(self) -> Any:
         kinds = [types.int64 if kind is int else numba.from_dtype(kind) for kind in self.parameters]
         folder, users_folder = cache_folder(), numba.config.CACHE_DIR
         numba.config.CACHE_DIR = str(folder or users_folder)
-        build = numba.cfunc(types.void(*kinds), cache=bool(folder), **_OPTIONS)
+        build = numba.cfunc(types.void(*kinds), cache=bool(folder), **self.options)
         try:
             return build(self.function)
         except (EOFError, pickle.UnpicklingError):  # a cache file was cut short

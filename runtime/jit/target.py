@@ -10,6 +10,7 @@ import psutil
 from llvmlite import binding
 from numba.core import codegen, config
 
+from ..system.cores import core_speeds, worthwhile_cores
 from ..system.errors import HotcoldError
 
 
@@ -49,20 +50,18 @@ def usable_processors(root: Path = Path("/")) -> int:
     return max(1, int(min(len(_allowed_processors()), *(_quota(cgroups / g) for g in groups))))
 
 
-def physical_cores(root: Path = Path("/")) -> int:
-    """Within the affinity mask, where the system says which processors share a core."""
-    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    try:
-        return len({(root / siblings.format(cpu)).read_text() for cpu in _allowed_processors()})
-    except OSError:
-        return psutil.cpu_count(logical=False) or len(_allowed_processors())
+def useful_cores(root: Path = Path("/")) -> int:
+    """Physical ones within the affinity mask, less any that are too slow to help."""
+    if speeds := core_speeds(_allowed_processors(), root):
+        return worthwhile_cores(speeds)
+    return psutil.cpu_count(logical=False) or len(_allowed_processors())
 
 
 def choose_threads(requested: int | None) -> int:
-    """One for each physical core by default, and never more than can run at once."""
+    """One for each useful core by default, and never more than can run at once."""
     if requested is not None and requested < 1:
         raise HotcoldError(f"{requested} is not a number of threads. Give 1 or more.")
-    return min(usable_processors(), requested or physical_cores())
+    return min(usable_processors(), requested or useful_cores())
 
 
 def _quota(cgroup: Path) -> float:

@@ -40,7 +40,7 @@ def test_affinity_and_container_quotas(tmp_path, monkeypatch, files, usable):
 def test_threads_default_to_physical_cores_and_never_pass_what_can_run(
     monkeypatch, usable, requested, threads
 ):
-    monkeypatch.setattr(target, "physical_cores", lambda: 8)
+    monkeypatch.setattr(target, "useful_cores", lambda: 8)
     monkeypatch.setattr(target, "usable_processors", lambda: usable)
     assert target.choose_threads(requested) == threads
 
@@ -50,7 +50,32 @@ def test_hyperthreads_in_the_affinity_mask_count_once(tmp_path, monkeypatch):
     for cpu, siblings in enumerate([b"0-1", b"0-1", b"2-3", b"2-3", b"4-5"]):
         topology = tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology"
         write_bytes(topology / "thread_siblings_list", siblings)
-    assert target.physical_cores(tmp_path) == 2
+    assert target.useful_cores(tmp_path) == 2
+
+
+@pytest.mark.parametrize(
+    ("siblings", "efficient", "capacities", "threads"),
+    [
+        ([i // 2 for i in range(12)] + list(range(12, 20)), "12-19", [], 6),  # a desktop Core i5
+        ([0, 0, 1, 1, *range(4, 12)], "4-7,8-11", [], 10),  # a thin laptop's
+        (list(range(8)), "", [414] * 4 + [1024] * 4, 4),  # RK3588
+        (list(range(8)), "", [280] * 3 + [855] * 4 + [1024], 5),  # a phone's three kinds
+        (list(range(6)), "", [380] * 4 + [1024] * 2, 2),  # RK3399
+    ],
+)
+def test_slow_cores_join_only_few_fast_ones(
+    monkeypatch, tmp_path, siblings, efficient, capacities, threads
+):
+    monkeypatch.setattr(target, "_allowed_processors", lambda: list(range(len(siblings))))
+    monkeypatch.setattr(sys, "platform", "linux")
+    for cpu, core in enumerate(siblings):
+        folder = tmp_path / f"sys/devices/system/cpu/cpu{cpu}"
+        write_bytes(folder / "topology/thread_siblings_list", b"%d\n" % core)
+        if capacities:
+            write_bytes(folder / "cpu_capacity", b"%d\n" % capacities[cpu])
+    if efficient:
+        write_bytes(tmp_path / "sys/devices/cpu_atom/cpus", f"{efficient}\n".encode())
+    assert target.useful_cores(tmp_path) == threads
 
 
 def test_a_change_to_any_kernel_source_gives_a_new_cache(tmp_path, monkeypatch):

@@ -1,7 +1,7 @@
 """Turns the emitted vector code into native functions."""
 
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 from llvmlite import ir
 from numba import types
@@ -21,20 +21,24 @@ _PLAIN: dict[str, Any] = {
 }
 
 
+def emit(label: str, code: Code, words: list[Value]) -> None:
+    """The body of a kernel. A label is its name, its format, and for a head's the width."""
+    name, format, *width = cast(Any, label.split())
+    if name in _PLAIN:
+        _PLAIN[name](code, *words[: _PLAIN[name].__code__.co_argcount - 1])
+    elif width:
+        method = getattr(HeadKernels(code, format, int(width[0])), name)
+        method(*words[: method.__code__.co_argcount - 1])
+    else:
+        method = getattr(RowKernels(code, format, *words[:3]), name)
+        method(*words[3 : 2 + method.__code__.co_argcount])
+
+
 @intrinsic(prefer_literal=True)
 def _emit(_: Any, label: Any, arguments: Any) -> Any:
     def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         code = Code(builder)
-        words = [Value(code, word) for word in words_of(builder, values[1])]
-        name, format, *width = label.literal_value.split()
-        if name in _PLAIN:
-            _PLAIN[name](code, *words[: _PLAIN[name].__code__.co_argcount - 1])
-        elif width:
-            method = getattr(HeadKernels(code, format, int(width[0])), name)
-            method(*words[: method.__code__.co_argcount - 1])
-        else:
-            method = getattr(RowKernels(code, format, *words[:3]), name)
-            method(*words[3 : 2 + method.__code__.co_argcount])
+        emit(label.literal_value, code, [Value(code, w) for w in words_of(builder, values[1])])
 
     return types.void(label, arguments), build
 
@@ -70,4 +74,4 @@ def _compile(label: str) -> Native:
     entry.__qualname__ = label.replace(
         " ", "_"
     )  # Numba names the symbol and the cache file after it
-    return Native(entry, (int,) * WORDS)
+    return Native(entry, (int,) * WORDS, as_written=True)

@@ -7,7 +7,7 @@ for it, cost microseconds a step, and need an OpenMP that not every system has.
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,7 +24,7 @@ _ARGUMENTS = WORDS - 2  # a task first takes its number and its thread's
 _IDLE_SPINS = 300_000 if X86 else 5_000_000  # some milliseconds; only x86 pauses in each
 
 # Word offsets in the shared state. The two counters have a cache line each.
-_UNCLAIMED, _FINISHED, _DRY, _STEPS, _FUNCTION, _COUNT, _FIRST_ARGUMENT = 0, 16, 32, 33, 34, 35, 36
+_UNCLAIMED, _FINISHED, _DRY, _FUNCTION, _COUNT, _FIRST_ARGUMENT = 0, 16, 32, 33, 34, 35
 _STATE_WORDS = _FIRST_ARGUMENT + _ARGUMENTS
 
 
@@ -100,7 +100,6 @@ def run_tasks(pool: int, function: int, count: int, arguments: tuple) -> None:
         call(function, (0, 0) + arguments)
         return
     if _load(pool, _DRY):
-        _store(pool, _STEPS, (_load(pool, _STEPS) + 1,))
         return
     _store(pool, _FUNCTION, (function, count))
     _store(pool, _FIRST_ARGUMENT, arguments)
@@ -157,11 +156,11 @@ class Pool:
         weakref.finalize(self, _stop, self._helpers)
 
     @contextmanager
-    def dry(self) -> Iterator[Callable[[], int]]:
-        """Leaves out all parallel work, to time the rest. Gives a count of the steps left out."""
-        self._state[[_DRY, _STEPS]] = 1, 0
+    def dry(self) -> Iterator[None]:
+        """Leaves out all parallel work, so that the rest can be timed."""
+        self._state[_DRY] = 1
         try:
-            yield lambda: int(self._state[_STEPS])
+            yield
         finally:
             self._state[_DRY] = 0
 

@@ -34,8 +34,10 @@ from .products import FLOATS, VECTOR_BYTES, WORDS
 PREFETCH_BYTES = 4096  # how far ahead of the rows in use
 ROWS_AT_ONCE, ADDED_AT_ONCE = 4, 8
 # Rows and tokens held in registers. Each tile takes the tokens that the one before has left.
-_HALF_TILES = [(4, 3)] if AVX512 else [(2, 4)]
-_TILES = [(4, 4), (4, 2)] if AVX512 else [(2, 4), (4, 2)] if VNNI else [(1, 8), (1, 4), (2, 2)]
+_STREAMS = 0  # in place of rows: ROWS_AT_ONCE that lie far apart
+_HALF_TILES = [(4, 3) if AVX512 else (2, 4), (4, 1)]
+_TILES = [(4, 4)] if AVX512 else [(2, 4)] if VNNI else [(1, 8), (1, 4)]
+_TILES += [(_STREAMS, 2), (_STREAMS, 1)]
 
 
 class RowKernels:
@@ -64,26 +66,26 @@ class RowKernels:
                 for token, values in zip(tile, sums, strict=True):
                     self.code.store(outputs + output_stride * token + first * 4, values)
 
-        def streams(token: Value) -> None:
-            # Memory serves several runs at once faster than one.
+        def streams(first_token: Value, tokens_at_once: int) -> None:
+            # With few tokens memory sets the pace, and it serves several runs at once faster.
             apart = (count + (ROWS_AT_ONCE - 1)) // ROWS_AT_ONCE
+            tile = [first_token + token for token in range(tokens_at_once)]
             with self.code.loop(0, apart) as first:
                 current, upcoming = self._addresses(rows, count, first, ROWS_AT_ONCE, apart)
-                (sums,) = self._dot_tile(current, upcoming, [inputs + input_stride * token])
-                for row in range(ROWS_AT_ONCE):
-                    index = (first + apart * row).at_most(count - 1)
-                    self.code.store(outputs + output_stride * token + index * 4, sums.lane(row))
+                own = [inputs + input_stride * token for token in tile]
+                for token, sums in zip(tile, self._dot_tile(current, upcoming, own), strict=True):
+                    for row in range(ROWS_AT_ONCE):
+                        index = (first + apart * row).at_most(count - 1)
+                        self.code.store(outputs + output_stride * token + index * 4, sums.lane(row))
 
-        tiled = tokens.like(0)
+        done = tokens.like(0)
         for tile_rows, tile_tokens in _HALF_TILES if self.format == "f16" else _TILES:
-            first, tiled = tiled, tokens - (tokens - tiled) % tile_tokens
-            with self.code.loop(first, tiled, tile_tokens) as token:
-                neighbours(token, tile_tokens, tile_rows)
-        with self.code.loop(tiled, tokens) as token:
-            if self.format == "f16":  # mostly the KV cache, whose rows are short
-                neighbours(token, 1, ROWS_AT_ONCE)
-            else:
-                streams(token)
+            first, done = done, tokens - (tokens - done) % tile_tokens
+            with self.code.loop(first, done, tile_tokens) as token:
+                if tile_rows:
+                    neighbours(token, tile_tokens, tile_rows)
+                else:
+                    streams(token, tile_tokens)
 
     def add(self, rows: Value, count: Value, factors: Value, output: Value) -> None:
         """output = the sum of factors[i] times row rows[i]. Quantised rows write whole groups."""
@@ -207,7 +209,11 @@ class RowKernels:
 
         def use_groups(index: Value, groups: list[QuantizedGroup]) -> None:
             offset = groups_in(self.blocks) * (4 * GROUP) + index * PACKED_BYTES
-            add_dots(groups, [floats + offset for floats in inputs], totals)
+            # VNNI's sums take longer, so more must be under way at once.
+            step = len(groups) if VNNI else 1
+            for first in range(0, len(groups), step):
+                own = [token_totals[first : first + step] for token_totals in totals]
+                add_dots(groups[first : first + step], [floats + offset for floats in inputs], own)
 
         if self.format == "f16":
             self._each_half_vector(current, upcoming, use_halves)
