@@ -17,6 +17,7 @@ from hotcold.pipeline.sources.download import read_config
 from hotcold.pipeline.sources.gguf.packed import Packed
 from hotcold.pipeline.sources.gguf.word_rules import WORD_RULES
 from hotcold.pipeline.stages.refreshing import refresh
+from hotcold.predictors.streamed import Streamed
 from hotcold.runtime import Engine, HotcoldError
 from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
@@ -88,6 +89,15 @@ def test_one_expert_is_read_without_the_rest(name, tmp_path, monkeypatch):
     wanted, sizes, read = stored.read()[rows], [], Packed.__call__
     monkeypatch.setattr(Packed, "__call__", lambda own: sizes.append(own.size) or read(own))
     assert torch.equal(stored.read(rows), wanted) and sum(sizes) == wanted.nbytes
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "nemotron-3-nano", "granite-4-h-moe", "gemma-4-e2b"])
+def test_large_experts_and_tables_can_be_streamed(name, tmp_path, monkeypatch):
+    path, samples = write(tmp_path / "a.gguf", *filled(OUTLINES[name])), [random_sample("", 40)]
+    held = float_logits(path, samples)
+    monkeypatch.setattr("hotcold.pipeline.estimates.LARGEST_HELD", 0)
+    assert any(isinstance(t, Streamed) for t in Checkpoint(str(path)).load("decoder.1").values())
+    np.testing.assert_allclose(float_logits(path, samples), held, atol=1e-4)
 
 
 def test_the_first_mixtral_files_have_each_expert_apart(tmp_path):
