@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 from msgspec import Struct
 
+from .buffer import buffer_bytes
 from .hardware import Disk, Hardware
 
 # A row that does not follow the last one read takes longer, since the processor has fetched
@@ -190,6 +191,10 @@ class Cost:
     seconds: float
     disk_bytes: int = 0  # a step's are read into one buffer, which all the steps share
 
+    @property
+    def buffer_bytes(self) -> int:
+        return buffer_bytes(self.disk_bytes)
+
 
 def step_cost(step: Step, choice: Choice, hardware: Hardware) -> Cost:
     gpu, cpu = hardware.gpu_bytes_per_second, hardware.cpu_bytes_per_second
@@ -260,7 +265,7 @@ def total_cost(problem: Problem, choices: list[Choice]) -> Cost:
         for a, b in pairwise(choices)
         if (a.dense_on_gpu, a.gpu) != (b.dense_on_gpu, b.gpu)
     )
-    buffer = max(cost.disk_bytes for cost in costs)
+    buffer = max(cost.buffer_bytes for cost in costs)
     return Cost(
         vram_bytes=sum(vram_by_gpu(problem, choices).values()),
         ram_bytes=problem.host_bytes + buffer + sum(cost.ram_bytes for cost in costs),

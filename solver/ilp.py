@@ -69,7 +69,7 @@ def _optimise(
 
 
 def _ram(entries: list[Entry]) -> int:
-    return sum(e.cost.ram_bytes for e in entries) + max(e.cost.disk_bytes for e in entries)
+    return sum(e.cost.ram_bytes for e in entries) + max(e.cost.buffer_bytes for e in entries)
 
 
 def _fits_ram(program: Program, entries: list[Entry]) -> bool:
@@ -108,7 +108,7 @@ def _without_dominated(menu: list[Entry], ram_counts: bool) -> list[Entry]:
 
     def measures(entry: Entry) -> tuple[float, ...]:
         cost, on_gpu = entry.cost, entry.choice.dense_on_gpu
-        ram = (cost.ram_bytes, cost.disk_bytes) if ram_counts else ()
+        ram = (cost.ram_bytes, cost.buffer_bytes) if ram_counts else ()
         return (cost.vram_bytes, entry.price, *ram, on_gpu, not on_gpu)
 
     menu = sorted(menu, key=measures)
@@ -133,7 +133,9 @@ def _run(
     buffer = ilp.add_variable("buffer", 0)
     if program.ram is not None:
         for step in steps:
-            ilp += pulp.LpAffineExpression((x, e.cost.disk_bytes / MIB) for x, e in step) <= buffer
+            ilp += (
+                pulp.LpAffineExpression((x, e.cost.buffer_bytes / MIB) for x, e in step) <= buffer
+            )
         sizes = ((x, entry.cost.ram_bytes / MIB) for x, entry in every)
         ilp += pulp.LpAffineExpression(sizes) + buffer <= (program.ram - margin) / MIB
 

@@ -264,6 +264,14 @@ def test_hardware_from_a_file(tmp_path, encoding):
     assert find_hardware("RTX4090") is PROFILES["rtx4090"]
 
 
+def test_a_large_layer_is_charged_only_the_buffer_that_it_is_read_through():
+    problem, _, _ = random_problem(0, layers=1, neurons=4, row_bytes=GIB)
+    problem = dataclasses.replace(problem, hardware=replace(problem.hardware, disk=Disk(1e9, 1e-3)))
+    least = problem.host_bytes + problem.steps[0].ram_bytes + 512 * MIB
+    assert least_ram(problem, [0]) == least
+    assert total_cost(problem, solve(problem, [0], least).choices).disk_bytes >= 8 * GIB
+
+
 def with_lenders(problem, lenders):
     steps = [dataclasses.replace(s, lender=lenders.get(i)) for i, s in enumerate(problem.steps)]
     return dataclasses.replace(problem, steps=steps)
