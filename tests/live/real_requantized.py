@@ -19,7 +19,12 @@ from hotcold import pipeline
 def save_rounded(model, kind, folder):
     """MXFP4 is for experts alone, as in GPT-OSS."""
     floats = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    # GPT-OSS has no multiplier. Granite's goes into the weights, all but a power of two.
+    multiplier = getattr(floats.config, "residual_multiplier", 1)
+    floats.config.update({"residual_multiplier": 0.25} if multiplier != 1 else {})
     for name, weights in floats.requires_grad_(False).named_parameters():
+        if multiplier != 1 and ("o_proj" in name or "down_proj" in name):
+            weights *= multiplier / 0.25
         if weights.ndim == 3 or (weights.ndim == 2 and kind.name != "MXFP4"):
             own = gguf.GGMLQuantizationType.Q8_0 if "embed" in name else kind
             weights.copy_(torch.tensor(gguf.dequantize(gguf.quantize(weights.numpy(), own), own)))
