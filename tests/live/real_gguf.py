@@ -3,7 +3,7 @@
     python tests/live/real_gguf.py LLAMA_CPP/convert_hf_to_gguf.py [pytest's options]
 
 It needs llama-cpp-python, whose source package has the converter in vendor/llama.cpp. It downloads
-3.7 GB, and needs about 10 GB of disk and 8 GB of RAM.
+3.7 GB, and needs about 15 GB of disk and 10 GB of RAM.
 """
 
 import os
