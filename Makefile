@@ -28,7 +28,7 @@ BENCHED := $(if $(filter-out file,$(origin MODEL) $(origin BUNDLE)),"$$BUNDLE" $
 
 .PHONY: help setup demo plan prepare trace train solve bundle run eval inspect bench hardware test test-gpu lint
 .PHONY: report finetune chat serve test-page test-load test-granite test-smollm3 test-families
-.PHONY: test-configs test-processors bench-kv
+.PHONY: test-configs test-gguf test-processors bench-kv
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -125,6 +125,10 @@ test-families: $(READY) ## Prepare and run a tiny model of every current family,
 
 test-configs: $(READY) ## Plan each CONFIGS/*/config.json, and count its parameters beside transformers
 	PYTHONPATH=tests/support $(BIN)/python tests/live/real_configs.py "$(CONFIGS)"
+
+test-gguf: $(READY) ## Check GGUF files that llama.cpp's CONVERTER makes against llama.cpp itself
+	$(INSTALL) '.[bench]'
+	$(BIN)/python tests/live/real_gguf.py "$(CONVERTER)" $(ARGS)
 
 test-processors: $(READY) ## Emulate the VNNI and ARM kernels (needs qemu-user and gcc-aarch64-linux-gnu)
 	for name in avx-vnni avx512-vnni arm-sdot; do \

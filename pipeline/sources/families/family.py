@@ -74,13 +74,6 @@ def parse_activation(text: str) -> Fields:
     return {"activation": "fatrelu", "activation_threshold": threshold}
 
 
-def refuse_quantised(evidence: str) -> NoReturn:
-    raise HotcoldError(
-        f"The checkpoint is quantised, which hotcold does not read: {evidence}. "
-        "Use the model's float16, bfloat16 or float32 weights."
-    )
-
-
 class Config:
     """A `config.json` that notes which settings were read, so that none is silently ignored."""
 

@@ -12,6 +12,8 @@ _SCALE_BITS = 20  # of a group of integers, with its zero point. Four-bit floats
 
 def checkpoint_bytes(spec: ModelSpec, config: Settings) -> int:
     """Quantisers leave the embedding and the head in 16 bits, and GPT-OSS its attention too."""
+    if size := config.get("_stored_bytes"):  # of a GGUF file
+        return size
     if not (scheme := scheme_in_config(config)) or not scheme.bits:
         return estimates.checkpoint_bytes(spec, config)
     packed = sum(
