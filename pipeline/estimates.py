@@ -19,7 +19,7 @@ SCORED_TOKENS = 4096  # positions behind a quality figure
 SENSITIVITY_TOKENS = 8192
 FITTING_SHARDS = 64  # the most that a predictor is fitted on
 LARGEST_HELD = 2**30  # bytes of float32: a layer's experts or a table beyond that is streamed
-MOST_MAPPED = 2 * 10**9  # of such a model's bundle, while it is scored
+MOST_MAPPED = 15 * 10**8  # of such a model's bundle, while it is scored
 _SHORTLISTS, _NARROWEST_COARSE = (256, 1024, 4096), 768
 _FEWEST_TUNED = 2048  # positions, unless less text is asked for than any default has
 
@@ -85,8 +85,9 @@ def is_calibrated(weights: Weights) -> bool:
 
 
 def checkpoint_bytes(spec: ModelSpec, config: dict[str, Any]) -> int:
-    stated = config.get("dtype") or config.get("torch_dtype") or "float32"
-    return spec.parameters * (2 if "16" in str(stated) else 4)
+    sections = config, config.get("text_config") or {}
+    stated = (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))
+    return spec.parameters * (2 if "16" in str(next(filter(None, stated), "float32")) else 4)
 
 
 def trace_bytes(spec: ModelSpec, tokens: int) -> int:

@@ -18,7 +18,7 @@ from .torch_blocks.attention import positions_in
 from .torch_blocks.layer import Layer
 
 _LARGE = 1e9  # parameters
-_LOGIT_ROWS, _COMPARED_ROWS = 512, 32  # a streamed head is read again for each lot of logits
+_LOGIT_ROWS, _COMPARED_ROWS = 512, 8  # a streamed head is read again for each lot of logits
 
 # Takes an FFN's index in `spec.ffns`, that FFN and what it is given; returns its output.
 RunFeedForward = Callable[[int, FeedForward, Inputs], Tensor]
@@ -78,16 +78,17 @@ def divergences(
     others: Tensor,
 ) -> Tensor:
     """For each token, the KL of the other's prediction from the first's."""
-    found: list[Tensor] = []
-    for one, other in zip(states.split(_LOGIT_ROWS), others.split(_LOGIT_ROWS), strict=True):
-        found += _divergences(other_logits(other), logits(one))
-    return torch.cat(found)
+    lots = zip(states.split(_LOGIT_ROWS), others.split(_LOGIT_ROWS), strict=True)
+    return torch.cat([_divergences(other_logits(other), logits(one)) for one, other in lots])
 
 
-def _divergences(others: Tensor, logits: Tensor) -> Iterator[Tensor]:
-    for one, other in zip(logits.split(_COMPARED_ROWS), others.split(_COMPARED_ROWS), strict=True):
-        p, q = one.log_softmax(-1), other.log_softmax(-1)
-        yield (p.exp() * (p - q)).sum(1)
+def _divergences(others: Tensor, logits: Tensor) -> Tensor:
+    found = logits.new_empty(len(logits))
+    for first in range(0, len(found), _COMPARED_ROWS):
+        rows = slice(first, first + _COMPARED_ROWS)
+        p, q = logits[rows].log_softmax(-1), others[rows].log_softmax(-1)
+        found[rows] = (p.exp() * (p - q)).sum(1)
+    return found
 
 
 class FloatModel:

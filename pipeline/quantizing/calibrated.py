@@ -15,6 +15,7 @@ from ...runtime.model.precision import matrix_format
 from ...runtime.model.spec import HEAD, SHARED
 from ...runtime.system.tensor_files import TensorFile, write_tensors
 from ..float_model import FloatModel, rough_products
+from ..sources.heap import heap
 from ..storage.checksums import is_whole, seal
 from ..workdir import Work, read_arrays
 from .exact import share_on_levels
@@ -52,6 +53,7 @@ class CalibratedMatrices:
 
         def read(rows: slice) -> Tensor:
             encoded = file.tensors[name][rows]
+            heap().note_read(len(encoded) * width)
             return fill(torch.empty(len(encoded), width, device=self.device), encoded)
 
         if isinstance(matrix, Streamed):

@@ -1,10 +1,8 @@
 """Which of a checkpoint's matrices are too large to hold, and reading those in pieces."""
 
-import ctypes
-import platform
 import zipfile
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import lru_cache
 from math import prod
 
 import torch
@@ -13,10 +11,10 @@ from torch import Tensor
 from ...predictors.streamed import Streamed, in_memory_order
 from ...runtime.model.blocks import DOWN, FeedForwardSpec
 from .families.family import Convert
+from .heap import heap
 from .stored_tensors import EVERY_ROW, Stored, check_finite
 
 _PIECE_WEIGHTS = 2**22  # few enough that the allocator reuses its pages
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's names for mallopt
 
 
 def can_stream(sources: list[Stored]) -> bool:
@@ -27,20 +25,12 @@ def can_stream(sources: list[Stored]) -> bool:
     )
 
 
-@cache
-def _keep_freed_pages() -> None:
-    """glibc would hand each expert's pages back to the system, which doubles the time to read."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_TRIM_THRESHOLD, 2**28)
-        mallopt(_MMAP_THRESHOLD, 2**25)
-
-
 def streamed_table(source: Stored, columns: slice, scale: float | None) -> Streamed:
     """A matrix with a row for each token, of which only some columns may be wanted."""
 
     def read(rows: slice) -> Tensor:
         piece = check_finite(source, source.read(rows)[:, columns].float())
+        heap().note_read(piece.numel())
         return piece if scale is None else piece * scale
 
     rows, width = source.shape
@@ -55,7 +45,6 @@ class ExpertReader:
         assert ffn.experts
         self.ffn, self.experts, self.mismatch = ffn, ffn.experts, mismatch
         self._read = lru_cache(2)(_read)  # an expert's gate and up may be one tensor
-        _keep_freed_pages()
 
     def matrix(
         self, name: str, sources: list[Stored], convert: Convert, scale: float | None
@@ -98,4 +87,5 @@ def _read(source: Stored, expert: int | None) -> Tensor:
     """A matrix is rearranged in its own type, which is quicker. Only a vector multiplies one."""
     tensor = source.read(EVERY_ROW if expert is None else slice(expert, expert + 1))
     check_finite(source, in_memory_order(tensor))
+    heap().note_read(tensor.numel())
     return tensor.float() if tensor.ndim == 1 else tensor

@@ -68,6 +68,12 @@ def test_the_forecast_counts_streaming_and_the_disk():
         assert memory_bytes(large, "mxfp4") > 12.7e9 + 4.6e9
 
 
+def test_a_towers_own_type_sizes_its_checkpoint():
+    spec = describe(SHAPES["7b"], None).spec
+    config = {"text_config": {"dtype": "bfloat16"}}
+    assert estimates.checkpoint_bytes(spec, config) == 2 * spec.parameters
+
+
 def test_plans_sizes_are_near_what_preparing_writes(hotcold, checkpoint, prepared):
     options = ("--tokens", 5000, "--weights", "f16", "--json")
     plan, result = hotcold("plan", checkpoint("llama-relu"), *options).json, prepared("llama-relu")
