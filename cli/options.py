@@ -59,8 +59,8 @@ Hardware = Annotated[
 Weights = Annotated[
     str | None,
     Option(
-        help="f16, q8_0, q4_0, mixed or mxfp4. Default: that of a quantised checkpoint; or q8_0 "
-        "under 1B parameters, else q4_0 with a ReLU and mixed without."
+        help="f16, q8_0, q4_0, nl4, nl3, nl2, mixed or mxfp4. Default: that of a quantised "
+        "checkpoint; or q8_0 under 1B parameters, else nl4 with a ReLU and mixed without."
     ),
 ]
 Context = Annotated[

@@ -60,8 +60,9 @@ def trained(result: Trained) -> None:
     _shortcuts(result.shortcuts)
     what = "KL from the dense model"
     if result.narrowed is not None:
-        print(f"Mixed weights: {len(result.narrowed)} matrices take fewer bits than at q4_0.")
-        what = "KL added to the dense q4_0 model's"
+        wide = result.mix.formats[0]
+        print(f"Mixed weights: {len(result.narrowed)} matrices take fewer bits than at {wide}.")
+        what = f"KL added to the dense {wide} model's"
     kl = _kl(result.kl, result.kl_interval)
     print(f"{what}: {kl} on the tuning text (budget {result.max_kl:g}).")
     if other := result.held_out:

@@ -151,7 +151,7 @@ def solve(
     ram_budget: options.RamBudget = None,
     hardware: options.Hardware = None,
     weights: Annotated[
-        list[str] | None, Option(help="f16, q8_0, q4_0, mixed or mxfp4. Repeat to compare.")
+        list[str] | None, Option(help="A format, as for `prepare`. Repeat to compare.")
     ] = None,
     context: options.Context = None,
     slots: options.Slots = 1,

@@ -7,8 +7,8 @@ import numpy as np
 
 from ..predictors.prices import LARGEST_PREDICTOR
 from ..runtime.model.blocks import FeedForwardSpec, Shapes
-from ..runtime.model.formats import row_bytes
-from ..runtime.model.precision import Weights, as_stored, default_weights
+from ..runtime.model.formats import BLOCK, BLOCK_BYTES, UNEVEN_LEVELS, row_bytes
+from ..runtime.model.precision import NOTHING_NARROWED, Mix, Weights, as_stored, default_weights
 from ..runtime.model.shortcuts import Shortcuts, projections
 from ..runtime.model.spec import HEAD, SHARED, ModelSpec
 from ..runtime.placement.layout import stored_bytes
@@ -81,7 +81,7 @@ def coarse_candidates(spec: ModelSpec) -> list[str]:
 
 def is_calibrated(weights: Weights) -> bool:
     """Whether its quantisation is. At eight bits there is nothing to gain."""
-    return weights in ("q4_0", "mixed")
+    return weights in ("q4_0", "mixed", *UNEVEN_LEVELS)
 
 
 def checkpoint_bytes(spec: ModelSpec, config: dict[str, Any]) -> int:
@@ -123,18 +123,19 @@ def work_bytes(spec: ModelSpec, tokens: int, weights: Weights) -> int:
     if weights in ("q8_0", "mxfp4"):  # only its head is calibrated, and kept
         size += spec.vocabulary * row_bytes(spec.hidden, "q8_0")
     if is_calibrated(weights):  # whose quantised matrices are kept, in two formats if mixed
-        quantized = spec.parameters * (31 if weights == "mixed" else 18) // 32
+        formats = NOTHING_NARROWED.formats if weights == "mixed" else [weights]
+        quantized = spec.parameters * sum(BLOCK_BYTES[format] for format in formats) // BLOCK
         size += sensitivity_bytes(spec, tokens) + quantized
     return size
 
 
 def bundle_bytes(spec: ModelSpec, weights: Weights, dense: bool = False) -> int:
     """At most."""
-    stored = as_stored(spec, {f"{SHARED}/{HEAD}"} if weights == "mixed" else ())
+    stored = as_stored(spec, weights, Mix(frozenset({f"{SHARED}/{HEAD}"})))
     size = sum(stored_bytes(part, stored.tensors(part), weights) for part in stored.parts)
     if dense:
         return size
-    size += _screen_bytes(spec) + _coarse_bytes(spec, weights)
+    size += _screen_bytes(spec) * (weights not in UNEVEN_LEVELS) + _coarse_bytes(spec, weights)
     return size + sum(predictor_weights(ffn, ffn.neurons) for ffn in spec.ffns)
 
 

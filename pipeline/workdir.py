@@ -13,6 +13,7 @@ from msgspec import to_builtins
 from ..runtime.bundle.architecture import Architecture, summarize, with_spec
 from ..runtime.bundle.manifest import part_file
 from ..runtime.model.blocks import FeedForwardSpec
+from ..runtime.model.precision import NOTHING_NARROWED, Mix
 from ..runtime.model.selector import KEPT, SELECTED, SUMMED, Selector
 from ..runtime.model.shortcuts import NO_SHORTCUTS, Shortcuts
 from ..runtime.model.spec import ModelSpec
@@ -93,6 +94,11 @@ class Trained(Stage, frozen=True, kw_only=True):
     kl_interval: tuple[float, float] | None = None
     held_out: Measured | None = None  # the same on other text
     shortcuts: Shortcuts = NO_SHORTCUTS
+    uneven_levels: bool = False  # whether few bits mean nl4 and nl3, or else q4_0 and q3
+
+    @property
+    def mix(self) -> Mix:
+        return Mix(frozenset(self.narrowed or ()), even=not self.uneven_levels)
 
     def for_hashing(self) -> dict[str, Any]:
         """Without what version 1 lacked, where that is unused, so that its bundles stay current."""
@@ -102,6 +108,8 @@ class Trained(Stage, frozen=True, kw_only=True):
         del fields["kl_interval"], fields["held_out"]
         if self.shortcuts == NO_SHORTCUTS:
             del fields["shortcuts"]
+        if self.narrowed is None or not self.uneven_levels:
+            del fields["uneven_levels"]
         return fields
 
 
@@ -297,7 +305,7 @@ class Work:
         parts, folder = self.spec.ffn_parts, folder or self.train_folder
         arrays = (read_arrays(folder / part_file(part)) for part in parts)
         selectors = [layer.selector for layer in trained.layers]
-        layout = layout_of(self.spec, selectors, arrays, frozenset(trained.narrowed or ()))
+        layout = layout_of(self.spec, selectors, arrays, trained.mix)
         return replace(layout, shortcuts=trained.shortcuts)
 
 
@@ -305,7 +313,7 @@ def layout_of(
     spec: ModelSpec,
     selectors: list[Selector],
     layers: Iterable[dict[str, np.ndarray]],
-    narrowed: frozenset[str] = frozenset(),
+    mix: Mix = NOTHING_NARROWED,
 ) -> Layout:
     """From each FFN's selector arrays, in the checkpoint's neuron order."""
     selected, kept, summed = [], [], []
@@ -314,7 +322,7 @@ def layout_of(
         selected.append(arrays[SELECTED][order])
         kept.append(arrays[KEPT][order])
         summed.append(arrays.get(SUMMED, arrays[KEPT])[order])
-    return Layout(spec, selectors, selected, kept, narrowed, summed)
+    return Layout(spec, selectors, selected, kept, mix, summed)
 
 
 def hottest_first(ffn: FeedForwardSpec, arrays: dict[str, np.ndarray]) -> np.ndarray:

@@ -43,17 +43,17 @@ class Segment:
 
     selected: np.ndarray  # how often each one's gate row is read
     kept: np.ndarray  # how often its other rows are
-    row_bytes: int
+    row_bytes: int  # of a gate row
     other_rows: int  # down, and up if the FFN is gated
     vector_bytes: int = 0  # its norm, biases and thresholds, on any GPU that works on it
-    narrowed: tuple[int, int] | None = None  # `ram_bytes`, if RAM holds narrower rows than a GPU
+    other_bytes: int | None = None  # of its other rows together, if in other formats
     routed: np.ndarray | float = 1.0  # how often each one's expert is
     summed: np.ndarray | None = None  # how often its down row is read, if not whenever it is kept
 
     @property
-    def ram_bytes(self) -> tuple[int, int]:
+    def neuron_bytes(self) -> tuple[int, int]:
         """Of a neuron's gate row, and of its other rows together."""
-        return self.narrowed or (self.row_bytes, self.other_rows * self.row_bytes)
+        return self.row_bytes, self.other_bytes or self.other_rows * self.row_bytes
 
     @property
     def neurons(self) -> int:
@@ -62,12 +62,12 @@ class Segment:
     @cached_property
     def gate_costs(self) -> np.ndarray:
         """Entry n is the cost of the first n neurons."""
-        costs = read_cost(self.selected.astype(float), self.ram_bytes[0], self.routed)
+        costs = read_cost(self.selected.astype(float), self.neuron_bytes[0], self.routed)
         return np.append(0.0, costs.cumsum())
 
     @cached_property
     def other_costs(self) -> np.ndarray:
-        row_bytes = self.ram_bytes[1] / self.other_rows
+        row_bytes = self.neuron_bytes[1] / self.other_rows
         up, down = (
             read_cost(frequency.astype(float), row_bytes, self.routed)
             for frequency in (self.kept, self.kept if self.summed is None else self.summed)
@@ -76,7 +76,7 @@ class Segment:
 
     def record_bytes(self, with_gate: bool) -> int:
         """What the disk holds of one neuron."""
-        return with_gate * self.ram_bytes[0] + self.ram_bytes[1]
+        return with_gate * self.neuron_bytes[0] + self.neuron_bytes[1]
 
     def disk_frequencies(self, spill: "Spill") -> np.ndarray:
         """How often each neuron on the disk is needed."""
@@ -115,7 +115,7 @@ class Step:
     ram_bytes: int  # if they are not
     read_bytes: float
     segment: Segment | None = None
-    widening: int = 0  # how many more bytes a GPU reads
+    shortcut_bytes: int = 0  # how many more a GPU reads, since it has no coarse copies
     lender: int | None = None  # the step whose state it reads, so that they must share a device
 
 
@@ -200,7 +200,7 @@ def step_cost(step: Step, choice: Choice, hardware: Hardware) -> Cost:
     gpu, cpu = hardware.gpu_bytes_per_second, hardware.cpu_bytes_per_second
     vram, ram = (step.vram_bytes, 0) if choice.dense_on_gpu else (0, step.ram_bytes)
     if choice.dense_on_gpu:
-        seconds = hardware.gpu_layer_seconds + (step.read_bytes + step.widening) / gpu
+        seconds = hardware.gpu_layer_seconds + (step.read_bytes + step.shortcut_bytes) / gpu
     else:
         seconds = hardware.layer_seconds + step.read_bytes / cpu
     if not (segment := step.segment) or not (cut := choice.cut):
@@ -208,19 +208,17 @@ def step_cost(step: Step, choice: Choice, hardware: Hardware) -> Cost:
 
     gpu_rows = cut.gate_rows + cut.neurons * segment.other_rows
     cpu_rows = segment.neurons * (1 + segment.other_rows) - gpu_rows
-    vram += gpu_rows * segment.row_bytes
+    vram += cut.gate_rows * segment.neuron_bytes[0] + cut.neurons * segment.neuron_bytes[1]
     vram += segment.vector_bytes if choice.dense_on_gpu or gpu_rows else 0
-    ram += (segment.neurons - cut.gate_rows) * segment.ram_bytes[0]
-    ram += (segment.neurons - cut.neurons) * segment.ram_bytes[1]
+    ram += (segment.neurons - cut.gate_rows) * segment.neuron_bytes[0]
+    ram += (segment.neurons - cut.neurons) * segment.neuron_bytes[1]
     seconds += hardware.sync_seconds if (cpu_rows if choice.dense_on_gpu else gpu_rows) else 0
 
     # First the GPU computes any gates of cold neurons; then the two sides work at once.
     gates, others = segment.gate_costs, segment.other_costs
-    gate_widening = segment.row_bytes / segment.ram_bytes[0]
-    other_widening = segment.other_rows * segment.row_bytes / segment.ram_bytes[1]
-    hot = gates[cut.neurons] * gate_widening + others[cut.neurons] * other_widening
+    hot = gates[cut.neurons] + others[cut.neurons]
     cold = (gates[-1] - gates[cut.gate_rows] + others[-1] - others[cut.neurons]) / cpu
-    seconds += (gates[cut.gate_rows] - gates[cut.neurons]) * gate_widening / gpu
+    seconds += (gates[cut.gate_rows] - gates[cut.neurons]) / gpu
     on_disk = 0
     if spill := choice.spill:
         record = segment.record_bytes(spill.gates)

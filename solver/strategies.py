@@ -221,6 +221,6 @@ def _powerinfer_choices(
         return [Choice(dense_on_gpu)]
     hardware = problem.hardware
     saved = 1 / hardware.cpu_bytes_per_second - 1 / hardware.gpu_bytes_per_second
-    each = saved * segment.row_bytes * (1 + segment.other_rows)
+    each = saved * sum(segment.neuron_bytes)
     enough = (n for n in _counts(segment, cuts) if n * each >= hardware.sync_seconds)
     return [Choice(dense_on_gpu, Cut(n, n)) for n in dict.fromkeys([0, *enough])]

@@ -49,9 +49,9 @@ def check_peers(
     for binary in (peer.program for peer in peers if peer.kind == "powerinfer"):
         if binary is None or not shutil.which(binary):
             raise HotcoldError("Build PowerInfer, and point to its `main` with --powerinfer PATH.")
-        if not synthetic or check_weights(weights) == "q8_0":
+        if not synthetic or check_weights(weights) not in (None, "q4_0", "f16"):
             raise HotcoldError(
-                "PowerInfer runs neither trained hotcold predictors nor q8_0. "
+                "PowerInfer runs neither trained hotcold predictors nor q8_0 and the like. "
                 "Compare it with --synthetic, at q4_0 or f16."
             )
 

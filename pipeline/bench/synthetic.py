@@ -9,7 +9,7 @@ import tokenizers
 from ...runtime.bundle.architecture import summarize
 from ...runtime.bundle.manifest import MANIFEST, PLACEMENT, Manifest, part_file
 from ...runtime.bundle.reader import Bundle
-from ...runtime.model.precision import Weights
+from ...runtime.model.precision import Weights, as_stored
 from ...runtime.model.spec import ModelSpec
 from ...runtime.placement.budget import Budget, place
 from ...runtime.system.errors import HotcoldError
@@ -94,7 +94,7 @@ def shape_spec(shape: str, layers: int | None) -> ModelSpec:
 
 
 def synthetic_bundle(root: Path, shape: str, weights: Weights, layers: int | None) -> Bundle:
-    config, spec = _config(shape, layers), shape_spec(shape, layers)
+    config, spec = _config(shape, layers), as_stored(shape_spec(shape, layers), weights)
     wanted = fingerprint(config, weights, _RECIPE)
     folder = root / f"synthetic-{shape}-{len(spec.decoder)}-layers-{weights}"
     with claim(folder, "bundle", MANIFEST):

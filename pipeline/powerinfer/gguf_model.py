@@ -92,7 +92,7 @@ class GgufModel:
         if name == HEAD and self.spec.tied_head:
             name = EMBEDDING
         stored = self._pieces(part, name, tuple(matrix.shape))
-        if format == "f16" or any(tensor.kind != KINDS[format] for tensor, _ in stored):
+        if format == "f16" or any(tensor.kind != KINDS.get(format) for tensor, _ in stored):
             return None
         blocks = np.empty((len(matrix), stored[0][0].data.shape[1]), np.uint8)
         for tensor, rows in stored:

@@ -76,7 +76,7 @@ def import_model(
         selecting = PredictorFolder(predictors, described)
         selecting.check()
         checkpoint = Checkpoint(str(model), activation, revision)
-        quantizer = Quantizer(checkpoint, wanted or default_weights(described))
+        quantizer = Quantizer(checkpoint, wanted or default_weights(described, calibrated=False))
         beside = predictors.parent / COUNTS
     spec = quantizer.spec
     _check_model(spec)

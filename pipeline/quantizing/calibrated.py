@@ -11,7 +11,7 @@ from torch import Tensor
 from ...predictors.ffn import Tensors
 from ...predictors.streamed import AnyMatrix, Streamed
 from ...runtime.model.formats import Format, decode
-from ...runtime.model.precision import matrix_format
+from ...runtime.model.precision import Mix, matrix_format
 from ...runtime.model.spec import HEAD, SHARED
 from ...runtime.system.tensor_files import TensorFile, write_tensors
 from ..float_model import FloatModel, rough_products
@@ -88,11 +88,9 @@ def _is_kept(matrix: AnyMatrix, format: Format) -> bool:
 class MixedModel(FloatModel):
     """The float pass, on the weights that a mixed bundle would have."""
 
-    def __init__(
-        self, original: FloatModel, prequantized: CalibratedMatrices, narrowed: frozenset[str]
-    ) -> None:
+    def __init__(self, original: FloatModel, prequantized: CalibratedMatrices, mix: Mix) -> None:
         super().__init__(original.checkpoint, original.device)
-        self.prequantized, self.narrowed, self.shared = prequantized, narrowed, original.shared
+        self.prequantized, self.mix, self.shared = prequantized, mix, original.shared
         head = original.head
         self.head = self._quantize(SHARED, HEAD, head.clone() if isinstance(head, Tensor) else head)
 
@@ -104,5 +102,5 @@ class MixedModel(FloatModel):
         }
 
     def _quantize(self, part: str, name: str, matrix: AnyMatrix) -> AnyMatrix:
-        format = matrix_format(part, name, "mixed", self.narrowed)
+        format = matrix_format(part, name, "mixed", self.mix)
         return self.prequantized.as_floats(part, name, matrix, format)

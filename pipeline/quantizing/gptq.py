@@ -3,6 +3,8 @@
 A matrix's Hessian H says what an error e in one of its rows costs: e' H e.
 """
 
+from functools import cache
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,9 +14,11 @@ from ...predictors.streamed import AnyMatrix, largest, pieces
 from ...runtime.model.formats import (
     BLOCK,
     LEVELS,
+    UNEVEN_LEVELS,
     Format,
     check_range,
     from_levels,
+    levels_by_half_step,
     nearest_scales,
     row_bytes,
 )
@@ -26,9 +30,13 @@ _STRETCHES = {
     "q8_0": (1.0,),
     "q4_0": (0.88, 0.94, 1, 1.06, 1.12, 1.18),
     "q3": (0.9, 1, 1.1, 1.2, 1.3, 1.45),
+    # A negative one puts it on the other side of zero.
+    "nl4": (0.92, 1, 1.09, -0.83, -0.91, -0.99),
+    "nl3": (0.95, 1.05, 1.18, -0.8, -0.88, -0.98),
+    "nl2": (1.05, 1.25, 1.5, -0.75, -0.9, -1.1),
 }
 # The squared error of a weight, over the square of its block's largest
-_NOISE = {"q8_0": 5.2e-6, "q4_0": 1.2e-3, "q3": 4.8e-3}
+_NOISE = {"q8_0": 5.2e-6, "q4_0": 1.2e-3, "q3": 4.8e-3, "nl4": 1e-3, "nl3": 4.2e-3, "nl2": 1.8e-2}
 
 
 class Gptq:
@@ -80,7 +88,7 @@ class Gptq:
                 for column in range(first, first + BLOCK):
                     pull, level = self.pull[first:column, column], levels[column]
                     torch.addmv(aim[column - first], errors[first:column].T, pull, out=level)
-                    level.mul_(inverse).round_().clamp_(*LEVELS[format])
+                    _to_levels(level.mul_(inverse), format)
                     torch.addcmul(wanted[column], level, scale, value=-1, out=errors[column])
         restored = levels.to(torch.int8)[self.order.argsort()].T.reshape(len(weights), -1, BLOCK)
         steps = scales[self.blocks.argsort()].T
@@ -91,9 +99,24 @@ def _blocks(weights: Tensor) -> Tensor:
     return functional.pad(weights, (0, -weights.shape[1] % BLOCK)).reshape(len(weights), -1, BLOCK)
 
 
+def _to_levels(values: Tensor, format: Format) -> Tensor:
+    """The nearest, in place."""
+    if format in LEVELS:
+        return values.round_().clamp_(*LEVELS[format])
+    lowest, *_, highest = UNEVEN_LEVELS[format]
+    steps = values.clamp_(lowest, highest).sub_(lowest).mul_(2).int().flatten()
+    torch.index_select(_half_steps(format, values.device), 0, steps, out=values.view(-1))
+    return values
+
+
+@cache
+def _half_steps(format: Format, device: torch.device) -> Tensor:
+    return torch.tensor(levels_by_half_step(format), device=device)
+
+
 def _best_scale(block: Tensor, costs: Tensor, format: Format) -> Tensor:
     """For each row of a block [column, row]. Never zero."""
-    lowest, highest = LEVELS[format]
+    lowest = (LEVELS.get(format) or UNEVEN_LEVELS[format])[0]
     low, high = block.aminmax(dim=0)
     extremes = torch.where(high > -low, high, low)
     costs = costs / costs.max()
@@ -104,7 +127,7 @@ def _best_scale(block: Tensor, costs: Tensor, format: Format) -> Tensor:
 
     best, least = torch.ones_like(extremes), torch.full_like(extremes, torch.inf)
     for stretch in _STRETCHES[format]:
-        levels = (block / storable(extremes / (stretch * lowest))).round_().clamp_(lowest, highest)
+        levels = _to_levels(block / storable(extremes / (stretch * lowest)), format)
         overlap, size = costs @ (levels * block), costs @ levels.square_()
         scale = storable(overlap / size.clamp(min=1e-30))
         cost = scale * (scale * size - 2 * overlap)

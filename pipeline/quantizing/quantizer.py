@@ -1,7 +1,6 @@
 """Turning a checkpoint's float tensors into the arrays that the runtime reads."""
 
 from collections import Counter
-from collections.abc import Container
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
@@ -18,7 +17,14 @@ from ...runtime.model.arranging import arrange
 from ...runtime.model.blocks import SEGMENT
 from ...runtime.model.formats import Format, encode, row_bytes
 from ...runtime.model.forward import Model
-from ...runtime.model.precision import SCREEN, Weights, as_stored, matrix_format
+from ...runtime.model.precision import (
+    NOTHING_NARROWED,
+    SCREEN,
+    Mix,
+    Weights,
+    as_stored,
+    matrix_format,
+)
 from ...runtime.model.selector import EXPERT, FEATURES
 from ...runtime.model.shortcuts import NO_SHORTCUTS, Shortcuts
 from ...runtime.model.spec import EMBEDDING, HEAD, ModelSpec
@@ -68,7 +74,7 @@ class Quantizer:
 
     source: Source
     weights: Weights
-    narrowed: frozenset[str] = frozenset()
+    mix: Mix = NOTHING_NARROWED
     prequantized: Prequantized | None = None
     shortcuts: Shortcuts = NO_SHORTCUTS
     coarse_copies: Arrays = field(default_factory=dict)  # already quantised, as "part/name"
@@ -78,7 +84,7 @@ class Quantizer:
 
     @property
     def spec(self) -> ModelSpec:
-        return as_stored(self.source.spec, self.narrowed)
+        return as_stored(self.source.spec, self.weights, self.mix)
 
     def quantize_part(self, part: str, selector: Arrays) -> Arrays:
         """With a layer's `selector` arrays, its neurons are put hottest first."""
@@ -105,7 +111,7 @@ class Quantizer:
         return arrays
 
     def _quantize(self, part: str, name: str, matrix: AnyMatrix) -> np.ndarray:
-        format = matrix_format(part, name, self.weights, self.narrowed)
+        format = matrix_format(part, name, self.weights, self.mix)
         encoded = np.empty((len(matrix), row_bytes(matrix.shape[1], format)), np.uint8)
         better = cache(partial(self._prequantized, part, name, matrix, format))
         for rows, piece in pieces(matrix):
@@ -139,14 +145,14 @@ def reordered(arrays: Arrays, order: np.ndarray) -> Arrays:
 
 
 def list_files(
-    folder: Path, spec: ModelSpec, weights: Weights, narrowed: Container[str] = ()
+    folder: Path, spec: ModelSpec, weights: Weights, mix: Mix = NOTHING_NARROWED
 ) -> dict[str, File]:
     """The manifest's entries for the files that have been written in `folder`."""
     files = text_files(folder)
     for part in spec.parts:
         path = folder / part_file(part)
         matrices = (name for name in map_tensors(path) if name.endswith(".weight"))
-        formats = {name: matrix_format(part, name, weights, narrowed) for name in matrices}
+        formats = {name: matrix_format(part, name, weights, mix) for name in matrices}
         files[path.name] = _entry(path, formats)
     return files
 

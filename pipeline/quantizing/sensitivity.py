@@ -15,7 +15,7 @@ from ...predictors.streamed import Streamed, largest, pieces
 from ...runtime.bundle.manifest import part_file
 from ...runtime.model.blocks import DOWN, GATE
 from ...runtime.model.formats import LARGEST, Format
-from ...runtime.model.precision import matrix_format
+from ...runtime.model.precision import Mix, matrix_format
 from ...runtime.model.spec import HEAD, SHARED
 from ...runtime.system.files import Record, read_json, write_json
 from ...runtime.system.progress import track
@@ -161,7 +161,7 @@ def _summarize(part: str, tensors: Tensors, sums: Sums, tokens: int) -> Sensitiv
         quantizer, total = Gptq(hessian), hessian.trace().clamp(min=1e-30)
         for name in (name for name in sums.rows if hessian_name(name) == key):
             formats: list[Format] = [
-                matrix_format(part, name, "mixed", narrowed)
+                matrix_format(part, name, "mixed", Mix(frozenset(narrowed)))
                 for narrowed in ((), {f"{part}/{name}"})
             ]
             shares, added = sums.cautious_rows(name) / total, 0.0

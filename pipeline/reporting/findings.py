@@ -143,7 +143,7 @@ class Findings:
             return 0
         selector = self.layout.selectors[spec.ffn_parts.index(part)]
         shapes = selector.predictor(ffn.hidden, ffn.neurons)
-        return stored_bytes(part, shapes, self.placement.weights)
+        return stored_bytes(part, shapes, self.placement.weights, self.layout.mix)
 
     def _sweep(self) -> Sweep:
         """With no limit on RAM."""

@@ -50,11 +50,10 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
             layout = whole_layout(opened, device)
             if is_calibrated(weights):
                 sensitivity.measure(opened, FloatModel(opened.checkpoint, chosen_device))
-            narrowed = layout.narrowed if weights == "mixed" else frozenset[str]()
             calibrated = CalibratedMatrices(opened, chosen_device)
             shortcuts = trained.shortcuts.at(weights), opened.coarse_copies()
             quantizer = Quantizer(
-                opened.checkpoint, weights, narrowed, calibrated, *shortcuts, unchanged=Counter()
+                opened.checkpoint, weights, layout.mix, calibrated, *shortcuts, unchanged=Counter()
             )
             manifest = _fill(folder, quantizer, opened.selector_arrays, layout, wanted)
             write_json(folder / MANIFEST, manifest)
@@ -225,7 +224,7 @@ def _fill(
         sampling=source.sampling,
         selectors=layout.selectors,
         shortcuts=quantizer.shortcuts,
-        files=list_files(folder, quantizer.spec, quantizer.weights, quantizer.narrowed),
+        files=list_files(folder, quantizer.spec, quantizer.weights, quantizer.mix),
         exact_share=_exact_share(folder, quantizer),
     )
 

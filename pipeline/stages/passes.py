@@ -12,6 +12,7 @@ from ...data import traces
 from ...predictors.budget import Plan
 from ...predictors.ffn import FeedForward, Inputs, Selection, Tensors, linear
 from ...predictors.products import product
+from ...runtime.model.precision import Mix
 from ...runtime.model.weights import Matrix
 from ...runtime.system.progress import progress
 from ..calibration.samples import in_shards
@@ -53,8 +54,8 @@ class Skipping:
 
 
 class Passes:
-    def __init__(self, work: Work, model: FloatModel, split: str, mixed: bool) -> None:
-        self.work, self.model, self.mixed = work, model, mixed
+    def __init__(self, work: Work, model: FloatModel, split: str, mix: Mix | None) -> None:
+        self.work, self.model, self.mix = work, model, mix
         self.samples = traces.read_samples(work.trace_folder, split)
         self.shards = list(in_shards(self.samples))
         self.scored = [scored_rows(shard).to(model.device) for shard in self.shards]
@@ -82,9 +83,9 @@ class Passes:
         copies = {name: copy for name, copy in skipping.copies.items() if name in plan.narrowed}
         self.count += 1
         with progress(f"{self.title}, pass {self.count}", self.layer_runs) as advance:
-            if self.mixed:
+            if self.mix:
                 calibrated = CalibratedMatrices(self.work, model.device)
-                model = MixedModel(model, calibrated, plan.narrowed)
+                model = MixedModel(model, calibrated, Mix(plan.narrowed, self.mix.even))
             for shard, scored, (memory, _) in zip(
                 self.shards, self.scored, references, strict=True
             ):

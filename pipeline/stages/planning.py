@@ -8,7 +8,7 @@ import numpy as np
 
 from ...runtime.bundle.architecture import summarize
 from ...runtime.model.blocks import FeedForwardSpec
-from ...runtime.model.precision import Weights
+from ...runtime.model.precision import Weights, default_weights
 from ...runtime.model.selector import KEPT, SELECTED, SUMMED, Selector
 from ...runtime.model.shortcuts import Shortcuts
 from ...runtime.model.spec import ModelSpec
@@ -23,7 +23,7 @@ from ..sources.quantized.schemes import stated_weights
 from ..sources.quantized.sizes import checkpoint_bytes
 from ..workdir import layout_of
 from .forecast import memory_bytes, prepare_seconds
-from .solving import check_weights, choose_weights
+from .solving import check_weights
 
 _CONTRIBUTING = 0.6, 0.45  # the shares of up and down rows that are read without a ReLU
 
@@ -51,7 +51,7 @@ def plan(
     if described.ignored:
         notify(f"Ignoring these settings, as transformers does: {', '.join(described.ignored)}.")
     tokens = tokens or estimates.default_tokens(spec)
-    chosen = wanted or stated_weights(config) or choose_weights(spec, budget)
+    chosen = wanted or stated_weights(config) or default_weights(spec)
     layout, assumption = _typical_layout(spec)
     formats: list[Weights] = ["f16", "q8_0", "q4_0"]
     memory, source = memory_bytes(spec, chosen), checkpoint_bytes(spec, config)

@@ -1,14 +1,14 @@
 """All four stages in one call."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ...data.sources import Sources, checked_sources
 from ...runtime.bundle.manifest import MANIFEST, PLACEMENT, Manifest
 from ...runtime.bundle.reader import is_bundle
-from ...runtime.model.precision import Weights
+from ...runtime.model.precision import Weights, default_weights
 from ...runtime.model.spec import ModelSpec
 from ...runtime.placement.budget import Budget, check_objective, place
 from ...runtime.placement.layout import Layout
@@ -26,7 +26,7 @@ from ..storage.staging import check_ours, unfinished
 from ..workdir import LEFT_OUT, WORK, Traced, Trained, kept_revision, whole_record, work_beside
 from .bundling import bundle, bundle_dense, check_replaceable
 from .processes import is_launched
-from .solving import check_weights, choose_weights, solve, with_baselines
+from .solving import check_weights, solve, with_baselines
 from .tracing import trace
 from .training import check_max_kl, train
 
@@ -91,15 +91,16 @@ def prepare(
     revision = revision or (None if dense else kept_revision(work, str(model)))
     spec = describe(read_config(str(model), revision), activation).spec
     choose_context(spec, context)
-    asked = chosen or (None if dense else _kept_weights(work, spec, budget))
-    chosen = asked or choose_weights(spec, budget, dense)
+    asked = chosen or (None if dense else _kept_weights(work, spec))
+    chosen = asked or default_weights(spec, calibrated=not dense)
     on_gpu = choose_device(device).type != "cpu"
     likely = check_tokens(tokens) or default_tokens(spec, on_gpu, bool(sources))
     needs = download_needs(str(model), activation, revision)
     needs[unfinished(output)] = bundle_bytes(spec, chosen, dense)  # beside any old one
     check_disk(needs if dense else needs | {work: work_bytes(spec, likely, chosen)})
     checkpoint = Checkpoint(str(model), activation, revision)
-    chosen = asked or own_weights(checkpoint) or chosen
+    asked = asked or own_weights(checkpoint)
+    chosen = asked or chosen
     check_replaceable(output, checkpoint.identity, traced=not dense)
     if is_bundle(output) and not dense and not (work / WORK).is_file():
         notify(f"{work} has no earlier work, so the bundle in {output} will be made anew.")
@@ -124,7 +125,7 @@ def prepare(
         vram_budget=vram_budget,
         ram_budget=ram_budget,
         hardware=hardware,
-        weights=chosen,
+        weights=asked,
         context=context,
         slots=slots,
         kv=kv,
@@ -133,12 +134,10 @@ def prepare(
     return Prepared(output, work, traced, trained, placement, bundle(work, output, device=device))
 
 
-def _kept_weights(work: Path, spec: ModelSpec, budget: Budget) -> Weights | None:
-    """The format that was asked for last time. A default follows this run's budget instead."""
+def _kept_weights(work: Path, spec: ModelSpec) -> Weights | None:
+    """The format of last time, if that was not the default."""
     placed = whole_record(work / PLACEMENT, Placement)
-    if not placed or placed.weights == choose_weights(
-        spec, replace(budget, vram=placed.vram_budgets)
-    ):
+    if not placed or placed.weights == default_weights(spec):
         return None
     notify(f"This work folder was solved with --weights {placed.weights}. {LEFT_OUT}")
     return placed.weights

@@ -7,10 +7,9 @@ from typing import Any, get_args
 from ...runtime.bundle.manifest import MANIFEST, PLACEMENT
 from ...runtime.bundle.reader import Bundle, is_bundle
 from ...runtime.model.precision import Weights, default_weights
-from ...runtime.model.spec import ModelSpec
 from ...runtime.placement.budget import Budget, check_objective, place
 from ...runtime.placement.explaining import baseline_speeds, describe
-from ...runtime.placement.layout import Layout, stored_bytes
+from ...runtime.placement.layout import Layout
 from ...runtime.placement.stored import Placement
 from ...runtime.system.errors import HotcoldError
 from ...runtime.system.files import write_json
@@ -26,21 +25,15 @@ def check_weights(weights: str | None) -> Weights | None:
             return format
     if weights is not None:
         raise HotcoldError(
-            f"{weights!r} is not a weight format. Choose f16, q8_0, q4_0, mixed or mxfp4."
+            f"{weights!r} is not a weight format. Choose one of {', '.join(get_args(Weights))}."
         )
     return None
 
 
 def check_uncalibrated_weights(weights: str | None) -> Weights | None:
     if (format := check_weights(weights)) == "mixed":
-        raise HotcoldError("Mixed weights need calibration. Choose f16, q8_0 or q4_0.")
+        raise HotcoldError("Mixed weights need calibration. Choose another, such as nl4.")
     return format
-
-
-def choose_weights(spec: ModelSpec, budget: Budget, dense: bool = False) -> Weights:
-    """A GPU widens q3, so a model that fits there would lose quality for nothing."""
-    size = sum(stored_bytes(part, spec.tensors(part), "q4_0") for part in spec.parts)
-    return default_weights(spec, may_mix=not dense and size > sum(budget.vram))
 
 
 def solve(
@@ -106,7 +99,8 @@ def _weights_for(work: Work, wanted: Weights | None) -> Weights:
             f"No matrices have been chosen for mixed weights. Run `hotcold train {work.folder} "
             "--mixed` first."
         )
-    return wanted or default_weights(work.spec, may_mix=False)
+    plain = default_weights(work.spec, calibrated=False)
+    return wanted or ("nl4" if plain == "q4_0" and work.trained().uneven_levels else plain)
 
 
 def with_baselines(layout: Layout, placement: Placement) -> dict[str, Any]:

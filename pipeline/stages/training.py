@@ -13,9 +13,11 @@ from ...data import traces
 from ...predictors.ffn import FeedForward, Inputs, Selection
 from ...predictors.options import LayerOptions, Option, find_options
 from ...predictors.routing import Routing
+from ...predictors.streamed import largest
 from ...runtime.bundle.manifest import part_file
 from ...runtime.model.blocks import GATE, SEGMENT, FeedForwardSpec
-from ...runtime.model.precision import default_weights, matrix_format
+from ...runtime.model.formats import LARGEST
+from ...runtime.model.precision import Mix, default_weights, matrix_format
 from ...runtime.model.selector import (
     CONTRIBUTION_THRESHOLDS,
     KEPT,
@@ -24,7 +26,7 @@ from ...runtime.model.selector import (
     SUMMED,
     THRESHOLDS,
 )
-from ...runtime.model.spec import ModelSpec
+from ...runtime.model.spec import EMBEDDING, HEAD, SHARED, ModelSpec
 from ...runtime.placement.budget import cpu_seconds
 from ...runtime.placement.layout import Layout
 from ...runtime.system.errors import HotcoldError
@@ -89,7 +91,10 @@ def train(
         elif done and done.trace == traced.fingerprint:
             notify(f"The selectors were tuned with {_options(done)}, and will be tuned again.")
         trainer = _Trainer(opened, chosen_device)
-        tuned = tune(opened, trainer.model, trainer.options, max_kl, mixed)
+        # Only a model that gets few bits by default is worth reading once more for this.
+        uneven = (mixed or default_weights(opened.spec) != "q8_0") and _fits_uneven_levels(opened)
+        mix = Mix(even=not uneven) if mixed else None
+        tuned = tune(opened, trainer.model, trainer.options, max_kl, mix)
         with staged(opened.train_folder, wanted, STAGE, sealed=True) as staging:
             layers = [
                 trainer.save(layer, option, staging)
@@ -108,10 +113,24 @@ def train(
                 kl_interval=tuned.tuning.kl_interval if tuned.tuning else None,
                 held_out=tuned.held_out,
                 shortcuts=tuned.shortcuts,
+                uneven_levels=uneven,
             )
             done = _with_speedups(done, opened.layout(done, staging))
             write_record(staging / STAGE, done)
         return done
+
+
+def _fits_uneven_levels(work: Work) -> bool:
+    """Their scales have a narrow range, which a few models' weights exceed."""
+    spec = work.spec
+    for part in spec.parts:
+        tensors = work.checkpoint.load(part)
+        if part == SHARED:
+            tensors = {HEAD: tensors[EMBEDDING if spec.tied_head else HEAD]}
+        if any(largest(t) > LARGEST["nl4"] for n, t in tensors.items() if n.endswith(".weight")):
+            notify(f"The weights in {part} are too large for nl4, so four bits will be q4_0.")
+            return False
+    return True
 
 
 def mend_selectors(work: Work, layers: list[int], device: str = "auto") -> None:
@@ -161,11 +180,10 @@ def _options(trained: Trained) -> str:
 
 
 def _with_speedups(trained: Trained, layout: Layout) -> Trained:
-    dense = Layout.dense(layout.spec)
+    dense = replace(Layout.dense(layout.spec), mix=Mix(even=layout.mix.even))
     weights = default_weights(layout.spec) if trained.narrowed is None else "mixed"
     plain, narrowed, sparse = (
-        cpu_seconds(each, weights)
-        for each in (dense, replace(dense, narrowed=layout.narrowed), layout)
+        cpu_seconds(each, weights) for each in (dense, replace(dense, mix=layout.mix), layout)
     )
     return msgspec.structs.replace(
         trained, speedup=plain / sparse, sparsity_speedup=narrowed / sparse

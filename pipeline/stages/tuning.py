@@ -12,7 +12,7 @@ from ...predictors.budget import Narrowing, Plan
 from ...predictors.options import LayerOptions, Option
 from ...predictors.prices import Use, neuron_price, row_price
 from ...runtime.model.blocks import DOWN, GATE
-from ...runtime.model.precision import COARSE, default_weights, matrix_format
+from ...runtime.model.precision import COARSE, Mix, default_weights, matrix_format
 from ...runtime.model.shortcuts import NO_SHORTCUTS, Shortcuts
 from ...runtime.model.spec import HEAD, SHARED, ModelSpec
 from ...runtime.system.progress import notify
@@ -30,7 +30,7 @@ _NEGLIGIBLE_SCREEN, _TOLERABLE_SCREEN = 0.025, 0.2
 @dataclass(frozen=True)
 class Tuned:
     plan: Plan
-    # What it adds to the dense model's KL: in float, or at q4_0 if the weights are mixed.
+    # What it adds to the dense model's KL: in float, or at four bits if the weights are mixed.
     tuning: Measured | None = None
     held_out: Measured | None = None
     shortcuts: Shortcuts = NO_SHORTCUTS
@@ -42,12 +42,14 @@ def tune(
     model: FloatModel,
     options: Callable[[int], LayerOptions],
     max_kl: float,
-    mixed: bool,
+    mix: Mix | None,
 ) -> Tuned:
+    """With a `mix`, which has nothing narrowed yet, the budget may go on fewer bits too."""
+    mixed = mix is not None
     spec, layers = work.spec, [options(layer).options for layer in range(len(work.spec.ffns))]
     if max_kl == 0:
         return Tuned(budget.frontier(layers, _ffn_prices(spec, mixed))[0])
-    tuning, testing = (Passes(work, model, split, mixed) for split in ("tune", "test"))
+    tuning, testing = (Passes(work, model, split, mix) for split in ("tune", "test"))
     skipping = Skipping(lambda layer, plan: options(layer).selection(plan.options[layer]))
     # What rough products add is taken off with the baseline, which only mixed weights have.
     with rough_products(spec) if mixed else nullcontext():
@@ -95,7 +97,7 @@ class _Added:
 
     @cached_property
     def _baseline(self) -> Divergence:
-        if not self.passes.mixed:
+        if not self.passes.mix:
             return self.nothing
         return self.passes.of_plan(self.exact, replace(self.skipping, screen=None))
 
@@ -149,7 +151,9 @@ def _narrowings(
         for name, kl in own.items():
             key, (rows, width) = f"{part}/{name}", shapes[name]
             use: Use = "add" if name == DOWN else "dot"
-            formats = (matrix_format(part, name, "mixed", keys) for keys in ((), {key}))
+            formats = (
+                matrix_format(part, name, "mixed", Mix(frozenset(keys))) for keys in ((), {key})
+            )
             wide, narrow = (row_price(use, width, format, 1.0) for format in formats)
             narrowings.append(Narrowing(key, read.get(key, 1) * rows * (wide - narrow), kl))
     return narrowings

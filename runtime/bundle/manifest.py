@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from msgspec import UNSET, Meta, UnsetType
 
 from ..model.blocks import Shapes
-from ..model.formats import Format
-from ..model.precision import Weights, matrix_format
+from ..model.formats import UNEVEN_LEVELS, Format
+from ..model.precision import Mix, Weights, matrix_format
 from ..model.selector import Selector
 from ..model.shortcuts import NO_SHORTCUTS, Shortcuts
 from ..model.spec import ModelSpec
@@ -78,12 +78,22 @@ class Manifest(Record, frozen=True, kw_only=True):
 
     @property
     def narrowed(self) -> frozenset[str]:
-        return frozenset(
-            f"{part}/{name}"
+        return self.mix.narrowed
+
+    @property
+    def mix(self) -> Mix:
+        formats = {
+            (part, name): format
             for part in self.spec.parts
             for name, format in self.files[part_file(part)].formats.items()
-            if format != matrix_format(part, name, self.weights)
+        }
+        plain = Mix(even=UNEVEN_LEVELS.keys().isdisjoint(formats.values()))
+        narrowed = (
+            f"{part}/{name}"
+            for (part, name), format in formats.items()
+            if format != matrix_format(part, name, self.weights, plain)
         )
+        return Mix(frozenset(narrowed), plain.even)
 
     def shapes(self, part: str) -> Shapes:
         spec = self.spec

@@ -84,7 +84,7 @@ class Bundle:
             manifest.selectors,
             selected,
             kept,
-            manifest.narrowed,
+            manifest.mix,
             summed,
             manifest.shortcuts,
         )

@@ -7,7 +7,6 @@ from ..backends.gpu import driver
 from ..backends.gpu.driver import Card, CudaUnavailable
 from ..backends.gpu.source import WIDEST_HEAD
 from ..bundle.reader import Bundle
-from ..model.formats import widened
 from ..model.weights import FeedForwardWeights
 from ..placement.budget import parse_budgets
 from ..placement.stored import Placement
@@ -78,7 +77,7 @@ def _check_supported(bundle: Bundle) -> None:
     widths += [selector.width or 0 for selector in bundle.layout.selectors]
     blocks = [block for layer in weights.encoder + weights.decoder for block in layer]
     mixed = any(
-        len({widened(m.matrix.format) for m in (ffn.gate, ffn.up, ffn.down) if m}) > 1
+        len({m.matrix.format == "f16" for m in (ffn.gate, ffn.up, ffn.down) if m}) > 1
         for ffn in blocks
         if isinstance(ffn, FeedForwardWeights)
     )
@@ -86,7 +85,7 @@ def _check_supported(bundle: Bundle) -> None:
     if widest_head > WIDEST_HEAD or max(widths) > _WIDEST_INPUT or mixed:
         raise CudaUnavailable(
             f"The CUDA kernels take heads up to {WIDEST_HEAD} wide, layers up to "
-            f"{_WIDEST_INPUT:,}, and one format for each FFN. Use --device cpu for this model."
+            f"{_WIDEST_INPUT:,}, and no FFN partly in f16. Use --device cpu for this model."
         )
 
 

@@ -3,7 +3,8 @@
 The quantised formats hold GGUF's Q8_0 and Q4_0 blocks, regrouped so that each 32-bit SIMD lane
 stays within one block. One vector multiply then applies eight scales. `q3` is Q4_0 with even
 nibbles and a one-byte scale, so that the same kernels run it once it is unpacked. `mxfp4` is
-GGUF's MXFP4, regrouped likewise: a nibble picks a level, and a scale is a power of two.
+GGUF's MXFP4, regrouped likewise: a nibble picks a level, and a scale is a power of two. In `nl4`,
+`nl3` and `nl2` so many bits pick one of levels that lie closer together where weights are common.
 """
 
 import math
@@ -15,30 +16,60 @@ import numpy as np
 
 from ..system.errors import HotcoldError
 
-Format = Literal["f16", "q8_0", "q4_0", "q3", "mxfp4"]
+Format = Literal["f16", "q8_0", "q4_0", "q3", "mxfp4", "nl4", "nl3", "nl2"]
 
 BLOCK = 32  # weights that share a scale; rows are padded with zeros to whole blocks
 GROUP_BLOCKS = 8  # the last group of a row may have fewer
 GROUP = BLOCK * GROUP_BLOCKS
-BLOCK_BYTES: dict[Format, int] = {"f16": 64, "q8_0": 34, "q4_0": 18, "q3": 13, "mxfp4": 17}
+BLOCK_BYTES: dict[Format, int] = {
+    "f16": 64,
+    "q8_0": 34,
+    "q4_0": 18,
+    "q3": 13,
+    "mxfp4": 17,
+    "nl4": 17,
+    "nl3": 13,
+    "nl2": 9,
+}
 LEVELS: dict[Format, tuple[int, int]] = {"q8_0": (-127, 127), "q4_0": (-8, 7), "q3": (-4, 3)}
-# By nibble: twice the four-bit floats, so that they are integers. The scale is halved to match.
-MXFP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+# Lopsided, so that a scale's sign gives each block two grids to choose from. The lowest is a power
+# of two, and small enough for products to be added in 16 bits.
+UNEVEN_LEVELS: dict[Format, tuple[int, ...]] = {
+    "nl4": (-32, -25, -20, -16, -12, -8, -5, -2, 1, 4, 7, 10, 14, 18, 23, 29),
+    "nl3": (-16, -10, -6, -2, 1, 4, 8, 13),
+    "nl2": (-16, -6, 2, 11),
+}
+# Levels by nibble. Bits of a nibble that a format uses for other weights make no difference.
+TABLES: dict[Format, tuple[int, ...]] = {
+    # Twice the four-bit floats, so that they are integers. The scale is halved to match.
+    "mxfp4": (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12),
+    "nl4": UNEVEN_LEVELS["nl4"],
+    "nl3": tuple(UNEVEN_LEVELS["nl3"][nibble // 2] for nibble in range(16)),
+    "nl2": UNEVEN_LEVELS["nl2"] * 4,
+}
+# Of the scales that are a sign, four bits of exponent and three of mantissa
+SMALLEST_SCALES: dict[Format, float] = {
+    "q3": 2.0**-12,
+    **{format: 2.0**-10 / -levels[0] for format, levels in UNEVEN_LEVELS.items()},
+}
+_SCALE_RANGE = 2**15 * 15 / 8
+# Rounding to nearest tries a block's largest weight at these multiples of the lowest level.
+_STRETCHES: dict[Format, tuple[float, ...]] = {
+    "nl4": (0.96, 1.05, -0.88, -0.96),
+    "nl3": (1, 1.12, -0.85, -0.95),
+    "nl2": (1.1, 1.35, -0.85, -1.1),
+}
 
-LOW_BITS = 0x11111111  # of each nibble
-Q3_SCALE_BIAS = 0x0800  # added to the float16 that a q3 scale's seven bits are the middle of
-Q3_SCALES = (2.0**-12, 15.0)
+LOW_BITS, _LOW_PAIRS = 0x11111111, np.uint32(0x33333333)  # of each nibble
 _SPREAD = np.array([1, 2, 3], np.uint32)  # which bit of the fourth word each other word carries
 _LARGEST_HALF = 65504.0
 LARGEST: dict[str, float] = {
     "f16": _LARGEST_HALF,
     "q8_0": 127 * _LARGEST_HALF,
     "q4_0": 8 * _LARGEST_HALF,
-    "q3": 4 * Q3_SCALES[1],
     "mxfp4": 12 * _LARGEST_HALF,
+    **dict.fromkeys(SMALLEST_SCALES, 2.0**-10 * _SCALE_RANGE),
 }
-_MXFP4_LEVELS = np.array(MXFP4_LEVELS, np.int8)
-_MXFP4_NIBBLES = np.abs(np.arange(-12, 13)[:, None] - _MXFP4_LEVELS).argmin(1).astype(np.uint8)
 _MXFP4_SCALES = 2.0**-126, 2.0**126
 
 _WEIGHTS_AT_ONCE = 2**18  # keeps the temporaries in the cache
@@ -52,9 +83,9 @@ def row_bytes(width: int, format: Format) -> int:
     return blocks_in(width) * BLOCK_BYTES[format]
 
 
-def gpu_row_bytes(width: int, format: Format) -> int:
-    """There, a block has at least four bits a weight, and two bytes of scale."""
-    return max(row_bytes(width, format), row_bytes(width, "q4_0"))
+def scale_bytes(format: Format) -> int:
+    """Of a block. Its payload is whole words."""
+    return BLOCK_BYTES[format] % 4
 
 
 def encode(weights: np.ndarray, format: Format) -> np.ndarray:
@@ -89,8 +120,8 @@ def from_levels(levels: np.ndarray, scales: np.ndarray, format: Format) -> np.nd
         return _interleave(
             scales.astype(np.float16), levels.astype(np.int8, order="C").view(np.uint32)
         )
-    if format == "mxfp4":
-        nibbles = _MXFP4_NIBBLES.take((levels + 12).astype(np.uint8))
+    if format in TABLES:
+        nibbles = _nibbles_by_level(format).take(levels.astype(np.int8).view(np.uint8))
     else:
         nibbles = (levels * (2 if format == "q3" else 1) + 8).astype(np.uint8)
     words = np.ascontiguousarray(nibbles[..., :16] | nibbles[..., 16:] << 4).view(np.uint32)
@@ -99,9 +130,25 @@ def from_levels(levels: np.ndarray, scales: np.ndarray, format: Format) -> np.nd
     if format == "mxfp4":
         exponents = (2 * scales).astype(np.float32).view(np.uint32) >> 23
         return _interleave(exponents.astype(np.uint8), words)
-    halves = (scales / 2).astype(np.float16).view(np.uint16)
-    small = (halves >> 8 & 0x80 | ((halves & 0x7FFF) - Q3_SCALE_BIAS) >> 7).astype(np.uint8)
-    return _interleave(small, words[..., :3] | words[..., 3:] >> _SPREAD & LOW_BITS)
+    bits = scales.astype(np.float32).view(np.uint32)
+    small = bits >> 24 & 0x80 | (bits & 0x7FFFFFFF) - scale_bias(format) >> 20
+    if format in ("q3", "nl3"):
+        words = words[..., :3] | words[..., 3:] >> _SPREAD & LOW_BITS
+    elif format == "nl2":
+        words = words[..., :2] | words[..., 2:] << 2
+    return _interleave(small.astype(np.uint8), words)
+
+
+@cache
+def _nibbles_by_level(format: Format) -> np.ndarray:
+    """The lowest that gives each, by its byte."""
+    levels = np.arange(256, dtype=np.uint8).view(np.int8).astype(int)
+    return np.abs(levels[:, None] - TABLES[format]).argmin(1).astype(np.uint8)
+
+
+def scale_bias(format: Format) -> int:
+    """Added to a one-byte scale's seven bits, shifted up by 20, it gives a float's."""
+    return int(np.float32(SMALLEST_SCALES[format]).view(np.uint32))
 
 
 def nearest_scales(scales: np.ndarray, format: Format) -> np.ndarray:
@@ -109,9 +156,10 @@ def nearest_scales(scales: np.ndarray, format: Format) -> np.ndarray:
     if format == "mxfp4":
         bits = np.abs(scales).clip(*_MXFP4_SCALES).astype(np.float32).view(np.uint32)
         return (bits + (1 << 22) & 0xFF800000).view(np.float32)
-    if format != "q3":
+    if format not in SMALLEST_SCALES:
         return scales.clip(-_LARGEST_HALF, _LARGEST_HALF).astype(np.float16).astype(np.float32)
-    bits = np.abs(scales).clip(*Q3_SCALES).astype(np.float32).view(np.uint32)
+    smallest = SMALLEST_SCALES[format]
+    bits = np.abs(scales).clip(smallest, smallest * _SCALE_RANGE).astype(np.float32).view(np.uint32)
     return np.copysign((bits + (1 << 19) & 0xFFF00000).view(np.float32), scales)
 
 
@@ -119,14 +167,41 @@ def decode(encoded: np.ndarray, format: Format, width: int) -> np.ndarray:
     """Bytes [rows, row_bytes] to floats [rows, width]."""
     if format == "f16":
         return encoded.view(np.float16)[:, :width].astype(np.float32)
-    blocks = plain_blocks(encoded, format)
-    if format == "mxfp4":
+    if format in UNEVEN_LEVELS:
+        levels, scales = _uneven_blocks(encoded, format)
+    elif format == "mxfp4":
+        blocks = plain_blocks(encoded, format)
         scales = (blocks[..., :1].astype(np.uint32) << 23).view(np.float32) / 2
-        levels = _MXFP4_LEVELS.take(_nibbles(blocks[..., 1:]))
+        levels = _looked_up(blocks[..., 1:], format)
     else:
+        blocks = plain_blocks(encoded, format)
         scales, payload = blocks[..., :2].view(np.float16).astype(np.float32), blocks[..., 2:]
         levels = payload.view(np.int8) if format == "q8_0" else _nibbles(payload).view(np.int8) - 8
-    return (levels * scales).reshape(len(encoded), blocks.shape[1] * BLOCK)[:, :width]
+    return (levels * scales).reshape(len(encoded), levels.shape[1] * BLOCK)[:, :width]
+
+
+def _uneven_blocks(encoded: np.ndarray, format: Format) -> tuple[np.ndarray, np.ndarray]:
+    small, words = _separate(encoded, format)
+    return _looked_up(_four_words(words).view(np.uint8), format), _small_scales(small, format)
+
+
+def _small_scales(small: np.ndarray, format: Format) -> np.ndarray:
+    bits = small.astype(np.uint32)
+    return (bits >> 7 << 31 | ((bits & 0x7F) << 20) + scale_bias(format)).view(np.float32)
+
+
+def _four_words(words: np.ndarray) -> np.ndarray:
+    """A nibble for each weight, from a payload that may have fewer bits."""
+    if words.shape[-1] == 2:
+        return np.concatenate([words & _LOW_PAIRS, words >> 2 & _LOW_PAIRS], -1)
+    if words.shape[-1] == 3:
+        fourth = np.bitwise_or.reduce((words & LOW_BITS) << _SPREAD, -1, keepdims=True)
+        return np.concatenate([words & ~np.uint32(LOW_BITS), fourth], -1)
+    return words
+
+
+def _looked_up(payload: np.ndarray, format: Format) -> np.ndarray:
+    return np.array(TABLES[format], np.int8).take(_nibbles(payload))
 
 
 def _nibbles(payload: np.ndarray) -> np.ndarray:
@@ -135,7 +210,7 @@ def _nibbles(payload: np.ndarray) -> np.ndarray:
 
 def widened(format: Format) -> Format:
     """The GGUF format that holds the same values exactly."""
-    return "q4_0" if format == "q3" else format
+    return "q4_0" if format == "q3" else "q8_0" if format in UNEVEN_LEVELS else format
 
 
 def plain_blocks(encoded: np.ndarray, format: Format) -> np.ndarray:
@@ -143,14 +218,13 @@ def plain_blocks(encoded: np.ndarray, format: Format) -> np.ndarray:
     if format in ("q8_0", "q4_0"):  # in one gather, since every token's embedding comes this way
         pairs = encoded.view(np.uint16).take(_plain_order(encoded.shape[1], format), 1)
         return pairs.view(np.uint8)
+    if format in UNEVEN_LEVELS:
+        levels, scales = _uneven_blocks(encoded, format)
+        return np.concatenate([scales.astype(np.float16).view(np.uint8), levels.view(np.uint8)], -1)
     scales, words = _separate(encoded, format)
-    if format == "mxfp4":
-        return np.concatenate([scales, words.view(np.uint8)], -1)
-    small = scales.astype(np.uint16)
-    scales = (small << 8 & 0x8000 | ((small & 0x7F) << 7) + Q3_SCALE_BIAS).view(np.uint8)
-    fourth = np.bitwise_or.reduce((words & LOW_BITS) << _SPREAD, -1, keepdims=True)
-    words = np.concatenate([words & ~np.uint32(LOW_BITS), fourth], -1)
-    return np.concatenate([scales, words.view(np.uint8)], -1)
+    if format == "q3":
+        scales = (_small_scales(scales, format) / 2).astype(np.float16).view(np.uint8)
+    return np.concatenate([scales, _four_words(words).view(np.uint8)], -1)
 
 
 @cache
@@ -170,11 +244,36 @@ def nearest_levels(weights: np.ndarray, format: Format) -> tuple[np.ndarray, np.
     blocks = weights.reshape(len(weights), -1, BLOCK)
     if format == "mxfp4":
         return _nearest_mxfp4(blocks)
-    lowest, highest = LEVELS[format]
     extremes = np.take_along_axis(blocks, np.abs(blocks).argmax(-1)[..., None], -1)
+    if format in UNEVEN_LEVELS:
+        return _nearest_uneven(blocks, extremes, format)
+    lowest, highest = LEVELS[format]
     scales = nearest_scales((-np.abs(extremes) if format == "q8_0" else extremes) / lowest, format)
     levels = np.rint(blocks / np.where(scales == 0, np.inf, scales))
     return levels.clip(lowest, highest), scales[..., 0]
+
+
+@cache
+def levels_by_half_step(format: Format) -> np.ndarray:
+    """Entry i is the uneven level that is nearest to the lowest plus i / 2, and up to half more."""
+    levels = np.array(UNEVEN_LEVELS[format], np.float32)
+    middles = np.arange(levels[0], levels[-1] + 0.5, 0.5) + 0.25
+    return levels[np.abs(middles[:, None] - levels).argmin(1)]
+
+
+def _nearest_uneven(
+    blocks: np.ndarray, extremes: np.ndarray, format: Format
+) -> tuple[np.ndarray, np.ndarray]:
+    nearest, lowest = levels_by_half_step(format), UNEVEN_LEVELS[format][0]
+
+    def levels_at(scales: np.ndarray) -> np.ndarray:
+        return nearest.take((blocks * (2 / scales) - 2 * lowest).astype(np.intp), mode="clip")
+
+    tried = np.stack([nearest_scales(extremes / (s * lowest), format) for s in _STRETCHES[format]])
+    misses = (levels_at(scales) * scales - blocks for scales in tried)
+    best = np.argmin([np.einsum("rbw,rbw->rb", miss, miss) for miss in misses], 0)
+    scales = np.take_along_axis(tried, best[None, ..., None], 0)[0]
+    return levels_at(scales), scales[..., 0]
 
 
 def _nearest_mxfp4(blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

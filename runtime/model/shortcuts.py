@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from ..system.files import Record
 from .blocks import AttentionSpec, Count, Positive, Shapes
+from .formats import UNEVEN_LEVELS
 from .precision import COARSE, SCREEN, Weights
 from .spec import SHARED, ModelSpec
 
@@ -37,7 +38,9 @@ class Shortcuts(Record, frozen=True, kw_only=True):
             raise ValueError("the head's shortlist is no shorter than the vocabulary")
 
     def at(self, weights: Weights) -> "Shortcuts":
-        """Weights of four bits need no coarse copies."""
+        """Weights of four bits need no coarse copies, and a head of four bits no screen."""
+        if weights in UNEVEN_LEVELS:
+            return NO_SHORTCUTS
         return self if weights in ("f16", "q8_0") else replace(self, coarse=[])
 
     def tensors(self, spec: ModelSpec, part: str) -> Shapes:

@@ -54,7 +54,7 @@ def scratch_buffers(spec: ModelSpec, context: int) -> dict[str, tuple[int, type]
     return {name: (count, np.float32) for name, count in floats.items()} | {
         "staging": (staging // 2, np.uint16),  # weights as the bundle stores them
         "streamed_payload": (staging, np.uint8),  # and repacked, during prefill
-        "streamed_scales": (staging // 18, np.uint16),
+        "streamed_scales": (staging // 9, np.uint8),
     }
 
 

@@ -1,6 +1,5 @@
 """Counts a model's bytes for the solver."""
 
-from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -11,9 +10,9 @@ from ...solver.cost import Problem, Segment, Step, read_cost
 from ...solver.hardware import Hardware
 from ..model.batch import BATCH
 from ..model.blocks import CHUNK, EXPERT_BIASES, GATE, SEGMENT, FeedForwardSpec, Shapes
-from ..model.formats import gpu_row_bytes, row_bytes
+from ..model.formats import row_bytes
 from ..model.kv import Kv
-from ..model.precision import COARSE, Weights, as_stored, matrix_format
+from ..model.precision import COARSE, NOTHING_NARROWED, Mix, Weights, as_stored, matrix_format
 from ..model.selector import EXPERT, Selector
 from ..model.shortcuts import NO_SHORTCUTS, Shortcuts
 from ..model.spec import HEAD, LAYER_SCALE, SHARED, LayerSpec, ModelSpec
@@ -25,9 +24,9 @@ _TOKENS_PER_ENCODING = 32  # the encoder runs once for about this many decoded t
 _NEVER = 1e-9  # a frequency that can be divided by
 
 
-def stored_bytes(part: str, shapes: Shapes, weights: Weights, narrowed: Container[str] = ()) -> int:
+def stored_bytes(part: str, shapes: Shapes, weights: Weights, mix: Mix = NOTHING_NARROWED) -> int:
     return sum(
-        shape[0] * row_bytes(shape[1], matrix_format(part, name, weights, narrowed))
+        shape[0] * row_bytes(shape[1], matrix_format(part, name, weights, mix))
         if name.endswith(".weight")
         else 4 * prod(shape)
         for name, shape in shapes.items()
@@ -42,7 +41,7 @@ class Layout:
     selectors: list[Selector]
     selected: list[np.ndarray]
     kept: list[np.ndarray]
-    narrowed: frozenset[str] = frozenset()  # if the weights are mixed
+    mix: Mix = NOTHING_NARROWED  # if the weights are mixed
     summed: list[np.ndarray] | None = None  # by default, as `kept`
     shortcuts: Shortcuts = NO_SHORTCUTS
 
@@ -52,7 +51,7 @@ class Layout:
         return Layout(spec, [Selector(kind="dense")] * len(routed), routed, routed)
 
     def as_dense(self) -> "Layout":
-        return replace(Layout.dense(self.spec), narrowed=self.narrowed)
+        return replace(Layout.dense(self.spec), mix=self.mix)
 
     def problem_of(self, placement: Placement) -> Problem:
         return self.problem(
@@ -62,38 +61,40 @@ class Layout:
     def problem(
         self, weights: Weights, context: int, slots: int, hardware: Hardware, kv: Kv = "f16"
     ) -> Problem:
-        spec = as_stored(self.spec, self.narrowed if weights == "mixed" else ())
+        spec = as_stored(self.spec, weights, self.mix)
         cached = spec.with_kv(kv)
         steps = [
             self._layer(p, cached.layer(p), weights, context, slots) for p in spec.decoder_parts
         ]
         if spec.has_encoder:
-            size = sum(stored_bytes(p, spec.tensors(p), weights) for p in spec.encoder_parts)
+            size = sum(
+                stored_bytes(p, spec.tensors(p), weights, self.mix) for p in spec.encoder_parts
+            )
             held = size + spec.encoder[0].state_bytes(context)  # one serves each layer in turn
             vram = held + len(spec.encoder) * SLACK
             steps.insert(0, Step("encoder", vram, held, size / _TOKENS_PER_ENCODING))
         for step, lender in lenders(spec).items():
             steps[step] = replace(steps[step], lender=lender)
-        shared = partial(stored_bytes, SHARED, weights=weights, narrowed=self.narrowed)
+        shared = partial(stored_bytes, SHARED, weights=weights, mix=self.mix)
         head = shared({HEAD: (spec.vocabulary, spec.hidden)})
         head_in_ram = 0 if spec.tied_head else head  # the embedding is there anyway
-        screen, read = shared(self.shortcuts.tensors(spec, SHARED)), float(head)
+        screen, read = shared(self.shortcuts.at(weights).tensors(spec, SHARED)), float(head)
         if screen:
             share = self.shortcuts.shortlist / spec.vocabulary
             read = screen + spec.vocabulary * read_cost(share, head / spec.vocabulary)
-        in_ram, widening = head_in_ram + screen, round(head - read)
-        steps.append(Step("head", head + SLACK, in_ram, read, widening=widening))
+        in_ram, saved = head_in_ram + screen, round(head - read)
+        steps.append(Step("head", head + SLACK, in_ram, read, shortcut_bytes=saved))
         host = shared(spec.tensors(SHARED)) - head_in_ram + cpu_scratch_bytes(spec, context)
         host += slots * spec.snapshot_bytes(context)  # as large as a GPU would leave them
         for part in spec.decoder_parts:
-            host += stored_bytes(part, _on_host(spec.layer(part)), weights, self.narrowed)
+            host += stored_bytes(part, _on_host(spec.layer(part)), weights, self.mix)
         return Problem(steps, host, scratch_bytes(spec, context), hardware)
 
     def _layer(
         self, part: str, on_cpu: LayerSpec, weights: Weights, context: int, slots: int
     ) -> Step:
         layer = self.spec.layer(part)
-        size = partial(stored_bytes, part, weights=weights, narrowed=self.narrowed)
+        size = partial(stored_bytes, part, weights=weights, mix=self.mix)
         whole = [block for block in layer.blocks if block is not layer.ffn]
         dense = {name: shape for block in whole for name, shape in block.tensors().items()}
         dense = {name: shape for name, shape in dense.items() if name not in _on_host(layer)}
@@ -111,18 +112,18 @@ class Layout:
             segment = Segment(
                 self.selected[index],
                 self.kept[index],
-                row_bytes=gpu_row_bytes(ffn.hidden, matrix_format(part, GATE, weights)),
+                row_bytes=gate,
                 other_rows=1 + ffn.gated,
                 vector_bytes=vectors + SLACK,
-                narrowed=(gate, size(ffn.rows(1)) - gate),
+                other_bytes=size(ffn.rows(1)) - gate,
                 routed=_routed(ffn, selector, self.selected[index]),
                 summed=self.summed[index] if self.summed else None,
             )
-        state, widened = slots * layer.state_bytes(context), stored_bytes(part, dense, weights)
+        state = slots * layer.state_bytes(context)
         padding = max(SLACK, ALIGNMENT * len(dense))
         padding += slots * sum(-block.state_bytes(context) % ALIGNMENT for block in whole)
         vram, ram = (
-            widened + state + padding,
+            size(dense) + state + padding,
             size(dense) + slots * on_cpu.state_bytes(context) + always_in_ram,
         )
         name = f"layer {self.spec.decoder_parts.index(part)}"
@@ -130,8 +131,7 @@ class Layout:
         saved = size({name.replace(COARSE, "weight"): s for name, s in copies.items()}) - size(
             copies
         )
-        widening = widened - size(dense) + saved
-        return Step(name, vram, ram + size(copies), read - saved, segment, widening)
+        return Step(name, vram, ram + size(copies), read - saved, segment, saved)
 
 
 def _vectors(ffn: FeedForwardSpec, selector: Selector, neurons: int) -> Shapes:

@@ -20,7 +20,7 @@ from hotcold.runtime.model.weights import (
     Predictor,
 )
 
-FORMATS = ["f16", "q8_0", "q4_0", "q3", "mxfp4"]
+FORMATS = ["f16", "q8_0", "q4_0", "q3", "mxfp4", "nl4", "nl3", "nl2"]
 CONTEXT = 300
 OTHER_ACTIVATIONS = [
     {"activation": "gelu", "gated": False},

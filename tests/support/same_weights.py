@@ -3,6 +3,7 @@
 Nothing here decodes or computes with hotcold's code, so the two differ only by float noise.
 """
 
+import json
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,11 @@ from hotcold.runtime.model.batch import Batch
 from safetensors.numpy import load_file
 
 _FORMATS = {64: "f16", 34: "q8_0", 18: "q4_0", 17: "mxfp4", 13: "q3"}  # by a block's bytes
+_LEVELS = {
+    "nl4": [-32, -25, -20, -16, -12, -8, -5, -2, 1, 4, 7, 10, 14, 18, 23, 29],
+    "nl3": [-16, -10, -6, -2, 1, 4, 8, 13],
+    "nl2": [-16, -6, 2, 11],
+}
 
 
 def _with_a_half_cache(module, queries, keys, values, mask, **options):
@@ -27,9 +33,9 @@ def format_of(rows, width):
     return _FORMATS[rows.shape[1] // -(-width // 32)]
 
 
-def dequantised(rows, width):
-    """Bytes [rows, row bytes] as floats [rows, width]."""
-    format, blocks = format_of(rows, width), -(-width // 32)
+def dequantised(rows, width, format=None):
+    """Bytes [rows, row bytes] as floats [rows, width]. Uneven levels do not show in their size."""
+    format, blocks = format or format_of(rows, width), -(-width // 32)
     if format == "f16":
         return rows.view(np.float16)[:, :width].astype(np.float32)
     size = rows.shape[1] // blocks
@@ -38,14 +44,20 @@ def dequantised(rows, width):
 
 
 def _group(group, blocks, format):
-    scales, payload = np.split(group, [blocks * (1 if format in ("q3", "mxfp4") else 2)], 1)
+    scales, payload = np.split(group, [blocks * (2 if format in ("q8_0", "q4_0") else 1)], 1)
     words = payload.reshape(len(group), -1, blocks, 4).swapaxes(1, 2)  # [rows, blocks, words, 4]
-    if format == "q3":
-        sign, bits = np.divmod(scales.astype(np.uint16), 128)
-        scales = (sign << 15) + (bits << 7) + 0x0800
+    if format in ("q3", "nl3"):
         fourth = sum((words[:, :, [word]] & 0x11) << (word + 1) for word in range(3))
         words = np.concatenate([words & 0xEE, fourth], 2)
+    if format == "nl2":
+        words = np.concatenate([words & 0x33, words >> 2 & 0x33], 2)
     payload = words.reshape(len(group), blocks, -1)
+    if format in ("q3", *_LEVELS):
+        codes = np.concatenate([payload % 16, payload // 16], 2) // (2 if "3" in format else 1)
+        table = np.array(_LEVELS.get(format, range(-4, 4)))
+        sign, bits = np.divmod(scales[..., None].astype(int), 128)
+        largest = (1 - 2 * sign) * (1 + bits % 8 / 8) * 2.0 ** (bits // 8 - 10)
+        return (largest * table[codes] / -table[0]).astype(np.float32).reshape(len(group), -1)
     if format == "mxfp4":
         sign, size = np.divmod(np.concatenate([payload % 16, payload // 16], 2).astype(int), 8)
         levels = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[size] * (1 - 2 * sign)
@@ -64,12 +76,20 @@ def in_eight_bits(x):
     return torch.cat([(block / step).nan_to_num().round() * step for block, step in blocks], -1)
 
 
+def _load(path):
+    """A part's tensors, and under "formats" what any manifest beside it says of them."""
+    manifest = path.with_name("manifest.json")
+    files = json.loads(manifest.read_text())["files"] if manifest.is_file() else {}
+    return load_file(path) | {"formats": files.get(path.name, {}).get("formats", {})}
+
+
 def _fill(linear, tensors, name, rows=slice(None)):
     stored, width = tensors[f"{name}.weight"][rows], linear.in_features
-    linear.weight.data = torch.tensor(dequantised(stored, width))
+    format = tensors["formats"].get(f"{name}.weight") or format_of(stored, width)
+    linear.weight.data = torch.tensor(dequantised(stored, width, format))
     if linear.bias is not None:
         linear.bias.data = torch.tensor(tensors[f"{name}.bias"][rows])
-    if format_of(stored, width) != "f16":
+    if format != "f16":
         linear.register_forward_pre_hook(lambda _, inputs: in_eight_bits(inputs[0]))
     return linear
 
@@ -78,7 +98,7 @@ class SameWeights:
     """`name` is one of the tiny Llamas, and `folder` holds its parts."""
 
     def __init__(self, name, folder):
-        self.llama, shared = tiny.make_model(name), load_file(folder / "shared.safetensors")
+        self.llama, shared = tiny.make_model(name), _load(folder / "shared.safetensors")
         body, hidden = self.llama.model, self.llama.config.hidden_size
         self.llama.config._attn_implementation = "half_cache"
         embedding = torch.tensor(dequantised(shared["embedding.weight"], hidden))
@@ -86,7 +106,7 @@ class SameWeights:
         body.norm.weight.data = torch.tensor(shared["decoder.norm.gain"])
         _fill(self.llama.lm_head, shared, "head" if "head.weight" in shared else "embedding")
         self.layers = body.layers
-        self.stored = [load_file(path) for path in sorted(folder.glob("decoder.*.safetensors"))]
+        self.stored = [_load(path) for path in sorted(folder.glob("decoder.*.safetensors"))]
         for layer, tensors in zip(self.layers, self.stored, strict=True):
             attention, mlp, first = layer.self_attn, layer.mlp, 0
             layer.input_layernorm.weight.data = torch.tensor(tensors["attention.norm.gain"])
@@ -97,7 +117,8 @@ class SameWeights:
             _fill(attention.o_proj, tensors, "attention.output")
             _fill(mlp.gate_proj, tensors, "ffn.0.gate")
             _fill(mlp.up_proj, tensors, "ffn.0.up")
-            down = dequantised(tensors["ffn.0.down.weight"], hidden)
+            name = "ffn.0.down.weight"
+            down = dequantised(tensors[name], hidden, tensors["formats"].get(name))
             mlp.down_proj.weight.data = torch.tensor(down.T)
             if mlp.down_proj.bias is not None:
                 mlp.down_proj.bias.data = torch.tensor(tensors["ffn.0.down.bias"])

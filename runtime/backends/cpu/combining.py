@@ -10,8 +10,8 @@ from functools import partial
 
 from ...jit.simd import F32, I16, I32, Value, Variable, horizontal_sums, vector
 from ...jit.target import AVX2, AVX512, LANES
-from ...model.formats import BLOCK, BLOCK_BYTES, GROUP, GROUP_BLOCKS, Format, widened
-from .groups import FULL_LEVELS, LEVEL_OFFSETS, QuantizedGroup, half_block, scaled_pairs
+from ...model.formats import BLOCK, BLOCK_BYTES, GROUP, GROUP_BLOCKS, Format
+from .groups import FULL_LEVELS, LEVEL_OFFSETS, QuantizedGroup, half_block, scaled_pairs, unpacked
 from .products import FLOATS, ROUNDING, VECTOR_BYTES, WORDS, add_short_products, in_order
 
 SLAB_ROWS = 128
@@ -126,7 +126,7 @@ class Slab:
             unpack(None)
         with code.when(self.blocks < GROUP_BLOCKS):
             unpack(self.blocks)
-        return step * float(FULL_LEVELS[widened(self.format)])
+        return step * float(FULL_LEVELS[unpacked(self.format)])
 
     def _shorts(self, token: Value) -> Value:
         return self.scratch + 2 * SLAB_ROWS * GROUP + token * _FACTOR_BYTES

@@ -29,10 +29,12 @@ from ...model.formats import (
     GROUP,
     GROUP_BLOCKS,
     LOW_BITS,
-    MXFP4_LEVELS,
-    Q3_SCALE_BIAS,
+    SMALLEST_SCALES,
+    TABLES,
+    UNEVEN_LEVELS,
     Format,
-    widened,
+    scale_bias,
+    scale_bytes,
 )
 from .products import (
     FLOATS,
@@ -52,14 +54,20 @@ PLANES_PER_VECTOR = LANES // GROUP_BLOCKS
 _SCALES, _Q4_OFFSETS, _Q8_OFFSETS = 256, 288, 320
 PACKED_BYTES = 384
 INPUT_BYTES_PER_GROUP = 4 * GROUP + PACKED_BYTES
-LEVEL_OFFSETS: dict[Format, int] = {"q8_0": 0, "q4_0": 8, "mxfp4": 12}  # of unpacked weights
-FULL_LEVELS: dict[Format, int] = {"q8_0": 128, "q4_0": 8, "mxfp4": 16}  # none is larger
+_UNEVEN = {format: -levels[0] for format, levels in UNEVEN_LEVELS.items()}
+LEVEL_OFFSETS: dict[Format, int] = {"q8_0": 0, "q4_0": 8, "mxfp4": 12, **_UNEVEN}  # once unpacked
+FULL_LEVELS: dict[Format, int] = {"q8_0": 128, "q4_0": 8, "mxfp4": 16, **_UNEVEN}  # none is larger
 # The fields of 16 bits are taken where they lie, which leaves them too large by these.
 _FACTORS: dict[Format, tuple[int, ...]] = {
     "q8_0": (1, 1),
     "q4_0": (1, 16, 1, 16),
-    "mxfp4": (1, 1, 256, 256),
+    **dict.fromkeys(TABLES, (1, 1, 256, 256)),
 }
+
+
+def unpacked(format: Format) -> Format:
+    """The format whose levels it has in the kernels."""
+    return "q4_0" if format == "q3" else format
 
 
 def groups_in(blocks: Value) -> Value:
@@ -100,7 +108,7 @@ class QuantizedGroup:
 
     def __init__(self, format: Format, address: Value, blocks: Value | None) -> None:
         self.code, self.address, self.blocks = address.code, address, blocks
-        self.stored, self.format = format, widened(format)
+        self.stored, self.format = format, unpacked(format)
 
     @cached_property
     def _mask(self) -> Value | None:
@@ -117,11 +125,14 @@ class QuantizedGroup:
             if self._mask is not None:
                 exponents = exponents.where(self._mask, 0)
             return (exponents << 23).view(F32).repeat(LANES) * 0.5
-        if self.stored == "q3":
-            small = self.code.load(self.address, vector(I8, GROUP_BLOCKS)).convert("sext", I16)
-            halves = (small << 7 & ~0x4000) + Q3_SCALE_BIAS
-        else:
-            halves = self.code.load(self.address, vector(I16, GROUP_BLOCKS))
+        if self.stored in SMALLEST_SCALES:
+            small = self.code.load(self.address, vector(I8, GROUP_BLOCKS)).convert("sext", I32)
+            bias = scale_bias(self.stored) - ((self.stored == "q3") << 23)  # its levels are doubled
+            scales = (small << 20 & ~0x78000000) + bias
+            if self._mask is not None:
+                scales = scales.where(self._mask, 0)
+            return scales.view(F32).repeat(LANES)
+        halves = self.code.load(self.address, vector(I16, GROUP_BLOCKS))
         if self._mask is not None:
             halves = halves.where(self._mask, 0)
         return from_halves(halves.repeat(LANES))
@@ -136,20 +147,22 @@ class QuantizedGroup:
 
     def word(self, index: int) -> Value:
         """Of the payload. Nibbles hold plane k in a word's low ones and k + 4 in its high ones."""
-        if self.blocks is None and self.stored != "q3":
-            payload = self.address + BLOCK_BYTES[self.stored] % 4 * GROUP_BLOCKS
+        if self.blocks is None and BLOCK_BYTES[self.stored] > 16:
+            payload = self.address + scale_bytes(self.stored) * GROUP_BLOCKS
             return self.code.load(payload + index * VECTOR_BYTES, WORDS)
         first = index * PLANES_PER_VECTOR
         word = concatenate([self._plane(first + plane) for plane in range(PLANES_PER_VECTOR)])
         return word & ~LOW_BITS if self.stored == "q3" else word
 
     def _plane(self, plane: int) -> Value:
-        count, scale_bytes = divmod(BLOCK_BYTES[self.stored], 4)
-        if plane == count:  # q3's fourth word is in the lowest bits of the others' nibbles
+        count = BLOCK_BYTES[self.stored] // 4
+        if count == 2 and plane >= count:  # the last two words are in the nibbles' upper halves
+            return self._plane(plane - count) >> 2
+        if plane == count:  # the fourth word is in the lowest bits of the others' nibbles
             bits = [self._plane(bit - 1) << bit & LOW_BITS << bit for bit in (1, 2, 3)]
             return bits[0] | bits[1] | bits[2]
         blocks = self.address.like(GROUP_BLOCKS) if self.blocks is None else self.blocks
-        address = self.address + blocks * (scale_bytes + 4 * plane)
+        address = self.address + blocks * (scale_bytes(self.stored) + 4 * plane)
         return self.code.load(address, vector(I32, GROUP_BLOCKS), self._mask)
 
     def planes(self, index: int) -> Value:
@@ -159,7 +172,7 @@ class QuantizedGroup:
             return (word.view(I8) ^ -128).view(I32) if VNNI else word
         high, place = divmod(index, self.word_count)
         nibbles = self.word(place) >> 4 * high & 0x0F0F0F0F
-        return _look_up(nibbles.view(I8)).view(I32) if self.stored == "mxfp4" else nibbles
+        return _look_up(self.format, nibbles) if self.format in TABLES else nibbles
 
     def add_dot(self, sums: Value, packed: Value, total: Value) -> Value:
         """`total` plus the `sums` of its planes' products with an input, offset and scaled."""
@@ -169,6 +182,8 @@ class QuantizedGroup:
             offsets = code.load(place, eight).shuffle(range(LANES), code.constant(eight, 0))
             if self.stored == "mxfp4":  # whose offset is q4_0's and a half
                 offsets += offsets.shift_right_signed(1)
+            elif self.stored in _UNEVEN:
+                offsets *= _UNEVEN[self.stored] // 8
             sums += offsets
         scales = code.load(packed + _SCALES, vector(F32, GROUP_BLOCKS)).repeat(LANES)
         return sums.to_float().times_plus(scales * self.scales, total)
@@ -182,8 +197,8 @@ class QuantizedGroup:
             if self.format == "q8_0":
                 for byte in range(4):
                     yield (word << 24 - 8 * byte).shift_right_signed(24).to_float(), 1.0
-            elif self.format == "mxfp4":
-                both = _mxfp4_levels([word])
+            elif self.format in TABLES:
+                both = _both_levels(self.format, word)
                 for shift, factor in (0, 1), (0, 256), (16, 1), (16, 256):
                     for levels in both:
                         yield (levels >> shift & 0xFF * factor).to_float(), float(factor)
@@ -205,7 +220,7 @@ def add_dots(
             add_dots([group], inputs, [[total]])
         return
     # Planes * 2 * the largest weight * 127 must fit in 16 bits.
-    together = {"q8_0": 1, "mxfp4": 4}.get(groups[0].stored, 8)
+    together = max(1, 64 // FULL_LEVELS[groups[0].format])
     sums = [[ByteSums(together) for _ in groups] for _ in inputs]
     inputs, words = list(map(in_order, inputs)), groups[0].word_count
     for index in sorted(range(GROUP // VECTOR_BYTES), key=lambda index: index % words):
@@ -219,22 +234,17 @@ def add_dots(
             running.value = group.add_dot(found.total(), packed, running.value)
 
 
-def _nibbles(words: list[Value]) -> list[Value]:
-    return [word >> shift & 0x0F0F0F0F for shift in (0, 4) for word in words]
+def _nibbles(word: Value) -> list[Value]:
+    return [word >> shift & 0x0F0F0F0F for shift in (0, 4)]
 
 
-def _mxfp4_levels(words: list[Value]) -> list[Value]:
+def _both_levels(format: Format, word: Value) -> list[Value]:
     """Of the low nibbles and then the high ones, as unsigned bytes."""
-    return [_look_up(nibbles.view(I8)).view(I32) for nibbles in _nibbles(words)]
+    return [_look_up(format, nibbles) for nibbles in _nibbles(word)]
 
 
-def _look_up(nibbles: Value) -> Value:
-    offset = LEVEL_OFFSETS["mxfp4"]
-    if levels := look_up([level + offset for level in MXFP4_LEVELS], nibbles):
-        return levels
-    low = nibbles & 7  # the levels rise by ones, then twos, then a four
-    sizes = low.at_least((low << 1) - 4).at_least((low << 2) - 16)
-    return sizes.where(nibbles < 8, sizes.like(0) - sizes) + offset
+def _look_up(format: Format, nibbles: Value) -> Value:
+    return look_up([level + LEVEL_OFFSETS[format] for level in TABLES[format]], nibbles)
 
 
 def _multipliers(groups: list[QuantizedGroup], factors: list[Value]) -> tuple[Value, list[Value]]:
@@ -260,7 +270,7 @@ def add_groups(groups: list[QuantizedGroup], factors: list[Value], output: Value
     for pair in pairs if LEVEL_OFFSETS[format] else ():
         lowered = pair.view(I16).like(-LEVEL_OFFSETS[format]).view(I32)
         offset = add_short_products(offset, pair, lowered)
-    factors_within = (1, 1, 257, 257) if format == "mxfp4" else _FACTORS[format]
+    factors_within = (1, 1, 257, 257) if format in TABLES else _FACTORS[format]
     for word in range(groups[0].word_count):
         sums = [offset * factor for factor in factors_within] * 2
         for pair, first, second in zip(pairs, groups[::2], groups[1::2], strict=True):
@@ -268,7 +278,7 @@ def add_groups(groups: list[QuantizedGroup], factors: list[Value], output: Value
             halves = _low_halves(a, b), _high_halves(a, b)
             fields = (field for half in halves for field in _fields(half, format))
             sums = [add_short_products(s, pair, f) for s, f in zip(sums, fields, strict=True)]
-        if format == "mxfp4":  # take the low bytes out of the sums of whole shorts
+        if format in TABLES:  # take the low bytes out of the sums of whole shorts
             sums = [total - sums[i - 2] if i & 2 else total for i, total in enumerate(sums)]
         for place, total in enumerate(sums, len(sums) * word):
             address = output + place * VECTOR_BYTES
@@ -285,9 +295,10 @@ def scaled_pairs(first: QuantizedGroup, second: QuantizedGroup, factor: Value) -
     for word in range(first.word_count):
         a, b = first.word(word), second.word(word)
         for half in _low_halves(a, b), _high_halves(a, b):
-            if format == "mxfp4":
-                both = [(each.view(I8) - 12).view(I16) for each in _mxfp4_levels([half])]
-                tops = [each << 11 for each in both] + [each << 3 & -0x800 for each in both]
+            if format in TABLES:
+                table = [level * (128 // FULL_LEVELS[format]) for level in TABLES[format]]
+                both = [look_up(table, nibbles).view(I16) for nibbles in _nibbles(half)]
+                tops = [each << 8 for each in both] + [each & -0x100 for each in both]
             elif format == "q4_0":
                 signed = half.view(I16) ^ -0x7778  # each nibble's highest bit
                 tops = [signed << 12, *(signed << shift & -0x1000 for shift in (8, 4, 0))]
@@ -297,9 +308,9 @@ def scaled_pairs(first: QuantizedGroup, second: QuantizedGroup, factor: Value) -
 
 
 def _fields(shorts: Value, format: Format) -> list[Value]:
-    """The weights in each 16 bits, lowest first. mxfp4's last two have the first two under them."""
-    if format == "mxfp4":
-        levels = _mxfp4_levels([shorts])
+    """The weights in each 16 bits, lowest first. From a table, the last two lie over the first."""
+    if format in TABLES:
+        levels = _both_levels(format, shorts)
         return [each & 0x00FF00FF for each in levels] + levels
     if format == "q4_0":
         return [byte & mask for byte in (shorts, shorts >> 8) for mask in (0x000F000F, 0x00F000F0)]
@@ -322,7 +333,7 @@ def _alternate(even: Value, odd: Value) -> Value:
 
 def lane_order(format: Format) -> tuple[list[int], list[float]]:
     """For each weight of a group: where `levels` puts it, and the factor that it comes with."""
-    places, factors, format = [], [], widened(format)
+    places, factors, format = [], [], unpacked(format)
     for weight in range(GROUP):
         block, within = divmod(weight, BLOCK)
         if format == "q8_0":

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 from llvmlite import ir
 
-from ...jit.simd import F32, I8, I16, I32, Value, concatenate, vector
-from ...jit.target import AVX2, AVX512, LANES, SDOT, VNNI
+from ...jit.simd import F32, I8, I16, I32, Code, Value, concatenate, vector
+from ...jit.target import AVX2, AVX512, FEATURES, LANES, SDOT, VNNI
 
 FLOATS, WORDS = vector(F32, LANES), vector(I32, LANES)
 VECTOR_BYTES = 4 * LANES
@@ -68,20 +70,35 @@ def high_products(a: Value, b: Value) -> Value:
     return a.code.call(name, vector(I16, 2 * LANES), a.view(I16), b.view(I16)).view(I32)
 
 
-def look_up(table: list[int], nibbles: Value) -> Value | None:
-    """Of sixteen bytes. None if the processor has no instruction for it."""
+def look_up(table: list[int], nibbles: Value) -> Value:
+    """Each byte, from 0 to 15, picks one of sixteen."""
     code, indices = nibbles.code, nibbles.view(I8)
     if AVX2:
         shuffle = "llvm.x86.avx512.pshuf.b.512" if AVX512 else "llvm.x86.avx2.pshuf.b"
         levels = code.constant(indices.type, table * (VECTOR_BYTES // 16))
         return code.call(shuffle, indices.type, levels, indices).view(I32)
-    if SDOT:
+    if SDOT or FEATURES & {"neon", "ssse3"}:
+        shuffle = "llvm.x86.ssse3.pshuf.b.128" if "ssse3" in FEATURES else "llvm.aarch64.neon.tbl1"
         levels = code.constant(vector(I8, 16), table)
-        halves = [
-            code.call("llvm.aarch64.neon.tbl1", levels.type, levels, h) for h in _halves(indices)
-        ]
+        halves = [code.call(shuffle, levels.type, levels, half) for half in _halves(indices)]
         return concatenate(halves).view(I32)
-    return None
+    return Value(code, code.builder.call(_plain_look_up(code, table), [indices.raw])).view(I32)
+
+
+def _plain_look_up(code: Code, table: list[int]) -> ir.Function:
+    """A function of its own, since it is long and a kernel has hundreds of look-ups."""
+    name, kind = f"look_up_{bytes(table).hex()}", vector(I8, VECTOR_BYTES)
+    if name not in (module := code.builder.module).globals:
+        function = ir.Function(module, ir.FunctionType(kind, [kind]), name)
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        inner = Code(ir.IRBuilder(function.append_basic_block()))
+        indices = Value(inner, function.args[0])
+        levels = indices.like(table[0])
+        for index, (level, following) in enumerate(pairwise(table)):
+            levels += indices.like(following - level).where(indices > index, 0)
+        inner.builder.ret(levels.raw)
+    return module.globals[name]
 
 
 def _halves(whole: Value) -> list[Value]:

@@ -21,6 +21,8 @@ from .launches import Launcher
 from .source import ACTIVATE, ADD, CAUSAL, MULTIPLY, PREPARATIONS, SET, THREADS
 from .workspace import RELU, DeviceLinear, Source, Workspace, activation_of
 
+_NO_UP = None, None, 0, None  # a matrix's arguments, and its bias
+
 
 class GpuKeysAndValues:
     """One attention block's state, laid out as attention.cu says."""
@@ -232,7 +234,7 @@ class HotNeurons(Launcher):
     def _bind_routed_scores(self, features: Source, scores: DeviceLinear) -> Launch:
         """As gates with a ReLU, since that kernel skips rows and only a score's sign matters."""
         assert self.experts
-        matrices = (*scores.matrix.arguments, scores.bias, None, None, None)
+        matrices = (*scores.matrix.arguments, scores.bias, *_NO_UP)
         selection = (None, None, None, *self.experts.selection)
         output = (*RELU, True, 0, self.spec.neurons, self.scores)
         arguments = (*features.arguments, *matrices, *selection, *output)
@@ -240,7 +242,7 @@ class HotNeurons(Launcher):
 
     def _bind_activate(self, rows: range, sparse: bool, gates_only: bool) -> Launch:
         work, gate, up = self.work, self.gate, self.up
-        ups = (up.matrix.payload, up.matrix.scales, up.bias) if up else (None, None, None)
+        ups = (*up.matrix.arguments, up.bias) if up else _NO_UP
         scores = self.scores if sparse and self.weights.predictor else None
         routing = self.experts.selection if self.experts else (None, None)
         thresholds = (self.thresholds, self.contribution_thresholds) if sparse else (None, None)
@@ -263,7 +265,8 @@ class HotNeurons(Launcher):
 
     def _prefill(self, tokens: int, with_cold: bool) -> int:
         work, spec, hot = self.work, self.spec, self.cut.neurons
-        step = work.streamed_rows(self.weights.gate)
+        linears = self.weights.gate, self.weights.up, self.weights.down
+        step = min(work.streamed_rows(linear) for linear in linears if linear)
         starts = range(hot, spec.neurons, step) if with_cold else []
         runs = [slice(0, hot)] * bool(hot)
         runs += [slice(first, min(first + step, spec.neurons)) for first in starts]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...model.formats import Format, blocks_in, gpu_row_bytes, widened
+from ...model.formats import Format, blocks_in, scale_bytes
 from ...model.weights import Matrix
 from ...placement.gpu_memory import ALIGNMENT
 from . import driver
@@ -86,16 +86,16 @@ class Gpu:
         """The first `rows` rows, passed through `staging` in runs."""
 
         def upload() -> DeviceMatrix:
-            blocks, quantized = blocks_in(matrix.width), matrix.format != "f16"
-            size = gpu_row_bytes(matrix.width, matrix.format) - 2 * blocks * quantized
+            of_scales = blocks_in(matrix.width) * scale_bytes(matrix.format)
+            size = matrix.row_bytes - of_scales
             payload: Any = self.allocate(rows * size, np.uint8)
-            scales = self.allocate(rows * blocks * quantized, np.uint16)
+            scales = self.allocate(rows * of_scales, np.uint8)
             step = staging.nbytes // matrix.row_bytes
             for first in range(0, rows, step):
                 run = slice(first, min(first + step, rows))
-                rest = None if scales is None else scales[first * blocks :]
+                rest = None if scales is None else scales[first * of_scales :]
                 self.repack(matrix, run, staging, payload[first * size :], rest)
-            return DeviceMatrix(payload, scales, widened(matrix.format), matrix.width)
+            return DeviceMatrix(payload, scales, matrix.format, matrix.width)
 
         return self._once(matrix.data[:rows], upload)
 
@@ -109,9 +109,10 @@ class Gpu:
     ) -> None:
         # The source is the bundle's own read-only mapping, so nothing need wait for this copy.
         stored, blocks = matrix.data[rows], blocks_in(matrix.width)
-        staging.view(np.uint8)[: stored.nbytes].set(stored.ravel(), stream=self.stream)
+        staged = staging.view(np.uint8)
+        staged[: stored.nbytes].set(stored.ravel(), stream=self.stream)
         grid, format = -(-len(stored) * blocks // THREADS), FORMATS.index(matrix.format)
-        self.bind("repack", (grid,), staging, format, len(stored), blocks, payload, scales)()
+        self.bind("repack", (grid,), staged, format, len(stored), blocks, payload, scales)()
 
     def bind(self, name: str, grid: tuple[int, ...], *arguments: Any, shared: int = 0) -> Launch:
         """A launch, ready to repeat. CuPy checks no argument, so that is done here, once."""

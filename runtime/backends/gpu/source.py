@@ -5,13 +5,13 @@ from functools import cache
 from pathlib import Path
 
 WARPS, THREADS, TILE, WIDEST_HEAD, CAUSAL = 8, 256, 64, 512, -1
-FORMATS = ("f16", "q8_0", "q4_0", "q3", "mxfp4")
+FORMATS = ("f16", "q8_0", "q4_0", "q3", "mxfp4", "nl4", "nl3", "nl2")
 ACTIVATIONS = ("relu", "fatrelu", "drelu", "relu2", "silu", "gelu", "gelu_tanh", "clamped")
 PREPARATIONS = ("plain", "rectified", "rms", "layer")
 WEIGHTINGS = ("softmax", "normalized-softmax", "normalized-sigmoid")
 SET, ADD, ACTIVATE, MULTIPLY = range(4)
 
-_FILES = ("common", "decode", "prompt", "rows", "attention", "experts", "mixers")
+_FILES = ("common", "formats", "decode", "prompt", "rows", "attention", "experts", "mixers")
 
 
 def source() -> str:

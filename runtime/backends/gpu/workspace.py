@@ -10,7 +10,7 @@ import numpy as np
 
 from ...model.backend import Rows
 from ...model.blocks import CHUNK, FeedForwardSpec, RotarySpec
-from ...model.formats import BLOCK, Format, blocks_in, gpu_row_bytes, widened
+from ...model.formats import BLOCK, Format, blocks_in
 from ...model.spec import ModelSpec
 from ...model.weights import Linear, Norm
 from ...placement.gpu_memory import most_neurons, rotaries, scratch_buffers
@@ -260,12 +260,10 @@ class Workspace:
 
     def streamed_rows(self, linear: Linear) -> int:
         """How many rows `stream` takes at once."""
-        return self.buffers["staging"].nbytes // gpu_row_bytes(
-            linear.matrix.width, linear.matrix.format
-        )
+        return self.buffers["staging"].nbytes // linear.matrix.row_bytes
 
     def stream(self, linear: Linear, rows: slice) -> DeviceMatrix:
         """Rows that live in RAM, valid until the next call."""
         payload, scales = self.buffers["streamed_payload"], self.buffers["streamed_scales"]
         self.gpu.repack(linear.matrix, rows, self.buffers["staging"], payload, scales)
-        return DeviceMatrix(payload, scales, widened(linear.matrix.format), linear.matrix.width)
+        return DeviceMatrix(payload, scales, linear.matrix.format, linear.matrix.width)

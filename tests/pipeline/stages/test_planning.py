@@ -43,7 +43,7 @@ def test_plan_needs_only_the_config(hotcold, tmp_path):
     assert hotcold("plan", model, "--hardware", "rtx4090", "--json").json["fits_entirely"]
     silu = hotcold("plan", model, "--activation", "silu", "--json").json
     sparser = hotcold("plan", model, "--activation", "drelu", "--json").json
-    assert (silu["weights"], relu["weights"]) == ("mixed", "q4_0")
+    assert (silu["weights"], relu["weights"]) == ("mixed", "nl4")
     assert 1 < silu["speedup"] < relu["speedup"] < sparser["speedup"]
     text = hotcold("plan", model, "--activation", "silu").out
     assert all(phrase in text for phrase in ("is supported", "estimated", "contribute enough"))

@@ -18,12 +18,13 @@ from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.model.formats import decode, encode
 from hotcold.runtime.placement.layout import cpu_scratch_bytes
 from placed import budget, load
+from safetensors.torch import load_file, save_file
 from same_weights import SameWeights, assert_computes_the_same
 
 MAX_KL = 0.02
 
 
-@pytest.mark.parametrize("format", ["q8_0", "q4_0", "q3"])
+@pytest.mark.parametrize("format", ["q8_0", "q4_0", "q3", "nl4", "nl3", "nl2"])
 @pytest.mark.parametrize("width", [7, 300])
 def test_gptq_harms_unseen_inputs_less_and_about_as_estimated(format, width):
     torch.manual_seed(0)
@@ -52,10 +53,10 @@ def mixed(prepared, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mixed")
     work = shutil.copytree(prepared("llama-silu").work, folder / "work")
     trained = pipeline.train(work, max_kl=MAX_KL, mixed=True)
-    for weights in ("q4_0", "mixed"):
+    for weights in ("nl4", "mixed"):
         pipeline.solve(work, weights=weights, context=1)
         pipeline.bundle(work, folder / weights)
-    return Work(work), trained, Bundle(folder / "mixed"), Bundle(folder / "q4_0")
+    return Work(work), trained, Bundle(folder / "mixed"), Bundle(folder / "nl4")
 
 
 @pytest.mark.parametrize(
@@ -72,7 +73,7 @@ def test_a_narrowings_estimate_is_near_its_kl_in_transformers(mixed, name, modul
 
     wanted, original, kls = predictions(), stored.clone(), []
     quantizer = sensitivity.read_quantizer(work, torch.device("cpu"), "decoder.0", key)
-    for format in ("q4_0", "q3"):
+    for format in ("nl4", "nl3"):
         stored.copy_(
             torch.from_numpy(decode(quantizer.quantize(original, format), format, len(stored.T)))
         )
@@ -107,7 +108,7 @@ def test_the_cpu_and_a_gpu_run_a_mixed_bundle_as_transformers_does(gpus, mixed, 
 
 def test_calibration_beats_rounding_to_nearest(mixed, checkpoint, texts, tmp_path):
     model = checkpoint("llama-silu")
-    pipeline.prepare(model, tmp_path / "nearest", dense=True, weights="q4_0")
+    pipeline.prepare(model, tmp_path / "nearest", dense=True, weights="nl4")
     calibrated, nearest = (
         pipeline.evaluate(folder, texts[1], tokens=512, reference=model).quantization_kl
         for folder in (mixed[3].folder, tmp_path / "nearest")
@@ -145,3 +146,15 @@ def test_an_encoder_decoder_can_be_mixed(prepared, tmp_path):
     assert pipeline.train(work, max_kl=0.05, mixed=True).narrowed
     assert pipeline.solve(work)["weights"] == "mixed"
     assert pipeline.bundle(work, tmp_path / "b").against_float.kl < 0.05
+
+
+def test_weights_too_large_for_uneven_levels_are_mixed_from_even_ones(tmp_path, checkpoint, texts):
+    model = shutil.copytree(checkpoint("llama-silu"), tmp_path / "model")
+    tensors = load_file(model / "model.safetensors")
+    tensors["model.layers.1.mlp.up_proj.weight"][0, 0] = 100
+    save_file(tensors, model / "model.safetensors", {"format": "pt"})
+    options = {"data": [texts[0]], "tokens": 300, "weights": "mixed", "max_kl": 0.02}
+    made = pipeline.prepare(model, tmp_path / "b", **options)
+    formats = made.manifest.files["decoder.1.safetensors"].formats
+    assert formats["ffn.0.up.weight"] == "q4_0" and set(formats.values()) <= {"q4_0", "q3"}
+    assert made.manifest.mix == made.trained.mix

@@ -11,7 +11,7 @@ from hotcold.runtime.backends.twin import ReferenceBackend
 from hotcold.runtime.model.arranging import arrange
 from hotcold.runtime.model.batch import Batch
 from hotcold.runtime.model.forward import Model, watching
-from hotcold.runtime.model.precision import matrix_format
+from hotcold.runtime.model.precision import NOTHING_NARROWED, Mix, matrix_format
 from hotcold.runtime.placement.gpu_memory import SLACK
 from hotcold.runtime.placement.layout import Layout
 from hotcold.solver.cost import Choice, Cut, vram_by_gpu
@@ -43,9 +43,9 @@ EVERY_BACKEND = pytest.mark.parametrize("where", ["CPU", *PLACEMENTS])
 CPU_AND_GPUS = pytest.mark.parametrize("where", ["CPU", "two GPUs"])
 
 
-def planned_bytes(choices, weights, narrowed=frozenset()):
+def planned_bytes(choices, weights, mix=NOTHING_NARROWED):
     layout = Layout.dense(SPEC)
-    layout = Layout(SPEC, list(SELECTORS), layout.selected, layout.kept, narrowed)
+    layout = Layout(SPEC, list(SELECTORS), layout.selected, layout.kept, mix)
     return vram_by_gpu(layout.problem(weights, CONTEXT, SLOTS, HARDWARE), choices)
 
 
@@ -206,16 +206,17 @@ def test_another_cache_can_start_from_a_snapshot(load, where):
 
 
 @pytest.mark.parametrize("where", PLACEMENTS)
-@pytest.mark.parametrize("weights", ["f16", "q8_0", "q4_0", "mixed"])
+@pytest.mark.parametrize("weights", ["f16", "q8_0", "q4_0", "mixed", "mixed, even"])
 def test_a_gpu_is_charged_the_bytes_that_it_allocates(load, monkeypatch, where, weights):
     narrowed = frozenset({"decoder.0/attention.qkv.weight", "decoder.1/ffn.0.gate.weight"})
+    mix, weights = Mix(narrowed, even="even" in weights), weights.removesuffix(", even")
     stored = functools.cache(mixed_parts)
     parts = {
-        part: {n: stored(matrix_format(part, n, weights, narrowed))[part][n] for n in names}
+        part: {n: stored(matrix_format(part, n, weights, mix))[part][n] for n in names}
         for part, names in stored("f16").items()
     }
     choices = PLACEMENTS[where]
-    planned = planned_bytes(choices, weights, narrowed)
+    planned = planned_bytes(choices, weights, mix)
     allocated, allocate = dict.fromkeys(planned, 0), Gpu.allocate
 
     def counting(gpu, count, dtype):

@@ -53,7 +53,7 @@ def quantised(prepared, tmp_path_factory):
     return make
 
 
-@pytest.mark.parametrize("weights", ["q8_0", "q4_0", "mxfp4"])
+@pytest.mark.parametrize("weights", ["q8_0", "q4_0", "mxfp4", "nl2"])
 @pytest.mark.parametrize("share", [0, 0.2, 0.7, 1])
 def test_quantised_bundles_compute_as_transformers(gpus, quantised, hardware, weights, share):
     gpus()

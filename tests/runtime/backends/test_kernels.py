@@ -135,7 +135,10 @@ def test_head(format, mode, rows):
     assert_close(got, wanted, format)
 
 
-@pytest.mark.parametrize(("format", "level"), [("q8_0", -128), ("mxfp4", 12)])
+@pytest.mark.parametrize(
+    ("format", "level"),
+    [("q8_0", -128), ("mxfp4", 12), ("nl4", 29), ("nl4", -32), ("nl3", 13), ("nl2", 11)],
+)
 def test_the_largest_levels_overflow_nothing(format, level):
     model, random = model_spec(256, 16), Random(format)
     weights = random.ffn(model, range(16))

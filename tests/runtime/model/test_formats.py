@@ -4,6 +4,7 @@ import pytest
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.model.formats import (
     LEVELS,
+    UNEVEN_LEVELS,
     decode,
     encode,
     from_levels,
@@ -21,16 +22,20 @@ from same_weights import dequantised
 STEPS = {"f16": 2**-11, "q8_0": 0.57 / 127, "q4_0": 1.01 / 8, "q3": 1.2 / 4, "mxfp4": 1 / 5}
 
 
+UNEVEN_STEPS = {"nl4": 0.2, "nl3": 0.3, "nl2": 0.5}
+
+
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.sampled_from(list(STEPS)), st.integers(1, 5), st.integers(1, 700))
+@given(st.sampled_from([*STEPS, *UNEVEN_STEPS]), st.integers(1, 5), st.integers(1, 700))
 def test_every_weight_comes_back_within_a_step(format, rows, width):
     weights = np.random.default_rng(width).standard_normal((rows, width), dtype=np.float32)
     encoded = encode(weights, format)
     assert encoded.shape == (rows, row_bytes(width, format))
     error = np.abs(decode(encoded, format, width) - weights)
+    step = (STEPS | UNEVEN_STEPS)[format]
     for first in range(0, width, 32):
         block = np.s_[:, first : first + 32]
-        assert (error[block].max(1) <= STEPS[format] * np.abs(weights[block]).max(1)).all()
+        assert (error[block].max(1) <= step * np.abs(weights[block]).max(1)).all()
 
 
 def test_the_documented_byte_layout():
@@ -81,6 +86,34 @@ def test_any_levels_and_scales_are_stored_exactly(format, blocks):
     weights = (levels * scales[..., None]).reshape(50, -1)
     assert np.array_equal(decode(stored, format, 32 * blocks), weights)
     assert np.array_equal(dequantised(stored, 32 * blocks), weights)  # as the manual lays them out
+
+
+@pytest.mark.parametrize("format", UNEVEN_LEVELS)
+@pytest.mark.parametrize("blocks", [1, 8, 11])
+def test_uneven_levels_are_stored_and_widened_exactly(format, blocks):
+    rng, table = np.random.default_rng(0), UNEVEN_LEVELS[format]
+    levels = rng.choice(table, (50, blocks, 32))
+    wanted = rng.choice([-1, 1], (50, blocks)) * 2 ** rng.uniform(-10, 5.9, (50, blocks)) / table[0]
+    scales = nearest_scales(wanted, format)
+    np.testing.assert_allclose(scales, wanted, rtol=1 / 16)
+    stored = from_levels(levels, scales, format)
+    weights = (levels * scales[..., None]).reshape(50, -1)
+    assert np.array_equal(decode(stored, format, 32 * blocks), weights)
+    assert np.array_equal(dequantised(stored, 32 * blocks, format), weights)
+    as_gguf = plain_blocks(stored, format).reshape(50, -1)
+    assert np.array_equal(gguf.dequantize(as_gguf, gguf.GGMLQuantizationType.Q8_0), weights)
+
+
+@pytest.mark.parametrize(("uneven", "even"), [("nl4", "q4_0"), ("nl3", "q3")])
+def test_uneven_levels_lose_less_in_no_more_bytes(uneven, even):
+    weights = np.random.default_rng(0).standard_normal((100, 256), dtype=np.float32) / 50
+    ours, theirs = (
+        np.square(decode(encode(weights, f), f, 256) - weights).sum() for f in (uneven, even)
+    )
+    assert ours < 0.85 * theirs and row_bytes(256, uneven) <= row_bytes(256, even)
+    assert np.abs(decode(encode(0 * weights, uneven), uneven, 256)).max() <= 2**-14
+    with pytest.raises(HotcoldError, match="Give --weights q4_0"):
+        encode(np.full((1, 8), 61.0), uneven)
 
 
 @pytest.mark.parametrize("blocks", [1, 8, 11])

@@ -1,8 +1,4 @@
 // What all kernels share. NVRTC compiles the files as one, this first, without any header.
-//
-// On the GPU a matrix is two arrays: each row's payload as 16-byte pieces in column order, and a
-// float16 scale for each block of 32 weights (a bfloat16 for MXFP4, whose range that has). A lane
-// then takes one piece with one wide load.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -12,7 +8,7 @@ constexpr int WARP = 32, WARPS = 8, THREADS = WARP * WARPS, BLOCK = 32;
 constexpr int IN_FLIGHT = 4;  // rows that a warp loads before it uses any, to hide the latency
 constexpr u32 ALL_LANES = 0xffffffffu;
 
-enum Format { F16, Q8_0, Q4_0, Q3, MXFP4 };  // `repack` widens Q3 to Q4_0
+enum Format { F16, Q8_0, Q4_0, Q3, MXFP4, NL4, NL3, NL2 };
 enum Activation { RELU, FATRELU, DRELU, RELU2, SILU, GELU, GELU_TANH, CLAMPED };
 enum Preparation { PLAIN, RECTIFIED, RMS_NORM, LAYER_NORM };
 
@@ -53,7 +49,6 @@ INLINE u32 choose_bytes(u32 low, u32 high, u32 choices) {
 INLINE int lane() { return threadIdx.x % WARP; }
 INLINE int warp() { return threadIdx.x / WARP; }
 INLINE int blocks_in(int width) { return (width + BLOCK - 1) / BLOCK; }
-INLINE int pieces_per_block(int format) { return format == F16 ? 4 : format == Q8_0 ? 2 : 1; }
 INLINE float bias_at(const float* bias, int index) { return bias ? bias[index] : 0.0f; }
 
 INLINE float warp_sum(float value) {
@@ -92,45 +87,6 @@ INLINE float activate(int activation, float threshold, float x) {
 INLINE float up_factor(int activation, float threshold, float up) {
     if (activation == CLAMPED) return 1 + (up < -threshold ? -threshold : at_most(up, threshold));
     return activation == DRELU && up <= 0 ? -0.0f : up;
-}
-
-struct Matrix {
-    const u8* payload;
-    const u16* scales;
-    int format, blocks;
-
-    INLINE const uint4* pieces(int row) const {
-        return (const uint4*)payload + (long long)row * blocks * pieces_per_block(format);
-    }
-    INLINE float scale(int row, int block) const {
-        if (format == F16) return 1.0f;
-        u16 bits = scales[(long long)row * blocks + block];
-        return format == MXFP4 ? 0.5f * __int_as_float(bits << 16) : from_half(bits);
-    }
-};
-
-// The low nibbles of a word, or with a `shift` of 4 its high ones, as MXFP4's levels in bytes.
-INLINE u32 mxfp4_levels(u32 word, int shift) {
-    u32 nibbles = word >> shift & 0x0f0f0f0fu;
-    nibbles = choose_bytes(nibbles | nibbles >> 4, 0, 0x0020) & 0xffff;  // side by side
-    u32 positive = choose_bytes(0x03020100u, 0x0c080604u, nibbles & 0x7777);
-    u32 negative = choose_bytes(0xfdfeff00u, 0xf4f8fafcu, nibbles & 0x7777);
-    return choose_bytes(positive, negative, 0x3210 | (nibbles >> 1 & 0x4444));
-}
-
-INLINE uint4 mxfp4_levels(uint4 p, int shift) {
-    return make_uint4(mxfp4_levels(p.x, shift), mxfp4_levels(p.y, shift), mxfp4_levels(p.z, shift),
-                      mxfp4_levels(p.w, shift));
-}
-
-// Weight `index` of a word, unscaled. With four bits, indices 0 to 3 are its low nibbles, and 4 to
-// 7 its high.
-INLINE float level(int format, u32 word, int index) {
-    if (format == F16) return from_half((u16)(word >> 16 * index));
-    if (format == Q8_0) return (float)(signed char)(word >> 8 * index);
-    if (format == MXFP4)
-        return (float)(signed char)(mxfp4_levels(word, index / 4 * 4) >> 8 * (index % 4));
-    return (float)((int)(word >> (8 * (index % 4) + 4 * (index / 4)) & 15) - 8);
 }
 
 // A vector as a matrix will see it: normalised or rectified, and zero past its width.
@@ -179,45 +135,4 @@ INLINE Input read_input(const float* values, int width, int preparation, const f
         input.factor = 1 / sqrtf(block_sum(squares) / width + epsilon);
     }
     return input;
-}
-
-// One block of a group of `lanes`. Its fourth word is the lowest bits of the others' nibbles.
-INLINE u16 widen_q3(const u8* group, int lanes, int place, u8* target) {
-    for (int i = 0; i < 4; i++) {
-        target[12 + i] = 0;
-        for (int word = 0; word < 3; word++) {
-            u8 byte = group[lanes + 4 * (word * lanes + place) + i];
-            target[4 * word + i] = byte & 0xee;
-            target[12 + i] |= (byte & 0x11) << (word + 1);
-        }
-    }
-    return (group[place] & 0x80) << 8 | (((group[place] & 0x7f) << 7) + 0x0800);
-}
-
-// From the bundle's layout (docs/formats.md) to the GPU's. A thread moves one block.
-KERNEL void repack(const u16* stored, int format, int rows, int blocks, u8* payload, u16* scales) {
-    int index = blockIdx.x * THREADS + threadIdx.x;
-    if (index >= rows * blocks) return;
-    int halves = 8 * pieces_per_block(format);
-    u16* target = (u16*)payload + index * halves;
-    if (format == F16) {
-        for (int i = 0; i < halves; i++) target[i] = stored[index * halves + i];
-        return;
-    }
-    int block = index % blocks, place = block % 8, lanes = min(8, blocks - block + place);
-    if (format == Q3) {
-        const u8* bytes = (const u8*)stored + 13 * (index - place);
-        scales[index] = widen_q3(bytes, lanes, place, (u8*)target);
-        return;
-    }
-    if (format == MXFP4) {
-        const u8* bytes = (const u8*)stored + 17 * (index - place);
-        scales[index] = bytes[place] << 7;
-        for (int i = 0; i < 16; i++)
-            ((u8*)target)[i] = bytes[lanes + 4 * (i / 4 * lanes + place) + i % 4];
-        return;
-    }
-    const u16* group = stored + (index - place) * (halves + 1);
-    scales[index] = group[place];
-    for (int i = 0; i < halves; i++) target[i] = group[lanes + 2 * (i / 2 * lanes + place) + i % 2];
 }

@@ -37,13 +37,13 @@ INLINE uint4 signed_nibbles(uint4 p, int shift) {
 
 // A row times the staged input. Every lane gets the result.
 template <int FORMAT>
-INLINE float dot_row_as(const Matrix& matrix, int row) {
-    const uint4* pieces = matrix.pieces(row);
+INLINE float dot_row_as(const Matrix& any, int row) {
+    Matrix matrix = any.as(FORMAT);
     const float* steps = (const float*)(dynamic_shared + 2 * matrix.blocks);
     float total = 0;
 #pragma unroll 4
     for (int i = lane(); i < matrix.blocks * pieces_per_block(FORMAT); i += WARP) {
-        uint4 piece = pieces[i];
+        uint4 piece = matrix.piece(row, i);
         int block = i / pieces_per_block(FORMAT);
         if (FORMAT == F16) {
             uint4 low = dynamic_shared[2 * i], high = dynamic_shared[2 * i + 1];
@@ -55,9 +55,9 @@ INLINE float dot_row_as(const Matrix& matrix, int row) {
         } else if (FORMAT == Q8_0) {
             total +=
                 dot_words(piece, dynamic_shared[i], 0) * matrix.scale(row, block) * steps[block];
-        } else if (FORMAT == MXFP4) {
-            int sum = dot_words(mxfp4_levels(piece, 0), dynamic_shared[2 * i], 0);
-            sum = dot_words(mxfp4_levels(piece, 4), dynamic_shared[2 * i + 1], sum);
+        } else if (has_table(FORMAT)) {
+            int sum = dot_words(table_levels(FORMAT, piece, false), dynamic_shared[2 * i], 0);
+            sum = dot_words(table_levels(FORMAT, piece, true), dynamic_shared[2 * i + 1], sum);
             total += sum * matrix.scale(row, block) * steps[block];
         } else {
             int sum = dot_words(signed_nibbles(piece, 4), dynamic_shared[2 * i], 0);
@@ -69,14 +69,21 @@ INLINE float dot_row_as(const Matrix& matrix, int row) {
 }
 
 INLINE float dot_row(const Matrix& matrix, int row) {
-    if (matrix.format == F16) return dot_row_as<F16>(matrix, row);
-    if (matrix.format == MXFP4) return dot_row_as<MXFP4>(matrix, row);
-    return matrix.format == Q8_0 ? dot_row_as<Q8_0>(matrix, row) : dot_row_as<Q4_0>(matrix, row);
+    switch (matrix.format) {
+        case F16: return dot_row_as<F16>(matrix, row);
+        case Q8_0: return dot_row_as<Q8_0>(matrix, row);
+        case Q4_0: return dot_row_as<Q4_0>(matrix, row);
+        case Q3: return dot_row_as<Q3>(matrix, row);
+        case MXFP4: return dot_row_as<MXFP4>(matrix, row);
+        case NL4: return dot_row_as<NL4>(matrix, row);
+        case NL3: return dot_row_as<NL3>(matrix, row);
+        default: return dot_row_as<NL2>(matrix, row);
+    }
 }
 
 // output[first:stop] is set to, or with `add` increased by, those rows times the input.
 KERNEL void project(const float* values, int width, int preparation, const float* gain,
-                    const float* norm_bias, float epsilon, const u8* payload, const u16* scales,
+                    const float* norm_bias, float epsilon, const u8* payload, const u8* scales,
                     int format, const float* bias, int first, int stop, int add, float* output) {
     stage_input(read_input(values, width, preparation, gain, norm_bias, epsilon), format);
     Matrix matrix = {payload, scales, format, blocks_in(width)};
@@ -93,15 +100,15 @@ KERNEL void project(const float* values, int width, int preparation, const float
 // under its own becomes a negative zero.
 KERNEL void activate_rows(const float* values, int width, int preparation, const float* gain,
                           const float* norm_bias, float epsilon, const u8* gate_payload,
-                          const u16* gate_scales, int format, const float* gate_bias,
-                          const u8* up_payload, const u16* up_scales, const float* up_bias,
-                          const float* scores, const float* thresholds,
+                          const u8* gate_scales, int format, const float* gate_bias,
+                          const u8* up_payload, const u8* up_scales, int up_format,
+                          const float* up_bias, const float* scores, const float* thresholds,
                           const float* contribution_thresholds, const int* expert_of,
                           const float* routing, int activation, float activation_threshold,
                           int gates_only, int first, int stop, float* output) {
     stage_input(read_input(values, width, preparation, gain, norm_bias, epsilon), format);
     Matrix gate = {gate_payload, gate_scales, format, blocks_in(width)};
-    Matrix up = {up_payload, up_scales, format, blocks_in(width)};
+    Matrix up = {up_payload, up_scales, up_format, blocks_in(width)};
     // The lanes look at 32 rows at once, since of many experts' neurons nearly none is routed.
     int stride = gridDim.x * WARPS;
     for (int base = first + blockIdx.x * WARPS + warp(); base < stop; base += WARP * stride) {
@@ -129,10 +136,11 @@ KERNEL void activate_rows(const float* values, int width, int preparation, const
 }
 
 template <int FORMAT>
-INLINE void add_rows_as(const Matrix& matrix, int width, const float* factors, int count,
+INLINE void add_rows_as(const Matrix& any, int width, const float* factors, int count,
                         int skip_zeros, float* sums, float (*shared)[WARP + 1]) {
     constexpr int WEIGHTS = FORMAT == F16 ? 8 : FORMAT == Q8_0 ? 16 : 32;  // in a piece
     constexpr int PER_WORD = FORMAT == F16 ? 2 : 4;
+    Matrix matrix = any.as(FORMAT);
     int piece = blockIdx.x * WARP + lane(), stride = gridDim.y * WARPS;
     bool inside = piece * WEIGHTS < width;
     float totals[WEIGHTS] = {};
@@ -151,7 +159,7 @@ INLINE void add_rows_as(const Matrix& matrix, int width, const float* factors, i
                 int source = wanted ? __ffs(wanted) - 1 : 0, row = first + source * stride;
                 float factor = __shfl_sync(ALL_LANES, own_factor, source);
                 if (wanted && inside) {
-                    loaded[i] = matrix.pieces(row)[piece];
+                    loaded[i] = matrix.piece(row, piece);
                     scaled[i] = factor * matrix.scale(row, piece * WEIGHTS / BLOCK);
                 }
                 wanted &= wanted - 1;
@@ -184,7 +192,7 @@ INLINE void add_rows_as(const Matrix& matrix, int width, const float* factors, i
 
 // The down projection: sums[portion] = its share of the sum of factors[row] times each row.
 // The grid is (runs of 32 pieces, portions).
-KERNEL void add_rows(const u8* payload, const u16* scales, int format, int width,
+KERNEL void add_rows(const u8* payload, const u8* scales, int format, int width,
                      const float* factors, int count, int skip_zeros, float* sums) {
     __shared__ float shared[BLOCK][WARP + 1];
     Matrix matrix = {payload, scales, format, blocks_in(width)};
@@ -192,8 +200,16 @@ KERNEL void add_rows(const u8* payload, const u16* scales, int format, int width
         add_rows_as<F16>(matrix, width, factors, count, skip_zeros, sums, shared);
     else if (format == Q8_0)
         add_rows_as<Q8_0>(matrix, width, factors, count, skip_zeros, sums, shared);
+    else if (format == Q4_0)
+        add_rows_as<Q4_0>(matrix, width, factors, count, skip_zeros, sums, shared);
+    else if (format == Q3)
+        add_rows_as<Q3>(matrix, width, factors, count, skip_zeros, sums, shared);
     else if (format == MXFP4)
         add_rows_as<MXFP4>(matrix, width, factors, count, skip_zeros, sums, shared);
+    else if (format == NL4)
+        add_rows_as<NL4>(matrix, width, factors, count, skip_zeros, sums, shared);
+    else if (format == NL3)
+        add_rows_as<NL3>(matrix, width, factors, count, skip_zeros, sums, shared);
     else
-        add_rows_as<Q4_0>(matrix, width, factors, count, skip_zeros, sums, shared);
+        add_rows_as<NL2>(matrix, width, factors, count, skip_zeros, sums, shared);
 }

@@ -119,7 +119,7 @@ struct Gathered {
 // weighted results of the `transposed` product are [slots, tokens, hidden], for `merge` to add.
 // The grid is (experts times tiles of columns, tiles of tokens).
 KERNEL void multiply_experts(const float* inputs, int tokens, int hidden, const u8* payload,
-                             const u16* scales, int format, const float* bias, int first, int stop,
+                             const u8* scales, int format, const float* bias, int first, int stop,
                              const int* members, int experts, int width, const float* routing,
                              int transposed, int outcome, int activation,
                              float activation_threshold, float* outputs) {

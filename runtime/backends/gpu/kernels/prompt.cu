@@ -26,18 +26,19 @@ KERNEL void prepare(const float* values, int width, int preparation, const float
 
 // Weights 8 * eighth to 8 * eighth + 7 of a row.
 INLINE void load_eight(const Matrix& matrix, int row, int eighth, float* weights) {
-    const u32* words = (const u32*)matrix.pieces(row);
+    int format = matrix.format;
+    uint4 piece = matrix.piece(row, eighth * pieces_per_block(format) / 4);
     float scale = matrix.scale(row, eighth / 4);
+    u32 words[] = {piece.x, piece.y, piece.z, piece.w};
+    u32 pair[] = {eighth % 2 ? piece.z : piece.x, eighth % 2 ? piece.w : piece.y};
 #pragma unroll
     for (int k = 0; k < 8; k++) {
-        if (matrix.format == F16)
-            weights[k] = level(F16, words[4 * eighth + k / 2], k % 2);
-        else if (matrix.format == Q8_0)
-            weights[k] = scale * level(Q8_0, words[2 * eighth + k / 4], k % 4);
-        else {
-            u32 word = words[eighth / 4 * 4 + eighth % 2 * 2 + k / 4];
-            weights[k] = scale * level(matrix.format, word >> eighth / 2 % 2 * 4, k % 4);
-        }
+        if (format == F16)
+            weights[k] = level(F16, words[k / 2], k % 2);
+        else if (format == Q8_0)
+            weights[k] = scale * level(Q8_0, pair[k / 4], k % 4);
+        else
+            weights[k] = scale * level(format, pair[k / 4] >> eighth / 2 % 2 * 4, k % 4);
     }
 }
 
@@ -111,7 +112,7 @@ INLINE void multiply_tile(const Places& places, const float* inputs, int tokens,
 // outputs[tokens, first:stop] from inputs[tokens, depth] and the matrix's rows first to stop, or
 // if `transposed` its first `depth` rows. The grid is (tiles of columns, tiles of tokens).
 KERNEL void multiply(const float* inputs, int input_stride, int tokens, int depth,
-                     const u8* payload, const u16* scales, int format, const float* bias, int first,
+                     const u8* payload, const u8* scales, int format, const float* bias, int first,
                      int stop, int transposed, int outcome, int activation,
                      float activation_threshold, float* outputs, int output_stride) {
     int first_token = blockIdx.y * TILE;
