@@ -66,7 +66,7 @@ class CalibratedMatrices:
             return None
         path = self.folder / f"{part}.{name}.{format}.safetensors"
         if not is_whole(path):
-            if not (quantizer := read_quantizer(self.work, self.device, part, name)):
+            if not (quantizer := read_quantizer(self.work, self.device, part, name, format)):
                 return None
             with rough_products(self.work.spec):
                 write_tensors(path, {name: quantizer.quantize(matrix, format)})

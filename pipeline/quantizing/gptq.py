@@ -24,6 +24,7 @@ from ...runtime.model.formats import (
 )
 
 DAMPING = 0.1  # the Hessian is only a sample, so correlations are not fully trusted
+_MOST_DAMPING = 4
 _ROWS_AT_ONCE, _BLOCKS_AT_ONCE = 4096, 4
 # A block's largest weight is tried at these multiples of the lowest level.
 _STRETCHES = {
@@ -32,20 +33,31 @@ _STRETCHES = {
     "q3": (0.9, 1, 1.1, 1.2, 1.3, 1.45),
     # A negative one puts it on the other side of zero.
     "nl4": (0.92, 1, 1.09, -0.83, -0.91, -0.99),
-    "nl3": (0.95, 1.05, 1.18, -0.8, -0.88, -0.98),
-    "nl2": (1.05, 1.25, 1.5, -0.75, -0.9, -1.1),
+    "nl3": (0.95, 1.05, 1.18, -0.72, -0.8, -0.9),
+    "nl2": (1.05, 1.25, 1.5, -0.6, -0.72, -0.86),
 }
 # The squared error of a weight, over the square of its block's largest
-_NOISE = {"q8_0": 5.2e-6, "q4_0": 1.2e-3, "q3": 4.8e-3, "nl4": 1e-3, "nl3": 4.2e-3, "nl2": 1.8e-2}
+_NOISE = {
+    "q8_0": 5.2e-6,
+    "q4_0": 1.2e-3,
+    "q3": 4.8e-3,
+    "nl4": 1.04e-3,
+    "nl3": 4.2e-3,
+    "nl2": 1.9e-2,
+}
 
 
 class Gptq:
-    def __init__(self, hessian: Tensor) -> None:
+    def __init__(self, hessian: Tensor, tokens: int | None = None) -> None:
+        """The fewer `tokens` it was summed over for each column, the less it is trusted."""
         self.width = len(hessian)
         padding = -self.width % BLOCK
         hessian = functional.pad(hessian.double(), (0, padding, 0, padding))
         costs = hessian.diagonal()
-        costs.mul_(1 + DAMPING).add_(DAMPING * costs[: self.width].median() + 1e-30)
+        own, typical = DAMPING, DAMPING
+        if tokens:
+            own, typical = DAMPING / 4, min(max(2 * self.width / tokens, DAMPING), _MOST_DAMPING)
+        costs.mul_(1 + own).add_(typical * costs[: self.width].median() + 1e-30)
         # Costly weights go first, while others can still make up for them. Blocks stay whole.
         within = costs.view(-1, BLOCK).argsort(descending=True, stable=True)
         self.blocks = costs.view(-1, BLOCK).sum(1).argsort(descending=True, stable=True)

@@ -14,13 +14,13 @@ from ...predictors.ffn import Tensors
 from ...predictors.streamed import Streamed, largest, pieces
 from ...runtime.bundle.manifest import part_file
 from ...runtime.model.blocks import DOWN, GATE
-from ...runtime.model.formats import LARGEST, Format
+from ...runtime.model.formats import LARGEST, UNEVEN_LEVELS, Format
 from ...runtime.model.precision import Mix, matrix_format
 from ...runtime.model.spec import HEAD, SHARED
 from ...runtime.system.files import Record, read_json, write_json
 from ...runtime.system.progress import track
 from ...runtime.system.tensor_files import write_tensors
-from ..calibration.samples import take
+from ..calibration.samples import SHARD_TOKENS, take
 from ..estimates import SENSITIVITY_TOKENS, sensitivity_bytes
 from ..float_model import FloatModel, rough_products
 from ..storage.checksums import discard, is_whole, seal
@@ -63,10 +63,14 @@ def read_sensitivity(work: Work, part: str) -> Sensitivity:
     return read_json(path, Sensitivity, 1, "Delete it, and run this again.")
 
 
-def read_quantizer(work: Work, device: torch.device, part: str, matrix: str) -> Gptq | None:
+def read_quantizer(
+    work: Work, device: torch.device, part: str, matrix: str, format: Format
+) -> Gptq | None:
+    # Even formats keep a fixed damping, so that their bundles come out as they always have.
+    tokens = min(work.traced().tokens, SENSITIVITY_TOKENS) if format in UNEVEN_LEVELS else 0
     if part == SHARED:
         hessian = torch.from_numpy(read_arrays(work.trace_folder / HEAD_HESSIAN)[HEAD])
-        return Gptq(hessian.to(device))
+        return Gptq(hessian.to(device), min(tokens, SHARD_TOKENS))
     if part not in work.spec.decoder_parts or matrix not in MATRICES:
         return None
     packed = read_arrays(work.sensitivity_folder / part_file(part)).get(hessian_name(matrix))
@@ -74,7 +78,12 @@ def read_quantizer(work: Work, device: torch.device, part: str, matrix: str) -> 
         return None
     hessian = torch.zeros(size := int((2 * len(packed)) ** 0.5), size)
     hessian[_lower_half(size)] = torch.from_numpy(packed)
-    return Gptq((hessian + hessian.tril(-1).T).to(device))
+    return Gptq((hessian + hessian.tril(-1).T).to(device), _trusted(tokens, matrix))
+
+
+def _trusted(tokens: int, matrix: str) -> int:
+    """Down's Hessian is one of gradients, which are noisier than inputs."""
+    return tokens // 2 if matrix == DOWN else tokens
 
 
 def _lower_half(size: int) -> Tensor:

@@ -32,12 +32,13 @@ BLOCK_BYTES: dict[Format, int] = {
     "nl2": 9,
 }
 LEVELS: dict[Format, tuple[int, int]] = {"q8_0": (-127, 127), "q4_0": (-8, 7), "q3": (-4, 3)}
-# Lopsided, so that a scale's sign gives each block two grids to choose from. The lowest is a power
-# of two, and small enough for products to be added in 16 bits.
+# Lopsided, so that a scale's sign gives each block two grids to choose from. Zero must be one, or a
+# huge weight would drag its block's others away from it. The lowest is a power of two, and small
+# enough for products to be added in 16 bits.
 UNEVEN_LEVELS: dict[Format, tuple[int, ...]] = {
-    "nl4": (-32, -25, -20, -16, -12, -8, -5, -2, 1, 4, 7, 10, 14, 18, 23, 29),
-    "nl3": (-16, -10, -6, -2, 1, 4, 8, 13),
-    "nl2": (-16, -6, 2, 11),
+    "nl4": (-32, -26, -21, -16, -12, -9, -6, -3, 0, 3, 6, 10, 14, 18, 23, 29),
+    "nl3": (-16, -10, -6, -3, 0, 3, 7, 12),
+    "nl2": (-16, -7, 0, 9),
 }
 # Levels by nibble. Bits of a nibble that a format uses for other weights make no difference.
 TABLES: dict[Format, tuple[int, ...]] = {
@@ -56,8 +57,8 @@ _SCALE_RANGE = 2**15 * 15 / 8
 # Rounding to nearest tries a block's largest weight at these multiples of the lowest level.
 _STRETCHES: dict[Format, tuple[float, ...]] = {
     "nl4": (0.96, 1.05, -0.88, -0.96),
-    "nl3": (1, 1.12, -0.85, -0.95),
-    "nl2": (1.1, 1.35, -0.85, -1.1),
+    "nl3": (1, 1.12, -0.8, -0.9),
+    "nl2": (1.05, 1.3, -0.7, -0.9),
 }
 
 LOW_BITS, _LOW_PAIRS = 0x11111111, np.uint32(0x33333333)  # of each nibble

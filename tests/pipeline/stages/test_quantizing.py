@@ -72,7 +72,7 @@ def test_a_narrowings_estimate_is_near_its_kl_in_transformers(mixed, name, modul
         return model(torch.tensor(inputs)).logits.log_softmax(-1)
 
     wanted, original, kls = predictions(), stored.clone(), []
-    quantizer = sensitivity.read_quantizer(work, torch.device("cpu"), "decoder.0", key)
+    quantizer = sensitivity.read_quantizer(work, torch.device("cpu"), "decoder.0", key, "nl4")
     for format in ("nl4", "nl3"):
         stored.copy_(
             torch.from_numpy(decode(quantizer.quantize(original, format), format, len(stored.T)))

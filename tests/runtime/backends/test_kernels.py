@@ -137,7 +137,7 @@ def test_head(format, mode, rows):
 
 @pytest.mark.parametrize(
     ("format", "level"),
-    [("q8_0", -128), ("mxfp4", 12), ("nl4", 29), ("nl4", -32), ("nl3", 13), ("nl2", 11)],
+    [("q8_0", -128), ("mxfp4", 12), ("nl4", 29), ("nl4", -32), ("nl3", 12), ("nl2", 9)],
 )
 def test_the_largest_levels_overflow_nothing(format, level):
     model, random = model_spec(256, 16), Random(format)

@@ -45,13 +45,13 @@ INLINE u32 bytes_of(int a, int b, int c, int d) {
 
 // The levels of a word's lowest four nibbles, as bytes. The tables are those of formats.py.
 INLINE u32 four_levels(int format, u32 nibbles) {
-    if (format == NL2) return choose_bytes(bytes_of(-16, -6, 2, 11), 0, nibbles & 0x3333);
+    if (format == NL2) return choose_bytes(bytes_of(-16, -7, 0, 9), 0, nibbles & 0x3333);
     if (format == NL3)
-        return choose_bytes(bytes_of(-16, -10, -6, -2), bytes_of(1, 4, 8, 13), nibbles >> 1 & 0x7777);
+        return choose_bytes(bytes_of(-16, -10, -6, -3), bytes_of(0, 3, 7, 12), nibbles >> 1 & 0x7777);
     u32 low, high, choices = nibbles & 0x7777;
     if (format == NL4) {
-        low = choose_bytes(bytes_of(-32, -25, -20, -16), bytes_of(-12, -8, -5, -2), choices);
-        high = choose_bytes(bytes_of(1, 4, 7, 10), bytes_of(14, 18, 23, 29), choices);
+        low = choose_bytes(bytes_of(-32, -26, -21, -16), bytes_of(-12, -9, -6, -3), choices);
+        high = choose_bytes(bytes_of(0, 3, 6, 10), bytes_of(14, 18, 23, 29), choices);
     } else {
         low = choose_bytes(bytes_of(0, 1, 2, 3), bytes_of(4, 6, 8, 12), choices);
         high = choose_bytes(bytes_of(0, -1, -2, -3), bytes_of(-4, -6, -8, -12), choices);
