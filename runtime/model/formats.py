@@ -134,9 +134,9 @@ def from_levels(levels: np.ndarray, scales: np.ndarray, format: Format) -> np.nd
     bits = scales.astype(np.float32).view(np.uint32)
     small = bits >> 24 & 0x80 | (bits & 0x7FFFFFFF) - scale_bias(format) >> 20
     if format in ("q3", "nl3"):
-        words = words[..., :3] | words[..., 3:] >> _SPREAD & LOW_BITS
+        words = words[..., :3] | words[..., 3:] >> _SPREAD & np.uint32(LOW_BITS)
     elif format == "nl2":
-        words = words[..., :2] | words[..., 2:] << 2
+        words = words[..., :2] | words[..., 2:] << np.uint32(2)
     return _interleave(small.astype(np.uint8), words)
 
 

@@ -231,9 +231,9 @@ def test_narrowing_all_the_experts_costs_what_is_estimated(made):
     ups = model.model.layers[1].mlp.experts.gate_up_proj[:, 40:]  # no router comes after them
     wanted, original, kls = model(inputs).logits.log_softmax(-1), ups.flatten(0, 1).clone(), []
     quantizer = sensitivity.read_quantizer(
-        work, torch.device("cpu"), "decoder.1", "ffn.0.up.weight"
+        work, torch.device("cpu"), "decoder.1", "ffn.0.up.weight", "nl4"
     )
-    for format in "q4_0", "q3":
+    for format in "nl4", "nl3":
         ups.copy_(
             torch.from_numpy(decode(quantizer.quantize(original, format), format, 72)).view_as(ups)
         )
