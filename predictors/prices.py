@@ -18,6 +18,11 @@ _SLOWDOWNS: dict[tuple[Use, Format], float] = {
     ("add", "q8_0"): 1.15,
     ("add", "q4_0"): 1.22,
     ("add", "q3"): 2.3,
+    ("add", "nl4"): 1.2,
+    ("dot", "nl3"): 1.18,
+    ("add", "nl3"): 1.7,
+    ("dot", "nl2"): 1.24,
+    ("add", "nl2"): 2.3,
 }
 
 
