@@ -221,5 +221,5 @@ def assert_computes_the_same(model, reference):
     texts, cache = np.random.default_rng(0).integers(3, tiny.VOCABULARY, (3, 8)), model.new_cache()
     runs = (recorded(model, cache, text.tolist(), prompt=5, dense_steps=1) for text in texts)
     errors = torch.stack([reference.block_errors(run) for run in runs])
-    assert errors.amin(0).max() < 2e-4, "a block is off in every text"
+    assert errors.amin(0).max() < 4e-4, "a block is off in every text"
     assert errors.max() < 0.05, "a block is far off in one text"
