@@ -55,7 +55,7 @@ def trained(result: Trained) -> None:
         read = layer.selected, layer.kept, layer.kept if layer.summed is None else layer.summed
         return _layer_row(index, layer.selector, *read, layer.recall, layer.time)
 
-    headings = ("Layer", "Selector", "Selected", "Kept", "Summed", "Recall", "Est. FFN time")
+    headings = ("FFN", "Selector", "Selected", "Kept", "Summed", "Recall", "Est. FFN time")
     table(headings, starmap(row, enumerate(result.layers)))
     _shortcuts(result.shortcuts)
     what = "KL from the dense model"
@@ -102,7 +102,8 @@ def outlook(plan: dict[str, Any]) -> None:
         f"\nLikely gain on a CPU: {plan['speedup']:.1f}x its dense speed. "
         f"That assumes {plan['assumption']}."
     )
-    if not (model.exact_zeros or model.has_experts):
+    unconvertible = model.is_recurrent or any(ffn.framed for ffn in model.ffns)
+    if not (model.exact_zeros or model.has_experts or unconvertible or "text_only" in plan):
         print("`hotcold finetune` can make it sparse, at a cost in quality.")
     print()
     placement(plan)

@@ -24,6 +24,7 @@ def _activations(spec: ModelSpec) -> set[str]:
 
 def _stock_config(bundle: Bundle) -> Any:
     settings, activations = bundle.manifest.source_config, _activations(bundle.spec)
+    settings = {name: value for name, value in settings.items() if name != "time_step_limit"}
     known = settings["model_type"] in transformers.CONFIG_MAPPING
     if known and not activations & {"fatrelu", "drelu"}:
         with suppress(HotcoldError):  # --activation replaced one that hotcold does not know

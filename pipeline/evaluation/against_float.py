@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 
+import msgspec
 import numpy as np
 import psutil
 import torch
@@ -28,7 +29,8 @@ def open_reference(model: str, manifest: Manifest) -> Checkpoint:
     """Any checkpoint with the same tokens will do, such as the one before a fine-tune."""
     commit = manifest.commit if model == manifest.model and "/" in model else None
     checkpoint = Checkpoint(model, None, commit)
-    if manifest.activation and checkpoint.config == manifest.source_config:
+    as_stored = msgspec.json.decode(msgspec.json.encode(checkpoint.config))  # without infinities
+    if manifest.activation and as_stored == manifest.source_config:
         checkpoint = Checkpoint(model, manifest.activation, commit)
     ours, theirs = manifest.spec, checkpoint.spec
     if (ours.vocabulary, ours.has_encoder) != (theirs.vocabulary, theirs.has_encoder):

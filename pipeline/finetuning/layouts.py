@@ -61,9 +61,9 @@ def _unconvertible(description: Description) -> Iterator[str]:
     ffns = description.spec.ffns
     experts = [ffn.experts for ffn in ffns if ffn.experts]
     features = {
-        "other towers than the text's": description.is_tower,
         "norms on the FFN's result": any(ffn.framed for ffn in ffns),
         "recurrent layers": description.spec.is_recurrent,
+        "other towers than the text's": description.is_tower,
         "biased, scaled or gated routing": any(
             each.bias or each.choice_bias or each.shared_gate or each.scale != 1 for each in experts
         ),

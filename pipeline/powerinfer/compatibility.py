@@ -52,6 +52,8 @@ def cautions(spec: ModelSpec, weights: Weights) -> Iterator[str]:
 def _differences(spec: ModelSpec, family: str) -> Iterator[str]:
     if spec.has_encoder or spec.has_experts:
         yield f"it has neither encoders nor experts. {_OTHERWISE}"
+    if spec.is_recurrent or any(block.framed for block in spec.blocks):
+        yield f"it has neither recurrent layers nor norms on a block's result. {_OTHERWISE}"
     activation = spec.ffns[0].activation
     if activation == "fatrelu":
         yield "it has no FATReLU. To accept plain ReLU instead, trace with --activation relu"

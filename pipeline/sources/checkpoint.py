@@ -88,9 +88,9 @@ class Checkpoint:
         self._files = self._open_files(model)
         self.stored = find_tensors(self._files)  # in the end, only those that the model uses
         self.spec = self.description.spec
-        self._untie_or_share_embedding()
         spellings = self.description, *self.description.other_spellings
         self.spelling = max(spellings, key=lambda s: len(self._needed(s) & self.stored.keys()))
+        self._untie_or_share_embedding()
         self._check_names()
         if ignored := self.description.ignored:
             _notify_once(
@@ -195,7 +195,9 @@ class Checkpoint:
 
     def export_tokenizer(self, folder: Path) -> TextSettings:
         """Write the files that the runtime's tokenizer reads."""
-        return export_tokenizer(self.folder, self.config, self.description, folder)
+        return export_tokenizer(
+            self.folder, self.config.get("text_config", {}) | self.config, self.description, folder
+        )
 
     def _open_files(self, model: str) -> list[WeightFile]:
         if self._gguf:
@@ -210,7 +212,7 @@ class Checkpoint:
 
     def _untie_or_share_embedding(self) -> None:
         """Like transformers, believe a stored head over a config that calls it tied."""
-        head, embedding = (self.description.sources(SHARED, name)[0] for name in (HEAD, EMBEDDING))
+        head, embedding = (self.spelling.sources(SHARED, name)[0] for name in (HEAD, EMBEDDING))
         copies = [*self.description.embedding_copies, *[head] * self.spec.tied_head]
         for name in filter(self.stored.__contains__, copies):
             copy = self.stored[name]

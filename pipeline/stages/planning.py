@@ -57,23 +57,28 @@ def plan(
     memory, source = memory_bytes(spec, chosen), checkpoint_bytes(spec, config)
     # Read in a cycle, a file that does not all fit the page cache gains nothing from it.
     uncached = source if source + memory > (budget.ram_limit or math.inf) else 0
-    return describe(layout, place(layout, chosen, budget)) | {
-        "model": str(model),
-        "family": config["model_type"],
-        "supported": True,
-        "architecture": summarize(spec),
-        "spec": spec,
-        "parameters": spec.parameters,
-        "active_parameters": spec.active_parameters,
-        "bundle_bytes": {f: estimates.bundle_bytes(spec, f) for f in [*formats, chosen]},
-        "checkpoint_bytes": source,
-        "tokens": tokens,
-        "work_bytes": estimates.work_bytes(spec, tokens, chosen),
-        "prepare_seconds": prepare_seconds(spec, tokens, chosen, uncached),
-        "memory_bytes": memory,
-        "assumption": assumption,
-        "speedup": cpu_seconds(Layout.dense(spec), chosen) / cpu_seconds(layout, chosen),
-    }
+    tower = {"text_only": True} if described.is_tower else {}
+    return (
+        describe(layout, place(layout, chosen, budget))
+        | tower
+        | {
+            "model": str(model),
+            "family": config["model_type"],
+            "supported": True,
+            "architecture": summarize(spec),
+            "spec": spec,
+            "parameters": spec.parameters,
+            "active_parameters": spec.active_parameters,
+            "bundle_bytes": {f: estimates.bundle_bytes(spec, f) for f in [*formats, chosen]},
+            "checkpoint_bytes": source,
+            "tokens": tokens,
+            "work_bytes": estimates.work_bytes(spec, tokens, chosen),
+            "prepare_seconds": prepare_seconds(spec, tokens, chosen, uncached),
+            "memory_bytes": memory,
+            "assumption": assumption,
+            "speedup": cpu_seconds(Layout.dense(spec), chosen) / cpu_seconds(layout, chosen),
+        }
+    )
 
 
 def _typical_layout(spec: ModelSpec) -> tuple[Layout, str]:

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from ...solver.hardware import DEFAULT_PROFILE, MIB, PROFILES, Hardware
 from ..backends.gpu import driver
 from ..backends.gpu.driver import Card, CudaUnavailable
+from ..backends.gpu.mixers import check_mixer
 from ..backends.gpu.source import WIDEST_HEAD
 from ..bundle.reader import Bundle
+from ..model.mixers import MixerSpec
 from ..model.weights import FeedForwardWeights
 from ..placement.budget import parse_budgets
 from ..placement.stored import Placement
@@ -73,8 +75,9 @@ def decide(chooser: Chooser) -> Decision:
 
 def _check_supported(bundle: Bundle) -> None:
     spec, weights = bundle.spec, bundle.weights
-    widths = [spec.hidden, *(attention.query_rows for attention in spec.attentions)]
-    widths += [selector.width or 0 for selector in bundle.layout.selectors]
+    widths = [spec.hidden, *(selector.width or 0 for selector in bundle.layout.selectors)]
+    for mixer in (block for block in spec.blocks if isinstance(block, MixerSpec)):
+        check_mixer(mixer)
     blocks = [block for layer in weights.encoder + weights.decoder for block in layer]
     mixed = any(
         len({m.matrix.format == "f16" for m in (ffn.gate, ffn.up, ffn.down) if m}) > 1

@@ -115,7 +115,7 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
             raise ValueError(f"layer {index} has no input for some tokens")
         if (own := layer.attention) and own.lender is not None:
             other = self.decoder[own.lender].attention if own.lender < index else None
-            same = ("kv_heads", "head_size", "window")
+            same = ("kv_heads", "head_size", "window", "kv")
             if (
                 not other
                 or not other.key_rows

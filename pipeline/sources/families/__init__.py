@@ -37,9 +37,15 @@ def describe(settings: dict[str, Any], activation: str | None = None) -> Descrip
     if family in TOWERS:
         if not isinstance(settings.get("text_config"), dict):
             raise HotcoldError("config.json has no text_config. Check that it is the model's own.")
-        tower = as_tower(describe(text_settings(settings), activation), family)
+        tower = as_tower(_describe_text(text_settings(settings), activation))
         say_text_only(family)
         return tower
+    text = _describe_text(settings, activation)
+    return as_tower(text) if family.endswith("_text") else text  # taken out of one, and saved
+
+
+def _describe_text(settings: dict[str, Any], activation: str | None) -> Description:
+    family = str(settings.get("model_type"))
     if family not in FAMILIES:
         known = sorted({*FAMILIES, *TOWERS}, key=str.lower)
         raise HotcoldError(

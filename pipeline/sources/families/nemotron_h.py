@@ -32,7 +32,7 @@ _IDLE = (
     "rms_norm_eps residual_in_fp32 time_step_floor time_step_max time_step_min time_step_rank "
     "use_mamba_kernels mamba_ssm_cache_dtype rope_theta partial_rotary_factor mamba_proj_bias "
     "num_nextn_predict_layers mtp_hybrid_override_pattern mtp_layers_block_type intermediate_size "
-    "moe_shared_expert_overlap n_shared_experts"
+    "moe_shared_expert_overlap n_shared_experts mamba_num_groups mamba_state_dim"
 )
 _OF_EXPERTS = (
     "n_routed_experts num_experts_per_tok moe_intermediate_size moe_latent_size n_group topk_group "

@@ -45,7 +45,8 @@ def by_tap(stored: "Tensor") -> "Tensor":
 def mamba2(config: Config, spec: Mamba2Spec, module: str) -> Mixer:
     """They have z, x, B, C and dt, of which the middle three are convolved."""
     limit = config.get("time_step_limit", [0, math.inf])
-    if list(limit) not in ([0, math.inf], [0, {"__float__": "Infinity"}]):
+    # Infinity, as Python, transformers and a manifest write it.
+    if list(limit) not in ([0, math.inf], [0, {"__float__": "Infinity"}], [0, None]):
         config.refuse("time_step_limit", limit)
     sizes = [spec.inner, *[spec.groups * spec.key_size] * 2]
 

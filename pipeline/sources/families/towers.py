@@ -34,11 +34,9 @@ def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return text | {"tie_word_embeddings": tied}
 
 
-def as_tower(text: Description, outer: str) -> Description:
+def as_tower(text: Description) -> Description:
     """Its tensors are nested in one of two ways, by who saved them, or not at all."""
     nestings = [("language_model.model.", "language_model."), ("language_model.", ""), ("", "")]
-    if outer not in ("gemma3", "mistral3"):
-        nestings[:2] = nestings[1::-1]  # the published one comes first
     usual, *others = (
         spelling.nested(*nesting)
         for nesting in nestings

@@ -77,6 +77,8 @@ def export_tokenizer(
     ends += end_of_turn(template, specials, added) if template else []
     # A config can keep its class's default, which in this vocabulary may be an ordinary word.
     ends += [t for t in _listed(config.get("eos_token_id")) if t in added.values() or not ends]
+    if "<|return|>" in added:  # GPT-OSS closes its reasoning with this one, and then answers
+        ends = [token for token in ends if token != added.get("<|end|>")] + [added["<|return|>"]]
     starts = (settings.get("decoder_start_token_id") for settings in (generation, config))
     tasks = (config.get("task_specific_params") or {}).values()
     return TextSettings(

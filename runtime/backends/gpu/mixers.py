@@ -6,7 +6,7 @@ import numpy as np
 
 from ...model.backend import Rows
 from ...model.batch import Batch
-from ...model.mixers import DeltaNetSpec, RecurrentSpec
+from ...model.mixers import DeltaNetSpec, MixerSpec, RecurrentSpec
 from ...model.weights import MixerWeights
 from .card import DeviceArray, Gpu, Launch
 from .driver import CudaUnavailable
@@ -16,6 +16,14 @@ from .workspace import Workspace
 
 WIDEST_KEY, KEY_LANES = 256, 8  # as in mixers.cu
 MOST_TAPS = 48  # a block's recent inputs then fill its 48 KiB of shared memory
+
+
+def check_mixer(spec: MixerSpec) -> None:
+    if spec.taps > MOST_TAPS or (isinstance(spec, RecurrentSpec) and spec.key_size > WIDEST_KEY):
+        raise CudaUnavailable(
+            f"The CUDA kernels take convolutions of up to {MOST_TAPS} taps, and recurrent keys "
+            f"up to {WIDEST_KEY} wide. Use --device cpu for this model."
+        )
 
 
 class GpuFloats:
@@ -44,12 +52,7 @@ class GpuMixer(Launcher):
     def __init__(self, work: Workspace, weights: MixerWeights) -> None:
         super().__init__(work)
         self.spec, self.name, vector = weights.spec, weights.name, work.gpu.vector
-        key_size = self.spec.key_size if isinstance(self.spec, RecurrentSpec) else 0
-        if self.spec.taps > MOST_TAPS or key_size > WIDEST_KEY:
-            raise CudaUnavailable(
-                f"The CUDA kernels take convolutions of up to {MOST_TAPS} taps, and recurrent keys "
-                f"up to {WIDEST_KEY} wide. Use --device cpu for this model."
-            )
+        check_mixer(self.spec)
         self.convolution = vector(weights.convolution), vector(weights.convolution_bias)
         self.by_head = vector(weights.step_bias), vector(weights.rates), vector(weights.skips)
         self.gain = vector(weights.inner_gain)

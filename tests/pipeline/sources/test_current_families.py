@@ -167,6 +167,32 @@ def test_what_changes_the_function_is_refused_by_name(name, changes, message):
         describe(current.CONFIGS[name] | changes)
 
 
+def test_a_text_tower_that_transformers_took_out_and_saved(tmp_path):
+    whole = current.save_checkpoint("qwen3.5-moe", tmp_path / "whole")
+    transformers.AutoModelForCausalLM.from_pretrained(whole).save_pretrained(tmp_path / "text")
+    assert_float_logits_match(tmp_path / "text", current.make_model("qwen3.5-moe"))
+
+
+def test_a_towers_tied_head_may_be_stored_too(tmp_path):
+    reference = current.make_model("gemma-3")
+    reference.config.save_pretrained(tmp_path)
+    tensors = {name: tensor.clone() for name, tensor in reference.state_dict().items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert "lm_head.weight" in tensors
+    assert_float_logits_match(tmp_path, reference)
+
+
+def test_gpt_oss_does_not_stop_where_its_reasoning_ends(tmp_path):
+    folder, tokenizer = current.save_checkpoint("gpt-oss", tmp_path), tiny.make_tokenizer("llama")
+    tokenizer.add_tokens(["<|end|>", "<|return|>"], special_tokens=True)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<|end|>{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    edit_config(folder, vocab_size=400)
+    (tmp_path / "text").mkdir()
+    ends = Checkpoint(str(folder)).export_tokenizer(tmp_path / "text").end_tokens
+    assert tokenizer.convert_ids_to_tokens(list(ends)) == ["</s>", "<|return|>"]
+
+
 def test_a_tower_is_named_and_the_others_are_left_out(tmp_path, capsys):
     towers.say_text_only.cache_clear()
     Checkpoint(str(current.save_checkpoint("qwen3-vl", tmp_path)))
