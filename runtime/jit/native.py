@@ -35,7 +35,14 @@ _OPTIONS = {
 helper: Callable[[Any], Any] = numba.njit(
     no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS
 )
-_SOURCES = ("jit/*.py", "backends/cpu/*.py", "model/formats.py", "model/kv.py", "model/mixers.py")
+_SOURCES = (
+    "jit/*.py",
+    "backends/cpu/*.py",
+    "model/formats.py",
+    "model/batch.py",
+    "model/kv.py",
+    "model/mixers.py",
+)
 
 
 @cache

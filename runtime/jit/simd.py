@@ -165,6 +165,12 @@ class Code:
     def pointer(self, address: Value, kind: ir.Type) -> Value:
         return Value(self, self.builder.inttoptr(address.raw, kind.as_pointer()))
 
+    def allocate(self, kind: ir.Type, count: int) -> Value:
+        """The address of so many on the stack."""
+        with self.builder.goto_entry_block():
+            memory = self.builder.alloca(ir.ArrayType(kind, count))
+        return Value(self, self.builder.ptrtoint(memory, I64))
+
     def load(self, address: Value, kind: ir.Type, mask: Value | None = None) -> Value:
         """Lanes outside `mask` are zero, and their memory is not touched."""
         pointer = self.pointer(address, kind)

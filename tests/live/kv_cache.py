@@ -33,9 +33,10 @@ def main(folder, text):
     (*_, exact, slow), (*_, rounded, fast) = runs.values()
     p, q = (torch.from_numpy(np.array(each)).double().log_softmax(-1) for each in (exact, rounded))
     ratios = [ours / theirs for ours, theirs in zip(fast, slow, strict=True)]
+    kl = (p.exp() * (p - q)).sum(1).mean()
     print(
         f"f16 {median(slow):.1f} tokens/s, q8_0 {median(fast):.1f}: {median(ratios):.2f} times "
-        f"({min(ratios):.2f}-{max(ratios):.2f}). KL between them {(p.exp() * (p - q)).sum(1).mean():.4f}."
+        f"({min(ratios):.2f}-{max(ratios):.2f}). KL between them {kl:.5f}."
     )
 
 

@@ -160,6 +160,9 @@ def check_matrices(machine, format):
     assert_close(outputs[:, :count], (x if format == "f16" else round_inputs(x)) @ weights.T)
     machine.call(f"add {format}", *given, inputs, outputs)
     assert_close(outputs[0, :width], x[0, :count] @ weights)
+    if format != "f16":
+        machine.call(f"add_together {format}", *given, inputs, 4800, 5, outputs, 4800)
+        assert_close(outputs[:5, :width], x[:5, :count] @ weights)
     scratch = machine.put(np.zeros(2**16, np.float32))
     for group in range(3):
         machine.call(

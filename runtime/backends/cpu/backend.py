@@ -106,6 +106,7 @@ class CpuFeedForward:
         spec, predictor, buffers = weights.spec, weights.predictor, work.buffers
         self.portions = feed_forward.count_portions(spec.routed_neurons, spec.hidden)
         formats = [each.matrix.format for each in (weights.gate, weights.up) if each]
+        shares_rows = not weights.router and weights.down.matrix.format != "f16"
         router_fields, lists = _router_fields(weights, self.first)
         block = Structure(
             records.FEED_FORWARD,
@@ -120,7 +121,7 @@ class CpuFeedForward:
             predictor_norm=norm_fields(weights.predictor_norm),
             gate=matrix_fields(weights.gate, "dot"),
             up=matrix_fields(weights.up, "dot"),
-            down=matrix_fields(weights.down, "add", "combine"),
+            down=matrix_fields(weights.down, "add", "combine", *["add_together"] * shares_rows),
             features=matrix_fields(predictor.features if predictor else None, "dot"),
             scores=matrix_fields(predictor.scores if predictor else None, "dot"),
             thresholds=address_of(weights.gate_thresholds),

@@ -28,6 +28,7 @@ from .pool import run_tasks
 from .records import FEED_FORWARD, WORKSPACE, Pointer
 
 STRIPE = 32
+_FEWEST_SHARING = 3  # tokens that repay unpacking down's rows into memory
 _SUMMED_COLUMNS = 256
 DENSE, SPARSE, GATES_ONLY = range(3)  # how to decode
 
@@ -206,6 +207,15 @@ def run_portion(portion: int, thread: int, work: Pointer, block: Pointer, mode: 
     if block.up.base:
         together = 1 if mask or thresholds or block.router else work.tokens
         _run_ups(work, block, portion, together, scratch)
+    drops = sparse and (block.contribution_thresholds != 0 or block.activation == DRELU)
+    alike = not (mask or thresholds or drops) and down.add_together != 0
+    if alike and work.tokens >= _FEWEST_SHARING:
+        count, step = np.int64(_counts(work, portion)[1]), block.portions
+        rows = (down.base, down.stride, down.blocks, at(work.kept, portion), count)
+        given = (at(work.factors, portion), step * work.factors.stride, work.tokens)
+        sums = (at(work.partial_sums, portion), step * work.partial_sums.stride)
+        call(down.add_together, rows + given + sums)
+        return
     for token in range(work.tokens):
         slot = _slot(block, token, portion)
         neurons, factors = at(work.kept, slot), at(work.factors, slot)
@@ -214,7 +224,7 @@ def run_portion(portion: int, thread: int, work: Pointer, block: Pointer, mode: 
             weigh(work, block, token, integers(neurons, count), floats(factors, count))
         if sparse and block.contribution_thresholds:
             _clear_small(block, integers(neurons, count), floats(factors, count))
-        if sparse and (block.contribution_thresholds or block.activation == DRELU):
+        if drops:
             neurons, factors, count = _drop_zeros(neurons, factors, count, scratch)
         rows = (down.base, down.stride, down.blocks, neurons, count)
         call(down.add, rows + (factors, at(work.partial_sums, slot)))

@@ -247,17 +247,17 @@ def _look_up(format: Format, nibbles: Value) -> Value:
     return look_up([level + LEVEL_OFFSETS[format] for level in TABLES[format]], nibbles)
 
 
-def _multipliers(groups: list[QuantizedGroup], factors: list[Value]) -> tuple[Value, list[Value]]:
+def paired_multipliers(scales: list[Value], factors: list[Value]) -> tuple[Value, list[Value]]:
     """A step, and each row's scale times its factor in 16 bits of that, two rows a word."""
     code = factors[0].code
-    scales = [group.scales * factor for group, factor in zip(groups, factors, strict=True)]
+    scales = [scale * factor for scale, factor in zip(scales, factors, strict=True)]
     largest = code.constant(WORDS, 1 << 27)
     for scale in scales:  # as integers, so that a NaN comes out as the largest and is not lost
         largest = largest.at_least(scale.view(I32) & 0x7FFFFFFF)
     step = largest.view(F32) * (1 / 32767)
     inverse = step.like(1.0) / step
     rounded = [scale.times_plus(inverse, step.like(ROUNDING)).view(I32) for scale in scales]
-    return step, [_low_halves(*rounded[row : row + 2]) for row in range(0, len(groups), 2)]
+    return step, [_low_halves(*rounded[row : row + 2]) for row in range(0, len(scales), 2)]
 
 
 def add_groups(groups: list[QuantizedGroup], factors: list[Value], output: Value) -> None:
@@ -265,7 +265,10 @@ def add_groups(groups: list[QuantizedGroup], factors: list[Value], output: Value
 
     Rows pair up in integer products, which takes far fewer instructions than floats would.
     """
-    code, (step, pairs) = output.code, _multipliers(groups, factors)
+    code, (step, pairs) = (
+        output.code,
+        paired_multipliers([group.scales for group in groups], factors),
+    )
     offset, format = code.constant(WORDS, 0), groups[0].format
     for pair in pairs if LEVEL_OFFSETS[format] else ():
         lowered = pair.view(I16).like(-LEVEL_OFFSETS[format]).view(I32)
@@ -283,6 +286,17 @@ def add_groups(groups: list[QuantizedGroup], factors: list[Value], output: Value
         for place, total in enumerate(sums, len(sums) * word):
             address = output + place * VECTOR_BYTES
             code.store(address, total.to_float().times_plus(step, code.load(address, FLOATS)))
+
+
+def centred_pairs(first: QuantizedGroup, second: QuantizedGroup) -> Iterator[Value]:
+    """Two rows' levels side by side, in the order of `levels` and with its factors."""
+    format = first.format
+    for word in range(first.word_count):
+        a, b = first.word(word), second.word(word)
+        for half in _low_halves(a, b), _high_halves(a, b):
+            for field, factor in zip(_fields(half, format), _FACTORS[format], strict=True):
+                alone = field & -0x00FF0100 if factor == 256 else field
+                yield (alone.view(I16) - LEVEL_OFFSETS[format] * factor).view(I32)
 
 
 def scaled_pairs(first: QuantizedGroup, second: QuantizedGroup, factor: Value) -> Iterator[Value]:

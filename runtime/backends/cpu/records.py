@@ -18,7 +18,7 @@ def _structure(words: str, **others: Any) -> np.dtype:
 BUFFER = _structure("address stride")  # rows of 32-bit values; the stride is in bytes
 # Here and below, the address of something absent is zero.
 NORM = _structure("gain bias centred size", epsilon=np.float32)
-MATRIX = _structure("base stride blocks rows width bias dot add combine")
+MATRIX = _structure("base stride blocks rows width bias dot add add_together combine")
 ATTENTION = _structure(
     "heads kv_heads head_size causal window rotary rotated position_bias max_distance deferred "
     "key_rows gated sinks growth_period "

@@ -30,9 +30,11 @@ from .groups import (
     lane_order,
 )
 from .products import FLOATS, VECTOR_BYTES, WORDS
+from .sharing import add_groups_to_each
 
 PREFETCH_BYTES = 4096  # how far ahead of the rows in use
 ROWS_AT_ONCE, ADDED_AT_ONCE = 4, 8
+_TURNS_AT_ONCE = 4  # of those, while a group of each token's outputs stays in the nearest cache
 # Rows and tokens held in registers. Each tile takes the tokens that the one before has left.
 _STREAMS = 0  # in place of rows: ROWS_AT_ONCE that lie far apart
 _HALF_TILES = [(4, 3) if AVX512 else (2, 4), (4, 1)]
@@ -99,15 +101,56 @@ class RowKernels:
             first, gap = (turn * size, None) if self.format == "f16" else (turn, apart)
             current, upcoming = self._addresses(rows, count, first, size, gap)
             indices = [first + (row if gap is None else gap * row) for row in range(size)]
-            weights = []
-            for index in indices:
-                factor = code.load(factors + index.at_most(count - 1) * 4, F32)
-                weights.append(factor.where(index < count, 0.0).repeat(LANES))
+            weights = self._factors(factors, indices, count)
             add = self._add_halves if self.format == "f16" else self._add_groups
             add(current, upcoming, weights, output)
         if self.format != "f16":
             with code.loop(0, groups_in(self.blocks)) as group:
                 self._restore_order(output + group * (4 * GROUP))
+
+    def add_together(
+        self,
+        rows: Value,
+        count: Value,
+        factors: Value,
+        factor_stride: Value,
+        tokens: Value,
+        outputs: Value,
+        output_stride: Value,
+    ) -> None:
+        """What `add` gives each of several decoded tokens, bit for bit. Of quantised rows."""
+        code, apart = self.code, (count + (ADDED_AT_ONCE - 1)) // ADDED_AT_ONCE
+
+        groups = groups_in(self.blocks)
+
+        def add_turns(first: Value, group: Value, blocks: Value | None) -> None:
+            with code.loop(first, (first + _TURNS_AT_ONCE).at_most(apart)) as turn:
+                starts = [apart * row for row in range(ADDED_AT_ONCE)]
+                # The next turns' rows are fetched in the order in which they lie.
+                piece = group * _TURNS_AT_ONCE + (turn - first)
+                ahead, within = first + _TURNS_AT_ONCE + piece // groups, piece % groups
+                for start in starts:
+                    upcoming = self._address(rows, count, start + ahead) + within * self.group_bytes
+                    code.prefetch(upcoming, self.group_bytes)
+                indices, offset = [start + turn for start in starts], group * self.group_bytes
+                addresses = (self._address(rows, count, index) + offset for index in indices)
+                add_groups_to_each(
+                    [QuantizedGroup(self.format, address, blocks) for address in addresses],
+                    lambda token: self._factors(factors + factor_stride * token, indices, count),
+                    lambda token: outputs + output_stride * token + group * (4 * GROUP),
+                    tokens,
+                )
+
+        with code.loop(0, tokens) as token:
+            self._zero(outputs + output_stride * token, groups * GROUP)
+        whole, tail = self.blocks // GROUP_BLOCKS, self.blocks & GROUP_BLOCKS - 1
+        with code.loop(0, apart, _TURNS_AT_ONCE) as first:
+            with code.loop(0, whole) as group:
+                add_turns(first, group, None)
+            with code.when(tail > 0):
+                add_turns(first, whole, tail)
+        with code.loop(0, tokens) as token, code.loop(0, groups) as group:
+            self._restore_order(outputs + output_stride * token + group * (4 * GROUP))
 
     def combine(
         self,
@@ -146,6 +189,12 @@ class RowKernels:
         if self.format != "f16":
             with code.loop(0, tokens) as token:
                 self._restore_order(outputs_of(token), with_factors=not in_integers(self.format))
+
+    def _factors(self, factors: Value, indices: list[Value], count: Value) -> list[Value]:
+        """Zero past the last."""
+        found = (self.code.load(factors + index.at_most(count - 1) * 4, F32) for index in indices)
+        pairs = zip(found, indices, strict=True)
+        return [factor.where(index < count, 0.0).repeat(LANES) for factor, index in pairs]
 
     def _address(self, rows: Value, count: Value, index: Value) -> Value:
         row = self.code.load(rows + index.at_most(count - 1) * 4, I32).convert("sext", I64)

@@ -159,6 +159,16 @@ def test_thread_count_changes_no_bit(format, tokens, mode):
     assert all(np.array_equal(first, other) for other in others)
 
 
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("mode", ["dense", "prefill"])
+def test_other_tokens_change_no_bit(format, mode):
+    """Fifteen take every size of tile."""
+    model, random = model_spec(576, 1030), Random(format)
+    weights, x, backend = random.ffn(model), random.floats(15, 576), CpuBackend(model, CONTEXT, 2)
+    alone = [run_ffn(backend, weights, row[None], mode).added[0] for row in x]
+    assert np.array_equal(run_ffn(backend, weights, x, mode).added, alone)
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @pytest.mark.parametrize("format", FORMATS)
 def test_unselected_rows_and_bytes_past_a_row_are_never_read(format):
