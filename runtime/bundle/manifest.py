@@ -88,12 +88,13 @@ class Manifest(Record, frozen=True, kw_only=True):
             for name, format in self.files[part_file(part)].formats.items()
         }
         plain = Mix(even=UNEVEN_LEVELS.keys().isdisjoint(formats.values()))
-        narrowed = (
-            f"{part}/{name}"
+        others = {
+            f"{part}/{name}": format
             for (part, name), format in formats.items()
             if format != matrix_format(part, name, self.weights, plain)
-        )
-        return Mix(frozenset(narrowed), plain.even)
+        }
+        widened = frozenset(name for name, format in others.items() if format == "q8_0")
+        return Mix(frozenset(others) - widened, plain.even, widened)
 
     def shapes(self, part: str) -> Shapes:
         spec = self.spec

@@ -77,8 +77,8 @@ def look_up(table: list[int], nibbles: Value) -> Value:
         shuffle = "llvm.x86.avx512.pshuf.b.512" if AVX512 else "llvm.x86.avx2.pshuf.b"
         levels = code.constant(indices.type, table * (VECTOR_BYTES // 16))
         return code.call(shuffle, indices.type, levels, indices).view(I32)
-    if SDOT or FEATURES & {"neon", "ssse3"}:
-        shuffle = "llvm.x86.ssse3.pshuf.b.128" if "ssse3" in FEATURES else "llvm.aarch64.neon.tbl1"
+    if (neon := SDOT or "neon" in FEATURES) or "ssse3" in FEATURES:
+        shuffle = "llvm.aarch64.neon.tbl1" if neon else "llvm.x86.ssse3.pshuf.b.128"
         levels = code.constant(vector(I8, 16), table)
         halves = [code.call(shuffle, levels.type, levels, half) for half in _halves(indices)]
         return concatenate(halves).view(I32)

@@ -158,3 +158,22 @@ def test_weights_too_large_for_uneven_levels_are_mixed_from_even_ones(tmp_path, 
     formats = made.manifest.files["decoder.1.safetensors"].formats
     assert formats["ffn.0.up.weight"] == "q4_0" and set(formats.values()) <= {"q4_0", "q3"}
     assert made.manifest.mix == made.trained.mix
+
+
+def test_a_down_matrix_with_a_huge_neuron_keeps_eight_bits(
+    tmp_path, checkpoint, texts, monkeypatch, gpus, hardware
+):
+    monkeypatch.setattr(sensitivity, "_MOST_WIDENED", 0.2)  # one matrix is much of a tiny model
+    model, down = shutil.copytree(checkpoint("llama-silu"), tmp_path / "model"), "ffn.0.down.weight"
+    tensors = load_file(model / "model.safetensors")
+    tensors["model.layers.0.mlp.down_proj.weight"][3] = 30
+    save_file(tensors, model / "model.safetensors", {"format": "pt"})
+    options = {"data": [texts[0]], "tokens": 300, "weights": "nl3", "max_kl": 0}
+    made = pipeline.prepare(model, tmp_path / "b", **options)
+    assert made.manifest.mix == made.trained.mix and made.trained.widened == [f"decoder.0/{down}"]
+    formats = made.manifest.files["decoder.0.safetensors"].formats
+    assert formats.pop(down) == "q8_0" and set(formats.values()) == {"nl3"}
+    gpus()
+    bundle = Bundle(made.bundle)
+    loaded = load(bundle, hardware, budget(bundle, hardware, 0.3))
+    assert_computes_the_same(loaded.model, SameWeights("llama-silu", bundle.folder))
