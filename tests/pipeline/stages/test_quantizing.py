@@ -160,16 +160,21 @@ def test_weights_too_large_for_uneven_levels_are_mixed_from_even_ones(tmp_path, 
     assert made.manifest.mix == made.trained.mix
 
 
-def test_a_down_matrix_with_a_huge_neuron_keeps_eight_bits(
+def test_a_matrix_that_costs_far_more_than_the_others_keeps_eight_bits(
     tmp_path, checkpoint, texts, monkeypatch, gpus, hardware
 ):
-    monkeypatch.setattr(sensitivity, "_MOST_WIDENED", 0.2)  # one matrix is much of a tiny model
-    model, down = shutil.copytree(checkpoint("llama-silu"), tmp_path / "model"), "ffn.0.down.weight"
-    tensors = load_file(model / "model.safetensors")
-    tensors["model.layers.0.mlp.down_proj.weight"][3] = 30
-    save_file(tensors, model / "model.safetensors", {"format": "pt"})
+    real, down = sensitivity._summarize, "ffn.0.down.weight"
+
+    def planted(part, *arguments):
+        found = real(part, *arguments)
+        if part == "decoder.0":
+            found.narrowing[down] *= 10_000
+        return found
+
+    monkeypatch.setattr(sensitivity, "_summarize", planted)
+    monkeypatch.setattr(sensitivity, "_MOST_WIDENED", 0.4)  # one matrix is much of a tiny model
     options = {"data": [texts[0]], "tokens": 300, "weights": "nl3", "max_kl": 0}
-    made = pipeline.prepare(model, tmp_path / "b", **options)
+    made = pipeline.prepare(checkpoint("llama-silu"), tmp_path / "b", **options)
     assert made.manifest.mix == made.trained.mix and made.trained.widened == [f"decoder.0/{down}"]
     formats = made.manifest.files["decoder.0.safetensors"].formats
     assert formats.pop(down) == "q8_0" and set(formats.values()) == {"nl3"}
