@@ -25,7 +25,7 @@ from ..estimates import (
 
 # Typically: the tokens that selectors are ranked and counted on, and the passes over each text
 _RANKED_TOKENS, _TUNING_PASSES, _TESTING_PASSES = 10_000, 5, 4
-# These were fitted to the runs in docs/preparing.md.
+# These were checked against the runs in docs/preparing.md and docs/measurements.md.
 _MATRIX_SHARE = 0.6  # of torch's time
 _READING, _ROUNDING = 50, 1500  # a weight, counted in multiplications. Rounding is GPTQ's.
 _ENCODING_SECONDS, _DECODING_SECONDS = 10e-9, 2.5e-9  # a weight, which NumPy does on one core
