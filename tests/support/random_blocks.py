@@ -20,7 +20,8 @@ from hotcold.runtime.model.weights import (
     Predictor,
 )
 
-FORMATS = ["f16", "q8_0", "q4_0", "q3", "mxfp4", "nl4", "nl3", "nl2"]
+FORMATS = ["f16", "q8_0", "q4_0", "nl4", "nl3"]
+KINDRED_FORMATS = ["q3", "mxfp4", "nl2"]  # these share nearly all their code with those
 CONTEXT = 300
 OTHER_ACTIVATIONS = [
     {"activation": "gelu", "gated": False},

@@ -4,6 +4,7 @@ import ctypes
 import inspect
 import re
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from operator import attrgetter
 from pathlib import Path
@@ -22,6 +23,7 @@ from random_blocks import (
     CONTEXT,
     FORMATS,
     HEAD_FEATURES,
+    KINDRED_FORMATS,
     LAYER,
     OTHER_ACTIVATIONS,
     RELATIVE,
@@ -66,6 +68,19 @@ def test_sparse_ffn(hybrid, format, hidden, neurons, chosen):
     compare_ffn(
         hybrid(model), random.ffn(model, sets[chosen]), random.floats(1, hidden), "sparse", format
     )
+
+
+@pytest.mark.parametrize(
+    "formats",
+    [*((f, f, f) for f in KINDRED_FORMATS), ("nl2", "q4_0", "q8_0"), ("nl4", "q3", "nl3")],
+)
+@pytest.mark.parametrize(("tokens", "mode"), [(1, "sparse"), (70, "prefill")])
+def test_gate_up_and_down_each_in_any_format(hybrid, monkeypatch, formats, tokens, mode):
+    monkeypatch.setattr("hotcold.runtime.placement.gpu_memory._STAGING_BYTES", 9000)
+    model = model_spec(290, 150)
+    first, second, third = (Random(format).ffn(model) for format in formats)
+    weights, x = replace(first, up=second.up, down=third.down), Random("f16").floats(tokens, 290)
+    compare_ffn(hybrid(model, Cut(41, 100), True, True), weights, x, mode, formats[0])
 
 
 @pytest.mark.parametrize("changes", OTHER_ACTIVATIONS)

@@ -16,6 +16,7 @@ from random_blocks import (
     CONTEXT,
     FORMATS,
     HEAD_FEATURES,
+    KINDRED_FORMATS,
     LAYER,
     OTHER_ACTIVATIONS,
     RELATIVE,
@@ -59,6 +60,13 @@ def test_sparse_ffn(format, hidden, neurons, chosen):
 def test_dense_ffn(format, hidden, neurons, tokens, mode, changes):
     model, random = model_spec(hidden, neurons, **changes), Random(format)
     compare_ffn(twins(model), random.ffn(model), random.floats(tokens, hidden), mode, format)
+
+
+@pytest.mark.parametrize("format", KINDRED_FORMATS)
+@pytest.mark.parametrize(("tokens", "mode"), [(1, "sparse"), (3, "dense"), (61, "prefill")])
+def test_kindred_formats(format, tokens, mode):
+    model, random = model_spec(580, 130), Random(format)
+    compare_ffn(twins(model), random.ffn(model), random.floats(tokens, 580), mode, format)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -170,7 +178,7 @@ def test_other_tokens_change_no_bit(format, mode):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FORMATS + KINDRED_FORMATS)
 def test_unselected_rows_and_bytes_past_a_row_are_never_read(format):
     """Each row ends at a page that cannot be read, and unselected rows cannot be read at all."""
     import ctypes

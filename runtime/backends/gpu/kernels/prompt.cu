@@ -31,14 +31,17 @@ INLINE void load_eight(const Matrix& matrix, int row, int eighth, float* weights
     float scale = matrix.scale(row, eighth / 4);
     u32 words[] = {piece.x, piece.y, piece.z, piece.w};
     u32 pair[] = {eighth % 2 ? piece.z : piece.x, eighth % 2 ? piece.w : piece.y};
+    bool high = eighth / 2 % 2;
+    if (has_table(format))
+        for (int i = 0; i < 2; i++) pair[i] = table_levels(format, pair[i], high);
 #pragma unroll
     for (int k = 0; k < 8; k++) {
         if (format == F16)
             weights[k] = level(F16, words[k / 2], k % 2);
-        else if (format == Q8_0)
+        else if (format == Q8_0 || has_table(format))
             weights[k] = scale * level(Q8_0, pair[k / 4], k % 4);
         else
-            weights[k] = scale * level(format, pair[k / 4] >> eighth / 2 % 2 * 4, k % 4);
+            weights[k] = scale * level(Q4_0, pair[k / 4] >> 4 * high, k % 4);
     }
 }
 
