@@ -63,8 +63,6 @@ def trained(result: Trained) -> None:
         wide = result.mix.formats[0]
         print(f"Mixed weights: {len(result.narrowed)} matrices take fewer bits than at {wide}.")
         what = f"KL added to the dense {wide} model's"
-    if result.widened:
-        print(f"Too sensitive for few bits, and kept in q8_0: {', '.join(result.widened)}.")
     kl = _kl(result.kl, result.kl_interval)
     print(f"{what}: {kl} on the tuning text (budget {result.max_kl:g}).")
     if other := result.held_out:

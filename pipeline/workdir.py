@@ -95,12 +95,10 @@ class Trained(Stage, frozen=True, kw_only=True):
     held_out: Measured | None = None  # the same on other text
     shortcuts: Shortcuts = NO_SHORTCUTS
     uneven_levels: bool = False  # whether few bits mean nl4 and nl3, or else q4_0 and q3
-    widened: list[str] | None = None  # if trained for those: the matrices that stay in q8_0
 
     @property
     def mix(self) -> Mix:
-        narrowed, widened = (frozenset(each or ()) for each in (self.narrowed, self.widened))
-        return Mix(narrowed, not self.uneven_levels, widened)
+        return Mix(frozenset(self.narrowed or ()), even=not self.uneven_levels)
 
     def for_hashing(self) -> dict[str, Any]:
         """Without what version 1 lacked, where that is unused, so that its bundles stay current."""
@@ -112,8 +110,6 @@ class Trained(Stage, frozen=True, kw_only=True):
             del fields["shortcuts"]
         if self.narrowed is None or not self.uneven_levels:
             del fields["uneven_levels"]
-        if not self.widened:
-            del fields["widened"]
         return fields
 
 

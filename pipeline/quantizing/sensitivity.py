@@ -1,9 +1,7 @@
 """The sensitivity stage, run when first needed: what quantising and skipping cost in each part."""
 
 from collections.abc import Iterator
-from math import prod
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -32,8 +30,6 @@ from .gptq import Gptq
 from .gradients import MATRICES, Sums, hessian_name, through_head, through_layer
 
 _STREAMED_TOKENS = 2048  # the most whose activations are kept for a backward pass
-# Eight bits pay from 14 times the typical KL for a weight, but such estimates run far too high.
-_FRAGILE, _MOST_WIDENED = 200, 0.03  # and the share of the layers' weights that may get them
 
 
 class Sensitivity(Record, frozen=True, kw_only=True):
@@ -65,26 +61,6 @@ def _files(folder: Path, part: str) -> list[Path]:
 def read_sensitivity(work: Work, part: str) -> Sensitivity:
     path = work.sensitivity_folder / f"{part}.json"
     return read_json(path, Sensitivity, 1, "Delete it, and run this again.")
-
-
-def fragile_matrices(work: Work, model: FloatModel) -> list[str]:
-    """The few that are worth eight bits, as "part/name".
-
-    They are mostly downs with a neuron that writes a huge value at a text's first position, which
-    attention relies on ever after.
-    """
-    measure(work, model)
-    kls, sizes, spec = {}, {}, work.spec
-    for part in spec.decoder_parts:
-        for name, kl in read_sensitivity(work, part).narrowing.items():
-            sizes[key := f"{part}/{name}"] = prod(spec.tensors(part)[name])
-            kls[key] = kl / sizes[key]
-    chosen, room = [], _MOST_WIDENED * sum(sizes.values())
-    for key in sorted(kls, key=kls.__getitem__, reverse=True):
-        if kls[key] > _FRAGILE * median(kls.values()) and sizes[key] <= room:
-            chosen.append(key)
-            room -= sizes[key]
-    return sorted(chosen)
 
 
 def read_quantizer(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import torch
@@ -85,7 +85,7 @@ class Passes:
         with progress(f"{self.title}, pass {self.count}", self.layer_runs) as advance:
             if self.mix:
                 calibrated = CalibratedMatrices(self.work, model.device)
-                model = MixedModel(model, calibrated, replace(self.mix, narrowed=plan.narrowed))
+                model = MixedModel(model, calibrated, Mix(plan.narrowed, self.mix.even))
             for shard, scored, (memory, _) in zip(
                 self.shards, self.scored, references, strict=True
             ):

@@ -8,7 +8,6 @@ from typing import Any
 from ...data.sources import Sources, checked_sources
 from ...runtime.bundle.manifest import MANIFEST, PLACEMENT, Manifest
 from ...runtime.bundle.reader import is_bundle
-from ...runtime.model.formats import UNEVEN_LEVELS
 from ...runtime.model.precision import Weights, default_weights
 from ...runtime.model.spec import ModelSpec
 from ...runtime.placement.budget import Budget, check_objective, place
@@ -120,8 +119,7 @@ def prepare(
         revision=revision,
         device=device,
     )
-    mixed, few_bits = chosen == "mixed", chosen in UNEVEN_LEVELS
-    trained = train(work, max_kl=max_kl, mixed=mixed, few_bits=few_bits, device=device)
+    trained = train(work, max_kl=max_kl, mixed=chosen == "mixed", device=device)
     placement = solve(
         work,
         vram_budget=vram_budget,

@@ -35,7 +35,6 @@ from ...runtime.system.progress import notify, track
 from ...runtime.system.tensor_files import map_tensors, write_tensors
 from ..estimates import FITTING_SHARDS, default_max_kl, predictor_bytes
 from ..float_model import FloatModel, choose_device, rough_products
-from ..quantizing import sensitivity
 from ..storage.checksums import is_whole, seal
 from ..storage.free_space import check_disk
 from ..storage.staging import fingerprint, staged
@@ -71,13 +70,11 @@ def train(
     *,
     max_kl: float | None = None,
     mixed: bool | None = None,
-    few_bits: bool = False,
     device: str = "auto",
 ) -> Trained:
     """Choose how each layer of the model traced in `work` selects its neurons.
 
     If `mixed`, the budget may also go on fewer bits. By default it does where `solve` would mix.
-    With that or `few_bits`, it also finds any matrices that need eight bits among uneven levels.
     What is left out stays as `work` was last trained.
     """
     check_max_kl(max_kl)
@@ -86,7 +83,7 @@ def train(
         traced, done = opened.traced(), read_stage(opened.train_folder, Trained)
         max_kl, mixed = _settings(opened.spec, done, max_kl, mixed)
         wanted = fingerprint(traced.fingerprint, float(max_kl), mixed)
-        if done and done.fingerprint == wanted and not (few_bits and done.widened is None):
+        if done and done.fingerprint == wanted:
             damaged = opened.damaged_selectors()
             if opened.has_coarse_copies() and _redo_layers(opened, damaged, chosen_device):
                 notify("The selectors are up to date.")
@@ -94,13 +91,9 @@ def train(
         elif done and done.trace == traced.fingerprint:
             notify(f"The selectors were tuned with {_options(done)}, and will be tuned again.")
         trainer = _Trainer(opened, chosen_device)
-        few_bits = few_bits or mixed
-        # Only a model that may get few bits is worth reading once more for this.
-        uneven = (few_bits or default_weights(opened.spec) != "q8_0") and _fits_uneven_levels(
-            opened
-        )
-        widened = sensitivity.fragile_matrices(opened, trainer.model) if few_bits and uneven else []
-        mix = Mix(even=not uneven, widened=frozenset(widened)) if mixed else None
+        # Only a model that gets few bits by default is worth reading once more for this.
+        uneven = (mixed or default_weights(opened.spec) != "q8_0") and _fits_uneven_levels(opened)
+        mix = Mix(even=not uneven) if mixed else None
         tuned = tune(opened, trainer.model, trainer.options, max_kl, mix)
         with staged(opened.train_folder, wanted, STAGE, sealed=True) as staging:
             layers = [
@@ -121,7 +114,6 @@ def train(
                 held_out=tuned.held_out,
                 shortcuts=tuned.shortcuts,
                 uneven_levels=uneven,
-                widened=widened if few_bits else None,
             )
             done = _with_speedups(done, opened.layout(done, staging))
             write_record(staging / STAGE, done)
@@ -188,7 +180,7 @@ def _options(trained: Trained) -> str:
 
 
 def _with_speedups(trained: Trained, layout: Layout) -> Trained:
-    dense = replace(Layout.dense(layout.spec), mix=replace(layout.mix, narrowed=frozenset()))
+    dense = replace(Layout.dense(layout.spec), mix=Mix(even=layout.mix.even))
     weights = default_weights(layout.spec) if trained.narrowed is None else "mixed"
     plain, narrowed, sparse = (
         cpu_seconds(each, weights) for each in (dense, replace(dense, mix=layout.mix), layout)

@@ -54,7 +54,7 @@ def tune(
     # What rough products add is taken off with the baseline, which only mixed weights have.
     with rough_products(spec) if mixed else nullcontext():
         _choose_screen(tuning, skipping, max_kl)
-        plans = _plans(work, model, layers, skipping, mix)
+        plans = _plans(work, model, layers, skipping, mixed)
         on_tuning, on_testing = (_Added(each, plans[0], skipping) for each in (tuning, testing))
         plan = budget.spend(plans, max_kl, on_tuning.with_margin)
         while (found := on_testing.measure(plan).at_most) > max_kl and plan is not plans[0]:
@@ -121,18 +121,17 @@ def _ffn_prices(spec: ModelSpec, mixed: bool) -> list[float]:
 
 
 def _plans(
-    work: Work, model: FloatModel, layers: list[list[Option]], skipping: Skipping, mix: Mix | None
+    work: Work, model: FloatModel, layers: list[list[Option]], skipping: Skipping, mixed: bool
 ) -> list[Plan]:
-    spec, prices = work.spec, _ffn_prices(work.spec, mix is not None)
-    if mix:
+    spec, prices = work.spec, _ffn_prices(work.spec, mixed)
+    if mixed:
         sensitivity.measure(work, model)
         found = {p: sensitivity.read_sensitivity(work, p) for p in [*spec.decoder_parts, SHARED]}
         kls = {part: found[part].narrowing for part in found}
         if skipping.screen:  # of which the exact head is only a few rows
             del kls[SHARED]
         sensitivities = [found[part].ffn for part in spec.ffn_parts]
-        narrowings = [n for n in _narrowings(spec, layers, kls) if n.name not in mix.widened]
-        return budget.frontier(layers, prices, sensitivities, narrowings)
+        return budget.frontier(layers, prices, sensitivities, _narrowings(spec, layers, kls))
     if not coarse_candidates(spec):
         return budget.frontier(layers, prices)
     skipping.copies, narrowings, sensitivities = coarsen_attention(work, model)

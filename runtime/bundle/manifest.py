@@ -88,13 +88,12 @@ class Manifest(Record, frozen=True, kw_only=True):
             for name, format in self.files[part_file(part)].formats.items()
         }
         plain = Mix(even=UNEVEN_LEVELS.keys().isdisjoint(formats.values()))
-        others = {
-            f"{part}/{name}": format
+        narrowed = (
+            f"{part}/{name}"
             for (part, name), format in formats.items()
             if format != matrix_format(part, name, self.weights, plain)
-        }
-        widened = frozenset(name for name, format in others.items() if format == "q8_0")
-        return Mix(frozenset(others) - widened, plain.even, widened)
+        )
+        return Mix(frozenset(narrowed), plain.even)
 
     def shapes(self, part: str) -> Shapes:
         spec = self.spec

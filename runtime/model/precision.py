@@ -16,11 +16,10 @@ COARSE = "coarse.weight"  # ends the name of a four-bit copy of one of attention
 
 @dataclass(frozen=True)
 class Mix:
-    """Which matrices, as "part/name", differ from the rest."""
+    """What `mixed` weights are made of."""
 
-    narrowed: frozenset[str] = frozenset()  # in `mixed` weights
-    even: bool = False  # whether those are q4_0 and q3, in place of nl4 and nl3
-    widened: frozenset[str] = frozenset()  # to q8_0, among any uneven levels
+    narrowed: frozenset[str] = frozenset()  # the matrices in the narrower format, as "part/name"
+    even: bool = False  # q4_0 and q3, in place of nl4 and nl3
 
     @property
     def formats(self) -> tuple[Format, Format]:
@@ -47,8 +46,6 @@ def matrix_format(part: str, name: str, weights: Weights, mix: Mix = NOTHING_NAR
         return "q4_0"
     if weights == "mxfp4":
         return "mxfp4" if name in (GATE, UP, DOWN) else "q8_0"
-    if weights in ("mixed", *UNEVEN_LEVELS) and f"{part}/{name}" in mix.widened:
-        return "q8_0"
     if weights == "mixed":
         (wide, narrow), narrowed = mix.formats, f"{part}/{name}" in mix.narrowed
         if part == SHARED:

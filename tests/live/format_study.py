@@ -19,14 +19,14 @@ WINDOWS, CPU = 4, torch.device("cpu")
 
 
 class Quantized(FloatModel):
-    def __init__(self, work, format, spared):
+    def __init__(self, work, format):
         super().__init__(work.checkpoint, CPU)
-        self.matrices, self.format, self.spared = CalibratedMatrices(work, CPU), format, spared
+        self.matrices, self.format = CalibratedMatrices(work, CPU), format
 
     def load(self, part):
         tensors = super().load(part)
         for name in tensors if part.startswith("decoder") else ():
-            if name.endswith(".weight") and f"{part}/{name}" not in self.spared:
+            if name.endswith(".weight"):
                 tensors[name] = self.matrices.as_floats(part, name, tensors[name], self.format)
         return tensors
 
@@ -35,15 +35,15 @@ class Quantized(FloatModel):
 def main(folder, *formats):
     work = Work(folder)
     model = FloatModel(work.checkpoint, CPU)
-    fragile = sensitivity.fragile_matrices(work, model)
+    sensitivity.measure(work, model)
     samples = read_samples(work.trace_folder, "tune")[:WINDOWS]
     scored = torch.cat([torch.arange(len(s.inputs)) >= s.prompt for s in samples])
     wanted = model.final_states(samples)[scored]
-    print(f"KL on {len(wanted)} positions, without and with {fragile} left in float")
+    print(f"KL on {len(wanted)} positions")
     for format in formats or ("q4_0", "nl4", "q3", "nl3", "nl2"):
-        states = (Quantized(work, format, each).final_states(samples) for each in ([], fragile))
-        kls = [divergences(model.logits, wanted, model.logits, s[scored]).mean() for s in states]
-        print(format, 8 * BLOCK_BYTES[format] / BLOCK, *(f"{kl:.3f}" for kl in kls), flush=True)
+        states = Quantized(work, format).final_states(samples)[scored]
+        kl = divergences(model.logits, wanted, model.logits, states).mean()
+        print(format, 8 * BLOCK_BYTES[format] / BLOCK, f"{kl:.3f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -158,27 +158,3 @@ def test_weights_too_large_for_uneven_levels_are_mixed_from_even_ones(tmp_path, 
     formats = made.manifest.files["decoder.1.safetensors"].formats
     assert formats["ffn.0.up.weight"] == "q4_0" and set(formats.values()) <= {"q4_0", "q3"}
     assert made.manifest.mix == made.trained.mix
-
-
-def test_a_matrix_that_costs_far_more_than_the_others_keeps_eight_bits(
-    tmp_path, checkpoint, texts, monkeypatch, gpus, hardware
-):
-    real, down = sensitivity._summarize, "ffn.0.down.weight"
-
-    def planted(part, *arguments):
-        found = real(part, *arguments)
-        if part == "decoder.0":
-            found.narrowing[down] *= 10_000
-        return found
-
-    monkeypatch.setattr(sensitivity, "_summarize", planted)
-    monkeypatch.setattr(sensitivity, "_MOST_WIDENED", 0.4)  # one matrix is much of a tiny model
-    options = {"data": [texts[0]], "tokens": 300, "weights": "nl3", "max_kl": 0}
-    made = pipeline.prepare(checkpoint("llama-silu"), tmp_path / "b", **options)
-    assert made.manifest.mix == made.trained.mix and made.trained.widened == [f"decoder.0/{down}"]
-    formats = made.manifest.files["decoder.0.safetensors"].formats
-    assert formats.pop(down) == "q8_0" and set(formats.values()) == {"nl3"}
-    gpus()
-    bundle = Bundle(made.bundle)
-    loaded = load(bundle, hardware, budget(bundle, hardware, 0.3))
-    assert_computes_the_same(loaded.model, SameWeights("llama-silu", bundle.folder))
