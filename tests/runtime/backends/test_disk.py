@@ -60,10 +60,11 @@ def test_a_layer_larger_than_the_buffer_is_read_in_turns(prepared, monkeypatch):
     assert_same_logits(bundle, windowed)
 
 
-def test_mxfp4_rows_of_an_odd_length(checkpoint, tmp_path):
-    pipeline.prepare(checkpoint("llama-relu"), tmp_path / "b", dense=True, weights="mxfp4")
+@pytest.mark.parametrize(("weights", "size"), [("mxfp4", 51), ("nl3", 39)])
+def test_rows_of_an_odd_length(checkpoint, tmp_path, weights, size):
+    pipeline.prepare(checkpoint("llama-relu"), tmp_path / "b", dense=True, weights=weights)
     bundle = Bundle(tmp_path / "b")
-    assert bundle.parts["decoder.0"]["ffn.0.down.weight"].row_bytes == 51
+    assert bundle.parts["decoder.0"]["ffn.0.down.weight"].row_bytes == size
     model = spilled(bundle, (Spill(310, True, 30), Spill(330, False, 9)))
     assert_computes_the_same(model, SameWeights("llama-relu", bundle.folder))
 
