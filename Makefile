@@ -27,7 +27,7 @@ SYNTHETIC := --synthetic 7b $(if $(WEIGHTS),--weights "$$WEIGHTS")
 BENCHED := $(if $(filter-out file,$(origin MODEL) $(origin BUNDLE)),"$$BUNDLE" $(WITH_DATA),$(SYNTHETIC))
 
 .PHONY: help setup demo plan prepare trace train solve bundle run eval inspect bench hardware test test-gpu lint
-.PHONY: report finetune chat serve test-page test-load test-granite test-smollm3 test-families
+.PHONY: report finetune chat serve test-page test-load test-granite test-smollm3 test-all test-real-size
 .PHONY: test-configs test-gguf test-processors bench-kv
 
 help: ## List these targets
@@ -120,8 +120,11 @@ test-granite: $(READY) ## Compare two published Granite models with transformers
 test-smollm3: $(READY) ## The same for SmolLM3-3B (a 6.2 GB download)
 	$(BIN)/python -m pytest -q -s tests/live/real_checkpoints.py -k SmolLM3 $(ARGS)
 
-test-families: $(READY) ## Prepare and run a tiny model of every current family, not just a few
-	HOTCOLD_TEST_FAMILIES=1 $(BIN)/python -m pytest -q -k current $(ARGS)
+test-all: ## Run the tests with every family, format and GPU target, where `test` takes a few
+	HOTCOLD_TEST_ALL=1 $(MAKE) test
+
+test-real-size: $(READY) ## Prepare and run two layers of GPT-OSS-120B's shape (17 GB in out/)
+	PYTHONPATH=tests/support $(BIN)/python tests/live/real_size.py out/real-size $(ARGS)
 
 test-configs: $(READY) ## Plan each CONFIGS/*/config.json, and count its parameters beside transformers
 	PYTHONPATH=tests/support $(BIN)/python tests/live/real_configs.py "$(CONFIGS)"

@@ -95,6 +95,7 @@ def outlook(plan: dict[str, Any]) -> None:
         ("Checkpoint", show_size(plan["checkpoint_bytes"])),
         (f"Work folder, for {plan['tokens']:,} tokens", show_size(plan["work_bytes"])),
         *((f"Bundle, {name}", f"at most {show_size(size)}") for name, size in sizes.items()),
+        ("Memory", f"about {show_size(plan['memory_bytes'])}"),
         ("Time, on this CPU", f"about {minutes:,} min"),
     ]
     table(("Preparing", "Takes"), rows)

@@ -171,7 +171,7 @@ def cpu_scratch_bytes(spec: ModelSpec, context: int) -> int:
     """An estimate of the float buffers for one chunk of a prompt, on a few threads."""
     widest = max(spec.hidden, *(attention.query_rows for attention in spec.attentions))
     held = spec.hidden * any(layer.parallel for layer in spec.decoder)
-    per_token = 8 * widest + held + max(ffn.routed_neurons for ffn in spec.ffns) + 6144
+    per_token = 8 * widest + held + 2 * max(ffn.routed_neurons for ffn in spec.ffns) + 2304
     for_experts = 0
     if routed := [ffn for ffn in spec.ffns if ffn.experts]:
         per_token += 6 * widest + 2 * max(ffn.expert_count for ffn in routed)

@@ -123,7 +123,7 @@ def test_bad_models(hotcold, checkpoint, tmp_path):
     (model / "model.safetensors").write_bytes(b"half a header")
     hotcold(*trace).assert_refused("model.safetensors", "damaged")
     (model / "config.json").write_text('{"model_type": "gpt_bigcode"}')
-    hotcold(*trace).assert_refused("gpt_bigcode", "gpt2, granite, ", "llama, mistral")
+    hotcold(*trace).assert_refused("gpt_bigcode", "gpt2, gpt_oss, granite, ", "llama, ministral")
 
 
 def test_nothing_that_is_not_ours_is_overwritten(hotcold, checkpoint, work, bundle, tmp_path):

@@ -202,9 +202,9 @@ CONFIGS = {
     | {"model_type": "glm4_moe", "attention_bias": True, "use_qk_norm": True}
     | {"first_k_dense_replace": 1, "partial_rotary_factor": 0.5, "routed_scaling_factor": 2.5},
 }
-# Between them these have every kind of FFN. `make test-families` prepares all.
+# Between them these have every kind of FFN. `make test-all` prepares all.
 _UNLIKE = ["nemotron-3-super", "gpt-oss", "gemma-4-moe"]
-PREPARED = list(CONFIGS) if os.environ.get("HOTCOLD_TEST_FAMILIES") else _UNLIKE
+PREPARED = list(CONFIGS) if os.environ.get("HOTCOLD_TEST_ALL") else _UNLIKE
 
 
 @cache

@@ -1,5 +1,6 @@
 """Random blocks, and how a backend's results are compared with the NumPy twin's."""
 
+import os
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -22,6 +23,8 @@ from hotcold.runtime.model.weights import (
 
 FORMATS = ["f16", "q8_0", "q4_0", "nl4", "nl3"]
 KINDRED_FORMATS = ["q3", "mxfp4", "nl2"]  # these share nearly all their code with those
+# The quick suite leaves out some slow cases. `make test-all` and a real GPU take them all.
+THOROUGH = any(map(os.environ.get, ("HOTCOLD_TEST_GPU", "HOTCOLD_TEST_ALL")))
 CONTEXT = 300
 OTHER_ACTIVATIONS = [
     {"activation": "gelu", "gated": False},

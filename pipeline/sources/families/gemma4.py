@@ -39,7 +39,9 @@ def gemma4(config: Config) -> Description:
     layers = tuple(msgspec.structs.replace(layer, scaled=True) for layer in model.spec.decoder)
     model = replace(model, spec=msgspec.structs.replace(model.spec, decoder=layers))
     model = model.named({LAYER_SCALE: Whole("layers.{}.layer_scalar")})
-    config.ignore("vocab_size_per_layer_input")
+    config.ignore(
+        "vocab_size_per_layer_input", "num_experts", "top_k_experts", "moe_intermediate_size"
+    )
     return _with_experts(config, model) if config.get("enable_moe_block", False) else model
 
 

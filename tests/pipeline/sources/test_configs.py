@@ -155,6 +155,7 @@ def test_dual_chunk_attention_ends_with_the_original_context():
 @pytest.mark.parametrize("family", [f for f in FAMILIES if f in transformers.CONFIG_MAPPING])
 def test_no_setting_of_transformers_own_class_is_ignored(family):
     given = GRANITE_4 if family == "granitemoehybrid" else {"model_type": family}  # without Mamba
+    given |= {"head_dim": 128} if family == "glm4_moe" else {}  # its default is odd
     defaults = transformers.AutoConfig.for_model(**given).to_dict()
     all_on = {name: value or 1 for name, value in defaults.items()}
     for name, value in all_on.items():
@@ -166,12 +167,12 @@ def test_no_setting_of_transformers_own_class_is_ignored(family):
 REFUSED = [
     (
         LLAMA | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 64},
-        "'qwen2_moe' .* no shared experts",
+        "'qwen2_moe' is not supported",
     ),
     (QWEN_MOE | {"shared_expert_intermediate_size": 64}, "shared_expert_intermediate_size"),
     (QWEN_MOE | {"decoder_sparse_step": 0}, "impossible value"),
-    (GRANITE_4 | {"layer_types": ["attention", "mamba"]}, "Mamba layers"),
-    (GRANITE_4 | {"layer_types": None}, "Mamba layers"),
+    (GRANITE_4 | {"layer_types": ["attention", "conv"]}, "layer_types to 'conv'"),
+    (GRANITE_4 | {"layer_types": None}, "needs attention"),
     (GRANITE_4 | {"shared_intermediate_size": 100}, "shared_intermediate_size to 100"),
     (GRANITE_4 | {"logits_scaling": 0}, "impossible value"),
     (GRANITE_4 | {"residual_multiplier": -1}, "impossible value"),
@@ -193,7 +194,7 @@ REFUSED = [
     (LLAMA | {"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "rope_parameters"),
     (LLAMA | {"is_causal": False}, "is_causal"),
     (LLAMA | {"per_layer_config": {"0": {"rms_norm_eps": 1}}}, "per_layer_config"),
-    (LLAMA | {"model_type": "mistral", "layer_types": ["full_attention"] * 2}, "layer_types"),
+    (LLAMA | {"model_type": "mistral", "layer_types": ["chunked_attention"] * 2}, "layer_types"),
     (LLAMA | {"auto_map": {"AutoModelForCausalLM": "own.Model"}, "scale_emb": 12}, "scale_emb"),
     (LLAMA | {"model_type": "sparsellama", "scale_emb": 12}, "scale_emb"),
     (LLAMA | {"model_type": "qwen3", "layer_types": ["linear_attention"] * 2}, "linear_attention"),

@@ -27,6 +27,7 @@ from random_blocks import (
     LAYER,
     OTHER_ACTIVATIONS,
     RELATIVE,
+    THOROUGH,
     Random,
     assert_close,
     attention_model,
@@ -36,9 +37,11 @@ from random_blocks import (
     run_head,
 )
 
+TARGETS = ["sm_61", "sm_75", "sm_86", "sm_89", "sm_120"]
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="loads NVRTC by its Linux name")
-@pytest.mark.parametrize("target", ["sm_61", "sm_75", "sm_86", "sm_89", "sm_120"])
+@pytest.mark.parametrize("target", TARGETS if THOROUGH else ["sm_61", "sm_120"])
 def test_nvrtc_compiles_every_kernel_without_spills(target):
     folder = Path(find_spec("nvidia.cuda_nvrtc").submodule_search_locations[0]) / "lib"
     ctypes.CDLL(str(next(folder.glob("libnvrtc-builtins.so*"))))

@@ -3,8 +3,6 @@
 A few stand for the rest on the emulator. A real card takes them all, as does HOTCOLD_TEST_ALL=1.
 """
 
-import os
-
 import current
 import numpy as np
 import pytest
@@ -14,9 +12,9 @@ from hotcold.pipeline.sources.checkpoint import Checkpoint
 from hotcold.runtime.model.batch import Batch
 from hotcold.runtime.placement.layout import Layout
 from placed import everywhere, within_plan
+from random_blocks import THOROUGH
 from stock_logits import CONTEXT, assert_logits_match, random_sample
 
-THOROUGH = any(map(os.environ.get, ("HOTCOLD_TEST_GPU", "HOTCOLD_TEST_ALL")))
 # Whether the dense parts are on the GPU, and the shares of the neurons and gate rows that are.
 SHARES = {"whole": (True, 1, 1), "GPU leads": (True, 0.3, 0.7), "CPU leads": (False, 0.4, 0.4)}
 QUICK = [

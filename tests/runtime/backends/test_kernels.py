@@ -20,6 +20,7 @@ from random_blocks import (
     LAYER,
     OTHER_ACTIVATIONS,
     RELATIVE,
+    THOROUGH,
     Random,
     assert_close,
     attention_model,
@@ -220,10 +221,11 @@ def test_positions_outside_the_cache_are_refused():
 def test_on_lesser_processors(kernels, environment):
     if kernels == target.KERNELS or not target.AVX2:
         pytest.skip("this processor already runs those kernels, or cannot")
+    skipped = "lesser" if THOROUGH else "lesser or q8_0 or q3 or mxfp4 or nl4 or nl2"
     script = (
         "import sys, pytest; from hotcold.runtime.jit.target import KERNELS;"
         f"assert KERNELS == {kernels!r};"
-        f"sys.exit(pytest.main(['-qx', {__file__!r}, '-k', 'not lesser']))"
+        f"sys.exit(pytest.main(['-qx', {__file__!r}, '-k', 'not ({skipped})']))"
     )
     result = subprocess.run(
         [sys.executable, "-c", script], env=os.environ | environment, capture_output=True, text=True

@@ -35,8 +35,8 @@ def runners(skipping):
     """With the screen, and with the same bundle's whole head."""
     folder = skipping("llama-silu").bundle
     with pytest.MonkeyPatch.context() as patch:
-        weights = Bundle.weights.func
-        patch.setattr(Bundle, "weights", property(lambda b: replace(weights(b), screen=None)))
+        weights = Bundle.weights_for
+        patch.setattr(Bundle, "weights_for", lambda b, kv: replace(weights(b, kv), screen=None))
         whole = Runner(folder, 1, 64, None, 4)
     return Runner(folder, 1, 64, None, 4), whole
 
