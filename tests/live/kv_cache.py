@@ -1,6 +1,7 @@
 """The 8-bit KV cache beside float16, deep in a text: `make bench-kv BUNDLE=... DATA=text.txt`.
 
-Both run densely on the CPU, and take turns to decode the same tokens after the same prompt.
+Both run densely on the CPU, and take turns to decode the same tokens after the same prompt. It also
+times a further prompt at that depth.
 """
 
 import sys
@@ -14,18 +15,19 @@ from hotcold.runtime import Devices
 from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.loading.building import load
 
-DEPTH, ROUNDS, TOKENS = 4096, 8, 32
+DEPTH, ROUNDS, TOKENS = 4096, 16, 16
+PROMPT = 512
 
 
 def main(folder, text):
-    bundle, length = Bundle(folder), DEPTH + ROUNDS * TOKENS
+    bundle, length = Bundle(folder), DEPTH + PROMPT
     tokens = bundle.tokenizer.encode(Path(text).read_text("utf-8")[: 20 * length])[:length]
     runs = {}
     for kv in ("f16", "q8_0"):
         model = load(bundle, length, None, Devices(device="cpu", kv=kv)).model
         model.prefill(cache := model.new_cache(), tokens[:DEPTH])
         runs[kv] = model, cache, [], []
-    for first in range(DEPTH, length, TOKENS):
+    for first in range(DEPTH, DEPTH + ROUNDS * TOKENS, TOKENS):
         for model, cache, logits, speeds in runs.values():
             start = time.perf_counter()
             logits += [model.decode(cache, t, dense=True) for t in tokens[first : first + TOKENS]]
@@ -38,6 +40,11 @@ def main(folder, text):
         f"f16 {median(slow):.1f} tokens/s, q8_0 {median(fast):.1f}: {median(ratios):.2f} times "
         f"({min(ratios):.2f}-{max(ratios):.2f}). KL between them {kl:.5f}."
     )
+    model, cache, *_ = runs["f16"]
+    cache.truncate(DEPTH)
+    start = time.perf_counter()
+    model.prefill(cache, tokens[DEPTH:])
+    print(f"A prompt of {PROMPT} there: {PROMPT / (time.perf_counter() - start):.1f} tokens/s.")
 
 
 if __name__ == "__main__":
