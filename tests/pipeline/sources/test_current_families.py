@@ -3,7 +3,6 @@
 import json
 
 import current
-import numpy as np
 import pytest
 import tiny
 import transformers
@@ -14,13 +13,17 @@ from hotcold.pipeline.sources.families import describe, towers
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.backends.twin import ReferenceBackend
 from hotcold.runtime.bundle.reader import Bundle
-from hotcold.runtime.model.batch import Batch
 from hotcold.runtime.model.forward import Model
 from hotcold.solver.cost import Choice, Cut, Spill
 from on_disk import with_choices
 from placed import assert_same_logits
 from safetensors.torch import load_file, save_file
-from stock_logits import CONTEXT, assert_float_logits_match, assert_logits_match, random_sample
+from stock_logits import (
+    CONTEXT,
+    assert_batches_and_prefixes_match,
+    assert_float_logits_match,
+    assert_logits_match,
+)
 from variants import edit_config
 
 
@@ -30,30 +33,10 @@ def test_logits_match_transformers(tmp_path, name):
     assert_float_logits_match(folder, reference)
     cpu = dense_model(Checkpoint(str(folder)), "f16", tmp_path, CONTEXT)
     assert_logits_match(cpu, reference, 230)
-    assert_batches_and_prefixes_match(cpu, reference)
+    assert_batches_and_prefixes_match(
+        cpu, reference, lengths=(50, 34), batched_from=(47, 32), shared=30, branched=10
+    )
     assert_logits_match(Model(cpu.weights, ReferenceBackend(cpu.spec, CONTEXT)), reference, 40)
-
-
-def assert_batches_and_prefixes_match(model, reference):
-    one, other = (random_sample("", length).inputs for length in (50, 34))
-    branch = one[:30] + other[:10]
-    wanted = [tiny.reference_logits(reference, tokens) for tokens in (one, other, branch)]
-
-    def check(logits, expected):
-        np.testing.assert_allclose(logits, expected, atol=0.01 * wanted[0].std())
-
-    first, second = model.new_cache(), model.new_cache()
-    model.prefill(first, one[:30])
-    prefix = first.snapshot()
-    model.prefill(first, one[30:47])
-    model.prefill(second, other[:32])
-    together = model.forward(Batch.decode({first: one[47:], second: other[32:]}, dense=True))
-    check(together, np.concatenate([wanted[0][47:], wanted[1][32:]]))
-    for cache in (second, first):
-        cache.restore(prefix)
-        check(model.prefill(cache, branch[30:]), wanted[2][-1])
-    model.start(first)
-    check(model.prefill(first, other), wanted[1][-1])
 
 
 @pytest.mark.parametrize("name", current.CONFIGS)
