@@ -1,6 +1,5 @@
 """Puts the routes, the page and the errors together."""
 
-from importlib import resources
 from urllib.parse import quote
 
 import prometheus_client
@@ -9,37 +8,25 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from ..system.errors import HotcoldError
-from . import llama_api, openai_api
+from . import chat_page, llama_api, openai_api
 from .service import Service
 from .wire import Refusal, json_response
 
-_PAGE = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/icon.svg": ("icon.svg", "image/svg+xml"),
-}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
 _HEALTH = ("/health", "/v1/health")
-OPEN_PATHS = {*_PAGE, *_HEALTH}  # they need no key
+OPEN_PATHS = {*chat_page.PATHS, *_HEALTH}  # they need no key
 
 
 def make_app(service: Service) -> ASGIApp:
     app = FastAPI(openapi_url=None)  # its documentation pages load scripts from elsewhere
     app.include_router(openai_api.routes(service))
     app.include_router(llama_api.routes(service))
+    app.include_router(chat_page.routes())
 
     async def health() -> Response:
         return json_response({"status": "ok"})
 
     for path in _HEALTH:
         app.add_api_route(path, health, methods=["GET", "HEAD"])
-    for path, (name, media_type) in _PAGE.items():
-        _add_file(app, path, name, media_type)
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -60,11 +47,3 @@ def make_app(service: Service) -> ASGIApp:
         return response
 
     return app
-
-
-def _add_file(app: FastAPI, path: str, name: str, media_type: str) -> None:
-    content = (resources.files(__package__) / "page" / name).read_bytes()
-
-    @app.api_route(path, methods=["GET", "HEAD"])
-    async def file() -> Response:
-        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
