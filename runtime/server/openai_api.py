@@ -9,9 +9,10 @@ from fastapi import APIRouter, Response
 from msgspec import Meta, Struct
 
 from ..generate.runner import Runner
+from ..text.conversation import Conversation, Turn
 from .parameters import Likeliest, Limit, Parameters
 from .reply import Choice, Reply, timings
-from .request import Conversation, Request
+from .request import Request
 from .service import Service, Translation
 from .wire import Json, Refusal, json_response, server_sent
 
@@ -50,7 +51,7 @@ class _Message(Struct):
     function_call: Any = None
     prefix: bool | None = None
 
-    def as_dict(self) -> dict[str, str]:
+    def as_turn(self) -> Turn:
         if self.prefix:
             message = "A message cannot be continued. Leave out prefix, or use /v1/completions."
             raise Refusal(message, param="messages")
@@ -60,8 +61,9 @@ class _Message(Struct):
             raise Refusal(f"A {self.role} message has no content. Give some.", param="messages")
         parts = self.content or ""
         content = parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
+        return Turn(
+            "system" if self.role == "developer" else self.role, content, name=self.name or ""
+        )
 
 
 class _Chat(Parameters, kw_only=True):
@@ -79,7 +81,7 @@ class _Chat(Parameters, kw_only=True):
         job = self._job(runner, logprobs=logprobs, watch=self.activity and self.stream)
         if self.top_logprobs and not self.logprobs:
             raise Refusal("top_logprobs needs logprobs. Set that to true.", param="top_logprobs")
-        messages = [message.as_dict() for message in self.messages]
+        messages = [message.as_turn() for message in self.messages]
         prompt = Conversation(messages, self.chat_template_kwargs, self.truncation == "auto")
         return self._request([prompt], job)
 
@@ -141,8 +143,7 @@ def _head(reply: Reply, prefix: str, kind: str) -> Json:
 
 
 def _choice(choice: Choice, scores: Json | None, **content: Any) -> Json:
-    reason = choice.done and ("stop" if choice.done.finish_reason == "stop" else "length")
-    return {"index": choice.index, **content, "logprobs": scores, "finish_reason": reason}
+    return {"index": choice.index, **content, "logprobs": scores, "finish_reason": choice.finish}
 
 
 def _extras(piece: Choice) -> Json:

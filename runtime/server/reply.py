@@ -3,8 +3,10 @@
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from ..generate.generation import Completion, Job, Token
+from ..text.conversation import ToolCall
 from .logprobs import Logprobs
 from .wire import Json
 
@@ -21,10 +23,21 @@ class Choice:
     tokens: list[Token] = field(default_factory=list)
     start: int = 0  # characters in the pieces before
     done: Completion | None = None  # a stream's last piece has it, and no generated token
+    reasoning: str = ""  # comes before `text`
+    calls: list[ToolCall] = field(default_factory=list)  # whole ones, which come after `text`
+    calls_before: int = 0  # in the pieces before
 
     @property
     def text(self) -> str:
         return self.echo + "".join(token.text for token in self.tokens)
+
+    @property
+    def finish(self) -> Literal["stop", "tool_calls", "length"] | None:
+        if self.done is None:
+            return None
+        if self.done.finish_reason != "stop":
+            return "length"
+        return "tool_calls" if self.calls or self.calls_before else "stop"
 
     @property
     def scored(self) -> bool:

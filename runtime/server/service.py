@@ -79,12 +79,10 @@ class Service:
 
         def survey() -> tuple[int, bool]:
             request = parse()
-            constrained = request.grammar is not None or request.schema is not None
-            return request.n * len(request.prompts), constrained
+            return request.n * len(request.prompts), request.constrained
 
         def constrain() -> "Constraint | None":
-            request = parse()
-            return self.runner.constraint(request.grammar, request.schema, visit.over)
+            return parse().constraint(self.runner, self.chat_format, visit.over)
 
         def prepare() -> Reply:
             request = parse()
