@@ -152,6 +152,20 @@ def private_disk_tier(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_store(tmp_path_factory):
+    """No test sees the user's models."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOTCOLD_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture
+def empty_store(tmp_path, monkeypatch):
+    """For a test that stores something."""
+    monkeypatch.setenv("HOTCOLD_HOME", str(tmp_path / "home"))
+
+
 @pytest.fixture
 def emulate(monkeypatch, tmp_path):
     """Installs emulated GPUs with so many free bytes each."""

@@ -1,0 +1,149 @@
+"""The bundles that are kept by name in the user's data folder. See docs/formats.md.
+
+Each name has a folder, whose record says which bundle within it is current. A new bundle is made
+beside the old one, and takes its place when the record is rewritten. So a reader never meets a
+mixture of the two, and a program that runs the old one keeps the files that it has mapped.
+"""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Literal
+
+import platformdirs
+from filelock import FileLock, Timeout
+from msgspec import Meta
+
+from ..system.errors import HotcoldError
+from ..system.files import Record, read_json, write_json
+from .manifest import BUNDLE_VERSION, MANIFEST, Manifest
+from .reader import Bundle
+
+ENTRY, ENTRY_VERSION = "entry.json", 1
+_NAME = re.compile(r"[a-z0-9]([a-z0-9._-]{0,126}[a-z0-9])?")
+_NEXT, _MARKER, _LOCK = "next", ".hotcold", ".hotcold.lock"
+
+
+class _Stored(Record, frozen=True, kw_only=True):
+    kind: Literal["hotcold stored model"] = "hotcold stored model"
+    version: Literal[1] = 1
+    source: str
+    bundle: Annotated[str, Meta(pattern=r"\Abundle-[0-9a-f]{8}\Z")]
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    folder: Path  # of its bundle, and another whenever that is replaced
+    source: str  # what it was made from: a name on the hub, or a whole path
+    bytes: int
+    modified: datetime
+
+    def manifest(self) -> Manifest:
+        return read_json(self.folder / MANIFEST, Manifest, BUNDLE_VERSION, _remedy(self.name))
+
+
+def root() -> Path:
+    home = os.environ.get("HOTCOLD_HOME") or platformdirs.user_data_dir("hotcold", appauthor=False)
+    return Path(home).expanduser().absolute() / "models"
+
+
+def names() -> list[str]:
+    """All that take room, the damaged and the unfinished too."""
+    found = {path.parent.name for mark in (_MARKER, ENTRY) for path in root().glob(f"*/{mark}")}
+    return sorted(filter(_NAME.fullmatch, found))
+
+
+def entries() -> list[Entry]:
+    """By name. The damaged and the unfinished are left out."""
+    found = []
+    for name in names():
+        with suppress(HotcoldError):
+            found.append(find(name))
+    return [entry for entry in found if entry]
+
+
+def find(name: str) -> Entry | None:
+    """Case does not matter. Any text is safe to look for: what is not a plain name is not found."""
+    name = name.lower()
+    if not _NAME.fullmatch(name) or not (record := root() / name / ENTRY).is_file():
+        return None
+    stored = read_json(record, _Stored, ENTRY_VERSION, _remedy(name))
+    folder = record.with_name(stored.bundle)
+    try:
+        size = sum(path.stat().st_size for path in folder.iterdir())
+        modified = datetime.fromtimestamp(record.stat().st_mtime, UTC)
+    except FileNotFoundError:
+        raise HotcoldError(f"{folder} is missing. {_remedy(name)}") from None
+    return Entry(name, folder, stored.source, size, modified)
+
+
+def check_name(name: str) -> str:
+    if not _NAME.fullmatch(name.lower()):
+        raise HotcoldError(
+            f"{name!r} cannot name a model. Use up to 128 letters and digits, with . _ or - inside."
+        )
+    return name.lower()
+
+
+@contextmanager
+def replacing(name: str, source: str) -> Iterator[Path]:
+    """Yields a folder to make a bundle in, which keeps what an interrupted run left there.
+
+    If all goes well that bundle is then the one of this name, and all else under it is deleted.
+    """
+    with _locked(check_name(name)) as home:
+        yield home / _NEXT
+        current = (home / _NEXT).rename(home / f"bundle-{secrets.token_hex(4)}")
+        write_json(home / ENTRY, _Stored(source=source, bundle=current.name))
+        for folder in {*home.glob("bundle-*"), *home.glob(f"{_NEXT}*")} - {current}:
+            shutil.rmtree(folder, ignore_errors=True)  # Windows keeps what is mapped, until later
+
+
+def add(name: str, bundle: Path) -> None:
+    """Store a copy of a bundle."""
+    opened = Bundle(bundle)
+    with replacing(name, str(opened.folder.resolve())) as folder:
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.copytree(opened.folder, folder)
+
+
+def remove(name: str) -> None:
+    if (name := name.lower()) not in names():
+        raise HotcoldError(f"No stored model is named {name}. `hotcold list` shows those that are.")
+    with _locked(name) as home:
+        (home / ENTRY).unlink(missing_ok=True)
+        for folder in {*home.glob("bundle-*"), *home.glob(f"{_NEXT}*")}:
+            shutil.rmtree(folder)
+    for mark in (_LOCK, _MARKER):
+        (home / mark).unlink(missing_ok=True)
+    with suppress(OSError):  # what someone else has put there stays
+        home.rmdir()
+
+
+@contextmanager
+def _locked(name: str) -> Iterator[Path]:
+    home = root() / name
+    if home.exists() and name not in names() and any(home.iterdir()):
+        raise HotcoldError(f"{home} is not empty and is not hotcold's. Give another --name.")
+    home.mkdir(parents=True, exist_ok=True)
+    (home / _MARKER).touch()
+    lock = FileLock(home / _LOCK, blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise HotcoldError(f"Another hotcold is making {name}. Wait for it to finish.") from None
+    try:
+        yield home
+    finally:
+        lock.release()
+
+
+def _remedy(name: str) -> str:
+    return f"Remove it with `hotcold rm {name}`, and run the model again."
