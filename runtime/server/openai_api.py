@@ -3,13 +3,13 @@
 import secrets
 import time
 from collections.abc import AsyncIterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 from fastapi import APIRouter, Response
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from ..generate.runner import Runner
-from ..text.conversation import Conversation, Turn
+from .chat_parameters import ChatParameters
 from .parameters import Likeliest, Limit, Parameters
 from .reply import Choice, Reply, timings
 from .request import Request
@@ -36,54 +36,6 @@ class _Completion(Parameters, kw_only=True):
             raise Refusal(message, param="echo")
         prompts: Any = [self.prompt] if int in kinds else self.prompt
         return self._request(prompts, job, self.echo)
-
-
-class _Part(Struct):
-    type: Literal["text"]
-    text: str
-
-
-class _Message(Struct):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_Part] | None = None
-    name: str | None = None
-    tool_calls: list[Any] | None = None
-    function_call: Any = None
-    prefix: bool | None = None
-
-    def as_turn(self) -> Turn:
-        if self.prefix:
-            message = "A message cannot be continued. Leave out prefix, or use /v1/completions."
-            raise Refusal(message, param="messages")
-        if self.tool_calls or self.function_call:
-            raise Refusal("Tool calls are not supported. Leave them out.", param="messages")
-        if self.content is None and self.role != "assistant":
-            raise Refusal(f"A {self.role} message has no content. Give some.", param="messages")
-        parts = self.content or ""
-        content = parts if isinstance(parts, str) else "\n".join(part.text for part in parts)
-        return Turn(
-            "system" if self.role == "developer" else self.role, content, name=self.name or ""
-        )
-
-
-class _Chat(Parameters, kw_only=True):
-    unsupported: ClassVar = {"echo": [False], "n_probs": [0]}
-
-    messages: Annotated[list[_Message], Meta(min_length=1)]
-    logprobs: bool = False
-    top_logprobs: Likeliest = 0
-    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
-    truncation: Literal["auto", "disabled"] = "disabled"
-    activity: bool = False
-
-    def request(self, runner: Runner) -> Request:
-        logprobs = self.top_logprobs if self.logprobs else None
-        job = self._job(runner, logprobs=logprobs, watch=self.activity and self.stream)
-        if self.top_logprobs and not self.logprobs:
-            raise Refusal("top_logprobs needs logprobs. Set that to true.", param="top_logprobs")
-        messages = [message.as_turn() for message in self.messages]
-        prompt = Conversation(messages, self.chat_template_kwargs, self.truncation == "auto")
-        return self._request([prompt], job)
 
 
 def _whole_text(reply: Reply) -> Json:
@@ -197,5 +149,5 @@ def routes(service: Service) -> APIRouter:
     text = Translation(_Completion.parse, _whole_text, _streamed_text)
     service.route(router, "/v1/completions", text)
     for path in ("/v1/chat/completions", "/chat/completions"):
-        service.route(router, path, Translation(_Chat.parse, _whole_chat, _streamed_chat))
+        service.route(router, path, Translation(ChatParameters.parse, _whole_chat, _streamed_chat))
     return router

@@ -43,6 +43,7 @@ _UNSUPPORTED: dict[str, Sequence[Any]] = {
     **dict.fromkeys(("max_new_tokens", "stopping_strings", "penalty_prompt"), ()),
     **dict.fromkeys(("add_special_tokens", "add_bos_token", "do_sample"), (True,)),
     **dict.fromkeys(("prompt_embeds", "structural_tag", "logits_processors"), ([],)),
+    **dict.fromkeys(("thinking_budget_tokens", "thinking_token_budget"), (-1,)),
     "n_cmpl": (1,),
     "ban_eos_token": (False,),
     "modalities": (["text"],),
@@ -103,10 +104,15 @@ class Parameters(Struct, kw_only=True):
 
     @classmethod
     def parse(cls, body: bytearray, runner: Runner) -> Request:
+        return cls.from_fields(fields_of(body), runner)
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any], runner: Runner) -> Request:
         """The model's sampling settings come before the route's defaults."""
-        fields = fields_of(body)
+        fields = {name: value for name, value in fields.items() if value is not None}
+        others = fields.keys() - set(cls.__struct_fields__)
         for name, harmless in {**_UNSUPPORTED, **cls.unsupported}.items():
-            if name in fields and fields[name] not in harmless:
+            if name in others and fields[name] not in harmless:
                 message = (
                     f"{name} is not supported here, and would change the answer. Leave it out."
                 )

@@ -25,6 +25,7 @@ class Choice:
     done: Completion | None = None  # a stream's last piece has it, and no generated token
     reasoning: str = ""  # comes before `text`
     calls: list[ToolCall] = field(default_factory=list)  # whole ones, which come after `text`
+    reasoning_tokens: int = 0  # so far, with those of the pieces before
     calls_before: int = 0  # in the pieces before
 
     @property

@@ -19,6 +19,7 @@ class Tool(Struct, frozen=True):
     name: str
     description: str = ""
     parameters: Mapping[str, Any] | None = None  # a JSON schema of the arguments
+    strict: bool = False  # a schema that no grammar can hold is an error, and not passed over
 
 
 class ToolCall(Struct, frozen=True):

@@ -238,7 +238,7 @@ def test_an_encoder_decoder_model_and_a_chosen_template(prepared):
         (COMPLETIONS, {"best_of": 2}, "not supported"),
         ("/completion", {"mirostat": 2}, "not supported"),
         ("/completion", {"n": 2}, "not supported"),
-        (CHAT, {"tools": [{"type": "function"}]}, "not supported"),
+        (CHAT, {"tools": [{"type": "function"}]}, "function"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         (CHAT, {"messages": [{"role": "user"}]}, "no content"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),

@@ -60,7 +60,7 @@ def test_each_prompt_of_a_list_is_answered(client, engine):
         ("/completion", {"prompt": ["a"] * 20}, "Send fewer"),
         (COMPLETIONS, {"n_cmpl": 2}, "not supported"),
         (COMPLETIONS, {"top_logprobs": 2}, "not supported"),
-        (CHAT, {"messages": [*HELLO, {"role": "assistant", "prefix": True}]}, "prefix"),
+        (CHAT, {"messages": [{"role": "assistant", "prefix": True}, *HELLO]}, "prefix"),
         (CHAT, {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "Tool"),
         (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"type": "x"}}}, "one"),
     ],
