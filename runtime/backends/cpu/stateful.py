@@ -27,10 +27,16 @@ class _KeysAndValues:
         self.load(other.rows[:, :length])
 
     def save(self, length: int) -> np.ndarray:
-        return self.rows[:, :length].copy()
+        return self.read_rows(0, length)
 
     def load(self, saved: np.ndarray) -> None:
-        self.rows[:, : saved.shape[1]] = saved
+        self.write_rows(0, saved)
+
+    def read_rows(self, first: int, count: int) -> np.ndarray:
+        return self.rows[:, first : first + count].copy()
+
+    def write_rows(self, first: int, rows: np.ndarray) -> None:
+        self.rows[:, first : first + rows.shape[1]] = rows
 
 
 def _head_kernels(spec: AttentionSpec) -> dict[str, int]:

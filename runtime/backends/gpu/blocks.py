@@ -32,6 +32,7 @@ class GpuKeysAndValues:
         self.capacity = spec.capacity(work.context)
         size = msgspec.structs.replace(spec, kv="f16").state_bytes(work.context)
         self.halves: DeviceArray = work.gpu.allocate(size // 2, np.uint16)
+        self.width = size // 2 // self.heads // self.capacity
 
     def copy_from(self, other: GpuKeysAndValues, length: int) -> None:
         stride = self.halves.nbytes // 2 // self.heads
@@ -47,6 +48,20 @@ class GpuKeysAndValues:
 
     def load(self, saved: np.ndarray) -> None:
         self.gpu.copy_in(self.halves, saved)
+
+    def read_rows(self, first: int, count: int) -> np.ndarray:
+        self.gpu.use()
+        runs = [run.get(stream=self.gpu.stream) for run in self._runs(first, count)]
+        return np.reshape(runs, (self.heads, count, self.width))
+
+    def write_rows(self, first: int, rows: np.ndarray) -> None:
+        for run, values in zip(self._runs(first, rows.shape[1]), rows, strict=True):
+            self.gpu.copy_in(run, values.ravel())
+
+    def _runs(self, first: int, count: int) -> list[DeviceArray]:
+        """Those rows of each head."""
+        starts = (head * self.capacity + first for head in range(self.heads))
+        return [self.halves[row * self.width : (row + count) * self.width] for row in starts]
 
 
 class GpuAttention(Launcher):
