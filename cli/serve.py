@@ -44,6 +44,7 @@ def serve(
     """Serve OpenAI's and llama.cpp's APIs, and a chat page."""
     from ..runtime.generate.runner import Runner
     from ..runtime.server.listening import Server, address_of, is_private, listen
+    from ..runtime.server.models import OneModel
     from ..runtime.server.service import Service, log
 
     if api_key is not None and not (api_key.strip() and api_key.isascii()):
@@ -76,7 +77,7 @@ def serve(
             name = alias or runner.bundle.folder.resolve().name
             service = Service(runner, chat_format, name, max_queue, dense)
             with server.capture_signals():
-                server.open(service)
+                server.open(OneModel(service))
                 print(f"Serving {name} at {address_of(listener)}", flush=True)
                 while serving.is_alive():
                     serving.join(0.2)  # on Windows, an endless wait is deaf to Ctrl-C

@@ -9,17 +9,24 @@ from starlette.types import ASGIApp
 
 from ..system.errors import HotcoldError
 from . import chat_page, llama_api, openai_api
-from .service import Service
-from .wire import Refusal, json_response
+from .models import Models
+from .wire import ErrorShape, Refusal, json_response
 
+_APIS = (openai_api.API, llama_api.API)
 _HEALTH = ("/health", "/v1/health")
 OPEN_PATHS = {*chat_page.PATHS, *_HEALTH}  # they need no key
 
 
-def make_app(service: Service) -> ASGIApp:
+def error_shape(path: str) -> ErrorShape:
+    """Of the API with the longest root that the path is under."""
+    above = (api for api in _APIS if f"{path}/".startswith(f"{api.root}/") or not api.root)
+    return max(above, key=lambda api: len(api.root)).error
+
+
+def make_app(models: Models) -> ASGIApp:
     app = FastAPI(openapi_url=None)  # its documentation pages load scripts from elsewhere
-    app.include_router(openai_api.routes(service))
-    app.include_router(llama_api.routes(service))
+    for api in _APIS:
+        app.include_router(api.routes(models))
     app.include_router(chat_page.routes())
 
     async def health() -> Response:
@@ -30,19 +37,19 @@ def make_app(service: Service) -> ASGIApp:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        text = prometheus_client.generate_latest(service.metrics.registry)
+        text = prometheus_client.generate_latest(models.metrics.registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     @app.exception_handler(Exception)
     @app.exception_handler(HotcoldError)
     async def refuse(request: Request, error: Exception) -> Response:
-        return Refusal.of(error).response()
+        return Refusal.of(error).response(request.scope)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
         asked = f"{request.method} {quote(request.scope['path'][:80])}"
         message = f"There is no {asked} here. A chat is a POST to /v1/chat/completions."
-        response = Refusal(message, error.status_code).response()
+        response = Refusal(message, error.status_code).response(request.scope)
         response.headers.update(error.headers or {})
         return response
 

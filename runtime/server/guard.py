@@ -10,9 +10,10 @@ from urllib.parse import quote
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .app import OPEN_PATHS, make_app
+from .app import OPEN_PATHS, error_shape, make_app
 from .connections import LARGEST_HEAD
-from .service import Service, log
+from .models import Models
+from .service import log
 from .visits import Visits
 from .wire import Refusal
 
@@ -35,11 +36,11 @@ class Guard:
     visits: Visits
     api_key: str | None
     hosts: Collection[str] | None  # the names it answers to beside loopback's; None is any
-    service: Service | None = None  # once the model has loaded
+    models: Models | None = None  # once it is ready
 
-    def open(self, service: Service) -> None:
-        self._app: ASGIApp = make_app(service)
-        self.service = service
+    def open(self, models: Models) -> None:
+        self._app: ASGIApp = make_app(models)
+        self.models = models
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start, status = time.monotonic(), 500
@@ -49,20 +50,21 @@ class Guard:
             status = message.get("status", status)
             await send(message)
 
-        service, refusal = self.service, self._refusal(scope["path"], Headers(scope=scope))
-        if service is None:
+        scope["error_shape"] = error_shape(scope["path"])
+        models, refusal = self.models, self._refusal(scope["path"], Headers(scope=scope))
+        if models is None:
             loading = Refusal("The model is loading. Try again shortly.", 503, code="loading")
-            return await (refusal or loading).response()(scope, receive, send)
-        if service.failure and not refusal:
-            refusal = Refusal.of(service.failure)
+            return await (refusal or loading).response(scope)(scope, receive, send)
+        if models.failure and not refusal:
+            refusal = Refusal.of(models.failure)
         try:
             if refusal:
-                await refusal.response()(scope, receive, send_noting_status)
+                await refusal.response(scope)(scope, receive, send_noting_status)
             else:
                 await self.visits.serve(self._app, scope, receive, send_noting_status)
         finally:
             route = scope["route"].path if "route" in scope else "other"
-            service.metrics.requests.labels(route, status).inc()
+            models.metrics.requests.labels(route, status).inc()
             if scope["method"] == "POST" or status >= 400:
                 path, seconds = quote(scope["path"][:80]), time.monotonic() - start
                 log.info("%s %s %d %.2f s", scope["method"], path, status, seconds)

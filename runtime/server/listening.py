@@ -14,7 +14,7 @@ import uvicorn
 from ..system.errors import HotcoldError
 from .connections import LARGEST_HEAD, Connection, Connections
 from .guard import Guard, is_loopback
-from .service import Service
+from .models import Models
 from .visits import Visits
 from .wire import Refusal, shutting_down
 
@@ -50,12 +50,12 @@ def address_of(listener: socket.socket) -> str:
 class Server(uvicorn.Server):
     def __init__(
         self,
-        service: Service | None,
+        models: Models | None,
         listener: socket.socket,
         api_key: str | None = None,
         allowed_hosts: Collection[str] = (),
     ) -> None:
-        """With no service, all is a 503 until `open` gives it one."""
+        """With no models, all is a 503 until `open` gives it some."""
         hosts = {name.lower() for name in allowed_hosts}
         self._connections = Connections()
         self._visits = Visits(self._connections)
@@ -77,13 +77,13 @@ class Server(uvicorn.Server):
         self._listener = listener
         self._on_ready: Callable[[], object] = lambda: None
         self._hurry = False
-        if service:
-            self.open(service)
+        if models:
+            self.open(models)
 
-    def open(self, service: Service) -> None:
+    def open(self, models: Models) -> None:
         """From any thread."""
-        self._connections.allow_for(service.capacity)
-        self._guard.open(service)
+        self._connections.allow_for(models.capacity)
+        self._guard.open(models)
 
     @contextmanager
     def in_background(self) -> Iterator[threading.Thread]:
@@ -104,9 +104,9 @@ class Server(uvicorn.Server):
             self.run([self._listener])
         finally:
             sys.setswitchinterval(usual)
-            if service := self._guard.service:
-                service.close()
-                service.join()
+            if models := self._guard.models:
+                models.close()
+                models.join()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -117,12 +117,10 @@ class Server(uvicorn.Server):
         """Ten times a second."""
         self._connections.drop_stalled()
         self._visits.end_late()
-        if service := self._guard.service:
-            service.limit_scores()
-            if counter % 10 == 0:
-                service.check_bundle()
-            if service.failure:
-                self._visits.end(Refusal.of(service.failure))
+        if models := self._guard.models:
+            models.tend(check_files=counter % 10 == 0)
+            if models.failure:
+                self._visits.end(Refusal.of(models.failure))
                 self._hurry = self.should_exit = True
         return await super().on_tick(counter)
 
@@ -141,7 +139,7 @@ class Server(uvicorn.Server):
             if not self._hurry:
                 await asyncio.sleep(0.1)
         self._visits.end(shutting_down())
-        if service := self._guard.service:
-            service.close()
+        if models := self._guard.models:
+            models.close()
         await asyncio.sleep(1)
         self._connections.drop_all()  # of clients that do not read

@@ -1,6 +1,6 @@
 """The routes for clients of llama.cpp and PowerInfer, and for lm-eval's remote tokenizer."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import cache, partial
 from typing import Annotated, Any, ClassVar
 
@@ -11,11 +11,14 @@ from msgspec import Meta, Struct
 
 from ..generate.runner import Runner
 from ..text.tokenizer import Tokenizer
+from .api import Api, Translation
+from .exchange import add_generating
 from .long_text import encode_in_parts
+from .models import Models
 from .parameters import Likeliest, Parameters
 from .reply import Choice, Reply, timings
 from .request import Joined, Request
-from .service import Service, Translation
+from .service import Service
 from .visits import Visit, Workers
 from .wire import Json, Refusal, convert, fields_of, json_response, server_sent
 
@@ -90,43 +93,68 @@ def _answer(reply: Reply, choice: Choice) -> Json:
     }
 
 
-def routes(service: Service) -> APIRouter:
-    router, runner, tokenizer = APIRouter(), service.runner, service.runner.tokenizer
-    specials = tokenizer.settings.special_tokens | {"chat_template": service.chat_format.template}
+class _Translation(Translation):
+    parse = staticmethod(_Completion.parse)
+    whole = staticmethod(_whole)
+    streamed = staticmethod(_streamed)
 
+
+def _routes(models: Models) -> APIRouter:
+    router = APIRouter()
     texts = Workers()  # a long text then delays only other long texts
-    service.route(router, "/completion", Translation(_Completion.parse, _whole, _streamed))
+    add_generating(router, "/completion", models, _Translation)
+
+    async def with_tokenizer(
+        task: Callable[[Tokenizer, Visit], Response], visit: Visit
+    ) -> Response:
+        async with models.use(await models.asked_for(visit)) as service:
+            return await texts.run(visit, partial(task, service.runner.tokenizer, visit))
 
     @router.post("/tokenize")
     async def tokenize(http: HttpRequest) -> Response:
-        return await texts.run(Visit.of(http), partial(_tokenize, tokenizer, Visit.of(http)))
+        return await with_tokenizer(_tokenize, Visit.of(http))
 
     @router.post("/detokenize")
     async def detokenize(http: HttpRequest) -> Response:
-        return await texts.run(Visit.of(http), partial(_detokenize, tokenizer, Visit.of(http)))
+        return await with_tokenizer(_detokenize, Visit.of(http))
 
     @router.get("/tokenizer_info")
-    async def tokenizer_info() -> Response:
-        return json_response(specials)
+    async def tokenizer_info(model: str | None = None) -> Response:
+        async with models.use(model) as service:
+            return json_response(_specials(service))
 
     @router.get("/props")
-    async def props() -> Response:
-        defaults, sampling = _Completion(prompt=""), runner.bundle.manifest.sampling
-        names = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n")
-        params = {name: getattr(defaults, name) for name in names} | sampling
-        facts = {
-            "default_generation_settings": {"n_ctx": runner.context, "params": params},
-            "model_sampling": sampling,
-            "total_slots": runner.slots,
-            "model_alias": service.name,
-            "weights": runner.bundle.manifest.weights,
-            "layers": len(service.spec.decoder),
-            "neurons": max(ffn.neurons for ffn in service.spec.ffns),
-            "notices": list(filter(None, [runner.notice, service.chat_format.notice])),
-        }
-        return json_response(specials | facts)
+    async def props(model: str | None = None) -> Response:
+        async with models.use(model) as service:
+            return json_response(_props(service))
 
     return router
+
+
+API = Api(_routes)
+
+
+def _specials(service: Service) -> Json:
+    tokens = service.runner.tokenizer.settings.special_tokens
+    return tokens | {"chat_template": service.chat_format.template}
+
+
+def _props(service: Service) -> Json:
+    runner = service.runner
+    defaults, sampling = _Completion(prompt=""), runner.bundle.manifest.sampling
+    names = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_last_n")
+    params = {name: getattr(defaults, name) for name in names} | sampling
+    facts = {
+        "default_generation_settings": {"n_ctx": runner.context, "params": params},
+        "model_sampling": sampling,
+        "total_slots": runner.slots,
+        "model_alias": service.name,
+        "weights": runner.bundle.manifest.weights,
+        "layers": len(service.spec.decoder),
+        "neurons": max(ffn.neurons for ffn in service.spec.ffns),
+        "notices": list(filter(None, [runner.notice, service.chat_format.notice])),
+    }
+    return _specials(service) | facts
 
 
 def _tokenize(tokenizer: Tokenizer, visit: Visit) -> Response:

@@ -9,10 +9,18 @@ from prometheus_client.registry import Collector
 from ..generate.generation import Completion
 from ..generate.runner import Runner
 
+_TOTALS = {
+    "prompt_tokens": "Prompt tokens computed densely.",
+    "cached_tokens": "Prompt tokens found in a KV cache.",
+    "decoded_tokens": "Tokens that went through a batch.",
+    "batches": "Decoding steps, each for all that were running.",
+}
+
 
 class Metrics(Collector):
-    def __init__(self, runner: Runner) -> None:
-        self._runner, self.registry = runner, CollectorRegistry()
+    def __init__(self) -> None:
+        self._runners, self.registry = list[Runner](), CollectorRegistry()
+        self._of_unloaded = dict.fromkeys(_TOTALS, 0)
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
         self.requests = Counter(
@@ -31,6 +39,15 @@ class Metrics(Collector):
             registry=self.registry,
         )
 
+    def watch(self, runner: Runner) -> None:
+        self._runners.append(runner)
+
+    def forget(self, runner: Runner) -> None:
+        """Its totals stay, as a counter must never fall."""
+        self._runners.remove(runner)
+        for name in _TOTALS:
+            self._of_unloaded[name] += getattr(runner.scheduler.totals, name)
+
     def observe(self, completion: Completion) -> None:
         if completion.token_ids:
             self._first_token.observe(completion.first_token_seconds)
@@ -39,17 +56,13 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         """The scheduler keeps plain numbers, which cost its thread nothing."""
-        scheduler, totals = self._runner.scheduler, self._runner.scheduler.totals
-        for name, meaning, value in (
-            ("prompt_tokens", "Prompt tokens computed densely.", totals.prompt_tokens),
-            ("cached_tokens", "Prompt tokens found in a KV cache.", totals.cached_tokens),
-            ("decoded_tokens", "Tokens that went through a batch.", totals.decoded_tokens),
-            ("batches", "Decoding steps, each for all that were running.", totals.batches),
+        schedulers = [runner.scheduler for runner in self._runners]
+        for name, meaning in _TOTALS.items():
+            total = self._of_unloaded[name] + sum(getattr(one.totals, name) for one in schedulers)
+            yield CounterMetricFamily(f"hotcold_{name}", meaning, total)
+        for name, meaning, values in (
+            ("slots", "KV caches.", (runner.slots for runner in self._runners)),
+            ("running", "Completions that have a slot.", (len(one.running) for one in schedulers)),
+            ("waiting", "Completions in the queue.", (len(one.waiting) for one in schedulers)),
         ):
-            yield CounterMetricFamily(f"hotcold_{name}", meaning, value)
-        for name, meaning, value in (
-            ("slots", "KV caches.", self._runner.slots),
-            ("running", "Completions that have a slot.", len(scheduler.running)),
-            ("waiting", "Completions in the queue.", len(scheduler.waiting)),
-        ):
-            yield GaugeMetricFamily(f"hotcold_{name}", meaning, value)
+            yield GaugeMetricFamily(f"hotcold_{name}", meaning, sum(values))

@@ -9,11 +9,13 @@ from fastapi import APIRouter, Response
 from msgspec import Meta
 
 from ..generate.runner import Runner
+from .api import Api, Translation
 from .chat_parameters import ChatParameters
+from .exchange import add_generating
+from .models import Models, Offer
 from .parameters import Likeliest, Limit, Parameters
 from .reply import Choice, Reply, timings
 from .request import Request
-from .service import Service, Translation
 from .wire import Json, Refusal, json_response, server_sent
 
 
@@ -126,28 +128,45 @@ def _usage(reply: Reply) -> Json:
     }
 
 
-def routes(service: Service) -> APIRouter:
-    router, spec = APIRouter(), service.spec
-    card = {"id": service.name, "object": "model", "created": int(time.time())} | {
-        "owned_by": "hotcold",
-        "max_model_len": service.runner.context,
-        "meta": {"n_vocab": spec.vocabulary, "n_ctx_train": spec.max_context},
-    }
+class _TextTranslation(Translation):
+    parse = staticmethod(_Completion.parse)
+    whole = staticmethod(_whole_text)
+    streamed = staticmethod(_streamed_text)
+
+
+class _ChatTranslation(Translation):
+    parse = staticmethod(ChatParameters.parse)
+    whole = staticmethod(_whole_chat)
+    streamed = staticmethod(_streamed_chat)
+
+
+def _routes(models: Models) -> APIRouter:
+    router, started = APIRouter(), int(time.time())
+
+    def card(offer: Offer) -> Json:
+        spec = offer.manifest.spec
+        return {"id": offer.name, "object": "model", "created": started} | {
+            "owned_by": "hotcold",
+            "max_model_len": offer.context,
+            "meta": {"n_vocab": spec.vocabulary, "n_ctx_train": spec.max_context},
+        }
 
     @router.get("/v1/models")
     @router.get("/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+    async def every_model() -> Response:
+        return json_response({"object": "list", "data": list(map(card, models.offers()))})
 
     @router.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        if name != service.name:
-            message = f"The only model here is {service.name}. Ask for that."
+        if (offer := models.offer(name)).name != name:
+            message = f"The model here is named {offer.name}. Ask for that."
             raise Refusal(message, 404, "model", "model_not_found")
-        return json_response(card)
+        return json_response(card(offer))
 
-    text = Translation(_Completion.parse, _whole_text, _streamed_text)
-    service.route(router, "/v1/completions", text)
+    add_generating(router, "/v1/completions", models, _TextTranslation)
     for path in ("/v1/chat/completions", "/chat/completions"):
-        service.route(router, path, Translation(ChatParameters.parse, _whole_chat, _streamed_chat))
+        add_generating(router, path, models, _ChatTranslation)
     return router
+
+
+API = Api(_routes)

@@ -13,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .connections import Connections
-from .wire import Refusal, server_sent
+from .wire import Envelope, Refusal, envelope_of
 
 LARGEST_BODY = 4 * 2**20
 BODY_SECONDS = 30
@@ -31,6 +31,7 @@ class Visit:
         self.began = self.heard = time.monotonic()
         self.over = threading.Event()  # for work on other threads to look at
         self.refusal: Refusal | None = None
+        self.last_words: Callable[[Refusal], bytes] = lambda _: b""  # if its stream is cut short
         self._timeout = timeout
 
     @staticmethod
@@ -40,6 +41,9 @@ class Visit:
     @property
     def is_large(self) -> bool:
         return len(self.body) > _SMALL_BODY
+
+    def envelope(self) -> Envelope:
+        return envelope_of(self.body)
 
     def forget_body(self) -> None:
         self.body = bytearray()
@@ -120,9 +124,9 @@ class Visits:
             if watcher:
                 watcher.cancel()
         if visit.refusal and streamed:
-            await send({"type": "http.response.body", "body": server_sent(visit.refusal.body())})
+            await send({"type": "http.response.body", "body": visit.last_words(visit.refusal)})
         elif visit.refusal and not begun:
-            await visit.refusal.response()(scope, receive, send)
+            await visit.refusal.response(scope)(scope, receive, send)
 
     def end(self, refusal: Refusal, only_arriving: bool = False) -> None:
         for visit in self._visits:

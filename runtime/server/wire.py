@@ -1,17 +1,20 @@
-"""JSON as it is read from a body and written to a response, and errors in OpenAI's shape."""
+"""JSON as it is read from a body and written to a response, and errors."""
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
 from fastapi import Response
+from starlette.types import Scope
 
 from ..system.errors import BundleChanged, HotcoldError, first_line
 from ..text.prompts import PromptTooLong
 
 T = TypeVar("T")
 Json = dict[str, Any]
+ErrorShape = Callable[["Refusal"], Json]
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _HEADERS = {
@@ -42,14 +45,16 @@ class Refusal(HotcoldError):
         return Refusal(f"The server failed ({first_line(error)}). See its log.", 500)
 
     def body(self) -> Json:
+        """In OpenAI's shape."""
         kind = _TYPES.get(self.status, "invalid_request_error")
         kind = "server_error" if self.status >= 500 else kind
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
 
-    def response(self) -> Response:
-        response = json_response(self.body(), self.status)
+    def response(self, scope: Scope) -> Response:
+        """In the shape of the API that was called."""
+        response = json_response(scope["error_shape"](self), self.status)
         response.headers.update(_HEADERS.get(self.status, {}))
         return response
 
@@ -62,14 +67,36 @@ def json_response(content: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 
 
-def server_sent(content: Any) -> bytes:
-    return b"data: " + msgspec.json.encode(content) + b"\n\n"
+def server_sent(content: Any, event: str | None = None) -> bytes:
+    named = f"event: {event}\n".encode() if event else b""
+    return named + b"data: " + msgspec.json.encode(content) + b"\n\n"
+
+
+class Envelope(msgspec.Struct):
+    """What must be known of a body before there is a model to parse it for."""
+
+    model: Any = None
+    stream: Any = None
+
+
+def envelope_of(body: bytearray) -> Envelope:
+    """Whatever is wrong with the body is left for its API to name."""
+    try:
+        given = _decode(body, Envelope)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return Envelope(stream=False)
+    stream = None if given.stream is None else given.stream is True
+    return Envelope(given.model if isinstance(given.model, str) else None, stream)
+
+
+def _decode(body: bytearray, kind: type[T]) -> T:
+    return msgspec.json.decode(body.decode(json.detect_encoding(body)), type=kind)
 
 
 def fields_of(body: bytearray) -> dict[str, Any]:
     """A null counts as left out."""
     try:
-        fields = msgspec.json.decode(body.decode(json.detect_encoding(body)), type=dict[str, Any])
+        fields = _decode(body, dict[str, Any])
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise Refusal(f"The body is not a JSON object ({first_line(error)}). Send one.") from None
     return {name: value for name, value in fields.items() if value is not None}

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import openai
 from hotcold.runtime.generate.runner import Runner
 from hotcold.runtime.server.listening import Server, listen
+from hotcold.runtime.server.models import OneModel
 from hotcold.runtime.server.service import Service
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -29,7 +30,7 @@ class Reply:
     def events(self):
         assert self.headers["content-type"].startswith("text/event-stream"), self.text
         events = [event.removeprefix("data: ") for event in self.text.split("\n\n") if event]
-        return [json.loads(event) for event in events if event != "[DONE]"]
+        return [json.loads(event) for event in events if event not in ("[DONE]", ":")]
 
     def error(self, status=400):
         assert self.status == status, self.text
@@ -90,7 +91,7 @@ def serve(bundle, slots=3, max_queue=16, template=None, api_key=None, hosts=(), 
     runner = Runner(bundle, threads=1, context=context, slots=slots)
     service = Service(runner, runner.chat_format(template, {}), "tiny", max_queue, dense=False)
     with listen("127.0.0.1", 0) as listener:
-        server = Server(service, listener, api_key, hosts)
+        server = Server(OneModel(service), listener, api_key, hosts)
         with server.in_background():
             yield Client(listener.getsockname()[1], service, server)
 

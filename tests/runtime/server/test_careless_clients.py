@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 from clients import Client, held_back, receive, serve, wait_until
 from hotcold.runtime.generate.runner import Runner
-from hotcold.runtime.server import connections, listening, service, visits
+from hotcold.runtime.server import connections, listening, models, service, visits
 
 SHORT = {"prompt": "a", "n_predict": 2}
 ENDLESS = {"prompt": "a", "n_predict": 200, "ignore_eos": True}
@@ -219,7 +219,7 @@ def test_replies_that_nobody_reads_are_dropped(client, connect, monkeypatch, lim
 
 
 def test_log_probabilities_that_wait_are_bounded(client, monkeypatch):
-    monkeypatch.setattr(service, "MOST_SCORES", 100)
+    monkeypatch.setattr(models, "MOST_SCORES", 100)
     with held_back(client) as steps:
         connection = client.send("/completion", ENDLESS | {"n_probs": 20})
         steps.release(5)
@@ -234,7 +234,8 @@ def test_all_is_a_503_while_the_model_loads(folder):
             for path, body in (("/health", None), ("/props", None), ("/completion", SHORT)):
                 assert "loading" in client(path, body).error(503)["message"]
             runner = Runner(folder, threads=1)
-            server.open(service.Service(runner, runner.chat_format(None, {}), "tiny", 1, False))
+            loaded = service.Service(runner, runner.chat_format(None, {}), "tiny", 1, False)
+            server.open(models.OneModel(loaded))
             assert client("/health").json == {"status": "ok"}
 
 
@@ -245,8 +246,9 @@ def test_a_load_that_fails_ends_the_command(hotcold, tmp_path):
 def test_a_changed_bundle_is_a_503_and_ends_the_command(hotcold, bundle, monkeypatch):
     replies, opened, path = [], listening.Server.open, bundle / "shared.safetensors"
 
-    def ask(server, service):
-        opened(server, service)
+    def ask(server, one):
+        opened(server, one)
+        service = one.service
         client = Client(server._listener.getsockname()[1], service)
         with held_back(client):
             sent = client.send("/completion", SHORT)
