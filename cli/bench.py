@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 from ..runtime.placement.budget import show_size
 from ..runtime.system.files import write_json
@@ -11,7 +11,7 @@ from . import options, show
 
 
 def bench(
-    bundle: Annotated[Path | None, Argument(help="A bundle, to be run on real text.")] = None,
+    bundle: options.AnyBundle = None,
     synthetic: Annotated[
         str | None,
         Option(

@@ -11,7 +11,12 @@ from . import options, show
 
 def export(
     work: Annotated[
-        Path, Argument(metavar="WORK|BUNDLE", help="A traced work folder, or the bundle beside it.")
+        Path,
+        Argument(
+            metavar="WORK|BUNDLE",
+            parser=options.folder,
+            help="A traced work folder, or the bundle beside it.",
+        ),
     ],
     output: Annotated[Path, Option("-o", "--output", help="The folder to write the files to.")],
     format: Annotated[str, Option(help="Only powerinfer.")] = "powerinfer",

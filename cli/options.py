@@ -6,12 +6,27 @@ from typing import Annotated
 from typer import Argument, Option
 
 from .. import runtime
+from ..pipeline.workdir import WORK
+from ..runtime.bundle import store
+from ..runtime.bundle.reader import is_bundle
+
+
+def folder(given: str) -> Path:
+    """A stored model's, unless a bundle or a work folder has that path."""
+    path = Path(given).expanduser()
+    if is_bundle(path) or (path / WORK).is_file():
+        return path
+    entry = store.find(given) or next(iter(store.made_from(given)), None)
+    return entry.folder if entry else path
+
 
 Model = Annotated[
     str,
     Argument(help="A checkpoint's folder or hub name, a GGUF file, or owner/repo:Q4_K_M."),
 ]
-BundleFolder = Annotated[Path, Argument(metavar="BUNDLE", help="A bundle's folder.")]
+_BUNDLE = Argument(metavar="BUNDLE", parser=folder, help="A bundle's folder, or a stored name.")
+BundleFolder = Annotated[Path, _BUNDLE]
+AnyBundle = Annotated[Path | None, _BUNDLE]
 WorkFolder = Annotated[Path, Argument(metavar="WORK", help="The folder that `trace` filled.")]
 Output = Annotated[Path, Option("-o", "--output", help="The folder to write the bundle to.")]
 

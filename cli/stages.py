@@ -143,7 +143,12 @@ def train(
 
 
 def solve(
-    folder: Annotated[Path, Argument(metavar="WORK|BUNDLE", help="Where to store the placement.")],
+    folder: Annotated[
+        Path,
+        Argument(
+            metavar="WORK|BUNDLE", parser=options.folder, help="Where to store the placement."
+        ),
+    ],
     vram_budget: Annotated[
         list[str] | None,
         Option(help="Such as 8GiB, or 12GiB,8GiB for two GPUs. Repeat to compare."),

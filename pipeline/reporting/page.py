@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 
+from ...runtime.bundle import store
 from ...runtime.bundle.reader import Bundle
 from ...runtime.placement.budget import Budget, place, show_size
 from ...runtime.placement.stored import Placement
@@ -32,7 +33,8 @@ def report(
     Given any of `solve`'s options, it shows the placement for those. The bundle is not changed.
     """
     opened = Bundle(bundle)
-    path = Path(output).expanduser() if output else Path(f"{opened.folder.resolve()}.html")
+    stem = entry.name if (entry := store.holding(opened.folder)) else opened.folder.resolve()
+    path = Path(output).expanduser() if output else Path(f"{stem}.html")
     _check_ours(path)
     placement = _placement(opened, vram_budget, ram_budget, hardware, context, slots)
     findings = Findings(opened.manifest, opened.layout, placement)

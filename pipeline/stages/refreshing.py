@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
+from ...runtime.bundle import store
 from ...runtime.bundle.architecture import summarize
 from ...runtime.bundle.manifest import BUNDLE_VERSION, MANIFEST, Manifest, part_file
 from ...runtime.bundle.reader import REMEDY, Bundle, is_bundle
@@ -83,6 +84,8 @@ def _made_from(folder: Path, manifest: Manifest) -> tuple[str, str | None]:
     origin = whole_record(work_beside(folder) / WORK, Origin, WORK_VERSION)
     if origin and origin.identity == manifest.identity:
         return origin.location, origin.commit
+    if (entry := store.holding(folder)) and not is_bundle(Path(entry.source)):
+        return entry.source, manifest.commit
     if "/" in manifest.model:  # a hub name, since a folder is known by its last part alone
         return manifest.model, manifest.commit
     raise HotcoldError(

@@ -84,6 +84,23 @@ def find(name: str) -> Entry | None:
     return Entry(name, folder, stored.source, size, modified)
 
 
+def made_from(source: str) -> list[Entry]:
+    """The hub ignores case in its names, and some file systems do not."""
+    fold = str if Path(source).is_absolute() else str.lower
+    return [entry for entry in entries() if fold(entry.source) == fold(source)]
+
+
+def holding(folder: Path) -> Entry | None:
+    """The entry whose bundle this is."""
+    entry = find(folder.absolute().parent.name)
+    return entry if entry and entry.folder.resolve() == folder.resolve() else None
+
+
+def name_of(folder: Path) -> str:
+    """A bundle's stored name, or else its folder's."""
+    return entry.name if (entry := holding(folder)) else folder.resolve().name
+
+
 def check_name(name: str) -> str:
     if not _NAME.fullmatch(name.lower()):
         raise HotcoldError(
