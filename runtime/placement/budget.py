@@ -17,7 +17,7 @@ from ..model.precision import Weights
 from ..system.errors import HotcoldError, first_line
 from ..system.files import check_version
 from ..system.ram import ram_at_hand
-from .layout import Layout
+from .layout import SHORT_CONTEXT, Layout
 from .stored import Placement, choose_context
 
 WORTHWHILE_SPEEDUP = 1.1  # under this, sparsity is said to gain little
@@ -172,8 +172,7 @@ def _rounded_up(size: int) -> str:
 
 
 def cpu_seconds(layout: Layout, weights: Weights) -> float:
-    """For a token with no GPU, estimated on the default profile. Good for ratios."""
-    problem = layout.problem(
-        weights, choose_context(layout.spec, None), 1, PROFILES[DEFAULT_PROFILE]
-    )
+    """For a token of a short text with no GPU, estimated on the default profile. For ratios."""
+    context = min(SHORT_CONTEXT, layout.spec.max_context)
+    problem = layout.problem(weights, context, 1, PROFILES[DEFAULT_PROFILE])
     return all_in_ram(problem).seconds

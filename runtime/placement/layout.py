@@ -19,9 +19,14 @@ from ..model.spec import HEAD, LAYER_SCALE, SHARED, LayerSpec, ModelSpec
 from .gpu_memory import ALIGNMENT, SLACK, scratch_bytes, spare_buffers
 from .stored import Placement, lenders
 
-_TYPICAL_POSITIONS = 256  # how full the KV cache is taken to be, for time estimates
+SHORT_CONTEXT = 256  # a prompt alone is taken to fill this much
 _TOKENS_PER_ENCODING = 32  # the encoder runs once for about this many decoded tokens
 _NEVER = 1e-9  # a frequency that can be divided by
+
+
+def typical_positions(context: int) -> int:
+    """How many a token attends to, on average over a text that grows to fill the context."""
+    return max(min(context, SHORT_CONTEXT), context // 2)
 
 
 def stored_bytes(part: str, shapes: Shapes, weights: Weights, mix: Mix = NOTHING_NARROWED) -> int:
@@ -98,7 +103,7 @@ class Layout:
         whole = [block for block in layer.blocks if block is not layer.ffn]
         dense = {name: shape for block in whole for name, shape in block.tensors().items()}
         dense = {name: shape for name, shape in dense.items() if name not in _on_host(layer)}
-        read = sum(block.read_bytes(size, min(context, _TYPICAL_POSITIONS)) for block in whole)
+        read = sum(block.read_bytes(size, typical_positions(context)) for block in whole)
         segment, always_in_ram = None, 0
         if ffn := layer.ffn:
             index = self.spec.ffn_parts.index(part)
