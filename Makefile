@@ -11,10 +11,13 @@ export MODEL DATA VRAM WEIGHTS BUNDLE WORK PROMPT
 
 BIN := .venv/bin
 READY := .venv/.ready
-CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
+# Newer drivers print `CUDA UMD Version`.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[ A-Z]* Version: *\([0-9]*\).*/\1/p')
 # CUDA 13 has dropped cards under compute capability 7.5, though their driver still reports it.
 OLD_CARD := $(if $(CUDA),$(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader | awk '$$1 < 7.5'))
-EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA))$(OLD_CARD),cuda12,cuda13),cuda-check)
+# CuPy's wheel for AMD needs ROCm 7.
+ROCM := $(and $(shell rocminfo 2>/dev/null | grep -m 1 gfx),$(filter 7.%,$(shell hipconfig --version 2>/dev/null)))
+EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA))$(OLD_CARD),cuda12,cuda13),$(if $(ROCM),rocm,cuda-check))
 # With a driver, === rules out a CPU build of torch. The tested torch needs CUDA 13, so CUDA 12
 # takes an earlier one, with the NVRTC that it asks for.
 PINS_cuda13 := s/^torch==/torch===/

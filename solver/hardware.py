@@ -38,10 +38,12 @@ class Hardware(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     disk: Disk | None = None  # without one, nothing is placed there
 
 
-def _from_peaks(name: str, vram_gib: int, gpu_gb_per_s: float, ram_gb_per_s: float) -> Hardware:
+def from_peaks(
+    name: str, vram_gib: float, gpu_gb_per_s: float, ram_gb_per_s: float = 51.2
+) -> Hardware:
     return Hardware(
         name=name,
-        vram_bytes=vram_gib * GIB,
+        vram_bytes=int(vram_gib * GIB),
         gpu_bytes_per_second=0.8 * gpu_gb_per_s * 1e9,
         cpu_bytes_per_second=0.7 * ram_gb_per_s * 1e9,
         reserve_bytes=(450 if vram_gib > 16 else 300) * MIB,  # a larger card has a larger context
@@ -52,11 +54,11 @@ def _from_peaks(name: str, vram_gib: int, gpu_gb_per_s: float, ram_gb_per_s: flo
 PROFILES = {
     profile.name: profile
     for profile in (
-        _from_peaks("rtx4090", 24, 1008, 67.2),
-        _from_peaks("rtx3090", 24, 936, 51.2),
-        _from_peaks("rtx3060", 12, 360, 51.2),
-        _from_peaks("rtx2080ti", 11, 616, 38.4),
-        _from_peaks("rtx4060-laptop", 8, 256, 76.8),
+        from_peaks("rtx4090", 24, 1008, 67.2),
+        from_peaks("rtx3090", 24, 936, 51.2),
+        from_peaks("rtx3060", 12, 360, 51.2),
+        from_peaks("rtx2080ti", 11, 616, 38.4),
+        from_peaks("rtx4060-laptop", 8, 256, 76.8),
     )
 }
 DEFAULT_PROFILE = "rtx3060"

@@ -110,18 +110,26 @@ def test_make_passes_text_as_text(tmp_path):
 
 @pytest.mark.skipif(not shutil.which("make"), reason="needs make")
 @pytest.mark.parametrize(
-    ("driver", "capability", "extra"),
+    ("driver", "capability", "rocm", "extra"),
     [
-        ("", "", "cuda-check"),
-        ("13.0", "8.9", "cuda13"),
-        ("12.4", "8.6", "cuda12"),
-        ("13.0", "6.1", "cuda12"),
+        ("", "", "", "cuda-check"),
+        ("CUDA Version: 13.0", "8.9", "", "cuda13"),
+        ("KMD Version: 610.43.02   CUDA UMD Version: 13.3", "12.0", "", "cuda13"),
+        ("CUDA Version: 12.4", "8.6", "", "cuda12"),
+        ("CUDA Version: 13.0", "6.1", "7.0.51831", "cuda12"),
+        ("", "", "7.0.51831", "rocm"),
+        ("", "", "6.4.43482", "cuda-check"),
     ],
 )
-def test_make_installs_the_extra_for_the_driver_and_card(tmp_path, driver, capability, extra):
-    script = f'if [ "$1" ]; then echo {capability}; else echo "| CUDA Version: {driver} |"; fi'
-    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
+def test_make_installs_the_extra_for_the_driver_and_card(tmp_path, driver, capability, rocm, extra):
+    scripts = {
+        "nvidia-smi": f'if [ "$1" ]; then echo {capability}; else echo "| {driver} |"; fi',
+        "rocminfo": f"echo Name: {rocm and 'gfx1100'}",
+        "hipconfig": f"echo {rocm}",
+    }
+    for name, script in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
     environment = {"PATH": os.pathsep.join([str(tmp_path), os.environ["PATH"]])}
     commands = run("make", "--dry-run", "--always-make", "setup", cwd=ROOT, env=environment)
     assert f"'.[dev,{extra}]'" in commands

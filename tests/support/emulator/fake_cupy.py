@@ -52,6 +52,21 @@ def get_elapsed_time(start_event, end_event):
     return 1000 * (end_event.time - start_event.time)
 
 
+class MemoryPointer:
+    def __init__(self, values):
+        self._bytes = values.reshape(-1).view(np.uint8)
+
+    def copy_from_device_async(self, src, size, stream=None):
+        assert size <= min(self._bytes.size, src._bytes.size)
+        stream._queue.append(lambda: np.copyto(self._bytes[:size], src._bytes[:size]))
+
+
+def matmul(x1, x2, out=None):
+    """At once, as the default stream waits for no other."""
+    np.matmul(x1._values, x2._values, out=out._values)
+    return out
+
+
 class ndarray:
     def __init__(self, values, machine, device):
         self._values, self._machine, self.device = values, machine, device
@@ -66,6 +81,13 @@ class ndarray:
 
     def view(self, dtype=None):
         return ndarray(self._values.view(dtype), self._machine, self.device)
+
+    def reshape(self, *shape):
+        return ndarray(self._values.reshape(*shape), self._machine, self.device)
+
+    @property
+    def data(self):
+        return MemoryPointer(self._values)
 
     def set(self, arr, stream=None):
         self._check_copy(arr, stream)
@@ -151,6 +173,13 @@ class Machine:
         self.free, self.current = list(free_bytes), 0
         self.allocated, self.counts = Counter(), Counter()
         self.blocks, self.pinned, self.streams = [], [], []
+        self.properties = {
+            "name": b"Emulated RTX 4090",
+            "major": 8,
+            "minor": 9,
+            "memoryClockRate": 10_501_000,
+            "memoryBusWidth": 384,
+        }
         machine = self
 
         class Device:
@@ -160,16 +189,24 @@ class Machine:
             def use(self):
                 machine.current = self.id
 
+            def synchronize(self):
+                for stream in machine.streams:
+                    if stream._device == self.id:
+                        stream.synchronize()
+
         class RawModule:
-            def __init__(self, code=None):
-                self.library = build(code)
+            def __init__(self, code=None, *, path=None, options=()):
+                self.library, machine.options = build(code), options
 
             def get_function(self, name):
                 return RawKernel(machine, self.library, name)
 
         runtime = SimpleNamespace(
             getDeviceCount=lambda: len(self.free),
-            getDeviceProperties=lambda device: {"name": b"Emulated RTX 4090"},
+            getDeviceProperties=lambda device: self.properties,
+            is_hip=False,
+            driverGetVersion=lambda: 13000,
+            runtimeGetVersion=lambda: 13000,
             memGetInfo=lambda: (self.free[self.current], self.free[self.current]),
         )
         cuda = SimpleNamespace(
@@ -178,10 +215,13 @@ class Machine:
             Stream=type("Stream", (Stream,), {"machine": self}),
             get_elapsed_time=get_elapsed_time,
             runtime=runtime,
+            nvrtc=SimpleNamespace(getVersion=lambda: (13, 0)),
             memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
         )
         self.cupy = SimpleNamespace(
+            __version__="emulated",
             cuda=cuda,
+            matmul=matmul,
             ndarray=ndarray,
             RawModule=RawModule,
             empty=self.empty,
