@@ -110,9 +110,9 @@ class Parameters(Struct, kw_only=True):
     def from_fields(cls, fields: Mapping[str, Any], runner: Runner) -> Request:
         """The model's sampling settings come before the route's defaults."""
         fields = {name: value for name, value in fields.items() if value is not None}
-        others = fields.keys() - set(cls.__struct_fields__)
-        for name, harmless in {**_UNSUPPORTED, **cls.unsupported}.items():
-            if name in others and fields[name] not in harmless:
+        others = {k: v for k, v in _UNSUPPORTED.items() if k not in cls.__struct_fields__}
+        for name, harmless in {**others, **cls.unsupported}.items():
+            if name in fields and fields[name] not in harmless:
                 message = (
                     f"{name} is not supported here, and would change the answer. Leave it out."
                 )

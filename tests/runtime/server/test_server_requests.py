@@ -61,7 +61,7 @@ def test_each_prompt_of_a_list_is_answered(client, engine):
         (COMPLETIONS, {"n_cmpl": 2}, "not supported"),
         (COMPLETIONS, {"top_logprobs": 2}, "not supported"),
         (CHAT, {"messages": [{"role": "assistant", "prefix": True}, *HELLO]}, "prefix"),
-        (CHAT, {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "Tool"),
+        (CHAT, {"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "function"),
         (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"type": "x"}}}, "one"),
     ],
 )
