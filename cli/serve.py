@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from ..runtime.bundle import store
 from ..runtime.placement.budget import show_size
 from ..runtime.system.errors import HotcoldError
 from ..runtime.system.progress import notify
@@ -13,7 +14,7 @@ from . import options, text_options
 
 
 def serve(
-    bundle: options.BundleFolder,
+    bundle: options.AnyBundle = None,
     host: Annotated[str, Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8080,
     api_key: Annotated[
@@ -22,6 +23,10 @@ def serve(
     ] = None,
     allow_host: Annotated[
         list[str] | None, Option(help="Another name to answer to, such as a proxy's; repeatable.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        Option(help="A web page that may call it, such as http://localhost:3000; repeatable."),
     ] = None,
     alias: Annotated[
         str | None, Option("-a", "--alias", help="The model's name. Default: the folder's.")
@@ -41,46 +46,60 @@ def serve(
     kv: options.RunKv = None,
     threads: options.Threads = None,
 ) -> None:
-    """Serve OpenAI's and llama.cpp's APIs, and a chat page."""
-    from ..runtime.generate.runner import Runner
+    """Serve OpenAI's, Anthropic's, Ollama's and llama.cpp's APIs, and a chat page.
+
+    With no BUNDLE it serves every stored model, and loads each when a request names it.
+    """
     from ..runtime.server.listening import Server, address_of, is_private, listen
-    from ..runtime.server.models import OneModel
-    from ..runtime.server.service import Service, log
+    from ..runtime.server.loader import Loader
+    from ..runtime.server.models import Models, OneModel
+    from ..runtime.server.origins import as_origin
+    from ..runtime.server.service import log
+    from ..runtime.server.stored_models import StoredModels
 
     if api_key is not None and not (api_key.strip() and api_key.isascii()):
         raise HotcoldError("The API key is empty or not ASCII. Give another, or leave it out.")
-    template = text_options.chat_template(chat_template)
-    arguments = text_options.template_arguments(template_arguments)
-    devices = options.devices(
-        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index, kv
+    if alias and not bundle:
+        raise HotcoldError("--alias names one model. Give its bundle too, or leave it out.")
+    origins = {as_origin(address) for address in allow_origin or ()}
+    loader = Loader(
+        threads=threads,
+        context=context,
+        devices=options.devices(
+            device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index, kv
+        ),
+        slots=slots,
+        max_queue=max_queue,
+        template=text_options.chat_template(chat_template),
+        template_arguments=text_options.template_arguments(template_arguments),
+        dense=dense,
     )
     logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(message)s", datefmt="%X")
     log.setLevel(logging.INFO)
     with listen(host, port) as listener:
-        server = Server(None, listener, api_key and api_key.strip(), allow_host or ())
+        server = Server(None, listener, api_key and api_key.strip(), allow_host or (), origins)
         with server.in_background() as serving:
-            runner = Runner(bundle, threads, context, devices, slots)
-            chat_format = runner.chat_format(template, arguments)
-            chat_format.check()
-            notify(
-                f"{runner.notice} {runner.slots} slots of {runner.context:,} tokens take up to "
-                f"{show_size(runner.kv_bytes)}."
-            )
-            if chat_format.notice:
-                notify(chat_format.notice)
-            if sampling := runner.bundle.manifest.sampling:
-                settings = ", ".join(f"{name} {value:g}" for name, value in sampling.items())
-                notify(f"Requests default to the model's own sampling settings: {settings}.")
+            models: Models
+            if bundle:
+                name = alias or store.name_of(bundle)
+                models = OneModel(loader.load(name, bundle), loader)
+            else:
+                loader.check()
+                name, models = "the store", StoredModels(loader)
+                notify(_describe_store([offer.name for offer in models.offers()], models.budget))
             if not api_key and not is_private(listener):
                 notify("Anyone who can reach this machine can use the model. --api-key stops that.")
-
-            name = alias or runner.bundle.folder.resolve().name
-            service = Service(runner, chat_format, name, max_queue, dense)
             with server.capture_signals():
-                server.open(OneModel(service))
+                server.open(models)
                 print(f"Serving {name} at {address_of(listener)}", flush=True)
                 while serving.is_alive():
                     serving.join(0.2)  # on Windows, an endless wait is deaf to Ctrl-C
-    if service.failure:
-        raise service.failure
+    if models.failure:
+        raise models.failure
     notify("Stopped.")
+
+
+def _describe_store(names: list[str], budget: int) -> str:
+    if not names:
+        return "No model is stored yet. `hotcold run MODEL` stores one, which is served at once."
+    return f"Loading on request, within {show_size(budget)} of RAM: {', '.join(names)}."

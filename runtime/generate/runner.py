@@ -73,6 +73,7 @@ class Runner:
         self.notice = loaded.notice
         self.scheduler = Scheduler(loaded, self.slots, partial(check_finite, bundle=self.bundle))
         self._stepping = threading.Lock()
+        self.placement = loaded.placement  # None if all of it is in RAM
 
     def tokens(self, prompt: Prompt) -> list[int]:
         return prompt_tokens(prompt, self.tokenizer, self.context)

@@ -35,10 +35,14 @@ class Decision:
     why_no_gpu: str = ""
 
 
+def check_device(device: str) -> None:
+    if device not in ("auto", "cpu", "cuda"):
+        raise HotcoldError(f"{device!r} is not a device. Choose auto, cpu or cuda.")
+
+
 def decide(chooser: Chooser) -> Decision:
     devices = chooser.devices
-    if devices.device not in ("auto", "cpu", "cuda"):
-        raise HotcoldError(f"{devices.device!r} is not a device. Choose auto, cpu or cuda.")
+    check_device(devices.device)
     budgets = None if devices.vram_budget is None else parse_budgets(devices.vram_budget)
     if devices.device == "cpu" or (devices.device == "auto" and budgets and not any(budgets)):
         return Decision(chooser.without_gpu())

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from .app import OPEN_PATHS, error_shape, make_app
 from .connections import LARGEST_HEAD
 from .models import Models
+from .origins import open_to
 from .service import log
 from .visits import Visits
 from .wire import Refusal
@@ -36,6 +37,7 @@ class Guard:
     visits: Visits
     api_key: str | None
     hosts: Collection[str] | None  # the names it answers to beside loopback's; None is any
+    origins: Collection[str] = ()  # of other pages that may call it
     models: Models | None = None  # once it is ready
 
     def open(self, models: Models) -> None:
@@ -43,6 +45,11 @@ class Guard:
         self.models = models
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        admitted = Headers(scope=scope).get("origin") in self.origins
+        answer = open_to(self.origins, self._answer) if admitted else self._answer
+        await answer(scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         start, status = time.monotonic(), 500
 
         async def send_noting_status(message: Message) -> None:
@@ -51,7 +58,7 @@ class Guard:
             await send(message)
 
         scope["error_shape"] = error_shape(scope["path"])
-        models, refusal = self.models, self._refusal(scope["path"], Headers(scope=scope))
+        models, refusal = self.models, self._refusal(scope)
         if models is None:
             loading = Refusal("The model is loading. Try again shortly.", 503, code="loading")
             return await (refusal or loading).response(scope)(scope, receive, send)
@@ -69,7 +76,8 @@ class Guard:
                 path, seconds = quote(scope["path"][:80]), time.monotonic() - start
                 log.info("%s %s %d %.2f s", scope["method"], path, status, seconds)
 
-    def _refusal(self, path: str, headers: Headers) -> Refusal | None:
+    def _refusal(self, scope: Scope) -> Refusal | None:
+        path, headers = scope["path"], Headers(scope=scope)
         size = len(path) + sum(len(name) + len(value) for name, value in headers.raw)
         if size > LARGEST_HEAD or len(headers) > _MOST_HEADERS:
             limit = f"{_MOST_HEADERS} lines or {LARGEST_HEAD // 2**10} KiB"
@@ -80,13 +88,22 @@ class Guard:
         if self.hosts is not None and not is_loopback(name) and name not in self.hosts:
             return Refusal("The Host is not this server's. Use localhost, or --allow-host.", 403)
         # Browsers send some requests to another origin without asking it first.
-        if "origin" in headers and headers["origin"].lower().partition("://")[2] != host:
-            return Refusal("Pages of another origin may not call this server. Use its own.", 403)
+        if (origin := headers.get("origin")) is not None:
+            foreign = origin not in self.origins and origin.lower().partition("://")[2] != host
+        else:  # an image's address comes with no origin, and could name a model to load
+            cross_site = headers.get("sec-fetch-site") == "cross-site"
+            foreign = cross_site and scope["query_string"] and path not in OPEN_PATHS
+        if foreign:
+            message = "Pages of another origin may not call this server. See --allow-origin."
+            return Refusal(message, 403)
         if self.api_key is None or path in OPEN_PATHS:
             return None
+        # Anthropic's clients may send both, one of them meant for another server.
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        given = bearer.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
-        if secrets.compare_digest(given.encode("latin-1"), self.api_key.encode()):
+        given = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        if any(
+            secrets.compare_digest(key.encode("latin-1"), self.api_key.encode()) for key in given
+        ):
             return None
         message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
         return Refusal(message, 401, code="invalid_api_key")

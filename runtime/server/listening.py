@@ -54,12 +54,14 @@ class Server(uvicorn.Server):
         listener: socket.socket,
         api_key: str | None = None,
         allowed_hosts: Collection[str] = (),
+        origins: Collection[str] = (),
     ) -> None:
         """With no models, all is a 503 until `open` gives it some."""
         hosts = {name.lower() for name in allowed_hosts}
         self._connections = Connections()
         self._visits = Visits(self._connections)
-        self._guard = Guard(self._visits, api_key, hosts if hosts or is_private(listener) else None)
+        names = hosts if hosts or is_private(listener) else None
+        self._guard = Guard(self._visits, api_key, names, origins)
         config = uvicorn.Config(
             self._guard,
             loop="asyncio",

@@ -1,13 +1,17 @@
 """The models that a server offers, and how a request gets hold of one."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 
-from ..bundle.manifest import Manifest
+from ..bundle.manifest import MANIFEST, Manifest
 from ..system.errors import BundleChanged
+from ..text.chat_format import ChatFormat
+from .loader import Loader
 from .metrics import Metrics
 from .service import Service
 from .visits import Visit, Workers
@@ -24,17 +28,31 @@ class Offer:
     folder: Path
     manifest: Manifest
     context: int
+    modified: datetime
+
+
+@dataclass(eq=False)
+class Resident:
+    """A loaded model, and the most memory that it will take."""
+
+    offer: Offer
+    service: Service
+    ram: int
+    vram: int
+    claims: set[object] = field(default_factory=set)  # one for each request that is using it
+    used: float = field(default_factory=time.monotonic)
+    released: bool = False  # it goes as soon as it is idle
 
 
 class Models(ABC):
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity  # about how many completions may be under way
-        self.metrics = Metrics()
+        self.metrics, self.residents = Metrics(), dict[Path, Resident]()
         self.reading = Workers()  # for what looks at a body or a manifest, with no model
 
     @property
-    @abstractmethod
-    def loaded(self) -> Collection[Service]: ...
+    def loaded(self) -> list[Service]:
+        return [one.service for one in self.residents.values()]
 
     @abstractmethod
     def offers(self) -> list[Offer]: ...
@@ -46,6 +64,14 @@ class Models(ABC):
     @abstractmethod
     def use(self, name: str | None) -> AbstractAsyncContextManager[Service]:
         """Waits until the model is loaded, and keeps it so."""
+
+    @abstractmethod
+    def chat_format(self, offer: Offer) -> ChatFormat:
+        """It loads no weights, but may be slow."""
+
+    @abstractmethod
+    def release(self, name: str) -> None:
+        """Unloads the model once it is idle."""
 
     @property
     def failure(self) -> BundleChanged | None:
@@ -74,21 +100,21 @@ class Models(ABC):
         for service in self.loaded:
             service.join()
 
+    def _admit(self, resident: Resident) -> Resident:
+        self.residents[resident.offer.folder] = resident
+        self.metrics.watch(resident.service.runner)
+        return resident
+
 
 class OneModel(Models):
     """It answers to any name."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, loader: Loader | None = None) -> None:
         super().__init__(service.capacity)
-        self.service, runner = service, service.runner
-        self._offer = Offer(
-            service.name, runner.bundle.folder, runner.bundle.manifest, runner.context
-        )
-        self.metrics.watch(runner)
-
-    @property
-    def loaded(self) -> Collection[Service]:
-        return [self.service]
+        self.service, runner, bundle = service, service.runner, service.runner.bundle
+        modified = datetime.fromtimestamp((bundle.folder / MANIFEST).stat().st_mtime, UTC)
+        self._offer = Offer(service.name, bundle.folder, bundle.manifest, runner.context, modified)
+        self._admit(Resident(self._offer, service, *(loader or Loader()).footprint(runner)))
 
     def offers(self) -> list[Offer]:
         return [self._offer]
@@ -99,6 +125,12 @@ class OneModel(Models):
     @asynccontextmanager
     async def use(self, name: str | None) -> AsyncIterator[Service]:
         yield self.service
+
+    def chat_format(self, offer: Offer) -> ChatFormat:
+        return self.service.chat_format
+
+    def release(self, name: str) -> None:
+        """It is kept, as nothing could load it again."""
 
     @property
     def failure(self) -> BundleChanged | None:

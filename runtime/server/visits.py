@@ -111,7 +111,7 @@ class Visits:
                 self._visits.add(visit)
                 if scope["method"] == "POST":
                     await self._read_body(visit, Headers(scope=scope), receive)
-                    watcher = asyncio.create_task(watch_client())
+                watcher = asyncio.create_task(watch_client())
                 if not visit.refusal:
                     await app(scope, receive, send_noting_progress)
         except TimeoutError:

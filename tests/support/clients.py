@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import openai
 from hotcold.runtime.generate.runner import Runner
 from hotcold.runtime.server.listening import Server, listen
-from hotcold.runtime.server.models import OneModel
+from hotcold.runtime.server.models import Models, OneModel
 from hotcold.runtime.server.service import Service
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -45,6 +45,7 @@ class Client:
     port: int
     service: Service | None = None
     server: Server | None = None
+    models: Models | None = None
 
     @property
     def url(self):
@@ -90,10 +91,17 @@ def wait_until(condition):
 def serve(bundle, slots=3, max_queue=16, template=None, api_key=None, hosts=(), context=None):
     runner = Runner(bundle, threads=1, context=context, slots=slots)
     service = Service(runner, runner.chat_format(template, {}), "tiny", max_queue, dense=False)
+    with serve_models(OneModel(service), api_key, hosts) as client:
+        client.service = service
+        yield client
+
+
+@contextmanager
+def serve_models(models, api_key=None, hosts=(), origins=()):
     with listen("127.0.0.1", 0) as listener:
-        server = Server(OneModel(service), listener, api_key, hosts)
+        server = Server(models, listener, api_key, hosts, origins)
         with server.in_background():
-            yield Client(listener.getsockname()[1], service, server)
+            yield Client(listener.getsockname()[1], None, server, models)
 
 
 @contextmanager

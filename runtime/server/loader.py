@@ -1,0 +1,79 @@
+"""From a bundle's folder to a running model, with the settings that the server was given."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...solver.cost import Cost, all_in_ram, total_cost
+from ..bundle.reader import Bundle
+from ..generate.runner import Runner
+from ..jit.target import choose_threads
+from ..loading.deciding import check_device
+from ..loading.placements import Chooser, Devices
+from ..placement.budget import Budget, show_size
+from ..system.errors import HotcoldError
+from ..system.progress import notify
+from .service import Service
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loader:
+    threads: int | None = None
+    context: int | None = None
+    devices: Devices = field(default_factory=Devices)
+    slots: int | None = None
+    max_queue: int = 64
+    template: str | None = None
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    dense: bool = False
+
+    def check(self) -> None:
+        """Refuses at once what is wrong for any model, though none is loaded until later."""
+        devices = self.devices
+        choose_threads(self.threads)
+        check_device(devices.device)
+        sizes = devices.vram_budget, devices.ram_budget
+        Budget.parse(*sizes, devices.hardware, None, self.slots or 1, devices.kv or "f16")
+        if self.context is not None and self.context < 1:
+            raise HotcoldError(f"{self.context} is not a context. Give 1 token or more.")
+
+    def load(self, name: str, folder: Path) -> Service:
+        runner = Runner(folder, self.threads, self.context, self.devices, self.slots)
+        chat_format = runner.chat_format(self.template, self.template_arguments)
+        chat_format.check()
+        notify(
+            f"{runner.notice} {runner.slots} slots of {runner.context:,} tokens take up to "
+            f"{show_size(runner.kv_bytes)}."
+        )
+        if chat_format.notice:
+            notify(chat_format.notice)
+        if sampling := runner.bundle.manifest.sampling:
+            settings = ", ".join(f"{name} {value:g}" for name, value in sampling.items())
+            notify(f"Requests default to the model's own sampling settings: {settings}.")
+        return Service(runner, chat_format, name, self.max_queue, self.dense)
+
+    def least_ram(self, bundle: Bundle) -> int:
+        """To keep all of it out of the disk, with no slots but those that were asked for."""
+        plan = bundle.placement
+        return self._in_ram(
+            bundle, self.context or plan.context, self.slots or plan.slots
+        ).ram_bytes
+
+    def footprint(self, runner: Runner) -> tuple[int, int]:
+        """The most RAM and VRAM that a loaded model will take."""
+        bundle, placement = runner.bundle, runner.placement
+        if placement:
+            cost = total_cost(bundle.layout.problem_of(placement), placement.choices)
+        else:
+            cost = self._in_ram(bundle, runner.context, runner.slots)
+        return cost.ram_bytes, cost.vram_bytes
+
+    def _in_ram(self, bundle: Bundle, context: int, slots: int) -> Cost:
+        budget, weights = (
+            Chooser(bundle, context, slots, self.devices).budget,
+            bundle.manifest.weights,
+        )
+        return all_in_ram(
+            bundle.layout.problem(weights, context, slots, budget.hardware, budget.kv)
+        )
