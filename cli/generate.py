@@ -43,6 +43,9 @@ def generate(
     json_schema: text_options.JsonSchema = None,
     dense: text_options.Dense = False,
     slots: text_options.Slots = None,
+    prompt_cache: text_options.PromptCache = None,
+    prompt_cache_size: text_options.PromptCacheSize = None,
+    prompt_cache_ram: text_options.PromptCacheRam = None,
     context: options.Context = None,
     device: options.RunDevice = "auto",
     vram_budget: options.RunBudget = None,
@@ -86,8 +89,16 @@ def generate(
     devices = options.devices(
         device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index, kv
     )
-    slots = slots if batch else 1
-    engine = runtime.Engine(bundle, threads=threads, context=context, devices=devices, slots=slots)
+    engine = runtime.Engine(
+        bundle,
+        threads=threads,
+        context=context,
+        devices=devices,
+        slots=slots if batch else 1,
+        prompt_cache=prompt_cache,
+        prompt_cache_size=prompt_cache_size,
+        prompt_cache_ram=prompt_cache_ram if batch else prompt_cache_ram or 0,
+    )
     if temperature > 0:
         settings["sampling"] = text_options.fill_sampling(
             command, settings["sampling"], engine.model_sampling

@@ -28,6 +28,19 @@ Slots = Annotated[
     int | None,
     Option("--slots", "-np", help="How many texts to decode together. Default: as solved, or 4."),
 ]
+PromptCache = Annotated[
+    Path | None, Option(metavar="DIR", help="Keep prompts' caches here, to outlive the process.")
+]
+PromptCacheSize = Annotated[
+    str | None, Option(metavar="SIZE", help="The most to keep in that folder. Default: 16GiB.")
+]
+PromptCacheRam = Annotated[
+    str | None,
+    Option(
+        metavar="SIZE",
+        help="For idle prompts. Default: half of what the RAM budget leaves, up to 4GiB.",
+    ),
+]
 
 Grammar = Annotated[
     str | None,

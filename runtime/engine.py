@@ -8,6 +8,7 @@ from typing import Any
 from .backends.cpu.backend import CpuBackend
 from .bundle.reader import Bundle
 from .generate.generation import Completion, Job, Token
+from .generate.prompt_caching import PromptCaching
 from .generate.runner import Prompt, Runner
 from .generate.sampling import Sampling
 from .jit.target import choose_threads
@@ -34,8 +35,12 @@ class Engine:
         context: int | None = None,
         devices: Devices | None = None,
         slots: int | None = 1,
+        prompt_cache: str | Path | None = None,
+        prompt_cache_size: str | float | None = None,
+        prompt_cache_ram: str | float | None = None,
     ) -> None:
-        self._runner = Runner(bundle, threads, context, devices, slots)
+        caching = PromptCaching.parse(prompt_cache, prompt_cache_size, prompt_cache_ram)
+        self._runner = Runner(bundle, threads, context, devices, slots, caching)
         self.context = self._runner.context
         self.notice = self._runner.notice  # where it runs, and why
         self.model_sampling = self._runner.bundle.manifest.sampling  # what its authors recommend

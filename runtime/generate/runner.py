@@ -14,10 +14,12 @@ import numpy as np
 from ..bundle.reader import REMEDY, Bundle
 from ..loading.building import load
 from ..loading.placements import Chooser, Devices
+from ..placement.budget import show_size
 from ..placement.stored import choose_context
 from ..system.errors import HotcoldError
 from ..text.prompts import prompt_tokens
 from .generation import Completion, Event, Generation, Job, Token
+from .prompt_caching import PromptCaching
 from .sampling import Sampling
 from .scheduler import Scheduler
 
@@ -49,6 +51,7 @@ class Runner:
         context: int | None = None,
         devices: Devices | None = None,
         slots: int | None = 1,
+        prompt_cache: PromptCaching | None = None,
     ) -> None:
         """With None for `slots`: as many as were solved for, or a few if there is RAM to spare."""
         self.bundle = Bundle(folder)
@@ -68,10 +71,23 @@ class Runner:
         self.slots = slots
         if not 1 <= self.slots <= _MOST_SLOTS:
             raise HotcoldError(f"Cannot have {self.slots} slots. Give from 1 to {_MOST_SLOTS}.")
+        budget = Chooser(
+            self.bundle, self.context, self.slots, devices
+        ).budget  # before it is spent
         loaded = load(self.bundle, self.context, threads, devices, self.slots)
         self.kv_bytes = self.slots * loaded.model.spec.state_bytes(self.context)
         self.notice = loaded.notice
-        self.scheduler = Scheduler(loaded, self.slots, partial(check_finite, bundle=self.bundle))
+        caching = prompt_cache or PromptCaching()
+        if self.has_encoder:  # whose reading of one prompt is no use for any other
+            self.notice += " An encoder's prompts are not cached." * bool(caching.folder)
+            caching = PromptCaching(ram=0)
+        self.prompt_cache_bytes = caching.ram_within(budget, self.bundle, loaded)  # at most
+        if self.prompt_cache_bytes < (caching.ram or 0):
+            left = show_size(self.prompt_cache_bytes)
+            self.notice += f" The RAM budget leaves only {left} for idle prompts."
+        self.prompt_cache = caching.open(self.bundle, loaded, self.prompt_cache_bytes)
+        check, markers = partial(check_finite, bundle=self.bundle), self.tokenizer.special.values()
+        self.scheduler = Scheduler(loaded, self.slots, check, self.prompt_cache, set(markers))
         self._stepping = threading.Lock()
         self.placement = loaded.placement  # None if all of it is in RAM
 

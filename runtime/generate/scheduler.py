@@ -1,57 +1,36 @@
-"""Continuous batching: generations join and leave between tokens, and share what prompts share.
+"""Continuous batching: generations join and leave between tokens, and prompts take turns."""
 
-Only a prompt's KV, which is computed densely, is ever reused. A new token's comes from the sparse
-path and differs, so reusing it would make an answer depend on what had been asked before.
-"""
-
-import math
 import time
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
 
+from ...solver.hardware import MIB
 from ..loading.building import Loaded
 from ..model.backend import Activity
 from ..model.batch import Batch, Ranking
 from ..model.blocks import CHUNK
-from ..model.cache import Cache, Snapshot
+from ..model.cache import Cache
 from ..model.forward import watching
 from ..system.errors import HotcoldError
 from .generation import Generation, LayerShares
+from .prefill import Prefilled, Prefiller, Slot, common
+from .prompt_cache import PromptCache
 
 PIECE = 32  # prompt tokens computed between two steps, while anyone else is waiting
 _WORTH_WAITING = 16  # shared tokens, for which a prompt lets an earlier one go first
-# A recurrent state is kept from so many tokens before its prompt's end. Then it still serves the
-# same prompt again, and a chat whose template writes the reply's opening otherwise in its history.
-TAIL = 8
+_MOVED_AT_ONCE = 128 * MIB  # to or from the prompt cache, between two steps
 _WATCH_SECONDS = 0.2
-
-
-@dataclass(eq=False)
-class _Slot:
-    """One cache. It keeps its last prompt while it is free."""
-
-    cache: Cache
-    source: list[int] = field(default_factory=list)
-    dense: list[int] = field(default_factory=list)  # the tokens whose KV can be reused
-    snapshot: Snapshot | None = None  # from after those, once it has gone on to decode
-    turn: int = 0  # when it was last used
-
-    def shared_with(self, generation: Generation) -> int:
-        prompt = generation.dense_prompt
-        shared = _common(self.dense, prompt) if self.source == generation.source else 0
-        held = min(shared, len(prompt) - 1) >= (self.snapshot or self.cache).shortest
-        return shared if held else 0  # a window or a recurrent state may have moved on from it
 
 
 @dataclass(eq=False)
 class _Running:
     generation: Generation
-    slot: _Slot
-    computed: int = 0  # of its prompt, by itself
+    slot: Slot
+    prefill: Iterator[int | Prefilled | None] | None = None  # once it has begun
     decoding: bool = False
     watched: float = 0.0
 
@@ -67,9 +46,17 @@ class Totals:
 class Scheduler:
     """Any thread may `submit`. One at a time calls `step`, for as long as there is `load`."""
 
-    def __init__(self, loaded: Loaded, slots: int, check: Callable[[np.ndarray], object]) -> None:
+    def __init__(
+        self,
+        loaded: Loaded,
+        slots: int,
+        check: Callable[[np.ndarray], object],
+        store: PromptCache,
+        markers: Collection[int],
+    ) -> None:
         self._model, self._check = loaded.model, check
-        self._slots = [_Slot(self._model.new_cache()) for _ in range(slots)]
+        self._slots = [Slot(self._model.new_cache()) for _ in range(slots)]
+        self._prefiller = Prefiller(self._model, self._slots, store, markers)
         self._turns = count(1)
         self.waiting: deque[Generation] = deque()
         self.running: list[_Running] = []
@@ -123,10 +110,10 @@ class Scheduler:
             self.running.append(_Running(self.waiting[0], self._free_slot(self.waiting[0])))
             self.waiting.popleft()
 
-    def _free_slot(self, generation: Generation) -> _Slot:
+    def _free_slot(self, generation: Generation) -> Slot:
         """One whose prompt this continues, or else the one unused for longest."""
 
-        def preference(slot: _Slot) -> tuple[int, int]:
+        def preference(slot: Slot) -> tuple[int, int]:
             shared = slot.shared_with(generation)
             return shared if shared >= 0.75 * len(slot.dense) else 0, -slot.turn
 
@@ -139,38 +126,21 @@ class Scheduler:
         """Prompts take turns, so that a short one is not stuck behind a long one."""
         ready = [one for i, one in enumerate(reading) if not _follows(one, reading[:i])]
         one = min(ready, key=lambda one: one.slot.turn)
-        generation, slot, prompt = one.generation, one.slot, one.generation.dense_prompt
-        slot.turn = next(self._turns)
-
-        best = max(self._slots, key=lambda other: (other.shared_with(generation), other is slot))
-        shared = best.shared_with(generation)
-        start = min(shared, len(prompt) - 1)  # the last token is needed for its logits
-        end = start + (PIECE if len(self.running) > 1 else CHUNK)
-        tail = len(prompt) - TAIL if self._model.spec.is_recurrent else math.inf
-        end = int(min(end, tail)) if start < tail else end
-        piece, snapshot = prompt[start:end], best.snapshot
-        slot.dense, slot.source, slot.snapshot = [], generation.source, None
-        if not shared:
-            self._model.start(slot.cache, generation.source)
-        elif best is slot and not snapshot:
-            slot.cache.truncate(start)
-        else:
-            slot.cache.restore(snapshot or best.cache.snapshot(), start)
-        slot.dense = prompt[:start]
-        if start >= tail:
-            slot.snapshot = slot.cache.snapshot()
-        logits = self._model.forward(Batch.prefill(slot.cache, piece, logits=end >= len(prompt)))
-        slot.dense = slot.dense if slot.snapshot else prompt[:end]
-        one.computed += len(piece)
-
-        if end >= len(prompt):
-            slot.snapshot = slot.snapshot or slot.cache.snapshot()
-            one.decoding, total = True, len(generation.source or prompt)
-            encoded = len(generation.source) if shared else 0
-            generation.cached_tokens = encoded or len(prompt) - one.computed
-            self.totals.cached_tokens += generation.cached_tokens
-            self.totals.prompt_tokens += total - generation.cached_tokens
-            self._advance(generation, logits[0])
+        generation, one.slot.turn = one.generation, next(self._turns)
+        if one.prefill is None:
+            others = [*self.waiting.copy(), *(other.generation for other in reading)]
+            prompts = [other.dense_prompt for other in others if other is not generation]
+            one.prefill = self._prefiller.steps(generation, one.slot, prompts)
+        self._prefiller.piece, moved = PIECE if len(self.running) > 1 else CHUNK, 0
+        while isinstance(done := next(one.prefill), int):
+            if (moved := moved + done) >= _MOVED_AT_ONCE:
+                return
+        if done:
+            one.decoding, generation.cached_tokens = True, done.cached_tokens
+            total = len(generation.source or generation.dense_prompt)
+            self.totals.cached_tokens += done.cached_tokens
+            self.totals.prompt_tokens += total - done.cached_tokens
+            self._advance(generation, done.logits)
 
     def _decode(self, batch: list[_Running], dense: bool) -> None:
         watched: dict[Cache, list[LayerShares]] = {}
@@ -212,19 +182,11 @@ def _ranking(generation: Generation) -> Ranking | None:
         return None
 
 
-def _common(one: list[int], other: list[int]) -> int:
-    """The length of their common prefix."""
-    length = min(len(one), len(other))
-    if one[:length] == other[:length]:
-        return length
-    return next(index for index in range(length) if one[index] != other[index])
-
-
 def _follows(one: _Running, earlier: list[_Running]) -> bool:
     """Whether an earlier prompt is about to compute much of this one."""
     prompt = one.generation.dense_prompt
     return any(
-        _common(prompt, other.generation.dense_prompt)
+        common(prompt, other.generation.dense_prompt)
         >= other.slot.shared_with(other.generation) + _WORTH_WAITING
         for other in earlier
     )

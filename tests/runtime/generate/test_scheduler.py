@@ -8,6 +8,7 @@ from hotcold import pipeline
 from hotcold.runtime import Devices, Engine, HotcoldError, Sampling
 from hotcold.runtime.backends.cpu.backend import CpuFeedForward
 from hotcold.runtime.generate.generation import Completion, Job, Token
+from hotcold.runtime.generate.prompt_caching import PromptCaching
 from hotcold.runtime.generate.runner import Runner
 from hotcold.runtime.generate.sampling import BANNED
 from hotcold.runtime.generate.scheduler import PIECE
@@ -57,7 +58,7 @@ def test_an_answer_depends_neither_on_the_batch_nor_on_the_cache(prepared, name)
             found[index] += [(event.id, event.logprob)] if isinstance(event, Token) else []
         return found
 
-    alone, together = Runner(folder), Runner(folder, slots=4)
+    alone, together = Runner(folder, prompt_cache=PromptCaching(ram=0)), Runner(folder, slots=4)
     for one, batched in zip(jobs, scores(together, jobs), strict=True):
         run(alone, job([0], 1))  # empties its cache
         assert batched == scores(alone, [one])[0]

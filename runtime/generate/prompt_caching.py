@@ -1,0 +1,81 @@
+"""What a user asks of the prompt cache, and the one that a loaded model then gets."""
+
+import hashlib
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+
+from ...solver.cost import all_in_ram, total_cost
+from ...solver.hardware import GIB
+from ..bundle.reader import Bundle
+from ..jit.target import FEATURES
+from ..loading.building import Loaded
+from ..placement.budget import Budget, parse_size
+from ..system.errors import HotcoldError
+from .prompt_cache import PromptCache
+from .tiers import DiskTier, RamTier, Tier, private_folder
+
+_USUAL_DISK, _USUAL_RAM = 16 * GIB, 4 * GIB
+_COMPUTING = ("backends", "jit", "model")  # the folders whose code decides a cache's values
+
+
+@dataclass(frozen=True)
+class PromptCaching:
+    folder: Path | None = None
+    disk: int = _USUAL_DISK  # bytes, for all the models that share the folder
+    ram: int | None = None  # by default, a share of what the RAM budget leaves
+
+    @staticmethod
+    def parse(
+        folder: str | Path | None, disk: str | float | None = None, ram: str | float | None = None
+    ) -> "PromptCaching":
+        """Makes the folder, so that a bad one is refused before a model is loaded."""
+        if disk is not None and folder is None:
+            raise HotcoldError("--prompt-cache-size bounds a folder. Give --prompt-cache DIR too.")
+        caching = PromptCaching(
+            None if folder is None else Path(folder).expanduser().absolute(),
+            _USUAL_DISK if disk is None else parse_size(disk, "size for the prompt cache"),
+            None if ram is None else parse_size(ram, "size for the prompt cache"),
+        )
+        if caching.folder:
+            private_folder(caching.folder)
+        return caching
+
+    def ram_within(self, budget: Budget, bundle: Bundle, loaded: Loaded) -> int:
+        """It never takes what the weights or the slots could have had."""
+        if placement := loaded.placement:
+            cost = total_cost(bundle.layout.problem_of(placement), placement.choices)
+        else:
+            sizes = loaded.model.backend.context, budget.slots, budget.hardware, budget.kv
+            cost = all_in_ram(bundle.layout.problem(bundle.manifest.weights, *sizes))
+        spare = max(0, (budget.ram_limit or 0) - cost.ram_bytes)
+        return min(spare // 2, _USUAL_RAM) if self.ram is None else min(spare, self.ram)
+
+    def open(self, bundle: Bundle, loaded: Loaded, ram: int) -> PromptCache:
+        tiers: list[Tier] = [RamTier(ram)] if ram else []
+        if not self.folder:
+            return PromptCache(tiers, b"", bundle.check_unchanged)
+        tiers.append(DiskTier(self.folder, self.disk))
+        return PromptCache(tiers, identity_of(bundle, loaded), bundle.check_unchanged)
+
+
+def identity_of(bundle: Bundle, loaded: Loaded) -> bytes:
+    """All that can change the last bit of a cached value. Threads, slots and the context cannot."""
+    files, placement = bundle.manifest.files, loaded.placement
+    on_gpu = placement and any(choice.uses_gpu for choice in placement.choices)
+    facts = {
+        "weights": {name: file.sha256 for name, file in files.items()},
+        # Those hashes are taken on trust, and what damaged weights gave must not outlive a repair.
+        "written": {part: file.status.st_mtime_ns for part, file in bundle.mapped.items()},
+        "spec": loaded.model.spec,  # with the KV cache's format
+        "processor": sorted(FEATURES),
+        "libraries": [version(name) for name in ("numba", "llvmlite", "numpy")],
+        "gpus": (placement.choices, placement.hardware) if placement and on_gpu else None,
+    }
+    digest, runtime = hashlib.sha256(msgspec.json.encode(facts)), Path(__file__).parent.parent
+    for path in sorted(path for name in _COMPUTING for path in (runtime / name).rglob("*")):
+        if path.suffix in (".py", ".cu", ".cuh"):
+            digest.update(path.read_bytes())
+    return digest.digest()
