@@ -29,6 +29,7 @@ from ..cpu.backend import CpuBackend, CpuDevice, CpuFeedForward
 from . import blocks
 from .card import Gpu
 from .mixers import GpuMixer
+from .paths import ALL_FAST
 from .rows import GpuRows
 from .workspace import Packet, Workspace
 
@@ -43,9 +44,15 @@ class Waits:
 
 class HybridBackend:
     def __init__(
-        self, cpu: CpuBackend, choices: list[Choice], planned: dict[int, int], hardware: Hardware
+        self,
+        cpu: CpuBackend,
+        choices: list[Choice],
+        planned: dict[int, int],
+        hardware: Hardware,
+        fast: frozenset[str] = ALL_FAST,
     ) -> None:
         """`planned` is the bytes to allocate on each GPU."""
+        self.fast = fast
         if not keeps_together(choices, lenders(cpu.spec)):
             raise ValueError(APART)
         self.cpu, self.choices, self.hardware, self.context = cpu, choices, hardware, cpu.context
