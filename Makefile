@@ -31,7 +31,7 @@ BENCHED := $(if $(filter-out file,$(origin MODEL) $(origin BUNDLE)),"$$BUNDLE" $
 
 .PHONY: help setup demo plan prepare trace train solve bundle run eval inspect bench hardware test test-gpu lint
 .PHONY: report finetune chat serve test-page test-load test-granite test-smollm3 test-all test-real-size
-.PHONY: test-configs test-gguf test-processors bench-kv
+.PHONY: test-configs test-gguf test-processors bench-kv bench-prompt-cache
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -103,6 +103,9 @@ bench: $(READY) ## Measure speed: of BUNDLE if MODEL or BUNDLE is given, else of
 
 bench-kv: $(READY) ## Race BUNDLE's 8-bit KV cache against float16, 4,096 tokens into the text DATA
 	$(BIN)/python tests/live/kv_cache.py "$$BUNDLE" "$$DATA"
+
+bench-prompt-cache: $(READY) ## Time BUNDLE's first token after 4,000, before and after a restart
+	$(BIN)/python tests/live/prompt_cache_speed.py "$$BUNDLE" $(ARGS)
 
 hardware: $(READY) ## Measure this machine, as a profile for --hardware
 	$(HOTCOLD) hardware $(ARGS)

@@ -54,6 +54,9 @@ def chat(
     grammar: text_options.Grammar = None,
     json_schema: text_options.JsonSchema = None,
     dense: text_options.Dense = False,
+    prompt_cache: text_options.PromptCache = None,
+    prompt_cache_size: text_options.PromptCacheSize = None,
+    prompt_cache_ram: text_options.PromptCacheRam = None,
     context: options.Context = None,
     device: options.RunDevice = "auto",
     vram_budget: options.RunBudget = None,
@@ -69,6 +72,7 @@ def chat(
     The sampling settings that the model states replace the defaults below.
     """
     from ..runtime.generate.generation import Job
+    from ..runtime.generate.prompt_caching import PromptCaching
     from ..runtime.generate.runner import Runner
 
     sampling = runtime.Sampling(
@@ -88,7 +92,8 @@ def chat(
     devices = options.devices(
         device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index, kv
     )
-    runner = Runner(bundle, threads, context, devices)
+    caching = PromptCaching.parse(prompt_cache, prompt_cache_size, prompt_cache_ram)
+    runner = Runner(bundle, threads, context, devices, prompt_cache=caching)
     sampling = text_options.fill_sampling(command, sampling, runner.bundle.manifest.sampling)
     chat_format = runner.chat_format(template, arguments)
     chat_format.check()

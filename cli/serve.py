@@ -36,6 +36,9 @@ def serve(
     chat_template: text_options.ChatTemplate = None,
     template_arguments: text_options.TemplateArguments = None,
     dense: text_options.Dense = False,
+    prompt_cache: text_options.PromptCache = None,
+    prompt_cache_size: text_options.PromptCacheSize = None,
+    prompt_cache_ram: text_options.PromptCacheRam = None,
     context: options.Context = None,
     device: options.RunDevice = "auto",
     vram_budget: options.RunBudget = None,
@@ -50,6 +53,7 @@ def serve(
 
     With no BUNDLE it serves every stored model, and loads each when a request names it.
     """
+    from ..runtime.generate.prompt_caching import PromptCaching
     from ..runtime.server.listening import Server, address_of, is_private, listen
     from ..runtime.server.loader import Loader
     from ..runtime.server.models import Models, OneModel
@@ -73,6 +77,7 @@ def serve(
         template=text_options.chat_template(chat_template),
         template_arguments=text_options.template_arguments(template_arguments),
         dense=dense,
+        prompt_cache=PromptCaching.parse(prompt_cache, prompt_cache_size, prompt_cache_ram),
     )
     logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(message)s", datefmt="%X")
     log.setLevel(logging.INFO)

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import msgspec
 
-from ...solver.cost import all_in_ram, total_cost
 from ...solver.hardware import GIB
 from ..bundle.reader import Bundle
 from ..jit.target import FEATURES
 from ..loading.building import Loaded
-from ..placement.budget import Budget, parse_size
+from ..placement.budget import parse_size
 from ..system.errors import HotcoldError
 from .prompt_cache import PromptCache
 from .tiers import DiskTier, RamTier, Tier, private_folder
@@ -43,18 +42,12 @@ class PromptCaching:
             private_folder(caching.folder)
         return caching
 
-    def ram_within(self, budget: Budget, bundle: Bundle, loaded: Loaded) -> int:
-        """It never takes what the weights or the slots could have had."""
-        if placement := loaded.placement:
-            cost = total_cost(bundle.layout.problem_of(placement), placement.choices)
-        else:
-            sizes = loaded.model.backend.context, budget.slots, budget.hardware, budget.kv
-            cost = all_in_ram(bundle.layout.problem(bundle.manifest.weights, *sizes))
-        spare = max(0, (budget.ram_limit or 0) - cost.ram_bytes)
+    def share_of(self, spare: int) -> int:
+        """Of the RAM that the weights and the slots leave, the most for idle prompts."""
         return min(spare // 2, _USUAL_RAM) if self.ram is None else min(spare, self.ram)
 
-    def open(self, bundle: Bundle, loaded: Loaded, ram: int) -> PromptCache:
-        tiers: list[Tier] = [RamTier(ram)] if ram else []
+    def open(self, bundle: Bundle, loaded: Loaded, ram: RamTier) -> PromptCache:
+        tiers: list[Tier] = [ram] if ram.limit else []
         if not self.folder:
             return PromptCache(tiers, b"", bundle.check_unchanged)
         tiers.append(DiskTier(self.folder, self.disk))

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...solver.cost import Cost, all_in_ram, total_cost
 from ..bundle.reader import REMEDY, Bundle
-from ..loading.building import load
+from ..loading.building import Loaded, load
 from ..loading.placements import Chooser, Devices
 from ..placement.budget import show_size
 from ..placement.stored import choose_context
@@ -22,6 +23,7 @@ from .generation import Completion, Event, Generation, Job, Token
 from .prompt_caching import PromptCaching
 from .sampling import Sampling
 from .scheduler import Scheduler
+from .tiers import RamTier
 
 if TYPE_CHECKING:
     from ..text.chat_format import ChatFormat
@@ -41,6 +43,15 @@ def check_finite(logits: np.ndarray, bundle: Bundle) -> np.ndarray:
     if not math.isfinite(logits.item(logits.argmax()) - logits.item(logits.argmin())):
         raise HotcoldError(f"{bundle.folder} is damaged (its logits are not finite). {REMEDY}")
     return logits
+
+
+def _cost(chooser: Chooser, loaded: Loaded) -> Cost:
+    if placement := loaded.placement:
+        return total_cost(chooser.layout.problem_of(placement), placement.choices)
+    budget, weights = chooser.budget, chooser.bundle.manifest.weights
+    return all_in_ram(
+        chooser.layout.problem(weights, chooser.context, budget.slots, budget.hardware, budget.kv)
+    )
 
 
 class Runner:
@@ -71,25 +82,16 @@ class Runner:
         self.slots = slots
         if not 1 <= self.slots <= _MOST_SLOTS:
             raise HotcoldError(f"Cannot have {self.slots} slots. Give from 1 to {_MOST_SLOTS}.")
-        budget = Chooser(
-            self.bundle, self.context, self.slots, devices
-        ).budget  # before it is spent
+        chooser = Chooser(self.bundle, self.context, self.slots, devices)  # while the RAM is free
         loaded = load(self.bundle, self.context, threads, devices, self.slots)
         self.kv_bytes = self.slots * loaded.model.spec.state_bytes(self.context)
         self.notice = loaded.notice
-        caching = prompt_cache or PromptCaching()
-        if self.has_encoder:  # whose reading of one prompt is no use for any other
-            self.notice += " An encoder's prompts are not cached." * bool(caching.folder)
-            caching = PromptCaching(ram=0)
-        self.prompt_cache_bytes = caching.ram_within(budget, self.bundle, loaded)  # at most
-        if self.prompt_cache_bytes < (caching.ram or 0):
-            left = show_size(self.prompt_cache_bytes)
-            self.notice += f" The RAM budget leaves only {left} for idle prompts."
-        self.prompt_cache = caching.open(self.bundle, loaded, self.prompt_cache_bytes)
+        self.placement = loaded.placement  # None if all of it is in RAM
+        self.cost = _cost(chooser, loaded)  # of the weights and the slots
+        self._open_prompt_cache(prompt_cache or PromptCaching(), loaded, chooser.budget.ram_limit)
         check, markers = partial(check_finite, bundle=self.bundle), self.tokenizer.special.values()
         self.scheduler = Scheduler(loaded, self.slots, check, self.prompt_cache, set(markers))
         self._stepping = threading.Lock()
-        self.placement = loaded.placement  # None if all of it is in RAM
 
     def tokens(self, prompt: Prompt) -> list[int]:
         return prompt_tokens(prompt, self.tokenizer, self.context)
@@ -146,6 +148,17 @@ class Runner:
         finally:
             for generation in unfinished.values():
                 generation.cancel()
+
+    def _open_prompt_cache(self, caching: PromptCaching, loaded: Loaded, ram: int | None) -> None:
+        if self.has_encoder:  # whose reading of one prompt is no use for any other
+            self.notice += " An encoder's prompts are not cached." * bool(caching.folder)
+            caching = PromptCaching(ram=0)
+        self.prompt_cache_bytes = caching.share_of(max(0, (ram or 0) - self.cost.ram_bytes))
+        if self.prompt_cache_bytes < (caching.ram or 0):
+            left = show_size(self.prompt_cache_bytes)
+            self.notice += f" The RAM budget leaves only {left} for idle prompts."
+        self.idle_prompts = RamTier(self.prompt_cache_bytes)
+        self.prompt_cache = caching.open(self.bundle, loaded, self.idle_prompts)
 
     def _step_or_wait(self) -> None:
         if self._stepping.acquire(timeout=_POLL_SECONDS):  # else another thread is doing it for us

@@ -6,6 +6,7 @@ import shutil
 import stat
 import struct
 import tempfile
+import threading
 import time
 import zlib
 from collections import OrderedDict
@@ -51,30 +52,40 @@ class Tier(Protocol):
 class RamTier:
     def __init__(self, limit: int) -> None:
         self.limit, self.bytes = limit, 0
-        self._entries = OrderedDict[Key, Arrays]()
+        self._entries, self._lock = OrderedDict[Key, Arrays](), threading.Lock()
+
+    def resize(self, limit: int) -> None:
+        """From any thread."""
+        with self._lock:
+            self.limit = limit
+            self._make_room(0, ())
 
     def contents(self) -> Collection[Key]:
-        return self._entries.keys()
+        with self._lock:
+            return set(self._entries)
 
     def get(self, key: Key) -> Arrays | None:
         return self._entries.get(key)
 
     def put(self, key: Key, arrays: Arrays, needed: Collection[Key]) -> bool:
-        if key in self._entries:
-            return True
-        size = _bytes_of(arrays)
-        while self.bytes + size > self.limit:
-            if (oldest := next((k for k in self._entries if k not in needed), None)) is None:
-                return False
-            self.bytes -= _bytes_of(self._entries.pop(oldest))
-        self._entries[key] = arrays
-        self.bytes += size
-        return True
+        with self._lock:
+            if key not in self._entries and self._make_room(size := _bytes_of(arrays), needed):
+                self._entries[key] = arrays
+                self.bytes += size
+            return key in self._entries
 
     def touch(self, keys: list[Key]) -> None:
-        for key in reversed(keys):
-            if key in self._entries:
-                self._entries.move_to_end(key)
+        with self._lock:
+            for key in reversed(keys):
+                if key in self._entries:
+                    self._entries.move_to_end(key)
+
+    def _make_room(self, size: int, needed: Collection[Key]) -> bool:
+        while self.bytes + size > self.limit:
+            if (oldest := next((key for key in self._entries if key not in needed), None)) is None:
+                return False
+            self.bytes -= _bytes_of(self._entries.pop(oldest))
+        return True
 
 
 class DiskTier:

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...solver.cost import Cost, all_in_ram, total_cost
+from ...solver.cost import Cost, all_in_ram
 from ..bundle.reader import Bundle
+from ..generate.prompt_caching import PromptCaching
 from ..generate.runner import Runner
 from ..jit.target import choose_threads
 from ..loading.deciding import check_device
@@ -27,6 +28,7 @@ class Loader:
     template: str | None = None
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     dense: bool = False
+    prompt_cache: PromptCaching = field(default_factory=PromptCaching)
 
     def check(self) -> None:
         """Refuses at once what is wrong for any model, though none is loaded until later."""
@@ -39,12 +41,15 @@ class Loader:
             raise HotcoldError(f"{self.context} is not a context. Give 1 token or more.")
 
     def load(self, name: str, folder: Path) -> Service:
-        runner = Runner(folder, self.threads, self.context, self.devices, self.slots)
+        runner = Runner(
+            folder, self.threads, self.context, self.devices, self.slots, self.prompt_cache
+        )
         chat_format = runner.chat_format(self.template, self.template_arguments)
         chat_format.check()
         notify(
             f"{runner.notice} {runner.slots} slots of {runner.context:,} tokens take up to "
-            f"{show_size(runner.kv_bytes)}."
+            f"{show_size(runner.kv_bytes)}, and idle prompts up to "
+            f"{show_size(runner.prompt_cache_bytes)}."
         )
         if chat_format.notice:
             notify(chat_format.notice)
@@ -61,13 +66,8 @@ class Loader:
         ).ram_bytes
 
     def footprint(self, runner: Runner) -> tuple[int, int]:
-        """The most RAM and VRAM that a loaded model will take."""
-        bundle, placement = runner.bundle, runner.placement
-        if placement:
-            cost = total_cost(bundle.layout.problem_of(placement), placement.choices)
-        else:
-            cost = self._in_ram(bundle, runner.context, runner.slots)
-        return cost.ram_bytes, cost.vram_bytes
+        """The most RAM and VRAM that a loaded model will take, beside its idle prompts."""
+        return runner.cost.ram_bytes, runner.cost.vram_bytes
 
     def _in_ram(self, bundle: Bundle, context: int, slots: int) -> Cost:
         budget, weights = (

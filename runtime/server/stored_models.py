@@ -182,7 +182,7 @@ class StoredModels(Models):
         if self._closed or not claims:
             raise shutting_down()
         if self.residents:
-            left = min(cap, self.budget - sum(one.ram for one in self.residents.values()))
+            left = min(cap, self._share_spare_ram(need))
             loader = replace(loader, devices=replace(loader.devices, ram_budget=f"{left}B"))
         else:
             self.budget = self._whole_budget()  # other programs come and go
@@ -190,7 +190,19 @@ class StoredModels(Models):
         service = await self._slowly(lambda: loader.load(offer.name, offer.folder))
         if self._closed:
             service.close()
-        return self._admit(Resident(offer, service, *loader.footprint(service.runner)))
+        resident = self._admit(Resident(offer, service, *loader.footprint(service.runner)))
+        self._share_spare_ram(0)
+        return resident
+
+    def _share_spare_ram(self, need: int) -> int:
+        """Among the idle prompts, which give way to a model that is coming. Returns the rest."""
+        left = self.budget - sum(one.ram for one in self.residents.values())
+        share = self._loader.prompt_cache.share_of(max(0, left - need)) // len(self.residents)
+        for one in self.residents.values():
+            runner = one.service.runner
+            runner.idle_prompts.resize(min(share, runner.prompt_cache_bytes))
+            left -= runner.idle_prompts.limit
+        return left
 
     async def _make_room(self, need: int, claims: set[object]) -> None:
         """It gives up when the last request that wanted the room has gone."""

@@ -143,7 +143,9 @@ def test_ram_is_bounded_and_the_ends_of_old_prompts_go_first(bundles):
     three = 3 * PAGE + TAIL
     assert run(runner, TEXT[:three], OTHER[:three], TEXT[:three])[1] == [0, 0, 2 * PAGE]
     assert run(runner, TEXT, [0], TEXT)[1][-1] >= 4 * PAGE  # of one that is too long, the start
-    assert runner.prompt_cache.tiers[0].bytes <= 5 * page
+    assert runner.idle_prompts.bytes <= 5 * page
+    runner.idle_prompts.resize(2 * page)
+    assert run(runner, [0], TEXT)[1][-1] == 2 * PAGE
 
 
 def test_idle_prompts_get_only_what_the_ram_budget_leaves(bundle):

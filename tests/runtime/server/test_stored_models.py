@@ -122,6 +122,17 @@ def test_the_model_unused_for_longest_makes_room(room_for):
         assert client.metric("hotcold_decoded_tokens_total") > tokens
 
 
+def test_idle_prompts_give_way_to_another_model(room_for):
+    with room_for(2.5) as client:
+        assert ask(client, "a").status == 200
+        alone = loaded(client)["a"].runner.idle_prompts.limit
+        assert ask(client, "b").status == 200
+        limits = [service.runner.idle_prompts.limit for service in loaded(client).values()]
+        assert len(limits) == 2 and 0 < min(limits) <= max(limits) < alone
+        models = sum(one.ram for one in client.models.residents.values())
+        assert models + sum(limits) <= client.models.budget
+
+
 def test_a_model_in_use_stays_and_then_takes_its_turn(room_for, slow_loading):
     begun, go_on = slow_loading
     go_on.set()
