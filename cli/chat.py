@@ -15,14 +15,16 @@ from typer import Context, Option
 
 from .. import runtime
 from ..runtime.system.errors import BundleChanged, HotcoldError
-from ..runtime.system.progress import notify
+from ..runtime.system.progress import aside, notify
+from ..runtime.text.conversation import Conversation, Turn
 from . import options, stopping, text_options
 from .generate import write_now
 
 if TYPE_CHECKING:
     from ..runtime.generate.generation import Job
     from ..runtime.generate.runner import Runner
-    from ..runtime.text.chat_format import ChatFormat, Message
+    from ..runtime.text.replies.asking import Asking
+    from ..runtime.text.replies.reader import Parts
 
 _HELP = (
     "Ctrl-C stops a reply. End a line with \\ to go on. "
@@ -38,6 +40,12 @@ def chat(
     system: Annotated[str | None, Option(help="A system message to begin with.")] = None,
     chat_template: text_options.ChatTemplate = None,
     template_arguments: text_options.TemplateArguments = None,
+    reasoning: Annotated[
+        bool | None, Option(help="Whether a model that can reason does. Default: as it chooses.")
+    ] = None,
+    reasoning_budget: Annotated[
+        int | None, Option(min=0, help="Tokens of reasoning for each reply. Default: no limit.")
+    ] = None,
     max_tokens: Annotated[
         int | None, Option("-n", "--max-tokens", min=1, help="For each reply. Default: no limit.")
     ] = None,
@@ -73,7 +81,9 @@ def chat(
     """
     from ..runtime.generate.generation import Job
     from ..runtime.generate.prompt_caching import PromptCaching
+    from ..runtime.generate.replying import reply_constraint
     from ..runtime.generate.runner import Runner
+    from ..runtime.text.replies.asking import Asking
 
     sampling = runtime.Sampling(
         temperature=temperature,
@@ -102,13 +112,20 @@ def chat(
         max_tokens=max_tokens or runner.context + 1,
         sampling=sampling,
         stop=stop or (),
-        constraint=runner.constraint(gbnf, schema),
         dense=dense,
     )
+    formatted = gbnf is not None or schema is not None
+
+    def ask(turns: list[Turn]) -> tuple[Job, Asking]:
+        asked = Conversation(turns, reasoning=reasoning, reasoning_budget=reasoning_budget)
+        asking = Asking(chat_format, asked, runner.context, formatted)
+        return replace(job, constraint=reply_constraint(runner, asking, gbnf, schema)), asking
+
+    ask([Turn("user", "Hello")])  # a faulty grammar shows before anything is typed
     notices = [runner.notice, chat_format.notice, _HELP if sys.stdin.isatty() else ""]
     notify("\n".join(filter(None, notices)))
 
-    messages = opening = [{"role": "system", "content": system}] if system is not None else []
+    messages = opening = [Turn("system", system)] if system is not None else []
     for text in _typed_messages():
         if text.strip() in ("/exit", "/quit"):
             break
@@ -119,8 +136,7 @@ def chat(
             notify(_HELP)
         elif text.strip():
             try:
-                asked = [*messages, {"role": "user", "content": text}]
-                messages = _reply(runner, chat_format, job.as_reply(chat_format), asked)
+                messages = _reply(runner, *ask([*messages, Turn("user", text)]))
             except HotcoldError as error:
                 # Trying again cannot help, or nobody is there to try.
                 if isinstance(error, BundleChanged) or not sys.stdin.isatty():
@@ -128,21 +144,23 @@ def chat(
                 notify(str(error))
 
 
-def _reply(
-    runner: Runner, chat_format: ChatFormat, job: Job, asked: list[Message]
-) -> list[Message]:
+def _reply(runner: Runner, job: Job, whole: Asking) -> list[Turn]:
     """Prints the reply, and returns the conversation as it then stands."""
     from ..runtime.generate.generation import Completion, Token
+    from ..runtime.generate.replying import reply_job
+    from ..runtime.text.replies.reader import Parts
 
-    interrupted = threading.Event()
+    interrupted, printer = threading.Event(), _Printer()
     with stopping.ctrl_c_calls(lambda *_: interrupted.set()):
-        kept = chat_format.fit(asked, runner.context)
-        job = replace(job, prompt=chat_format.prompt(kept, runner.context))
-        if dropped := len(asked) - len(kept):
+        asking = whole.fitted()
+        job, reader, kept = reply_job(job, asking), asking.reader(), list(asking.asked.messages)
+        if dropped := len(whole.asked.messages) - len(kept):
             notify(f"The context is nearly full, so the {dropped} oldest messages were dropped.")
         for _, event in runner.run([job], interrupted):
             if isinstance(event, Token):
-                write_now(event.text.translate(_CONTROLS) if sys.stdout.isatty() else event.text)
+                printer.show(reader.feed(event.text) if reader else Parts(text=event.text))
+            elif reader:
+                printer.show(reader.finish())
     assert isinstance(event, Completion)
     print(flush=True)
     endings = {
@@ -152,9 +170,25 @@ def _reply(
     }
     speed = f"{len(event.token_ids)} tokens at {event.tokens_per_second:.1f} tokens/s."
     notify(f"({speed}{endings.get(event.finish_reason, '')})")
-    if event.finish_reason == "cancelled" and not event.text:
+    if event.finish_reason == "cancelled" and not printer.text:
         return kept[:-1]  # as if it had never been asked
-    return [*kept, {"role": "assistant", "content": event.text}]
+    return [*kept, Turn("assistant", printer.text, printer.reasoning)]
+
+
+class _Printer:
+    """Reasoning goes to stderr, so that stdout holds only the answer."""
+
+    def __init__(self) -> None:
+        self.reasoning = self.text = ""
+
+    def show(self, parts: Parts) -> None:
+        if parts.reasoning:
+            aside(("" if self.reasoning else "Reasoning: ") + parts.reasoning.translate(_CONTROLS))
+            self.reasoning += parts.reasoning
+        if parts.text and self.reasoning and not self.text:
+            aside("\n\n")
+        self.text += parts.text
+        write_now(parts.text.translate(_CONTROLS) if sys.stdout.isatty() else parts.text)
 
 
 def _typed_line(prompt: str) -> str | None:

@@ -15,6 +15,7 @@ from .sampling import Sampler, Sampling, adjusted, log_softmax
 if TYPE_CHECKING:
     from ..text.chat_format import ChatFormat
     from ..text.grammar.constraint import Constraint
+    from ..text.grammar.steering import Steering
 
 FinishReason = Literal["stop", "length", "context", "cancelled"]
 
@@ -26,7 +27,8 @@ class Job:
     sampling: Sampling = field(default_factory=Sampling)
     stop: Sequence[str] = ()
     end_tokens: Collection[int] = ()  # beside the model's own
-    constraint: "Constraint | None" = None
+    spelt: Collection[int] = ()  # special tokens that its text shows
+    constraint: "Constraint | Steering | None" = None
     dense: bool = False
     strip_start: bool = False  # drop the spaces with which the text begins
     logprobs: int | None = None  # report each token's, and those of so many of the likeliest
@@ -97,7 +99,7 @@ class Generation:
         self.cancelled = self.finished = False
 
         self._sampler = Sampler(job.sampling)
-        self._stream = TextStream(tokenizer, prompt, job.stop)
+        self._stream = TextStream(tokenizer, prompt, job.stop, job.spelt)
         self._constraint = job.constraint and job.constraint.copy()
         self._allowed: np.ndarray | None = None  # by the grammar, as the next token
         self._ends = {*tokenizer.settings.end_tokens, *job.end_tokens}

@@ -1,5 +1,6 @@
 """OpenAI's routes."""
 
+import json
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -9,6 +10,7 @@ from fastapi import APIRouter, Response
 from msgspec import Meta
 
 from ..generate.runner import Runner
+from ..text.conversation import ToolCall
 from .api import Api, Translation
 from .chat_parameters import ChatParameters
 from .exchange import add_generating
@@ -62,7 +64,8 @@ def _text(reply: Reply, choice: Choice) -> Json:
 def _whole_chat(reply: Reply) -> Json:
     choices = []
     for choice in reply.choices:
-        message = {"role": "assistant", "content": choice.text, "refusal": None}
+        message = {"role": "assistant", "content": None if choice.calls else "", "refusal": None}
+        message |= _said(choice)
         choices.append(_choice(choice, _scores(reply, choice), message=message))
     return _head(reply, "chatcmpl", "chat.completion") | _whole(reply, choices)
 
@@ -74,11 +77,30 @@ async def _streamed_chat(reply: Reply, pieces: AsyncIterator[Choice]) -> AsyncIt
             begun.add(piece.index)
             opening = _choice(piece, None, delta={"role": "assistant", "content": ""})
             yield server_sent(head | {"choices": [opening | {"finish_reason": None}]})
-        if (extras := _extras(piece)) or piece.text or piece.scored:
+        said, extras = _said(piece, numbered=True), _extras(piece)
+        if piece.done and said:  # some clients read nothing from the chunk that ends a choice
+            choice = _choice(piece, None, delta=said) | {"finish_reason": None}
+            yield server_sent(head | {"choices": [choice]})
+        if extras or said or piece.scored:
             scores = None if piece.done else _scores(reply, piece)
-            choice = _choice(piece, scores, delta={} if piece.done else {"content": piece.text})
+            choice = _choice(piece, scores, delta={} if piece.done else said or {"content": ""})
             yield server_sent(head | {"choices": [choice]} | extras)
     yield _closing(reply, head)
+
+
+def _said(choice: Choice, numbered: bool = False) -> Json:
+    """The fields of a message, or of a piece of one, that are not empty."""
+    calls = [
+        ({"index": index} if numbered else {}) | _call(call)
+        for index, call in enumerate(choice.calls, choice.calls_before)
+    ]
+    fields = {"reasoning_content": choice.reasoning, "content": choice.text, "tool_calls": calls}
+    return {name: value for name, value in fields.items() if value}
+
+
+def _call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _scores(reply: Reply, choice: Choice) -> Json | None:
@@ -120,7 +142,9 @@ def _usage(reply: Reply) -> Json:
     firsts = each[:: reply.n]  # a prompt counts once, however many choices it has
     prompt = sum(done.prompt_tokens for done in firsts)
     generated = sum(len(done.token_ids) for done in each)
-    return {
+    reasoned = sum(choice.reasoning_tokens for choice in reply.choices)
+    details = {"completion_tokens_details": {"reasoning_tokens": reasoned}} if reasoned else {}
+    return details | {
         "prompt_tokens": prompt,
         "completion_tokens": generated,
         "total_tokens": prompt + generated,

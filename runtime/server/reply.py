@@ -7,6 +7,7 @@ from typing import Literal
 
 from ..generate.generation import Completion, Job, Token
 from ..text.conversation import ToolCall
+from ..text.replies.reader import Parts, Reader
 from .logprobs import Logprobs
 from .wire import Json
 
@@ -23,14 +24,25 @@ class Choice:
     tokens: list[Token] = field(default_factory=list)
     start: int = 0  # characters in the pieces before
     done: Completion | None = None  # a stream's last piece has it, and no generated token
-    reasoning: str = ""  # comes before `text`
-    calls: list[ToolCall] = field(default_factory=list)  # whole ones, which come after `text`
+    reader: Reader | None = None  # without one, all is text
+    read: list[Parts] = field(default_factory=list)
     reasoning_tokens: int = 0  # so far, with those of the pieces before
     calls_before: int = 0  # in the pieces before
 
     @property
+    def reasoning(self) -> str:
+        """It comes before `text`."""
+        return "".join(parts.reasoning for parts in self.read)
+
+    @property
     def text(self) -> str:
-        return self.echo + "".join(token.text for token in self.tokens)
+        each = self.read if self.reader else self.tokens
+        return self.echo + "".join(one.text for one in each)
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        """Whole ones, which come after `text`."""
+        return [call for parts in self.read for call in parts.calls]
 
     @property
     def finish(self) -> Literal["stop", "tool_calls", "length"] | None:
@@ -47,8 +59,13 @@ class Choice:
     def add(self, event: Token | Completion) -> None:
         if isinstance(event, Token):
             self.tokens.append(event)
+            if self.reader:
+                self.reasoning_tokens += self.reader.reasoning
+                self.read.append(self.reader.feed(event.text))
         else:
             self.done = event
+            if self.reader:
+                self.read.append(self.reader.finish())
 
 
 @dataclass
@@ -71,8 +88,10 @@ class Reply:
                 event.in_prompt or (choice.echo and not event.text and not choice.scored)
             ):
                 continue
-            start = choice.start + len(choice.text)
-            self.choices[index] = replace(choice, echo="", tokens=[], start=start)
+            start, calls = choice.start + len(choice.text), choice.calls_before + len(choice.calls)
+            self.choices[index] = replace(
+                choice, echo="", tokens=[], read=[], start=start, calls_before=calls
+            )
             yield choice
 
 

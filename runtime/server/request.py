@@ -8,16 +8,19 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from ..generate.generation import Job
+from ..generate.replying import reply_constraint, reply_job
 from ..generate.runner import Runner
-from ..text.chat_format import ChatFormat, Message
+from ..text.chat_format import ChatFormat
 from ..text.conversation import Conversation
 from ..text.prompts import PromptTooLong, check_length
+from ..text.replies.asking import Asking
 from .logprobs import Logprobs
 from .reply import Choice, Reply
 from .visits import Visit
 
 if TYPE_CHECKING:
     from ..text.grammar.constraint import Constraint
+    from ..text.grammar.steering import Steering
 
 Schema = dict[str, Any] | bool
 
@@ -44,54 +47,56 @@ class Request:
 
     @property
     def constrained(self) -> bool:
-        """Whether `constraint` has work to do."""
-        return self.grammar is not None or self.schema is not None
+        """Whether `constraint` may have work to do."""
+        return self._formatted or any(
+            asked.tools or asked.reasoning is False or asked.reasoning_budget is not None
+            for asked in self.prompts
+            if isinstance(asked, Conversation)
+        )
 
     def constraint(
         self, runner: Runner, chat: ChatFormat, cancelled: threading.Event
-    ) -> "Constraint | None":
+    ) -> "Constraint | Steering | None":
         """For the job, before `prepare`."""
+        if self.prompts and isinstance(asked := self.prompts[0], Conversation):
+            asking = Asking(chat, asked, runner.context, self._formatted)
+            return reply_constraint(runner, asking, self.grammar, self.schema, cancelled)
         return runner.constraint(self.grammar, self.schema, cancelled)
 
     def count_tokens(self, runner: Runner, chat: ChatFormat) -> int:
         """Of a conversation's prompt, even one that the context has no room for."""
         (asked,) = self.prompts
         assert isinstance(asked, Conversation)
-        most = max(runner.context, _MOST_COUNTED)
-        return len(chat.prompt(_messages(asked), most, asked.template_arguments))
+        return len(Asking(chat, asked, runner.context).tokens(max(runner.context, _MOST_COUNTED)))
 
     def prepare(self, runner: Runner, chat: ChatFormat, model: str, visit: Visit) -> Reply:
         """Tokenises the prompts, and gives each choice of an empty reply its own job."""
         reply = Reply(model, Logprobs(runner.tokenizer), self.n, self.stream, self.stream_usage)
         for prompt in self.prompts:
             visit.check()
-            job, echo = self.job, ""
+            job, echo, asking = self.job, "", None
             if isinstance(prompt, Conversation):
-                messages, arguments = _messages(prompt), prompt.template_arguments
-                if len(messages) > runner.context:
-                    raise PromptTooLong(None, runner.context)
+                asking = Asking(chat, prompt, runner.context, self._formatted)
                 if prompt.truncate:
-                    messages = chat.fit(messages, runner.context, arguments)
-                    reply.dropped_messages = len(prompt.messages) - len(messages)
+                    asking = asking.fitted()
+                    reply.dropped_messages = len(prompt.messages) - len(asking.asked.messages)
                     visit.check()
-                job, tokens = job.as_reply(chat), chat.prompt(messages, runner.context, arguments)
+                job = reply_job(job, asking)
             else:
                 given = _join(prompt, runner, visit) if isinstance(prompt, Joined) else prompt
-                tokens = runner.tokens(given)
+                job = replace(job, prompt=runner.tokens(given))
             if self.echo:
-                echo = prompt if isinstance(prompt, str) else runner.tokenizer.decode(tokens)
+                echo = prompt if isinstance(prompt, str) else runner.tokenizer.decode(job.prompt)
             for offset in range(self.n):
                 seed = None if job.sampling.seed is None else job.sampling.seed + offset
-                own = replace(job, prompt=tokens, sampling=replace(job.sampling, seed=seed))
-                reply.choices.append(Choice(len(reply.choices), own, echo))
+                own = replace(job, sampling=replace(job.sampling, seed=seed))
+                reader = asking.reader() if asking else None
+                reply.choices.append(Choice(len(reply.choices), own, echo, reader=reader))
         return reply
 
-
-def _messages(asked: Conversation) -> list[Message]:
-    return [
-        {"role": turn.role, "content": turn.content} | ({"name": turn.name} if turn.name else {})
-        for turn in asked.messages
-    ]
+    @property
+    def _formatted(self) -> bool:
+        return self.grammar is not None or self.schema is not None
 
 
 def _join(prompt: Joined, runner: Runner, visit: Visit) -> list[int]:

@@ -17,6 +17,7 @@ from .wire import Refusal, shutting_down
 
 if TYPE_CHECKING:
     from ..text.grammar.constraint import Constraint
+    from ..text.grammar.steering import Steering
     from .exchange import Exchange
 
 log = logging.getLogger("hotcold.server")
@@ -47,7 +48,7 @@ class Service:
             request = parse()
             return request.n * len(request.prompts), request.constrained
 
-        def constrain() -> "Constraint | None":
+        def constrain() -> "Constraint | Steering | None":
             return parse().constraint(self.runner, self.chat_format, visit.over)
 
         def prepare() -> Reply:

@@ -25,6 +25,11 @@ def notify(message: str) -> None:
     _console.print(message, soft_wrap=True)
 
 
+def aside(text: str) -> None:
+    """A piece of running text, set off from the result."""
+    _console.print(text, end="", style="dim", soft_wrap=True)
+
+
 @contextmanager
 def progress(description: str, total: float) -> Iterator[Callable[[float], None]]:
     """Yields a function that takes how much more is done. A log file gets occasional lines."""

@@ -1,17 +1,20 @@
 """How a conversation becomes a prompt, and how its reply ends."""
 
-from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..system.errors import HotcoldError
 from .chat_template import ChatTemplateError, render, sought_strings, turn_frames
 from .markers import Markers
-from .prompts import PromptTooLong, check_length, prompt_tokens
+from .prompts import check_length, prompt_tokens
+from .replies.dialect import Dialect, dialect_of
+from .replies.messages import Message
 from .tokenizer import Tokenizer
 
-Message = dict[str, str]
+if TYPE_CHECKING:
+    from .grammar.constraint import Grammars
 
 
 def _turns(system: str, user: str, assistant: str, opening: str) -> str:
@@ -61,7 +64,7 @@ class ChatFormat:
         has_encoder: bool = False,
     ) -> None:
         """`template` is a name or Jinja text. The default is the model's own, if it has one."""
-        self._tokenizer, self.arguments = tokenizer, dict(arguments or {})
+        self.tokenizer, self.arguments = tokenizer, dict(arguments or {})
         self.notice = ""
         if template is None and not tokenizer.chat_template:
             template = "last" if has_encoder else "plain"
@@ -84,41 +87,51 @@ class ChatFormat:
     def encode(self, messages: Sequence[Message], add_generation_prompt: bool) -> list[int]:
         return self._encode(messages, add_generation_prompt, None)
 
-    def fit(
-        self, messages: list[Message], context: int, arguments: Mapping[str, Any] | None = None
-    ) -> list[Message]:
-        """Drops the oldest turns if a reply has no room. System messages and the newest stay."""
-
-        def since(first: int) -> list[Message]:
-            return [m for i, m in enumerate(messages) if i >= first or m["role"] == "system"]
-
-        def fits(first: int, share: float) -> bool:
-            try:
-                return len(self.prompt(since(first), context, arguments)) <= share * context
-            except PromptTooLong:
-                return False
-
-        starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
-        if not starts or fits(0, 0.75):
-            return messages
-        # What stays must be computed again, so make room for several turns at once.
-        return since(starts[bisect_left(starts[:-1], True, key=lambda first: fits(first, 0.5))])
-
     def prompt(
         self, messages: list[Message], context: int, arguments: Mapping[str, Any] | None = None
     ) -> list[int]:
         """The tokens that ask for the next reply, if they fit."""
         tokens = self._encode(messages, True, arguments, context)
-        return prompt_tokens(tokens, self._tokenizer, context)
+        return prompt_tokens(tokens, self.tokenizer, context)
 
     @property
     def endings(self) -> tuple[list[str], list[int]] | None:
         """The stop strings and tokens that end a reply. None if the model's own end tokens do."""
         return None if self._own else self._endings
 
+    @cached_property
+    def dialect(self) -> Dialect:
+        variables = self.tokenizer.settings.special_tokens | self.arguments
+        dialect = dialect_of(self.template, variables)
+        # "last" leaves a system message out on purpose.
+        ours = self.template in NAMED.values()
+        return replace(dialect, shows_system=True, shows_later_system=True) if ours else dialect
+
+    @property
+    def reasons(self) -> bool:
+        return self.dialect.thinking is not None
+
+    @cached_property
+    def spelt(self) -> frozenset[int]:
+        """The special tokens that a reply's reader must see."""
+        special, markers = self.tokenizer.special, " ".join(self.dialect.markers)
+        return frozenset(number for name, number in special.items() if name in markers)
+
+    @property
+    def call_ends(self) -> list[int]:
+        """A model's settings do not always list these among its end tokens."""
+        added = self.tokenizer.added
+        return [added[name] for name in self.dialect.syntax.ends if name in added]
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        from .grammar.constraint import Grammars  # llguidance is slow to import
+
+        return Grammars(self.tokenizer, self.spelt)
+
     def check(self) -> None:
         """Find a broken template before the first message does."""
-        if "Hello" not in self._render([{"role": "user", "content": "Hello"}], True, None):
+        if "Hello" not in self.render([{"role": "user", "content": "Hello"}], True, None):
             raise ChatTemplateError(
                 "The chat template leaves the messages out. Choose another with --chat-template."
             )
@@ -126,19 +139,19 @@ class ChatFormat:
     @cached_property
     def _endings(self) -> tuple[list[str], list[int]]:
         turns = [("user", "FIRST"), ("assistant", "SECOND"), ("user", "THIRD")]
-        text = self._render([{"role": role, "content": words} for role, words in turns], True, None)
+        text = self.render([{"role": role, "content": words} for role, words in turns], True, None)
         between = text.partition("SECOND")[2].partition("THIRD")[0]
         if not (marker := between.strip().partition("\n")[0].strip()):
             return [], []
-        if tokens := [n for name, n in self._markers.numbers.items() if marker.startswith(name)]:
+        if tokens := [n for name, n in self.markers.numbers.items() if marker.startswith(name)]:
             return [], tokens
         space = between[: between.index(marker)]
         return [space + marker, space[-1:] + marker], []
 
     @cached_property
-    def _markers(self) -> Markers:
+    def markers(self) -> Markers:
         """Special tokens, and the other added tokens that end a reply or frame a turn."""
-        tokenizer, settings = self._tokenizer, self._tokenizer.settings
+        tokenizer, settings = self.tokenizer, self.tokenizer.settings
         frames = turn_frames(self.template, settings.special_tokens)
         sought = sought_strings(self.template)
 
@@ -153,6 +166,19 @@ class ChatFormat:
         }
         return Markers(tokenizer.special | others, sought)
 
+    @cached_property
+    def tool_markers(self) -> tuple[Markers, Markers]:
+        """With tools there are more: for what a person typed, and for all that comes from tools."""
+        written = " ".join([self.template, *self.dialect.markers])
+        more = {
+            name: number
+            for name, number in self.tokenizer.added.items()
+            if name.startswith(("<", "[")) and name in written
+        }
+        usual, sought = self.markers.numbers, sought_strings(self.template)
+        unsought = {name: number for name, number in more.items() if name not in sought}
+        return Markers(usual | unsought, sought), Markers(usual | more)
+
     def _encode(
         self,
         messages: Sequence[Message],
@@ -160,46 +186,47 @@ class ChatFormat:
         arguments: Mapping[str, Any] | None,
         context: int | None = None,
     ) -> list[int]:
-        text = self._render(messages, for_reply, arguments)
+        text = self.render(messages, for_reply, arguments)
         if context is not None:
-            check_length(text, self._tokenizer, context)
-        markers = self._markers
-        escaped = self._render(
-            [_escape_message(message, markers) for message in messages],
+            check_length(text, self.tokenizer, context)
+        escaped = self.render(
+            [_escape_message(message, self.markers) for message in messages],
             for_reply,
-            _escape(self.arguments | dict(arguments or {}), markers),
+            self.markers.escape_all(self.arguments | dict(arguments or {})),
         )
+        return self.encode_rendered(text, escaped, self.markers)
+
+    def encode_rendered(self, text: str, escaped: str, markers: Markers) -> list[int]:
+        """Both are the same conversation, as it was given and with its markers escaped."""
         # Escapes can change what a template does, so they are used only where a marker was typed.
         usual, own = ([span.token for span in markers.read(each)[1]] for each in (text, escaped))
-        return self._tokenizer.encode_escaped(
+        return self.tokenizer.encode_escaped(
             text if usual == own else escaped, self._framed, markers
         )
 
-    def _render(
-        self, messages: Sequence[Message], for_reply: bool, arguments: Mapping[str, Any] | None
+    def render(
+        self,
+        messages: Sequence[Message],
+        for_reply: bool,
+        arguments: Mapping[str, Any] | None,
+        tools: list[Any] | None = None,
     ) -> str:
         arguments = self.arguments | dict(arguments or {})
         if taken := _RESERVED & arguments.keys():
             raise HotcoldError(f"{min(taken)} is not a template argument. Leave it out.")
-        variables = self._tokenizer.settings.special_tokens | arguments
+        variables = self.tokenizer.settings.special_tokens | arguments
         return render(
-            self.template, **variables, messages=messages, add_generation_prompt=for_reply
+            self.template,
+            **variables,
+            messages=messages,
+            add_generation_prompt=for_reply,
+            tools=tools,
         )
-
-
-def _escape(value: Any, markers: Markers) -> Any:
-    if isinstance(value, str):
-        return markers.escape_parts(value)
-    if isinstance(value, Mapping):
-        return {_escape(key, markers): _escape(each, markers) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_escape(each, markers) for each in value]
-    return value
 
 
 def _escape_message(message: Message, markers: Markers) -> Message:
     # Templates do make markers of roles, as in `'<|' + role + '|>'`.
     return {
         key: markers.escape_start(value) if isinstance(value, str) and key != "role" else value
-        for key, value in _escape(message, markers).items()
+        for key, value in markers.escape_all(message).items()
     }

@@ -1,11 +1,17 @@
 """What a client asks of a chat model, in no API's words and no template's."""
 
+import re
 import secrets
 import string
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct, field
+
+from ..system.errors import HotcoldError
+
+_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 ToolChoice = Literal["auto", "none", "required"]
 
@@ -51,3 +57,21 @@ class Conversation(Struct, frozen=True):
     reasoning_effort: str | None = None  # such as "low", for the templates that read it
     reasoning_budget: int | None = None  # tokens, after which the reasoning is ended
     continuing: bool = False  # the reply goes on with the last message, an assistant's
+
+    def __post_init__(self) -> None:
+        names = Counter(tool.name for tool in self.tools)
+        for name, count in names.items():
+            if not _NAME.fullmatch(name):
+                raise HotcoldError(
+                    f"{name[:60]!r} cannot name a tool. Use 1 to 128 letters, digits and _ - . : /"
+                )
+            if count > 1:
+                raise HotcoldError(f"Two tools are named {name}. Rename one.")
+        if self.only_tool is not None and self.only_tool not in names:
+            raise HotcoldError(f"tool_choice names {self.only_tool[:60]!r}. Add it to the tools.")
+        if self.tool_choice == "required" and not names:
+            raise HotcoldError("tool_choice asks for a call, but there are no tools. Give some.")
+        if self.continuing and (self.messages[-1].role != "assistant" or self.messages[-1].calls):
+            raise HotcoldError(
+                "Only an assistant's message without tool calls can be continued. End with one."
+            )

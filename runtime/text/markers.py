@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # It takes the meaning from the next character, as a backslash would. Nobody can type it, and
 # digits pass unchanged through all that a template does to text, such as `tojson` or `upper`.
@@ -60,6 +60,16 @@ class Markers:
     def escape_start(self, text: str) -> str:
         """So that it cannot complete a marker which the template has begun."""
         return self._start.sub(lambda space: space[0] + _ESCAPE, text)
+
+    def escape_all(self, value: Any) -> Any:
+        """The parts of markers in every string of a JSON value."""
+        if isinstance(value, str):
+            return self.escape_parts(value)
+        if isinstance(value, Mapping):
+            return {self.escape_all(key): self.escape_all(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escape_all(each) for each in value]
+        return value
 
     def count(self, text: str) -> int:
         return len(self._marker.findall(text))

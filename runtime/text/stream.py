@@ -1,7 +1,7 @@
 """Turning tokens into text as they come."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import compress
 
 from .tokenizer import Tokenizer
@@ -13,7 +13,15 @@ _REPLACEMENT = "\ufffd"
 class TextStream:
     """Turns new tokens into text that never splits a character or shows part of a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, preceding: Sequence[int], stop: Sequence[str]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        preceding: Sequence[int],
+        stop: Sequence[str],
+        spelt: Collection[int] = (),
+    ) -> None:
+        """`spelt` are the special tokens that it shows."""
+        self._spelt = spelt
         self._tokenizer, self._stop = tokenizer, [string for string in stop if string]
         self._characters = _Characters(tokenizer, preceding[-_LOOKED_BACK:])
         # What could still become a stop string. Special tokens are spelt in it, but not shown.
@@ -22,7 +30,7 @@ class TextStream:
 
     def push(self, token: int) -> str:
         if self._tokenizer.is_special(token):
-            self._hold(self._tokenizer.token_bytes(token).decode(), shown=False)
+            self._hold(self._tokenizer.token_bytes(token).decode(), shown=token in self._spelt)
         else:
             self._hold(self._characters.push(token), shown=True)
         if not self._stop:

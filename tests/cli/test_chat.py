@@ -11,6 +11,8 @@ from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.generate.generation import Job
 from hotcold.runtime.generate.runner import Runner
 from hotcold.runtime.text.chat_format import NAMED, ChatFormat
+from hotcold.runtime.text.conversation import Conversation, Turn
+from hotcold.runtime.text.replies.asking import Asking
 
 
 def turns(*contents):
@@ -62,14 +64,19 @@ def test_a_message_cannot_forge_the_end_of_its_turn(tokenizer, template):
 
 
 def test_the_oldest_turns_are_dropped_and_the_system_message_stays(tokenizer):
-    chat, messages = ChatFormat(tokenizer), SYSTEM + turns(*(f"turn {n}" for n in range(21)))
-    assert chat.fit(messages, 999) == messages
-    kept = chat.fit(messages, 200)
-    assert kept == SYSTEM + messages[1 - len(kept) :]
-    assert kept[1]["role"] == "user"
-    assert 50 < len(chat.prompt(kept, 200)) <= 100
+    def fitted(messages, context):
+        asked = Conversation([Turn(**message) for message in messages])
+        return Asking(ChatFormat(tokenizer), asked, context).fitted()
+
+    messages = SYSTEM + turns(*(f"turn {n}" for n in range(21)))
+    whole, cut = fitted(messages, 999).asked.messages, fitted(messages, 200)
+    kept = cut.asked.messages
+    assert len(whole) == len(messages)
+    assert kept == whole[:1] + whole[1 - len(kept) :]
+    assert kept[1].role == "user"
+    assert 50 < len(cut.tokens()) <= 100
     with pytest.raises(HotcoldError, match="context"):
-        chat.prompt(chat.fit(turns("a", "b", "word " * 9999), 200), 200)
+        fitted(turns("a", "b", "word " * 9999), 200).tokens()
 
 
 @pytest.fixture

@@ -7,19 +7,23 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from tempfile import TemporaryFile
 from typing import Any
 
 import llguidance
+import msgspec
 import numpy as np
 
 from ...system.errors import HotcoldError, first_line
 from ..tokenizer import Tokenizer
+from .calls import Calls
+from .lark import Lark
 from .schema_unique import UniqueItems
 from .vocabulary import Vocabulary
 
 LONGEST_GRAMMAR = 100_000  # characters
+_LONGEST_TOOLS = 1_000_000  # characters, in all their schemas
 _TRIAL_SECONDS, _POLL_SECONDS = 5, 0.005
 _MOST_KEPT = 64  # translations
 _SPARE_SECONDS, _TOKEN_SECONDS = 1, 0.02  # of processor time; the second is earned by each token
@@ -70,6 +74,11 @@ class Constraint:
             raise GrammarError('an item was repeated despite "uniqueItems"')
         return self._matcher.is_stopped()
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the text may end here."""
+        return self._matcher.is_accepting()
+
     def _check(self) -> None:
         if error := self._matcher.get_error():
             stuck = error.startswith("NoExtension") or "doesn't satisfy the grammar" in error
@@ -79,32 +88,52 @@ class Constraint:
 class Grammars:
     """Compiles grammars for one tokenizer."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, spelt: Collection[int] = ()) -> None:
+        """A grammar can match the `spelt` special tokens by their text."""
         self._tokenizer, self._translated = tokenizer, dict[str, dict[str, Any]]()
+        self._spelt = spelt
         self._vocabulary: Vocabulary | None = None
 
     def compile(
         self, gbnf: str | None, schema: Schema | None, cancelled: threading.Event | None = None
     ) -> Constraint:
         """Gives up with a HotcoldError once `cancelled` is set."""
+        return self._compile(_request(gbnf, schema), cancelled)
 
+    def of_calls(self, calls: Calls, cancelled: threading.Event | None = None) -> Constraint:
+        tools = [msgspec.structs.replace(tool, description="") for tool in calls.tools]
+        text = msgspec.json.encode(msgspec.structs.replace(calls, tools=tools)).decode()
+        if len(text) > _LONGEST_TOOLS:
+            raise GrammarError(f"the tools are longer than {_LONGEST_TOOLS:,} characters")
+        return self._compile(json.dumps(["calls", text]), cancelled)
+
+    def matching(self, pattern: str, after: str | None = None) -> Constraint:
+        """For patterns of our own, which need no trial. Any text may lead up to `after`."""
+        lark = Lark()
+        text = lark.text(f"{lark.up_to(after) if after else ''} {lark.pattern(pattern)}")
+        return Constraint(_matcher(self.vocabulary().for_matchers, text))
+
+    def vocabulary(self, check: Callable[[], None] = lambda: None) -> Vocabulary:
+        self._vocabulary = self._vocabulary or Vocabulary(self._tokenizer, check, self._spelt)
+        return self._vocabulary
+
+    def _compile(self, request: str, cancelled: threading.Event | None) -> Constraint:
         def check() -> None:
             if cancelled and cancelled.is_set():
                 raise HotcoldError("Compiling the grammar was cancelled.")
 
         check()
-        request = _request(gbnf, schema)
         answer = self._translated.pop(request, None) or _translate_elsewhere(request, check)
         self._translated[request] = answer
         for oldest in list(self._translated)[:-_MOST_KEPT]:
             self._translated.pop(oldest, None)
         if "error" in answer:
             raise GrammarError(answer["error"])
-        vocabulary = self._vocabulary = self._vocabulary or Vocabulary(self._tokenizer, check)
+        vocabulary = self.vocabulary(check)
 
         def matcher(tokens: llguidance.LLTokenizer) -> llguidance.LLMatcher:
             check()
-            return llguidance.LLMatcher(tokens, answer["grammar"], log_level=0, limits=_LIMITS)
+            return _matcher(tokens, answer["grammar"])
 
         unique = None
         if answer.get("schema"):
@@ -113,6 +142,10 @@ class Grammars:
         constraint = Constraint(matcher(vocabulary.for_matchers), unique)
         constraint.copy().allowed()  # some faults show only now
         return constraint
+
+
+def _matcher(tokens: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
+    return llguidance.LLMatcher(tokens, grammar, log_level=0, limits=_LIMITS)
 
 
 def _request(gbnf: str | None, schema: Schema | None) -> str:

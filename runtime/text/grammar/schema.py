@@ -24,7 +24,7 @@ _UNSUPPORTED |= {"unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$r
 # Pydantic's pattern for a Decimal with few digits lacks a `$`, though it refuses "1x".
 _DECIMAL = "^(?!^[-+.]*$)[+-]?0*"
 # Given free whitespace, a small model may never write anything else.
-_ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 Node = dict[str, Any]
 Tags = frozenset[str]  # properties that tell a union's objects apart, and so must be written
@@ -49,7 +49,7 @@ def to_grammar(schema: Any) -> tuple[str, Node]:
 
 
 def _grammar(schema: Node) -> str:
-    return llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=_ONE_LINE)
+    return llguidance.LLMatcher.grammar_from_json_schema(json.dumps(schema), defaults=ONE_LINE)
 
 
 def _fault(schema: Node) -> str:

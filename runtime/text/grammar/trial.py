@@ -10,7 +10,9 @@ import threading
 from typing import Any
 
 import llguidance
+import msgspec
 
+from .calls import Calls, calls_to_lark
 from .gbnf import to_lark
 from .schema import UNIQUE, to_grammar
 
@@ -24,6 +26,9 @@ def translate(kind: str, text: str) -> dict[str, Any]:
     try:
         if kind == "gbnf":
             return {"grammar": llguidance.LLMatcher.grammar_from_lark(to_lark(text))}
+        if kind == "calls":
+            lark = calls_to_lark(msgspec.json.decode(text, type=Calls))
+            return {"grammar": llguidance.LLMatcher.grammar_from_lark(lark)}
         grammar, schema = to_grammar(json.loads(text))
     except (ValueError, TypeError) as error:
         return {"error": str(error)}

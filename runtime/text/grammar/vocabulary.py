@@ -6,7 +6,7 @@ one, and spells the text that a grammar forces with tokens that may stand for ot
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import llguidance
 import numpy as np
@@ -19,10 +19,12 @@ _ITEMS = re.compile(rb"[\[{].*,")  # it opens an array or object, and gets past 
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Tokenizer, check: Callable[[], None]) -> None:
-        """`check` is called now and then, and may raise."""
+    def __init__(
+        self, tokenizer: Tokenizer, check: Callable[[], None], spelt: Collection[int] = ()
+    ) -> None:
+        """`check` is called now and then, and may raise. `spelt` special tokens count as text."""
         self._encode, ends = tokenizer.encode, list(tokenizer.settings.end_tokens)
-        unwritten = {*tokenizer.special.values(), *ends}
+        unwritten = {*tokenizer.special.values()} - {*spelt} | {*ends}
         self.texts = list[bytes]()  # empty for a token that puts nothing in the output
         self.tokens_of = defaultdict[bytes, list[int]](list)
         for token in range(tokenizer.vocabulary):
