@@ -1,187 +1,267 @@
-// All text goes in through textContent, so nothing that a model or a user writes is markup.
+// The open chat, and what the user does to it.
 
-const $ = (id) => document.getElementById(id);
-const percent = (share) => `${Math.round(100 * share)}%`;
+import { explain, useKey } from "./api.js";
+import { $, download, onEnter, onTouchScreen, setText, showOrHide } from "./dom.js";
+import { showList, titleOf } from "./list.js";
+import { defaultTemperature, describe, listModels, showChoice } from "./models.js";
+import { closePanels } from "./panels.js";
+import { streamReply } from "./reply.js";
+import * as store from "./store.js";
+import { follow, formatAgain, showTranscript } from "./transcript.js";
 
-let messages = [];
-let sampling = {}; // the model's own settings, or else the page's
-let replying = null; // the AbortController of the reply that is under way
+const SAVE_EVERY = 500; // milliseconds, during a reply
+const TROUBLES = {
+  full: "This browser's storage is full, so the latest changes are not saved. Delete a chat to make room.",
+  blocked:
+    "This browser does not let the page store anything, so chats and settings last only until it is closed or reloaded.",
+  newer:
+    "A newer hotcold saved this browser's settings, so changes to them are kept only with each chat.",
+};
 
-function element(tag, className, text = "") {
-  return Object.assign(document.createElement(tag), { className, textContent: text });
+let current = store.newChat();
+let deleted = null; // the chat that Undo brings back
+
+function show() {
+  const address = current.messages.length ? `#${current.id}` : "";
+  if (location.hash !== address) history.replaceState(null, "", address || location.pathname);
+  document.title = current.messages.length ? `${titleOf(current)} · hotcold` : "hotcold";
+  showTranscript(current, askAgain);
+  showList(store.newestFirst(), current, remove);
+  showSettings(current.settings);
+  // One button is both, so that it keeps the focus.
+  setText($("send"), current.replying ? "Stop" : "Send");
+  $("send").classList.toggle("stop", Boolean(current.replying));
+  $("unsaved").hidden = !store.unsavedChats().length && !store.settingsAreUnsaved();
+  setText($("unsaved").firstElementChild, TROUBLES[store.trouble] ?? "");
+  for (const button of document.querySelectorAll(".download"))
+    button.hidden = !current.messages.length;
 }
 
-function say(kind, text) {
-  const paragraph = element("p", kind, text);
-  paragraph.dir = "auto";
-  $("log").append(paragraph);
-  $("log").scrollTop = $("log").scrollHeight;
-  return paragraph;
+function showSettings(settings) {
+  const { system, temperature, reasoning } = settings;
+  showChoice(settings);
+  if ($("system").value !== system) $("system").value = system;
+  if (document.activeElement !== $("temperature")) $("temperature").value = temperature ?? "";
+  $("temperature").placeholder = defaultTemperature();
+  $("reasoning").checked = reasoning;
 }
 
-function extend(paragraph, text) {
-  const log = $("log");
-  const following = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-  paragraph.append(text);
-  if (following) log.scrollTop = log.scrollHeight;
+function changeSettings(changes) {
+  store.keepSettings(Object.assign(current.settings, changes));
+  if (current.messages.length) store.save(current);
+  else show();
 }
 
-async function call(path, options = {}) {
-  const key = sessionStorage.getItem("key");
-  const headers = { "Content-Type": "application/json" };
-  if (key) headers.Authorization = `Bearer ${key}`;
-  const response = await fetch(path, { ...options, headers });
-  $("unlock").hidden = response.status !== 401;
-  if (response.status === 401) {
-    $("key").focus();
-    throw new Error(key ? "That API key is wrong." : "Enter this server's API key below.");
-  }
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
-}
-
-async function* chunksOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let pending = "";
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
-    const events = (pending + part.value).split("\n\n");
-    pending = events.pop();
-    for (const event of events) {
-      if (event === "data: [DONE]") continue;
-      const chunk = JSON.parse(event.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
-  }
+function announce(text, undoable = null) {
+  deleted = undoable;
+  $("news").hidden = !text;
+  $("undo").hidden = !deleted;
+  setText($("news-text"), text);
 }
 
 function showError(error) {
-  const offline = error instanceof TypeError;
-  say("error", offline ? "The server cannot be reached. Is it still running?" : error.message);
+  showOrHide($("error"), error ? explain(error) : "");
+  $("unlock").hidden = error?.status !== 401;
+  if (error?.status === 401) $("key").focus();
 }
 
-function layerRow(number) {
-  const [row, bar] = [element("div", "layer"), element("span", "bar")];
-  bar.append(...["gpu", "cpu", "gate"].map((place) => element("i", place)));
-  row.append(element("span", "", number), bar, element("span", ""));
-  return row;
+/** On a touch screen, focusing the box would cover half of the page with a keyboard. */
+function focusComposer() {
+  closePanels();
+  $(onTouchScreen() ? "send" : "text").focus();
 }
 
-function showActivity(layers) {
-  layers.forEach(({ selected, gpu, cpu }, number) => {
-    const [, bar, label] = $("layers").children[number].children;
-    [gpu, cpu, Math.max(0, selected - gpu - cpu)].forEach((share, place) => {
-      bar.children[place].style.width = `${100 * share}%`;
-    });
-    label.textContent = percent(gpu + cpu);
-  });
-  const total = layers.reduce((sum, { gpu, cpu }) => sum + gpu + cpu, 0);
-  $("share").textContent = percent(total / layers.length);
+function setDraft(text) {
+  $("text").value = text;
+  store.forThisTab.set("draft", text);
 }
 
-async function describeModel() {
-  const props = await (await call("props")).json();
-  const context = props.default_generation_settings.n_ctx.toLocaleString("en");
-  $("model").textContent = `${props.model_alias} · ${props.weights} · context of ${context}`;
-  const own = props.model_sampling;
-  sampling = { top_k: own.top_k ?? 40, min_p: own.min_p ?? 0.05 };
-  // The default shows only until the user has typed a value.
-  $("temperature").defaultValue = own.temperature ?? 0.7;
-  $("notices").textContent = props.notices.join(" ");
-  $("layers").replaceChildren(...Array.from({ length: props.layers }, (_, n) => layerRow(n)));
+function open(chat) {
+  if (chat !== current && chat.messages.length) history.pushState(null, "", `#${chat.id}`);
+  else if (location.hash && !chat.messages.length) history.pushState(null, "", location.pathname);
+  current = chat;
+  show();
 }
 
-function setReplying(controller) {
-  replying = controller;
-  $("send").hidden = Boolean(controller);
-  $("stop").hidden = !controller;
+function openAddress() {
+  const chat = store.find(location.hash.slice(1));
+  if (chat?.messages.length) current = chat;
+  else if (location.hash || current.messages.length) current = store.newChat();
+  if (location.hash && current !== chat) announce("This browser has no chat at that address.");
+  show();
 }
 
-async function streamReply(conversation, paragraph, signal) {
-  if (!$("layers").children.length) await describeModel();
-  const system = $("system").value.trim() ? [{ role: "system", content: $("system").value }] : [];
-  const body = JSON.stringify({
-    messages: [...system, ...conversation],
-    temperature: $("temperature").valueAsNumber || 0,
-    ...sampling,
-    stream: true,
-    activity: true,
-    truncation: "auto",
-  });
-  const response = await call("v1/chat/completions", { method: "POST", body, signal });
-  let started = null;
-  let pieces = 0;
-  for await (const chunk of chunksOf(response)) {
-    if (started === null && chunk.dropped_messages) {
-      conversation.splice(0, chunk.dropped_messages);
-      const notice = `The context is nearly full, so the ${chunk.dropped_messages} oldest messages were dropped.`;
-      paragraph.before(element("p", "notice", notice));
-    }
-    started ??= performance.now();
-    const [{ delta, finish_reason }] = chunk.choices;
-    if (delta.content) extend(paragraph, delta.content);
-    // Nearly every piece is one token. The last chunk has the exact figure.
-    if (delta.content && ++pieces > 4) {
-      $("speed").textContent = ((1000 * (pieces - 1)) / (performance.now() - started)).toFixed(1);
-    }
-    if (chunk.timings) $("speed").textContent = chunk.timings.predicted_per_second.toFixed(1);
-    if (chunk.activity) showActivity(chunk.activity);
-    if (finish_reason === "length") say("notice", "The context is full, so the reply ends here.");
-  }
+function remove(chat) {
+  const name = titleOf(chat);
+  if (chat.unreadable && !confirm(`${name}: delete it for good?`)) return;
+  chat.replying?.abort();
+  if (chat === current) current = store.newChat();
+  store.forget(chat);
+  announce(`Deleted “${name}”.`, chat.unreadable ? null : chat);
+  $(chat.unreadable ? "dismiss" : "undo").focus();
 }
 
-async function send(text) {
-  const conversation = messages; // "New chat" may replace the list meanwhile
-  conversation.push({ role: "user", content: text.toWellFormed() });
-  const [question, answer] = [say("user", text), say("assistant waiting", "")];
-  setReplying(new AbortController());
-  let failed = false;
-  try {
-    await streamReply(conversation, answer, replying.signal);
-  } catch (error) {
-    failed = true;
-    if (error.name !== "AbortError") showError(error);
-    else if (conversation === messages) say("notice", "Stopped.");
-  }
-  answer.classList.remove("waiting");
-  if (failed && !answer.textContent) {
-    // Hand the message back, to be changed or sent again.
-    conversation.pop();
-    question.remove();
-    answer.remove();
-    if (conversation === messages) $("text").value ||= text;
-  } else {
-    conversation.push({ role: "assistant", content: answer.textContent });
-  }
-  setReplying(null);
-}
-
-$("ask").addEventListener("submit", (event) => {
-  event.preventDefault();
+function send() {
   const text = $("text").value;
-  if (replying || !text.trim()) return;
-  $("text").value = "";
-  $("text").focus();
-  send(text);
+  if (current.replying || !text.trim()) return;
+  setDraft("");
+  ask(current, current.messages.length, text);
+}
+
+/** Later turns are never thrown away: the chat branches instead. */
+function askAgain(at, text) {
+  if (at < current.messages.length - 2) {
+    const messages = structuredClone(current.messages.slice(0, at + 2));
+    open(Object.assign(store.newChat(current.settings), { messages }));
+    announce("This goes on as a new chat. The earlier one is still in the list, whole.");
+  }
+  focusComposer();
+  ask(current, at, text);
+}
+
+/** Puts the question at that place in the chat, and gets its reply. */
+async function ask(chat, at, text) {
+  const before = { messages: chat.messages, dropped: chat.dropped };
+  const reply = { role: "assistant", content: "", ending: "unfinished" };
+  chat.messages = [...chat.messages.slice(0, at), { role: "user", content: text }, reply];
+  Object.assign(chat, { updated: Date.now(), replying: new AbortController() });
+  showError(null);
+  store.save(chat);
+  follow();
+
+  const save = () => store.find(chat.id) === chat && store.save(chat); // unless it was deleted
+  const saving = setInterval(save, SAVE_EVERY);
+  try {
+    await streamReply(
+      chat,
+      () => showTranscript(current, askAgain),
+      () => chat === current,
+    );
+  } catch (error) {
+    if (error.name === "AbortError") reply.ending = "stopped";
+    else if (reply.ending !== "interrupted") {
+      Object.assign(reply, { ending: "failed", error: explain(error) });
+      const isNew = text !== before.messages[at]?.content;
+      // If nothing came, the chat is as it was, and a new text is handed back where there is room.
+      if (!reply.content && !reply.reasoning && chat === current && !(isNew && $("text").value)) {
+        Object.assign(chat, before);
+        if (isNew) setDraft(text);
+        showError(error);
+      }
+    }
+  }
+  clearInterval(saving);
+  chat.replying = null;
+  save();
+  formatAgain();
+}
+
+function asMarkdown({ settings: { system }, messages }) {
+  const section = (title, text) => (text ? `## ${title}\n\n${text}\n\n` : "");
+  const turn = ({ role, content, reasoning }) =>
+    section("Reasoning", reasoning) + section(role === "user" ? "You" : "Reply", content);
+  return section("System message", system) + messages.map(turn).join("");
+}
+
+async function connect() {
+  try {
+    const names = await listModels();
+    show();
+    if (names.length === 1) await describe(names[0]);
+    showError(null);
+    formatAgain();
+  } catch (error) {
+    showError(error);
+    if (error.status === 503) setTimeout(connect, 1000); // the model is loading
+  }
+  show();
+}
+
+onEnter($("text"), send);
+$("text").addEventListener("input", () => store.forThisTab.set("draft", $("text").value));
+$("send").addEventListener("click", (event) => {
+  if (event.detail > 1) return; // a double click would undo itself
+  if (current.replying) current.replying.abort();
+  else send();
 });
-$("text").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  $("ask").requestSubmit();
-});
-$("stop").addEventListener("click", () => replying?.abort());
 $("clear").addEventListener("click", () => {
-  messages = [];
-  replying?.abort();
-  $("log").replaceChildren();
-  $("text").focus();
+  open(store.newChat());
+  focusComposer();
+});
+$("chats").addEventListener("click", (event) => {
+  if (event.target.href && !event.ctrlKey && !event.metaKey && !event.shiftKey) {
+    event.preventDefault();
+    open(store.find(event.target.hash.slice(1)));
+    focusComposer();
+  }
+});
+$("undo").addEventListener("click", () => {
+  store.save(deleted);
+  open(deleted);
+  announce("");
+  focusComposer();
+});
+$("dismiss").addEventListener("click", () => {
+  announce("");
+  focusComposer();
 });
 $("unlock").addEventListener("submit", (event) => {
   event.preventDefault();
-  sessionStorage.setItem("key", $("key").value.trim().replace(/[^ -~]/g, "?"));
+  useKey($("key").value);
   $("key").value = "";
-  for (const error of $("log").querySelectorAll(".error")) error.remove();
-  describeModel().then(() => $("text").focus(), showError);
+  focusComposer();
+  connect();
+});
+for (const button of document.querySelectorAll(".download")) {
+  button.addEventListener("click", () => download(`chat-${current.id}.md`, asMarkdown(current)));
+}
+
+$("models").addEventListener("change", ({ target }) => changeSettings({ model: target.value }));
+$("system").addEventListener("input", ({ target }) => changeSettings({ system: target.value }));
+$("reasoning").addEventListener("change", ({ target }) =>
+  changeSettings({ reasoning: target.checked }),
+);
+$("temperature").addEventListener("input", ({ target: { value, valueAsNumber } }) => {
+  changeSettings({ temperature: value ? Math.min(2, Math.max(0, valueAsNumber)) : null });
+});
+$("temperature").addEventListener("blur", () => showSettings(current.settings));
+
+addEventListener("keydown", (event) => {
+  if (event.key !== "Escape" || event.isComposing) return;
+  const toggle = closePanels();
+  if (toggle) return toggle.focus();
+  current.replying?.abort();
+  $("text").focus();
+});
+addEventListener("popstate", openAddress);
+addEventListener("storage", store.refresh);
+addEventListener("pageshow", store.refresh); // a page that was put to sleep heard nothing
+addEventListener("beforeunload", (event) => {
+  if (store.unsavedChats().length) event.preventDefault();
+});
+addEventListener("pagehide", () => {
+  for (const chat of store.newestFirst().filter((chat) => chat.replying)) {
+    chat.messages.at(-1).ending = "interrupted";
+    store.save(chat);
+  }
 });
 
-describeModel().catch(showError);
+store.events.addEventListener("moved", () => {
+  announce(
+    "Another tab changed this chat at the same time, so this tab's version is now a chat of its own.",
+  );
+});
+store.events.addEventListener("deleted", ({ detail: chat }) => {
+  if (chat !== current) return;
+  current = store.newChat();
+  announce(`Another tab deleted “${titleOf(chat)}”.`, chat);
+});
+
+$("text").value = store.forThisTab.get("draft") ?? "";
+store.refresh();
+store.events.addEventListener("change", () => {
+  if (current.unreadable) openAddress();
+  else show();
+});
+openAddress();
+connect();
