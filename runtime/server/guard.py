@@ -11,6 +11,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .app import OPEN_PATHS, error_shape, make_app
+from .chat_page import MARKDOWN
 from .connections import LARGEST_HEAD
 from .models import Models
 from .origins import open_to
@@ -72,7 +73,7 @@ class Guard:
         finally:
             route = scope["route"].path if "route" in scope else "other"
             models.metrics.requests.labels(route, status).inc()
-            if scope["method"] == "POST" or status >= 400:
+            if (scope["method"] == "POST" and route != MARKDOWN) or status >= 400:
                 path, seconds = quote(scope["path"][:80]), time.monotonic() - start
                 log.info("%s %s %d %.2f s", scope["method"], path, status, seconds)
 
