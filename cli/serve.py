@@ -87,7 +87,7 @@ def serve(
             models: Models
             if bundle:
                 name = alias or store.name_of(bundle)
-                models = OneModel(loader.load(name, bundle), loader)
+                models = OneModel(loader.load(name, bundle))
             else:
                 loader.check()
                 name, models = "the store", StoredModels(loader)

@@ -8,11 +8,11 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from ..system.errors import HotcoldError
-from . import chat_page, llama_api, messages_api, openai_api, responses_api
+from . import chat_page, llama_api, messages_api, ollama_api, openai_api, responses_api
 from .models import Models
 from .wire import ErrorShape, Refusal, json_response
 
-_APIS = (openai_api.API, llama_api.API, responses_api.API, messages_api.API)
+_APIS = (openai_api.API, llama_api.API, responses_api.API, messages_api.API, ollama_api.API)
 _HEALTH = ("/health", "/v1/health")
 OPEN_PATHS = {*chat_page.PATHS, *_HEALTH}  # they need no key
 

@@ -34,15 +34,21 @@ def add_generating(
 ) -> None:
     @router.post(path)
     async def generate(http: HttpRequest) -> Response:
-        return _Answer(models, Visit.of(http), translation)
+        return Answer(models, Visit.of(http), translation)
 
 
-class _Answer(Response):
+class Answer(Response):
     def __init__(
-        self, models: Models, visit: Visit, translation: Callable[[str], Translation]
+        self,
+        models: Models,
+        visit: Visit,
+        translation: Callable[[str], Translation],
+        release: bool = False,
     ) -> None:
+        """With `release`, the model is unloaded once it is idle again."""
         super().__init__()
         self._models, self._visit, self._translation = models, visit, translation
+        self._release = release
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         models, visit = self._models, self._visit
@@ -53,6 +59,8 @@ class _Answer(Response):
         stream = _Stream(send, translation)
         streams = translation.streams_by_default if asked.stream is None else asked.stream
         async with stream.kept_alive(streams), models.use(name) as service:
+            if self._release:
+                models.release(name)
             reply = await service.prepare(visit, translation.parse)
             async with Exchange(service, visit, reply, models.metrics).running() as arrivals:
                 if reply.stream:

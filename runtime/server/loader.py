@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...solver.cost import Cost, all_in_ram
+from ...solver.cost import all_in_ram
 from ..bundle.reader import Bundle
 from ..generate.prompt_caching import PromptCaching
 from ..generate.runner import Runner
@@ -59,21 +59,9 @@ class Loader:
         return Service(runner, chat_format, name, self.max_queue, self.dense)
 
     def least_ram(self, bundle: Bundle) -> int:
-        """To keep all of it out of the disk, with no slots but those that were asked for."""
-        plan = bundle.placement
-        return self._in_ram(
-            bundle, self.context or plan.context, self.slots or plan.slots
-        ).ram_bytes
-
-    def footprint(self, runner: Runner) -> tuple[int, int]:
-        """The most RAM and VRAM that a loaded model will take, beside its idle prompts."""
-        return runner.cost.ram_bytes, runner.cost.vram_bytes
-
-    def _in_ram(self, bundle: Bundle, context: int, slots: int) -> Cost:
-        budget, weights = (
-            Chooser(bundle, context, slots, self.devices).budget,
-            bundle.manifest.weights,
-        )
-        return all_in_ram(
-            bundle.layout.problem(weights, context, slots, budget.hardware, budget.kv)
-        )
+        """To keep all of it off the disk, with no slots but those that were asked for."""
+        plan, weights = bundle.placement, bundle.manifest.weights
+        context, slots = self.context or plan.context, self.slots or plan.slots
+        budget = Chooser(bundle, context, slots, self.devices).budget
+        problem = bundle.layout.problem(weights, context, slots, budget.hardware, budget.kv)
+        return all_in_ram(problem).ram_bytes

@@ -11,7 +11,6 @@ from pathlib import Path
 from ..bundle.manifest import MANIFEST, Manifest
 from ..system.errors import BundleChanged
 from ..text.chat_format import ChatFormat
-from .loader import Loader
 from .metrics import Metrics
 from .service import Service
 from .visits import Visit, Workers
@@ -33,15 +32,22 @@ class Offer:
 
 @dataclass(eq=False)
 class Resident:
-    """A loaded model, and the most memory that it will take."""
+    """A loaded model."""
 
     offer: Offer
     service: Service
-    ram: int
-    vram: int
     claims: set[object] = field(default_factory=set)  # one for each request that is using it
     used: float = field(default_factory=time.monotonic)
     released: bool = False  # it goes as soon as it is idle
+
+    @property
+    def ram(self) -> int:
+        """The most that it will take, beside its idle prompts."""
+        return self.service.runner.cost.ram_bytes
+
+    @property
+    def vram(self) -> int:
+        return self.service.runner.cost.vram_bytes
 
 
 class Models(ABC):
@@ -109,12 +115,12 @@ class Models(ABC):
 class OneModel(Models):
     """It answers to any name."""
 
-    def __init__(self, service: Service, loader: Loader | None = None) -> None:
+    def __init__(self, service: Service) -> None:
         super().__init__(service.capacity)
         self.service, runner, bundle = service, service.runner, service.runner.bundle
         modified = datetime.fromtimestamp((bundle.folder / MANIFEST).stat().st_mtime, UTC)
         self._offer = Offer(service.name, bundle.folder, bundle.manifest, runner.context, modified)
-        self._admit(Resident(self._offer, service, *(loader or Loader()).footprint(runner)))
+        self._admit(Resident(self._offer, service))
 
     def offers(self) -> list[Offer]:
         return [self._offer]

@@ -77,6 +77,8 @@ class StoredModels(Models):
         raise Refusal(message, 404, "model", "model_not_found")
 
     def chat_format(self, offer: Offer) -> ChatFormat:
+        if resident := self.residents.get(offer.folder):
+            return resident.service.chat_format
         spec, loader = offer.manifest.spec, self._loader
         tokenizer = Bundle(offer.folder).tokenizer
         return ChatFormat(tokenizer, loader.template, loader.template_arguments, spec.has_encoder)
@@ -86,7 +88,7 @@ class StoredModels(Models):
         claim = object()
         try:
             resident = await self._claim(self.offer(name), claim)
-            self._last = resident.offer.name
+            self._last, resident.released = resident.offer.name, False
             yield resident.service
         finally:
             for load in self._loads.values():
@@ -190,7 +192,7 @@ class StoredModels(Models):
         service = await self._slowly(lambda: loader.load(offer.name, offer.folder))
         if self._closed:
             service.close()
-        resident = self._admit(Resident(offer, service, *loader.footprint(service.runner)))
+        resident = self._admit(Resident(offer, service))
         self._share_spare_ram(0)
         return resident
 

@@ -56,11 +56,11 @@ class Client:
         url = f"{self.url}/v1"
         return openai.OpenAI(base_url=url, api_key=api_key, max_retries=0, http_client=direct)
 
-    def send(self, path, body=None, **headers):
+    def send(self, path, body=None, method=None, **headers):
         """Returns the connection, with its reply unread."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
         content = json.dumps(body).encode() if isinstance(body, dict) else body
-        connection.request("GET" if body is None else "POST", path, content, headers)
+        connection.request(method or ("GET" if body is None else "POST"), path, content, headers)
         return connection
 
     def __call__(self, path, body=None, **headers):

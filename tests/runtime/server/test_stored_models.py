@@ -16,6 +16,7 @@ from hotcold.runtime.bundle import store
 from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.server import exchange, listening
 from hotcold.runtime.server.loader import Loader
+from hotcold.runtime.server.models import Resident
 from hotcold.runtime.server.stored_models import StoredModels
 
 COMPLETIONS = "/v1/completions"
@@ -192,7 +193,7 @@ def test_a_damaged_model_harms_no_other(room_for):
 
 
 def test_a_model_on_a_gpu_has_it_alone(room_for, monkeypatch):
-    monkeypatch.setattr(Loader, "footprint", lambda *_: (0, 1))
+    monkeypatch.setattr(Resident, "vram", 1)
     with room_for(3) as client:
         assert ask(client, "a").status == ask(client, "b").status == 200
         assert list(loaded(client)) == ["b"]
