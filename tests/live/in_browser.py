@@ -13,9 +13,13 @@ from pathlib import Path
 
 import pytest
 from browser_tab import CHAT, Tab
-from clients import held_back, serve, wait_until
+from clients import held_back, serve, serve_models, wait_until
 from folders import FIXTURES
+from hotcold.runtime.bundle import store
 from hotcold.runtime.server import exchange, markdown
+from hotcold.runtime.server.loader import Loader
+from hotcold.runtime.server.models import OneModel
+from hotcold.runtime.server.stored_models import StoredModels
 from markup import HOSTILE, RICH
 from playwright.sync_api import expect, sync_playwright
 
@@ -82,7 +86,8 @@ def tab(visit):
 
 
 def test_a_reply_comes_with_its_speed_and_the_layers_work(visit, folder):
-    with serve(os.environ.get("PAGE_BUNDLE") or folder) as client:
+    bundle = Path(os.environ.get("PAGE_BUNDLE") or folder)
+    with serve_models(OneModel(Loader().load(bundle.name, bundle))) as client:
         tab = visit(client.url)
         page, questions = tab.page, ("What is the capital of Peru?", "Write a haiku about winter.")
         page.get_by_label("Temperature").fill("0")
@@ -143,6 +148,30 @@ def test_it_asks_for_the_key(visit, folder):
         expect(tab.page.locator("#error")).to_be_hidden()
         tab.exchange("Hi", "**ok**")
         assert "secret" not in json.dumps(tab.stored())
+
+
+def test_a_model_is_chosen_from_the_store(visit, folder, prepared, empty_store):
+    with serve_models(StoredModels(Loader(threads=1))) as client:
+        tab = visit(client.url, **PHONE)
+        expect(tab.page.locator("#error")).to_contain_text("has no models")
+        names = ["a-first-model-with-a-very-long-name-q4_0", "b"]
+        for name, bundle in zip(names, (folder, prepared("opt").bundle), strict=True):
+            store.add(name, bundle)
+        tab.page.reload()
+        menu = tab.page.get_by_label("Model", exact=True)
+        expect(menu.locator("option")).to_have_text(names)
+        assert tab.page.evaluate(OUT_OF_REACH, 44) == []
+        menu.select_option("b")
+        assert not client.models.loaded
+        tab.exchange("One", "ok")
+        assert [service.name for service in client.models.loaded] == ["b"]
+        tab.page.reload()
+        expect(menu).to_have_value("b")
+        menu.select_option(names[0])
+        tab.exchange("Two", "ok")
+        assert [body["model"] for body in tab.sent] == names[::-1]
+        expect(tab.page.locator(".reply footer .hint")).to_have_text(names[::-1])
+        tab.page.screenshot(path=OUT / "page-phone-models.png")
 
 
 def test_retry_and_edit(tab):

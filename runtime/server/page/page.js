@@ -167,9 +167,9 @@ async function connect() {
   try {
     const names = await listModels();
     show();
-    if (names.length === 1) await describe(names[0]);
     showError(null);
     formatAgain();
+    if (names.length === 1) await describe(names[0]);
   } catch (error) {
     showError(error);
     if (error.status === 503) setTimeout(connect, 1000); // the model is loading
