@@ -20,7 +20,7 @@ TEXT, OTHER = tokens(0, 900), tokens(1, 900)
 # The windows are 21 long, so their rings go round every 212 tokens.
 KINDS = {"attention": "olmo-2", "window": "gemma-4-e2b", "recurrent": "qwen3.5"}
 FORGETFUL = ["window", "recurrent"]
-EVERY = sorted(current.CONFIGS) if THOROUGH else KINDS
+EVERY = sorted(current.CONFIGS.keys() - {"phi-3"}) if THOROUGH else KINDS  # its context is short
 
 
 @pytest.fixture(scope="module")
