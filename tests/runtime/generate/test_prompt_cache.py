@@ -73,10 +73,16 @@ def test_nothing_that_came_before_changes_an_answer(bundles, fresh, kind, ram, t
     assert sum(cached) > sum(map(len, prompts))
 
 
-def test_a_loaded_window_is_not_taken_for_more_than_it_is(bundles, fresh, tmp_path):
-    """Its ring would reach back to the second prompt's end, had it been filled."""
-    run(start(bundles("window"), tmp_path), TEXT[:420])
-    prompts = TEXT[:420], TEXT[:390] + OTHER[:5]
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ([420], [420, 390]),  # a ring would reach back to 390, had all of it been loaded
+        ([500, 320], [320, 290]),  # one has written over the start of the page that 320 is in
+    ],
+)
+def test_a_window_is_not_taken_for_more_than_it_holds(bundles, fresh, tmp_path, before, after):
+    run(start(bundles("window"), tmp_path), *(TEXT[:length] for length in before))
+    prompts = [TEXT[:length] for length in after]
     assert run(start(bundles("window"), tmp_path), *prompts)[0] == fresh("window")(*prompts)
 
 
