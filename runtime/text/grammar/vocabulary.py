@@ -7,6 +7,7 @@ one, and spells the text that a grammar forces with tokens that may stand for ot
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from copy import copy
 
 import llguidance
 import numpy as np
@@ -35,7 +36,8 @@ class Vocabulary:
         self.longest = max(map(len, self.texts))
         self.with_quote = np.flatnonzero([b'"' in text for text in self.texts])
         self.with_items = [token for token, text in enumerate(self.texts) if _ITEMS.search(text)]
-        wrapper = llguidance.TokenizerWrapper(_Described(self, ends))
+        # A copy, or this would be in a cycle through Rust, which Python never collects.
+        wrapper = llguidance.TokenizerWrapper(_Described(copy(self), ends))
         self.for_matchers = llguidance.LLTokenizer(wrapper, eos_token=ends or None)
 
     def spell(self, text: bytes) -> list[int]:

@@ -113,12 +113,14 @@ def test_only_stored_names_are_found(room_for, folder):
 def test_the_model_unused_for_longest_makes_room(room_for):
     with room_for(2) as client:
         assert ask(client, "a").status == ask(client, "b").status == 200
-        weights = weakref.ref(loaded(client)["b"].runner.bundle)
+        assert client(COMPLETIONS, ASKED | {"model": "b", "grammar": 'root ::= "a"'}).status == 200
+        bundle = loaded(client)["b"].runner.bundle
+        weights, tokenizer, bundle = weakref.ref(bundle), weakref.ref(bundle.tokenizer), None
         assert ask(client, "a").status == 200
         tokens = client.metric("hotcold_decoded_tokens_total")
         assert ask(client, "c").status == 200
         assert loaded(client).keys() == {"a", "c"}
-        assert weights() is None
+        assert weights() is tokenizer() is None
         assert sum(one.ram for one in client.models.residents.values()) <= client.models.budget
         assert client.metric("hotcold_decoded_tokens_total") > tokens
 
