@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import threading
 import time
 from contextlib import closing, contextmanager
@@ -29,8 +30,8 @@ class Reply:
     @property
     def events(self):
         assert self.headers["content-type"].startswith("text/event-stream"), self.text
-        events = [event.removeprefix("data: ") for event in self.text.split("\n\n") if event]
-        return [json.loads(event) for event in events if event not in ("[DONE]", ":")]
+        events = re.findall(r"^data: (.*)", self.text, re.MULTILINE)
+        return [json.loads(event) for event in events if event != "[DONE]"]
 
     def error(self, status=400):
         assert self.status == status, self.text
