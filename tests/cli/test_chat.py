@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import signal
 import sys
 
@@ -106,6 +107,17 @@ def test_a_conversation_has_history_until_it_is_cleared(chat):
         f"{opening}é{reply}ok</s>\n<s>user\ntwo\nlines{reply}",
         f"{opening}again{reply}",
     ]
+
+
+def test_reasoning_is_shown_apart_and_kept_out_of_the_answer(chat):
+    turn = "[{{ m.reasoning_content }}|{{ m.content }}]"
+    template = f"{{% for m in messages %}}{turn}{{% endfor %}}<think>"
+    options = ("--chat-template", template, "--grammar", 'root ::= "ok"', "--temp", 0)
+    result = chat(b"one\ntwo", *options, "--reasoning-budget", 9)
+    assert (result.out, result.err.count("Reasoning: ")) == ("ok\n" * 2, 2)
+    assert re.fullmatch(r"\[\|one\]\[.+\|ok\]\[\|two\]<think>", chat.prompts[1], re.DOTALL)
+    result = chat(b"one", *options, "--no-reasoning")
+    assert (result.out, "Reasoning" in result.err) == ("ok\n", False)
 
 
 def test_a_full_context_is_announced(chat):

@@ -13,6 +13,7 @@ from ...system.errors import HotcoldError
 from ..conversation import Conversation, Tool, Turn
 from ..markers import Markers
 from ..prompts import PromptTooLong, check_length, prompt_tokens
+from .families import Thinking
 from .history import template_messages
 from .messages import as_function
 from .reader import Phase, Reader
@@ -34,15 +35,19 @@ class Asking:
         self.dialect = chat.dialect
         if asked.tool_choice == "none" or self._crowded_by_tools(asked):
             asked = replace(asked, tools=())
+        self._given, self._within = asked, None
+        if asked.continuing:
+            last, self._within = _unfinished(asked.messages[-1], self.dialect.thinking)
+            asked = replace(asked, messages=[*asked.messages[:-1], last])
         self.asked = asked
 
     def fitted(self) -> "Asking":
         """Drops the oldest turns if a reply has no room. System messages and the newest stay."""
-        turns = self.asked.messages
+        turns = self._given.messages
 
         def since(first: int) -> Asking:
             kept = [turn for i, turn in enumerate(turns) if i >= first or turn.role == "system"]
-            asked = replace(self.asked, messages=kept)
+            asked = replace(self._given, messages=kept)
             return Asking(self.chat, asked, self.context, self.formatted)
 
         def fits(first: int, share: float) -> bool:
@@ -77,9 +82,8 @@ class Asking:
     def phase(self) -> Phase:
         """Where the prompt leaves the reply."""
         thinking = self.dialect.thinking
-        reasoning, answer = self._unfinished(self.asked.messages)
-        if reasoning is not None or answer is not None:
-            return "reasoning" if answer is None else "answer"
+        if self._within:
+            return self._within
         if thinking and self._text.rstrip().endswith(thinking.opening):
             return "opened"
         if thinking and self._text.rstrip().endswith(thinking.closing):
@@ -88,7 +92,7 @@ class Asking:
 
     @property
     def answer_so_far(self) -> str:
-        return self._unfinished(self.asked.messages)[1] or ""
+        return self.asked.messages[-1].content if self._within == "answer" else ""
 
     @property
     def budget(self) -> int | None:
@@ -152,33 +156,32 @@ class Asking:
         if not self.asked.continuing:
             return rendered(turns, True)
         *earlier, last = turns
-        reasoning, answer = self._unfinished(turns)
-        if reasoning is None and answer is None:
+        if self._within is None:
             return rendered(earlier, True)
-        # Templates trim a message and close it, so it is they that write only what comes before.
-        if answer is None:
-            last = replace(last, reasoning=_PLACE, content="")
-        else:
-            last = replace(last, reasoning=reasoning or "", content=_PLACE)
-        before, found, _ = rendered([*earlier, last], False).partition(_PLACE)
+        # Templates trim a message and close it, so they write only what comes before its text.
+        field = "content" if self._within == "answer" else "reasoning"
+        before, found, _ = rendered([*earlier, replace(last, **{field: _PLACE})], False).partition(
+            _PLACE
+        )
         if not found:
             before, thinking = rendered(earlier, True), self.dialect.thinking
-            if thinking and answer is None and not before.rstrip().endswith(thinking.opening):
+            if thinking and field == "reasoning" and not before.rstrip().endswith(thinking.opening):
                 before += thinking.opening
-        return before + ((reasoning or "") if answer is None else answer)
+        return before + getattr(last, field)
 
-    def _unfinished(self, turns: Sequence[Turn]) -> tuple[str | None, str | None]:
-        """The reasoning and the answer of the message to continue. None for one not begun."""
-        last, thinking = turns[-1], self.dialect.thinking
-        if not self.asked.continuing:
-            return None, None
-        if thinking and last.content.lstrip().startswith(thinking.opening):
-            inside = last.content.lstrip().removeprefix(thinking.opening).lstrip("\n")
-            reasoning, closed, answer = inside.partition(thinking.closing)
-            return reasoning, answer.lstrip("\n") if closed else None
-        if last.content or (last.reasoning and not thinking) or len(turns) == 1:
-            return last.reasoning or None, last.content
-        return last.reasoning or None, None
+
+def _unfinished(last: Turn, thinking: Thinking | None) -> tuple[Turn, Phase | None]:
+    """The message to continue with its reasoning apart, and which part goes on, if any is begun."""
+    if thinking and last.content.lstrip().startswith(thinking.opening):
+        inside = last.content.lstrip().removeprefix(thinking.opening).lstrip("\n")
+        reasoning, closed, answer = inside.partition(thinking.closing)
+        if not closed:
+            return replace(last, reasoning=reasoning, content=""), "reasoning"
+        # An empty block is how people skip the reasoning, so the template must show it.
+        return replace(last, reasoning=reasoning or "\n", content=answer.lstrip("\n")), "answer"
+    if last.content:
+        return last, "answer"
+    return last, "reasoning" if thinking and last.reasoning else None
 
 
 def _too_deep() -> HotcoldError:

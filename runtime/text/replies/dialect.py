@@ -25,6 +25,8 @@ class Dialect:
     shows_reasoning: bool = False
     shows_system: bool = True
     shows_later_system: bool = True
+    shows_system_with_results: bool = True
+    alternates: bool = False  # it refuses two turns in a row from one side
 
     @property
     def syntax(self) -> Syntax:
@@ -50,11 +52,12 @@ def dialect_of(template: str, variables: Mapping[str, Any]) -> Dialect:
         except ChatTemplateError:
             return ""
 
-    system, user = Turn("system", "SYSTEM-TEXT"), Turn("user", "Hello")
-    later = shown([user, Turn("assistant", "Hi"), system, Turn("user", "Go on")])
+    first, later, user = Turn("system", "FIRST"), Turn("system", "LATER"), Turn("user", "Hello")
+    both = shown([first, user, Turn("assistant", "Hi"), later, Turn("user", "Go on")])
     dialect = Dialect(
-        shows_system=system.content in shown([system, user]),
-        shows_later_system=system.content in later,
+        shows_system="FIRST" in shown([first, user]),
+        shows_later_system="FIRST" in both and "LATER" in both,
+        alternates=not shown([user, user]),
     )
     if name := syntax_of(template):
         dialect = _with_tools(dialect, name, shown)
@@ -86,6 +89,8 @@ def _with_tools(dialect: Dialect, name: str, shown: Render) -> Dialect:
         shows_calls="VALUE-1" in one,
         shows_parallel_calls="VALUE-2" in two,
         shows_results="RESULT-TEXT" in one,
+        shows_system_with_results="FIRST"
+        in shown([Turn("system", "FIRST"), *_round_trip(1)], tools=_TOOLS),
     )
 
 

@@ -36,7 +36,9 @@ def template_messages(
     if tools and dialect.syntax_name == "phi4":
         first, *others = map(as_message, _with_system(turns, ""))
         return [first | {"tools": f"[{', '.join(map(_listed, tools))}]"}, *others]
-    return list(map(as_message, _system_where_it_fits(turns, dialect)))
+    shows_first = dialect.shows_system and (dialect.shows_system_with_results or not tools)
+    turns = _system_where_it_fits(turns, shows_first, dialect.shows_later_system)
+    return list(map(as_message, _alternating(turns) if dialect.alternates else turns))
 
 
 def _listed(tool: Tool) -> str:
@@ -107,17 +109,18 @@ def _shown(turns: list[Turn], dialect: Dialect) -> list[Turn]:
 
 
 def _with_system(turns: Sequence[Turn], text: str) -> list[Turn]:
-    if turns[0].role == "system":
+    if turns and turns[0].role == "system":
         return [replace(turns[0], content=_joined(turns[0].content, text)), *turns[1:]]
     return [Turn("system", text), *turns]
 
 
-def _system_where_it_fits(turns: Sequence[Turn], dialect: Dialect) -> list[Turn]:
+def _system_where_it_fits(
+    turns: Sequence[Turn], shows_first: bool, shows_later: bool
+) -> list[Turn]:
     """A later one stays in its place, as moving it to the start would spoil the prompt cache."""
     fitted, moved = list[Turn](), False
     for turn in turns:
-        unshown = not (dialect.shows_later_system if fitted else dialect.shows_system)
-        misfit = turn.role == "system" and unshown
+        misfit = turn.role == "system" and not (shows_later if fitted else shows_first)
         if (
             fitted
             and fitted[-1].role != "assistant"
@@ -128,3 +131,17 @@ def _system_where_it_fits(turns: Sequence[Turn], dialect: Dialect) -> list[Turn]
             fitted.append(replace(turn, role="user") if misfit else turn)
         moved = misfit and fitted[-1].role == "user"
     return fitted
+
+
+def _alternating(turns: Sequence[Turn]) -> list[Turn]:
+    """Calls and their results count for neither side."""
+    joined = list[Turn]()
+    for turn in turns:
+        before = joined[-1] if joined else Turn("system")
+        asks_on = turn.role == "user" and before.role in ("user", "tool")
+        if asks_on or (turn.role == before.role == "assistant" and not before.calls):
+            text = _joined(before.content, turn.content)
+            joined[-1] = replace(before if asks_on else turn, content=text)
+        else:
+            joined.append(turn)
+    return joined
