@@ -15,7 +15,7 @@ from ...runtime.bundle.manifest import File, part_file
 from ...runtime.jit.target import choose_threads
 from ...runtime.model.arranging import arrange
 from ...runtime.model.blocks import SEGMENT
-from ...runtime.model.formats import Format, encode, row_bytes
+from ...runtime.model.formats import Format, row_bytes
 from ...runtime.model.forward import Model
 from ...runtime.model.precision import (
     NOTHING_NARROWED,
@@ -33,8 +33,10 @@ from ...runtime.system.files import sha256
 from ...runtime.system.progress import track
 from ...runtime.system.tensor_files import map_tensors, write_tensors
 from ...runtime.text.settings import TEXT_FILES, TextSettings
+from ..storage.checksums import recorded_checksum
 from ..workdir import hottest_first
 from .exact import keep
+from .nearest import encode_nearest
 
 Arrays = dict[str, np.ndarray]
 
@@ -118,7 +120,7 @@ class Quantizer:
             floats = piece.numpy()
             if self.unchanged is None or not (kept := keep(floats, format)):
                 found = better()
-                encoded[rows] = encode(floats, format) if found is None else found[rows]
+                encoded[rows] = encode_nearest(floats, format) if found is None else found[rows]
                 continue
             if name in self.source.spec.tensors(part):  # and not a copy of ours
                 self.unchanged[part] += kept.unchanged
@@ -162,7 +164,9 @@ def text_files(folder: Path) -> dict[str, File]:
 
 
 def _entry(path: Path, formats: dict[str, Format]) -> File:
-    return File(bytes=path.stat().st_size, sha256=sha256(path), formats=formats)
+    """A file that has just been sealed, or found whole, is not hashed again."""
+    digest = sealed.decode() if (sealed := recorded_checksum(path)) else sha256(path)
+    return File(bytes=path.stat().st_size, sha256=digest, formats=formats)
 
 
 def dense_model(source: Source, weights: Weights, folder: Path, context: int) -> Model:
