@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Context, Option
+from typer import Argument, Context, Option
 
 from .. import runtime
 from ..runtime.system.errors import BundleChanged, HotcoldError
@@ -37,6 +37,9 @@ _CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("
 def chat(
     command: Context,
     bundle: options.BundleFolder,
+    prompt: Annotated[
+        str | None, Argument(metavar="PROMPT", help="Answer this and exit. Default: chat.")
+    ] = None,
     system: Annotated[str | None, Option(help="A system message to begin with.")] = None,
     chat_template: text_options.ChatTemplate = None,
     template_arguments: text_options.TemplateArguments = None,
@@ -122,11 +125,12 @@ def chat(
         return replace(job, constraint=reply_constraint(runner, asking, gbnf, schema)), asking
 
     ask([Turn("user", "Hello")])  # a faulty grammar shows before anything is typed
-    notices = [runner.notice, chat_format.notice, _HELP if sys.stdin.isatty() else ""]
+    typing = prompt is None and sys.stdin.isatty()
+    notices = [runner.notice, chat_format.notice, _HELP if typing else ""]
     notify("\n".join(filter(None, notices)))
 
     messages = opening = [Turn("system", system)] if system is not None else []
-    for text in _typed_messages():
+    for text in _typed_messages() if prompt is None else [prompt]:
         if text.strip() in ("/exit", "/quit"):
             break
         if text.strip() == "/clear":
@@ -139,7 +143,7 @@ def chat(
                 messages = _reply(runner, *ask([*messages, Turn("user", text)]))
             except HotcoldError as error:
                 # Trying again cannot help, or nobody is there to try.
-                if isinstance(error, BundleChanged) or not sys.stdin.isatty():
+                if isinstance(error, BundleChanged) or not typing:
                     raise
                 notify(str(error))
 
