@@ -19,6 +19,7 @@ from . import (
     exchange,
     finetuning,
     generate,
+    models,
     running,
     serve,
     stages,
@@ -26,6 +27,10 @@ from . import (
 )
 
 _COMMANDS: dict[str, Callable[..., None]] = {
+    "run": models.run,
+    "list": models.list_models,
+    "rm": models.remove,
+    "calibrate": models.calibrate,
     "demo": demo.demo,
     "plan": stages.plan,
     "prepare": stages.prepare,

@@ -57,6 +57,13 @@ def test_solving_chatting_and_generating(command, bundle, tmp_path):
     assert len(json.loads(result.stdout)["token_ids"]) == 3, result.stderr
 
 
+def test_running_a_stored_model(command, hotcold, checkpoint, empty_store):
+    asking = (checkpoint("llama-relu"), "Hi", "-n", 3, "--temp", 0)
+    first = hotcold("run", *asking)
+    again = run(command, "run", *asking)
+    assert again.stdout == first.out != "" and again.returncode == 0, again.stderr
+
+
 def test_serving(command, bundle):
     words = [*command, "serve", bundle, "--port", "0"]
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server:

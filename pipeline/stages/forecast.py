@@ -1,11 +1,14 @@
 """The time and the memory that preparing a model takes, from its spec alone."""
 
 import time
+from functools import cache
 from math import ceil
 
 import numpy as np
 
+from ...runtime.jit.target import choose_threads
 from ...runtime.model.blocks import FeedForwardSpec
+from ...runtime.model.formats import UNEVEN_LEVELS
 from ...runtime.model.mixers import LAYER_TABLE
 from ...runtime.model.precision import Weights
 from ...runtime.model.spec import EMBEDDING, HEAD, SHARED, ModelSpec
@@ -29,6 +32,7 @@ _RANKED_TOKENS, _TUNING_PASSES, _TESTING_PASSES = 10_000, 5, 4
 _MATRIX_SHARE = 0.6  # of torch's time
 _READING, _ROUNDING = 50, 1500  # a weight, counted in multiplications. Rounding is GPTQ's.
 _ENCODING_SECONDS, _DECODING_SECONDS = 10e-9, 2.5e-9  # a weight, which NumPy does on one core
+_COPYING_SECONDS, _EVEN_SECONDS, _UNEVEN_SECONDS = 7e-9, 5e-9, 20e-9  # a weight, when dense
 _LIBRARY_BYTES, _RANKING_TABLES = 7 * 10**8, 26
 _DISK_BYTES_PER_SECOND = 2e9  # assumed
 
@@ -45,6 +49,12 @@ def prepare_seconds(spec: ModelSpec, tokens: int, weights: Weights, uncached_byt
     seconds += spec.parameters * _ENCODING_SECONDS * (not calibrated)
     seconds += spec.parameters * _DECODING_SECONDS * passes * (weights == "mixed")
     return seconds + reads * uncached_bytes / _DISK_BYTES_PER_SECOND
+
+
+def dense_seconds(spec: ModelSpec, weights: Weights) -> float:
+    """With no calibration. Only the quantising is shared among the cores."""
+    quantizing = _UNEVEN_SECONDS if weights in UNEVEN_LEVELS else _EVEN_SECONDS
+    return spec.parameters * (_COPYING_SECONDS + quantizing / choose_threads(None))
 
 
 def _multiplications(spec: ModelSpec, tokens: int, weights: Weights) -> float:
@@ -69,6 +79,7 @@ def _multiplications(spec: ModelSpec, tokens: int, weights: Weights) -> float:
     return total
 
 
+@cache
 def _multiplications_per_second() -> float:
     matrix, seconds = np.ones((1536, 1536), np.float32), []
     for _ in range(4):

@@ -52,7 +52,7 @@ def plan(
         notify(f"Ignoring these settings, as transformers does: {', '.join(described.ignored)}.")
     tokens = tokens or estimates.default_tokens(spec)
     chosen = wanted or stated_weights(config) or default_weights(spec)
-    layout, assumption = _typical_layout(spec)
+    layout, assumption = typical_layout(spec)
     formats: list[Weights] = ["f16", "q8_0", "q4_0"]
     memory, source = memory_bytes(spec, chosen), checkpoint_bytes(spec, config)
     # Read in a cycle, a file that does not all fit the page cache gains nothing from it.
@@ -81,7 +81,7 @@ def plan(
     )
 
 
-def _typical_layout(spec: ModelSpec) -> tuple[Layout, str]:
+def typical_layout(spec: ModelSpec) -> tuple[Layout, str]:
     typical = {ffn: _typical_selection(ffn) for ffn in dict.fromkeys(spec.ffns)}
     selectors, frequencies, assumptions = zip(*(typical[ffn] for ffn in spec.ffns), strict=True)
     layout = layout_of(spec, list(selectors), frequencies)

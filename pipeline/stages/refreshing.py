@@ -31,7 +31,7 @@ def refresh(
     with claim(folder, "bundle", MANIFEST):
         # Not through `Bundle`, which refuses the damaged tokenizer that this can replace.
         manifest = read_json(folder / MANIFEST, Manifest, BUNDLE_VERSION, REMEDY)
-        location, commit = (str(model), None) if model else _made_from(folder, manifest)
+        location, commit = (str(model), None) if model else made_from(folder, manifest)
         checkpoint = Checkpoint(location, manifest.activation, revision or commit)
         if checkpoint.identity != manifest.identity and not _same_weights(
             folder, manifest, checkpoint
@@ -80,7 +80,7 @@ def take_settings(folder: Path, old: Manifest, source: Source) -> tuple[Manifest
     return new, stale + dropped + [name for name, differs in settings.items() if differs]
 
 
-def _made_from(folder: Path, manifest: Manifest) -> tuple[str, str | None]:
+def made_from(folder: Path, manifest: Manifest) -> tuple[str, str | None]:
     origin = whole_record(work_beside(folder) / WORK, Origin, WORK_VERSION)
     if origin and origin.identity == manifest.identity:
         return origin.location, origin.commit

@@ -77,6 +77,10 @@ class Manifest(Record, frozen=True, kw_only=True):
             raise ValueError("its list of files does not match its architecture")
 
     @property
+    def is_calibrated(self) -> bool:
+        return self.recalls is not None or any(each.kind != "dense" for each in self.selectors)
+
+    @property
     def narrowed(self) -> frozenset[str]:
         return self.mix.narrowed
 

@@ -22,7 +22,8 @@ from msgspec import Meta
 
 from ..system.errors import HotcoldError
 from ..system.files import Record, read_json, write_json
-from .manifest import BUNDLE_VERSION, MANIFEST, Manifest
+from ..system.progress import track
+from .manifest import BUNDLE_VERSION, MANIFEST, PLACEMENT, Manifest
 from .reader import Bundle
 
 ENTRY, ENTRY_VERSION = "entry.json", 1
@@ -84,10 +85,23 @@ def find(name: str) -> Entry | None:
     return Entry(name, folder, stored.source, size, modified)
 
 
+def get(name: str) -> Entry:
+    if not (entry := find(name)):
+        raise unknown(name)
+    return entry
+
+
+def unknown(name: str) -> HotcoldError:
+    return HotcoldError(f"No stored model is named {name}. `hotcold list` shows those that are.")
+
+
 def made_from(source: str) -> list[Entry]:
+    return [entry for entry in entries() if same_source(entry.source, source)]
+
+
+def same_source(one: str, other: str) -> bool:
     """The hub ignores case in its names, and some file systems do not."""
-    fold = str if Path(source).is_absolute() else str.lower
-    return [entry for entry in entries() if fold(entry.source) == fold(source)]
+    return one == other or (not Path(one).is_absolute() and one.lower() == other.lower())
 
 
 def holding(folder: Path) -> Entry | None:
@@ -99,6 +113,11 @@ def holding(folder: Path) -> Entry | None:
 def name_of(folder: Path) -> str:
     """A bundle's stored name, or else its folder's."""
     return entry.name if (entry := holding(folder)) else folder.resolve().name
+
+
+def next_folder(name: str) -> Path:
+    """Where its next bundle is made."""
+    return root() / check_name(name) / _NEXT
 
 
 def check_name(name: str) -> str:
@@ -116,32 +135,38 @@ def replacing(name: str, source: str) -> Iterator[Path]:
     If all goes well that bundle is then the one of this name, and all else under it is deleted.
     """
     with _locked(check_name(name)) as home:
-        yield home / _NEXT
-        current = (home / _NEXT).rename(home / f"bundle-{secrets.token_hex(4)}")
+        yield next_folder(name)
+        current = next_folder(name).rename(home / f"bundle-{secrets.token_hex(4)}")
         write_json(home / ENTRY, _Stored(source=source, bundle=current.name))
-        for folder in {*home.glob("bundle-*"), *home.glob(f"{_NEXT}*")} - {current}:
+        for folder in _folders(home) - {current}:
             shutil.rmtree(folder, ignore_errors=True)  # Windows keeps what is mapped, until later
 
 
-def add(name: str, bundle: Path) -> None:
+def add(name: str, bundle: Path) -> Entry:
     """Store a copy of a bundle."""
     opened = Bundle(bundle)
-    with replacing(name, str(opened.folder.resolve())) as folder:
+    source = entry.source if (entry := holding(opened.folder)) else str(opened.folder.resolve())
+    with replacing(name, source) as folder:
         shutil.rmtree(folder, ignore_errors=True)
-        shutil.copytree(opened.folder, folder)
+        folder.mkdir()
+        for file in track([*opened.manifest.files, PLACEMENT, MANIFEST], f"Copying to {name}"):
+            shutil.copyfile(opened.folder / file, folder / file)
+    return get(name)
+
+
+def confirm(name: str) -> Entry:
+    """Note that it has just been found to match its source."""
+    (root() / check_name(name) / ENTRY).touch()
+    return get(name)
 
 
 def remove(name: str) -> None:
     if (name := name.lower()) not in names():
-        raise HotcoldError(f"No stored model is named {name}. `hotcold list` shows those that are.")
+        raise unknown(name)
     with _locked(name) as home:
         (home / ENTRY).unlink(missing_ok=True)
-        for folder in {*home.glob("bundle-*"), *home.glob(f"{_NEXT}*")}:
+        for folder in _folders(home):
             shutil.rmtree(folder)
-    for mark in (_LOCK, _MARKER):
-        (home / mark).unlink(missing_ok=True)
-    with suppress(OSError):  # what someone else has put there stays
-        home.rmdir()
 
 
 @contextmanager
@@ -160,6 +185,16 @@ def _locked(name: str) -> Iterator[Path]:
         yield home
     finally:
         lock.release()
+        if not _folders(home) and not (home / ENTRY).exists():  # removed, or never begun
+            for mark in (_LOCK, _MARKER):
+                (home / mark).unlink(missing_ok=True)
+            with suppress(OSError):  # what someone else has put there stays
+                home.rmdir()
+
+
+def _folders(home: Path) -> set[Path]:
+    """Its bundles, any that is being made, and the work for that."""
+    return {*home.glob("bundle-" + "[0-9a-f]" * 8), *home.glob(_NEXT), *home.glob(f"{_NEXT}.work")}
 
 
 def _remedy(name: str) -> str:

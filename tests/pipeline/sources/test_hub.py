@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -233,3 +234,21 @@ def test_a_bundle_from_a_gguf_on_the_hub_records_its_commit(hub, ggufs, tmp_path
     assert refresh(bundle) == []
     with pytest.raises(HotcoldError, match="the hub did not supply"):
         Checkpoint(f"{NAME}:Q8_0", revision="v1")
+
+
+def test_run_downloads_once_and_then_asks_the_hub_nothing(hub, hotcold, empty_store):
+    def commit_run(*arguments):
+        result = hotcold("run", *arguments, "Hi", "-n", 1, "--chat-template", "plain")
+        assert result.status == 0, result.err
+        (model,) = hotcold("list", "--json").json["models"]
+        assert (model["name"], model["source"]) == ("model", NAME)
+        return model["commit"], re.findall(r"Download +(\w+)", result.err)
+
+    commit, (download,) = commit_run(NAME)
+    assert commit == OLD and download != "nothing"
+    hub.asked.clear()
+    hub.refs["main"] = NEW
+    assert commit_run(NAME.upper()) == commit_run("model") == (OLD, []) and not hub.asked
+    assert commit_run(NAME, "--revision", "v1") == (OLD, [])
+    assert commit_run(NAME, "--revision", NEW)[0] == NEW
+    assert commit_run(NAME, "--weights", "f16") == (NEW, ["nothing"])

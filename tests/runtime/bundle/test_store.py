@@ -4,8 +4,10 @@ import json
 import shutil
 
 import pytest
+from folders import FIXTURES
 from hotcold.runtime import Engine, HotcoldError
 from hotcold.runtime.bundle import store
+from hotcold.runtime.bundle.reader import Bundle
 
 pytestmark = pytest.mark.usefixtures("empty_store")
 
@@ -15,8 +17,15 @@ def test_a_bundle_is_found_by_its_name_in_any_case(bundle):
     store.add("Tiny-1.5", bundle)
     (entry,) = store.entries()
     assert entry == store.find("TINY-1.5") and entry.name == "tiny-1.5"
-    assert entry.bytes == sum(path.stat().st_size for path in bundle.iterdir())
+    assert entry.bytes == sum(path.stat().st_size for path in bundle.glob("[!.]*"))
     assert entry.manifest().weights == "f16"
+
+
+def test_a_store_of_the_first_version_opens():
+    home = shutil.copytree(FIXTURES / "store/v1", store.root() / "tiny")
+    shutil.copytree(FIXTURES / "v2/bundle", home / "bundle-0123abcd")
+    (entry,) = store.made_from("Some/Model")
+    assert entry.name == "tiny" and Bundle(entry.folder).manifest == entry.manifest()
 
 
 def test_no_name_reaches_outside(bundle):
