@@ -15,6 +15,7 @@ from ..loading.placements import Chooser, Devices
 from ..placement.budget import Budget, show_size
 from ..system.errors import HotcoldError
 from ..system.progress import notify
+from ..text.chat_format import check_template_name
 from .service import Service
 
 
@@ -35,6 +36,7 @@ class Loader:
         devices = self.devices
         choose_threads(self.threads)
         check_device(devices.device)
+        check_template_name(self.template)
         sizes = devices.vram_budget, devices.ram_budget
         Budget.parse(*sizes, devices.hardware, None, self.slots or 1, devices.kv or "f16")
         if self.context is not None and self.context < 1:

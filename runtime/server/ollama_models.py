@@ -3,6 +3,7 @@
 import hashlib
 from datetime import UTC, datetime, timedelta
 from importlib.metadata import version
+from pathlib import Path
 
 import msgspec
 from fastapi import APIRouter, Response
@@ -23,6 +24,7 @@ class _Show(msgspec.Struct):
 
 def routes(models: Models) -> APIRouter:
     router, showing = APIRouter(), Workers()
+    shown = dict[Path, Json]()  # for each bundle, as reading a tokenizer is slow
 
     @router.api_route("/api/version", methods=["GET", "HEAD"])
     async def versions() -> Response:
@@ -41,7 +43,9 @@ def routes(models: Models) -> APIRouter:
         visit = Visit.of(http)
         asked = await models.reading.run(visit, lambda: convert(fields_of(visit.body), _Show))
         offer = models.offer(asked.model or asked.name)
-        return json_response(await showing.run(visit, lambda: _shown(models, offer), large=False))
+        if offer.folder not in shown:
+            shown[offer.folder] = await showing.run(visit, lambda: _shown(models, offer))
+        return json_response(shown[offer.folder])
 
     @router.post("/api/pull")
     async def pull() -> Response:

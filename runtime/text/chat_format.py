@@ -55,6 +55,14 @@ NAMED = {
 _RESERVED = {"messages", "add_generation_prompt", "tools"}
 
 
+def check_template_name(template: str | None) -> None:
+    if template is not None and template not in NAMED and "{" not in template:
+        raise HotcoldError(
+            f"{template[:60]!r} is not a chat template. "
+            f"Give a Jinja template's file, or one of: {', '.join(NAMED)}."
+        )
+
+
 class ChatFormat:
     def __init__(
         self,
@@ -75,11 +83,7 @@ class ChatFormat:
                 f"This model has no chat template, so it is given {how}. "
                 "--chat-template chooses another way."
             )
-        if template is not None and template not in NAMED and "{" not in template:
-            raise HotcoldError(
-                f"{template[:60]!r} is not a chat template. "
-                f"Give a Jinja template's file, or one of: {', '.join(NAMED)}."
-            )
+        check_template_name(template)
         self._own = template is None
         self._framed = template in NAMED or has_encoder  # others write their own special tokens
         self.template = NAMED.get(template or "", template) or tokenizer.chat_template or ""

@@ -1,5 +1,6 @@
 """A server on a thread of the tests' own process, and plain ways to call one."""
 
+import gc
 import http.client
 import json
 import re
@@ -13,6 +14,7 @@ from hotcold.runtime.generate.runner import Runner
 from hotcold.runtime.server.listening import Server, listen
 from hotcold.runtime.server.models import Models, OneModel
 from hotcold.runtime.server.service import Service
+from hotcold.runtime.server.stored_models import StoredModels
 from prometheus_client.parser import text_string_to_metric_families
 
 
@@ -103,6 +105,16 @@ def serve_models(models, api_key=None, hosts=(), origins=()):
         server = Server(models, listener, api_key, hosts, origins)
         with server.in_background():
             yield Client(listener.getsockname()[1], None, server, models)
+
+
+@contextmanager
+def serve_store(loader):
+    gc.freeze()  # or each unloading would look through all of torch
+    try:
+        with serve_models(StoredModels(loader)) as client:
+            yield client
+    finally:
+        gc.unfreeze()
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """Serving the store: which model answers, which is unloaded, and what waits for it."""
 
-import gc
 import json
 import re
 import shutil
@@ -9,15 +8,16 @@ import weakref
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
+import ollama
 import pytest
-from clients import Client, held_back, receive, serve_models, wait_until
+from clients import Client, held_back, receive, serve_store, wait_until
+from dictated import anthropic_sdk
 from hotcold.runtime import Devices, Engine
 from hotcold.runtime.bundle import store
 from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.server import exchange, listening
 from hotcold.runtime.server.loader import Loader
 from hotcold.runtime.server.models import Resident
-from hotcold.runtime.server.stored_models import StoredModels
 
 COMPLETIONS = "/v1/completions"
 ASKED = {"prompt": "The", "max_tokens": 6, "temperature": 0}
@@ -29,9 +29,7 @@ def folder(prepared, empty_store):
     folder = prepared("llama-relu").bundle
     for name in "abc":
         store.add(name, folder)
-    gc.freeze()  # or each unloading would look through all of torch
-    yield folder
-    gc.unfreeze()
+    return folder
 
 
 @pytest.fixture
@@ -39,7 +37,7 @@ def room_for(folder):
     def serving(count, **settings):
         budget = int(count * LOADER.least_ram(Bundle(folder)))
         loader = replace(LOADER, devices=Devices(ram_budget=f"{budget}B"), **settings)
-        return serve_models(StoredModels(loader))
+        return serve_store(loader)
 
     return serving
 
@@ -85,7 +83,7 @@ def test_the_named_model_answers_and_a_new_bundle_takes_its_place(folder, prepar
     other = prepared("opt").bundle
     texts = [Engine(one).generate("The", max_tokens=6).text for one in (folder, other)]
     assert texts[0] != texts[1]
-    with serve_models(StoredModels(replace(LOADER, context=10**6))) as client:
+    with serve_store(replace(LOADER, context=10**6)) as client:
         assert [card["id"] for card in client("/v1/models").json["data"]] == ["a", "b", "c"]
         assert not loaded(client)
         assert ask(client, None).error()["param"] == "model"
@@ -181,6 +179,24 @@ def test_loading_keeps_streams_alive_and_a_failure_ends_them(room_for, slow_load
         assert begun == ["a"]
 
 
+def test_the_sdks_read_streams_that_began_before_their_model(room_for, slow_loading, monkeypatch):
+    monkeypatch.setattr(exchange, "SILENT_SECONDS", 0.01)
+    chat = {"model": "a", "messages": [{"role": "user", "content": "Hi"}]}
+    with (
+        room_for(1) as client,
+        client.sdk().responses.stream(model="a", input="Hi", max_output_tokens=2) as response,
+        anthropic_sdk(client).messages.stream(**chat, max_tokens=2) as message,
+        ollama.Client(client.url, trust_env=False) as sdk,
+    ):
+        lines = sdk.chat(**chat, options={"num_predict": 2}, stream=True)
+        assert (next(lines).done, loaded(client)) == (False, {})
+        slow_loading[1].set()
+        events = [event.type for event in response]
+        assert (events[0], events.count("response.created")) == ("response.created", 1)
+        assert events[-1] in ("response.completed", "response.incomplete")
+        assert message.get_final_message().usage.output_tokens == list(lines)[-1].eval_count == 2
+
+
 def test_a_damaged_model_harms_no_other(room_for):
     with room_for(2) as client:
         (store.find("c").folder / "shared.safetensors").unlink()
@@ -218,7 +234,14 @@ def test_the_command_serves_the_store(hotcold, folder, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "option", [("--alias", "x"), ("--ram-budget", "much"), ("--device", "tpu"), ("-c", 0)]
+    "option",
+    [
+        ("--alias", "x"),
+        ("--ram-budget", "much"),
+        ("--device", "tpu"),
+        ("-c", 0),
+        ("--chat-template", "chatlm"),
+    ],
 )
 def test_bad_options_are_refused_before_any_request(hotcold, option):
     name, value = option
