@@ -19,6 +19,7 @@ from hotcold.pipeline.finetuning.sensitivity import lowered
 from hotcold.pipeline.sources.checkpoint import Checkpoint
 from hotcold.pipeline.sources.families import describe
 from hotcold.runtime import Engine, HotcoldError
+from interrupting import interrupted
 from safetensors.torch import load_file
 from stock_logits import assert_float_logits_match
 from stock_scores import assert_reports, held_out_windows, load_stock, stock_scores
@@ -98,20 +99,9 @@ def test_the_result_is_prepared_and_runs(converted, tmp_path):
 def test_both_phases_resume_to_the_same_weights(source, converted, texts, tmp_path):
     options = QUICK | {"data": texts[0], "save_minutes": 0}
 
-    def interrupt(owner, name, call):
-        real, calls = getattr(owner, name), []
-
-        def stand_in(*arguments):
-            calls.append(None)
-            if len(calls) == call:
-                raise KeyboardInterrupt
-            real(*arguments)
-
-        with mock.patch.object(owner, name, stand_in), pytest.raises(KeyboardInterrupt):
+    for stop in ((layerwise, "fit", 2), (end_to_end.EndToEnd, "_step", 3)):
+        with interrupted(*stop):
             pipeline.finetune(source("mixtral"), tmp_path, **options)
-
-    interrupt(layerwise, "fit", 2)
-    interrupt(end_to_end.EndToEnd, "_step", 3)
     with mock.patch.object(layerwise, "fit", side_effect=AssertionError):
         pipeline.finetune(source("mixtral"), tmp_path, **options)
     wanted = weights(converted("mixtral", True)[0])
