@@ -16,6 +16,7 @@ from . import (
     bench_server,
     chat,
     demo,
+    doctor,
     exchange,
     finetuning,
     generate,
@@ -51,6 +52,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "bench": bench.bench,
     "bench-server": bench_server.bench_server,
     "hardware": bench.hardware,
+    "doctor": doctor.doctor,
 }
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -104,7 +104,7 @@ RunRam = Annotated[
 ]
 RunHardware = Annotated[
     str | None,
-    Option("--hardware", help="A profile or file to plan by. Default: by the GPU's name."),
+    Option("--hardware", help="A profile or file to plan by. Default: the GPU's own figures."),
 ]
 ResetIndex = Annotated[
     bool, Option("--reset-gpu-index", help="Solve again, ignoring any stored placement.")

@@ -14,9 +14,11 @@ from hotcold.runtime.backends.cpu.backend import CpuBackend
 from hotcold.runtime.backends.gpu import driver
 from hotcold.runtime.backends.gpu.card import Gpu
 from hotcold.runtime.backends.gpu.hybrid import HybridBackend
+from hotcold.runtime.backends.gpu.paths import FAST_PATHS
 from hotcold.runtime.backends.twin import ReferenceBackend
 from hotcold.runtime.bundle.reader import Bundle
-from hotcold.runtime.loading import placements
+from hotcold.runtime.loading import checking, placements
+from hotcold.runtime.loading.trials import PLAIN, Trial
 from hotcold.runtime.system.files import write_json
 from hotcold.solver.cost import Choice, Cut, all_in_ram
 from hotcold.solver.hardware import MIB, PROFILES, Disk
@@ -167,7 +169,15 @@ def empty_store(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def emulate(monkeypatch, tmp_path):
+def trusted(monkeypatch):
+    """Every card counts as having passed its first-use check, so that no fallback hides a fault."""
+    trials = [Trial(path=path, status="passed") for path in (PLAIN, *FAST_PATHS)]
+    verdict = checking.Verdict(trials=trials, copy_bytes_per_second=5e11)
+    monkeypatch.setattr(checking, "check", lambda *_, **__: verdict)
+
+
+@pytest.fixture
+def emulate(monkeypatch, tmp_path, trusted):
     """Installs emulated GPUs with so many free bytes each."""
     if not shutil.which("g++"):
         pytest.skip("the emulator needs g++")
@@ -182,7 +192,7 @@ def emulate(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def gpus(request):
+def gpus(request, trusted):
     """Emulated, or under `make test-gpu` real: then this gives None."""
 
     def provide(count=1):

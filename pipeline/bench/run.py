@@ -1,7 +1,5 @@
 """The benchmark: what each engine is given, and the report."""
 
-import platform
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +9,7 @@ import psutil
 
 from ...data.sources import checked_sources
 from ...runtime.bundle.reader import Bundle
-from ...runtime.jit.target import KERNELS, choose_threads
+from ...runtime.jit.target import KERNELS, choose_threads, processor_name
 from ...runtime.loading.placements import Chooser, Devices
 from ...runtime.model.kv import check_kv
 from ...runtime.placement.budget import parse_size
@@ -113,7 +111,7 @@ def bench(
         "model": opened.manifest.model,
         "synthetic": bool(synthetic),
         "weights": opened.manifest.weights,
-        "processor": _processor_name(),
+        "processor": processor_name(),
         "kernels": KERNELS,
         "threads": threads,
         "rounds": rounds,
@@ -144,9 +142,3 @@ def _random_job(folder: Path, bundle: Bundle, job: Job) -> dict[str, Job]:
 
     assert placement
     return {RANDOM: replace(job, bundle=shuffled_bundle(folder, bundle, placement))}
-
-
-def _processor_name() -> str:
-    listing = Path("/proc/cpuinfo")
-    found = listing.exists() and re.search(r"model name\s*: (.*)", listing.read_text())
-    return found[1] if found else platform.processor() or platform.machine()

@@ -2,6 +2,7 @@
 
 import math
 import os
+import platform
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -33,6 +34,12 @@ CONVERTS_HALVES = "f16c" in FEATURES or not X86  # without it LLVM calls a missi
 _USABLE = {"avx512-vnni": AVX512, "avx-vnni": VNNI, "avx2": AVX2, "arm-sdot": SDOT}
 KERNELS = next((name for name, usable in _USABLE.items() if usable), "portable")
 LANES = 16 if AVX512 else 8  # of 32 bits
+
+
+def processor_name() -> str:
+    listing = Path("/proc/cpuinfo")
+    found = listing.exists() and re.search(r"model name\s*: (.*)", listing.read_text())
+    return found[1] if found else platform.processor() or platform.machine()
 
 
 def _allowed_processors() -> list[int]:

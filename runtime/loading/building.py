@@ -44,14 +44,14 @@ def load(
         host, of_disk = _host(bundle, context, threads, placement)
         weights = bundle.weights_for(chooser.budget.kv)
         if placement and gpus:
-            model = _on_gpus(weights, host, placement, gpus)
+            model = _on_gpus(weights, host, placement, gpus, decision.fast)
             used = (f"{show_size(gpu.needed)} of {gpu.card.name}" for gpu in gpus if gpu.needed)
             where = f"Using {' and '.join(used)}."
         else:
             model, where = Model(weights, host), "Running wholly on the CPU."
     finally:
         bundle.check_unchanged()  # which would be the true cause of any error
-    return Loaded(model, placement, " ".join(filter(None, [where, of_disk, decision.why_no_gpu])))
+    return Loaded(model, placement, " ".join(filter(None, [where, of_disk, decision.remark])))
 
 
 def _host(
@@ -71,7 +71,11 @@ def _host(
 
 
 def _on_gpus(
-    weights: ModelWeights, host: CpuBackend, placement: Placement, gpus: list[Share]
+    weights: ModelWeights,
+    host: CpuBackend,
+    placement: Placement,
+    gpus: list[Share],
+    fast: frozenset[str],
 ) -> Model:
     from ..backends.gpu.hybrid import HybridBackend
 
@@ -80,7 +84,7 @@ def _on_gpus(
     # Checked first too, since Windows would quietly page the excess out to RAM.
     if all(size <= gpus[index].card.free_bytes for index, size in planned.items()):
         with suppress(driver.load().cupy.cuda.memory.OutOfMemoryError):
-            backend = HybridBackend(host, placement.choices, planned, placement.hardware)
+            backend = HybridBackend(host, placement.choices, planned, placement.hardware, fast=fast)
             return Model(weights, backend)
     # Another program may have taken some since, so never suggest what has just failed.
     fitting = (min(gpu.free, (gpu.needed or gpu.free) * 9 // 10) // MIB for gpu in gpus)

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from ...solver.hardware import DEFAULT_PROFILE, MIB, PROFILES, Hardware
-from ..backends.gpu import driver
 from ..backends.gpu.driver import Card, CudaUnavailable
 from ..backends.gpu.mixers import check_mixer
+from ..backends.gpu.paths import ALL_FAST
 from ..backends.gpu.source import WIDEST_HEAD
 from ..bundle.reader import Bundle
 from ..model.mixers import MixerSpec
@@ -13,9 +12,10 @@ from ..model.weights import FeedForwardWeights
 from ..placement.budget import parse_budgets
 from ..placement.stored import Placement
 from ..system.errors import HotcoldError
+from .checking import PATHS_VARIABLE, allowed_paths
+from .gpus import gpus_at_hand
 from .placements import Chooser
 
-_DISPLAY_HEADROOM = 512 * MIB
 _WIDEST_INPUT = 12_000  # as floats, it must fit 48 KiB of shared memory
 
 
@@ -32,7 +32,8 @@ class Share:
 class Decision:
     placement: Placement | None  # None if all of it is in RAM
     gpus: list[Share] = field(default_factory=list)  # every card, if any is needed
-    why_no_gpu: str = ""
+    remark: str = ""  # why a GPU, or some path on it, goes unused
+    fast: frozenset[str] = frozenset()  # the paths that every card in use has passed
 
 
 def check_device(device: str) -> None:
@@ -46,35 +47,29 @@ def decide(chooser: Chooser) -> Decision:
     budgets = None if devices.vram_budget is None else parse_budgets(devices.vram_budget)
     if devices.device == "cpu" or (devices.device == "auto" and budgets and not any(budgets)):
         return Decision(chooser.without_gpu())
+    allowed = allowed_paths()
     try:
         _check_supported(chooser.bundle)
-        cards = driver.find_cards([gpu for gpu, size in enumerate(budgets or ()) if size] or None)
+        gpus = gpus_at_hand(budgets, chooser.hardware)
     except CudaUnavailable as reason:
         if devices.device == "cuda":
             raise
-        return Decision(chooser.without_gpu(), why_no_gpu=str(reason))
-    if budgets and len(budgets) > len(cards):
-        raise HotcoldError(
-            f"{len(budgets)} VRAM budgets for {len(cards)} GPU. Give at most one for each."
-        )
-
-    # A budget includes the reserve, which opening the card has already taken from what is free.
-    profile = chooser.hardware or _profile_of(max(cards, key=lambda card: card.total_bytes))
-    spare = (card.free_bytes - _DISPLAY_HEADROOM for card in cards)
-    free = tuple(size + profile.reserve_bytes if size > 0 else 0 for size in spare)
-    placement = None if budgets or chooser.hardware else chooser.shipped(free)
-    if placement is None:
-        # Rounded down, so that the display's changing needs do not defeat the cache.
-        budgets = budgets or tuple(size - size % (128 * MIB) for size in free)
-        placement = chooser.solved(budgets, profile)
+        return Decision(chooser.without_gpu(), remark=str(reason))
+    shipped = None if budgets or chooser.hardware else chooser.shipped(gpus.free)
+    placement = shipped or chooser.solved(gpus.budgets, gpus.hardware)
     vram = chooser.vram_needed(placement)
     if not vram and devices.device == "cuda" and devices.vram_budget is None:
         raise HotcoldError("Too little VRAM is free. Close other programs, or give --device cpu.")
     if not vram:
-        too_small = "The VRAM budget is too small to gain anything."
-        return Decision(chooser.without_gpu(), why_no_gpu=too_small)
-    shares = [Share(card, vram.get(gpu, 0), free[gpu]) for gpu, card in enumerate(cards)]
-    return Decision(placement, shares)
+        too_small = f"The VRAM budget is too small to gain anything. {gpus.warnings}"
+        return Decision(chooser.without_gpu(), remark=too_small.strip())
+    shares = [Share(card, vram.get(gpu, 0), gpus.free[gpu]) for gpu, card in enumerate(gpus.cards)]
+    fast, remark = allowed.intersection(*(gpus.verdicts[gpu].fast for gpu in vram)), gpus.warnings
+    if allowed != ALL_FAST:
+        remark += (
+            f" With {PATHS_VARIABLE}, its fast paths are: {', '.join(sorted(fast)) or 'none'}."
+        )
+    return Decision(placement, shares, remark.strip(), fast)
 
 
 def _check_supported(bundle: Bundle) -> None:
@@ -94,9 +89,3 @@ def _check_supported(bundle: Bundle) -> None:
             f"The CUDA kernels take heads up to {WIDEST_HEAD} wide, layers up to "
             f"{_WIDEST_INPUT:,}, and no FFN partly in f16. Use --device cpu for this model."
         )
-
-
-def _profile_of(card: Card) -> Hardware:
-    words = card.name.lower().replace(" ", "")
-    named = (profile for name, profile in PROFILES.items() if name.replace("-", "") in words)
-    return next(named, PROFILES[DEFAULT_PROFILE])

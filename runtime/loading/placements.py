@@ -24,6 +24,8 @@ from ..system.errors import HotcoldError
 from ..system.files import cache_root, write_json
 from ..system.ram import ram_at_hand
 
+_COST_MODEL = 2  # raise this when prices change, so that cached placements are solved again
+
 
 @dataclass(frozen=True, kw_only=True)
 class Devices:
@@ -91,7 +93,7 @@ class Chooser:
         )
         # RAM that is plenty changes nothing, so it must not defeat the cache.
         limits = replace(budget, ram_at_hand=None) if self.fits_in_ram else budget
-        key = (self.bundle.manifest.fingerprint, self.dense, limits, self.objective)
+        key = (_COST_MODEL, self.bundle.manifest.fingerprint, self.dense, limits, self.objective)
         name = hashlib.sha256(msgspec.json.encode(key)).hexdigest()[:32]
         path = cache_root() / "placements" / f"{name}.json"
         if not afresh:

@@ -128,6 +128,14 @@ def find_cards(wanted: Container[int] | None = None) -> list[Card]:
     return cards
 
 
+def release_memory(gpu: int) -> None:
+    """Gives the driver back what CuPy keeps of arrays that are gone."""
+    cupy = load().cupy
+    gc.collect()
+    cupy.cuda.Device(gpu).use()
+    cupy.get_default_memory_pool().free_all_blocks()
+
+
 def _open(cupy: Any, index: int) -> Card:
     cupy.cuda.Device(index).use()
     compile_kernels(cupy)

@@ -238,7 +238,7 @@ def test_a_given_budget_is_solved_once_and_cached_outside_the_bundle(
 def test_the_shipped_placement_is_used_if_it_fits(emulate, bundle, solves):
     emulate(2**32)
     assert "Using" in Engine(bundle).notice  # solved with no budget, so the free VRAM is taken
-    assert solves.pop() == (2**32 - 128 * MIB,)  # 512 for the display; the reserve is taken
+    assert solves.pop() == (2**32 - 256 * MIB,)  # 512 for the display; the reserve is taken
     pipeline.solve(bundle, vram_budget=1)
     assert "Using" in Engine(bundle).notice
     assert not solves
