@@ -87,11 +87,11 @@ def tab(visit):
 
 def test_a_reply_comes_with_its_speed_and_the_layers_work(visit, folder):
     bundle = Path(os.environ.get("PAGE_BUNDLE") or folder)
-    with serve_models(OneModel(Loader().load(bundle.name, bundle))) as client:
+    with serve_models(OneModel(Loader(threads=1).load(bundle.name, bundle))) as client:
         tab = visit(client.url)
         page, questions = tab.page, ("What is the capital of Peru?", "Write a haiku about winter.")
         page.get_by_label("Temperature").fill("0")
-        for question in (*questions, "Write a short Python function that tests for a prime."):
+        for question in (*questions, "Write a short Python function that reverses a string."):
             tab.button("New chat").click()
             tab.ask(question)
             expect(page.locator(".assistant:not(.waiting)")).not_to_be_empty(timeout=300_000)
@@ -100,6 +100,7 @@ def test_a_reply_comes_with_its_speed_and_the_layers_work(visit, folder):
         expect(page.locator("#share")).to_have_text(re.compile(r"^[1-9]\d*%$"))
         expect(page.locator(".layer")).to_have_count(client("/props").json["layers"])
         expect(page.locator(".layer .cpu").first).to_be_visible()
+        tab.questions.scroll_into_view_if_needed()
         page.screenshot(path=OUT / "page.png", animations="disabled")
 
 
@@ -163,7 +164,13 @@ def test_a_model_is_chosen_from_the_store(visit, folder, prepared, empty_store):
         assert tab.page.evaluate(OUT_OF_REACH, 44) == []
         menu.select_option("b")
         assert not client.models.loaded
-        tab.exchange("One", "ok")
+        held = []
+        tab.page.route("**/props?*", lambda route: held.append(route), times=1)
+        tab.dictate("ok")
+        tab.ask("One")
+        expect(tab.page.get_by_text("Waiting for b to load…")).to_be_visible()
+        held[0].continue_()
+        tab.finished(1)
         assert [service.name for service in client.models.loaded] == ["b"]
         tab.page.reload()
         expect(menu).to_have_value("b")
@@ -282,6 +289,24 @@ def test_reasoning_is_folded_kept_and_sent_back(tab):
     tab.exchange("Why?", "ok")
     assert tab.sent[-1]["messages"][1]["reasoning_content"] == "Six *sevens*"
     assert tab.sent[-1]["reasoning_effort"] == "none"
+
+
+def test_the_servers_reasoning_and_its_switch(visit, folder):
+    template = (
+        "{% for message in messages %}{{ message.content }}\n{% endfor %}"
+        "{% if add_generation_prompt %}A:<think>"
+        "{% if enable_thinking is false %}</think>{% endif %}{% endif %}"
+    )
+    with serve(folder, template=template) as client:
+        tab = visit(client.url)
+        tab.more_fields = {"reasoning": {"max_tokens": 12}, "seed": 1}
+        tab.exchange("Hi", "ok")
+        expect(tab.replies).to_have_text(["ok"])
+        tab.page.locator("summary").click()
+        expect(tab.page.locator(".reasoning")).not_to_be_empty()
+        tab.page.get_by_label("Reason first").uncheck()
+        tab.exchange("Again", "ok")
+        expect(tab.page.locator("summary").last).to_be_hidden()
 
 
 # Keeping

@@ -13,6 +13,7 @@ class Tab:
 
     def __init__(self, page):
         self.page, self.sent, self._dictated = page, [], None
+        self.more_fields = {}  # for every request
         self.box = page.get_by_label("Message", exact=True)
         self.questions, self.replies = page.locator(".user"), page.locator(".assistant")
         self.chats, self.news = page.locator("#chats a"), page.locator("#news")
@@ -22,7 +23,7 @@ class Tab:
         self.sent.append(body := route.request.post_data_json)
         if self._dictated:
             body = body | {"grammar": f"root ::= {json.dumps(self._dictated, ensure_ascii=False)}"}
-        route.continue_(post_data=json.dumps(body))
+        route.continue_(post_data=json.dumps(body | self.more_fields))
 
     def dictate(self, reply):
         """Makes the model give this reply, by adding a grammar to the page's requests."""

@@ -124,19 +124,19 @@ async function ask(chat, at, text) {
   const before = { messages: chat.messages, dropped: chat.dropped };
   const reply = { role: "assistant", content: "", ending: "unfinished" };
   chat.messages = [...chat.messages.slice(0, at), { role: "user", content: text }, reply];
-  Object.assign(chat, { updated: Date.now(), replying: new AbortController() });
+  Object.assign(chat, { updated: Date.now(), replying: new AbortController(), waitingFor: "" });
   showError(null);
   store.save(chat);
   follow();
 
   const save = () => store.find(chat.id) === chat && store.save(chat); // unless it was deleted
   const saving = setInterval(save, SAVE_EVERY);
+  const onProgress = (waitingFor = "") => {
+    chat.waitingFor = waitingFor;
+    showTranscript(current, askAgain);
+  };
   try {
-    await streamReply(
-      chat,
-      () => showTranscript(current, askAgain),
-      () => chat === current,
-    );
+    await streamReply(chat, onProgress, () => chat === current);
   } catch (error) {
     if (error.name === "AbortError") reply.ending = "stopped";
     else if (reply.ending !== "interrupted") {

@@ -4,13 +4,17 @@ import { showActivity, showSpeed } from "./activity.js";
 import { chatChunks } from "./api.js";
 import { describe, listModels, modelFor } from "./models.js";
 
+/** `onProgress` is given what the reply is waiting for, if that is not the model's next token. */
 export async function streamReply(chat, onProgress, isShown) {
   const [reply, { signal }] = [chat.messages.at(-1), chat.replying];
   await listModels(signal); // the server may have been started again with others
   const model = modelFor(chat.settings);
   if (model !== chat.messages.at(-3)?.model) chat.dropped = 0; // its context may be larger
   chat.settings.model = reply.model = model;
-  const { model_sampling: own } = await describe(model, signal);
+  const slow = setTimeout(() => onProgress(`Waiting for ${model} to load…`), 1000);
+  const described = describe(model, signal).finally(() => clearTimeout(slow));
+  const { model_sampling: own } = await described;
+  onProgress();
 
   const { system, temperature, reasoning } = chat.settings;
   const history = chat.messages.slice(chat.dropped, -1).map(({ role, content, reasoning }) => {

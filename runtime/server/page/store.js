@@ -83,6 +83,7 @@ export function newChat(settings = lastSettings()) {
     unsaved: false,
     unreadable: null, // why it cannot be opened
     replying: null, // the AbortController of a reply that is under way
+    waitingFor: "", // said in place of that reply, until it begins
   };
 }
 

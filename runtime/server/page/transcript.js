@@ -91,7 +91,10 @@ function replyView(chat, at, askAgain) {
     setText(folded.firstElementChild, waiting && !message.content ? "Reasoning…" : "Reasoning");
     if (folded.open) reasoning.show(message.reasoning ?? "");
     answer.show(message.content);
-    showOrHide(ending, waiting ? "" : (message.error ?? ENDINGS[message.ending] ?? ""));
+    showOrHide(
+      ending,
+      waiting ? chat.waitingFor : (message.error ?? ENDINGS[message.ending] ?? ""),
+    );
     ending.className = message.error ? "error" : "notice";
     footer.hidden = waiting;
     retry.disabled = Boolean(chat.replying);
