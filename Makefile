@@ -117,6 +117,13 @@ test-page: $(READY) ## Try the chat page in headless Chromium, and save out/page
 	$(INSTALL) '.[page-test]'
 	$(BIN)/python -m pytest -q tests/live/in_browser.py $(ARGS)
 
+test-tool-calls: $(READY) ## Score the readers of tool calls on canitoolcall's cases
+	$(INSTALL) '.[tool-test]'
+	$(BIN)/python tests/live/tool_call_cases.py
+
+test-templates: $(READY) ## Take each TEMPLATES/*.jinja through a conversation with tools
+	PYTHONPATH=tests/support $(BIN)/python tests/live/real_templates.py "$(TEMPLATES)"
+
 test-load: $(READY) ## Send 1,000 mixed requests from 16 clients to a server of BUNDLE
 	$(BIN)/python tests/support/under_load.py "$$BUNDLE" $(ARGS)
 
