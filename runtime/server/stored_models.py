@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
+from ..backends.gpu import driver
 from ..bundle import store
 from ..bundle.manifest import PLACEMENT
 from ..bundle.reader import Bundle
@@ -26,6 +27,7 @@ from ..text.chat_format import ChatFormat
 from .loader import Loader
 from .models import Models, Offer, Resident
 from .service import Service, log
+from .visits import GONE
 from .wire import Refusal, shutting_down
 
 _MOST_NAMED = 10
@@ -180,8 +182,10 @@ class StoredModels(Models):
         need, solved_for = await self._slowly(measure)
         cap = solved_for if self._given is None and solved_for else self.budget
         await self._make_room(min(need, cap), claims)
+        if not claims:  # so the room may not have been made
+            raise Refusal("Nobody is waiting for the model.", GONE)
         await self._slowly(gc.collect)  # behind any unloading, which must be over first
-        if self._closed or not claims:
+        if self._closed:
             raise shutting_down()
         if self.residents:
             left = min(cap, self._share_spare_ram(need))
@@ -239,6 +243,10 @@ class StoredModels(Models):
         resident.service.close()
         self._thread.submit(resident.service.join)
         self._thread.submit(gc.collect)  # its parts refer to each other
+        if resident.vram and (placement := resident.service.runner.placement):
+            # CuPy keeps what is freed for itself, until the cards are next opened.
+            used = [gpu for gpu, size in enumerate(placement.vram_budgets) if size]
+            self._thread.submit(driver.find_cards, used)
         self._changed.set()
 
     async def _slowly(self, task: Callable[[], T]) -> T:

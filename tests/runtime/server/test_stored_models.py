@@ -17,7 +17,6 @@ from hotcold.runtime.bundle import store
 from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.server import exchange, listening
 from hotcold.runtime.server.loader import Loader
-from hotcold.runtime.server.models import Resident
 
 COMPLETIONS = "/v1/completions"
 ASKED = {"prompt": "The", "max_tokens": 6, "temperature": 0}
@@ -210,11 +209,14 @@ def test_a_damaged_model_harms_no_other(room_for):
         assert ask(client, "a").status == ask(client, "b").status == 200
 
 
-def test_a_model_on_a_gpu_has_it_alone(room_for, monkeypatch):
-    monkeypatch.setattr(Resident, "vram", 1)
-    with room_for(3) as client:
-        assert ask(client, "a").status == ask(client, "b").status == 200
-        assert list(loaded(client)) == ["b"]
+def test_a_model_on_a_gpu_has_it_alone(folder, emulate):
+    emulate(2**33)
+    with serve_store(replace(LOADER, devices=Devices(device="cuda", vram_budget="2GiB"))) as client:
+        assert ask(client, "a").status == 200
+        backend = weakref.ref(loaded(client)["a"].runner.scheduler._model.backend)
+        assert ask(client, "b").status == 200
+        (running,) = client("/api/ps").json["models"]
+        assert (running["name"], running["size_vram"] > 0, backend()) == ("b:latest", True, None)
 
 
 def test_the_command_serves_the_store(hotcold, folder, monkeypatch):
