@@ -14,9 +14,9 @@ _SYNTAXES: dict[str, tuple[str, Syntax]] = {
     "qwen-xml": ("<parameter=", QwenXml()),
     "mistral": ("[ARGS]", Mistral()),
     "mistral-list": ("[TOOL_CALLS]", JsonList("[TOOL_CALLS]")),
-    "nemotron": ("<TOOLCALL>", JsonList("<TOOLCALL>", "</TOOLCALL>")),
-    "phi4": ("<|/tool|>", JsonList("<|tool_call|>", "<|/tool_call|>")),
-    "granite3": ("<|tool_call|>", JsonList("<|tool_call|>")),
+    "nemotron": ("<TOOLCALL>", JsonList("<TOOLCALL>", closing="</TOOLCALL>")),
+    "phi4": ("<|/tool|>", JsonList("<|tool_call|>", closing="<|/tool_call|>")),
+    "granite3": ("<|tool_call|>", JsonList("<|tool_call|>", "<tool_call>")),  # 3.1 writes the last
     "olmo3": ("<functions>", Pythonic("<function_calls>", "</function_calls>", listed=False)),
     "lfm2": ("List of tools: ", Pythonic("<|tool_call_start|>", "<|tool_call_end|>", listed=True)),
     "hermes": ("<tool_call>", Hermes()),

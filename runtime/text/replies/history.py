@@ -12,14 +12,12 @@ from .messages import Message, as_function, as_message
 from .syntax import WritableSyntax
 
 _ABOUT_TOOLS = """\
-You can use these tools:
+These tools are available:
 {tools}
+To call one, write <tool_call>{{"name": ..., "arguments": {{...}}}}</tool_call>
 
-Most questions need no tool: answer those in plain words. To use one, write
-<tool_call>
-{{"name": "its name", "arguments": {{"its argument": "a value"}}}}
-</tool_call>
-and wait. Its result will come between <tool_response> and </tool_response>."""
+Call a tool only when the request needs it. \
+Reply to greetings, general questions and writing tasks yourself, in plain words."""
 
 Step = tuple[Turn, list[Turn]]  # a turn, and the results of its calls
 

@@ -7,12 +7,15 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ..conversation import ToolCall
+from ..markers import any_of
 from .scanner import Scanner
 from .syntax import Syntax, Tools, WritableSyntax, usable
 
 if TYPE_CHECKING:
     from ..grammar.arguments import Arguments
     from ..grammar.lark import Lark
+
+_SPACE = r"[ \n]{0,9}"
 
 
 def _call(value: Any) -> ToolCall:
@@ -26,24 +29,64 @@ def _written(call: ToolCall) -> str:
     return json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
 
 
-def _head(name: str) -> str:
-    return rf'\{{"name": ?"{re.escape(name)}", ?"arguments": ?'
+def _named(name: str) -> str:
+    """A pattern for a call's object, as far as the tool's name."""
+    return rf'\{{{_SPACE}("type": ?"function",{_SPACE})?"name": ?"{re.escape(name)}"'
+
+
+def _rest(lark: "Lark", arguments: "Arguments", key: str = "arguments", more: str = "") -> str:
+    """A rule for what follows `_named`."""
+    return lark.around(f',{_SPACE}"{key}": ?', arguments.json(), rf"{more}{_SPACE}\}}")
+
+
+def _any_call(lark: "Lark", rests: Mapping[str, str], before: str = "") -> str:
+    return lark.choice(f"{lark.pattern(before + _named(n))} {rest}" for n, rest in rests.items())
+
+
+def _bare_call(lark: "Lark", rests: Mapping[str, str]) -> str:
+    """At the start of an answer that could as well be text."""
+    heads = {name: lark.up_to(_named(name), after=r"\s*") for name in rests}
+    return lark.choice(f"{heads[name]} {rest}" for name, rest in rests.items())
+
+
+def _begins_a_call(text: str, openings: Sequence[str], tools: Tools) -> bool:
+    return bool(Scanner(text).take("|".join([any_of(openings), *map(_named, tools)])))
 
 
 class Hermes(WritableSyntax):
-    """`<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>`"""
+    """`<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>`
 
-    openings = ("<tool_call>",)
+    Small models, and those that were not trained for it, may answer with the bare object.
+    """
+
+    openings, first_openings = ("<tool_call>",), ('{"name"',)
     markers = ("</tool_call>", "<tool_response>", "</tool_response>")
 
+    def read(self, text: str, tools: Tools) -> tuple[list[ToolCall], str]:
+        return (
+            super().read(text, tools) if _begins_a_call(text, self.openings, tools) else ([], text)
+        )
+
     def read_block(self, scanner: Scanner, tools: Tools) -> list[ToolCall]:
-        scanner.expect("<tool_call>")
+        tagged = scanner.skip("<tool_call>")
         call = _call(scanner.json())
-        scanner.expect("</tool_call>")
+        scanner.expect("</tool_call>" if tagged else "")
         return [call]
 
     def call_rule(self, lark: "Lark", name: str, arguments: "Arguments") -> str:
-        return lark.around(rf"\n?{_head(name)}", arguments.json(), r"\}\n?</tool_call>")
+        return _rest(lark, arguments)
+
+    def answer_rule(
+        self, lark: "Lark", calls: Mapping[str, str], required: bool, parallel: bool
+    ) -> str:
+        call = lark.around("", _any_call(lark, calls, before=r"\n?"), r"\n?</tool_call>")
+        tagged = super().answer_rule(lark, {"": call}, required, parallel)
+        return tagged if required else f"{tagged} | {_bare_call(lark, calls)}"
+
+    def calls_rule(self, lark: "Lark", call: str, parallel: bool) -> str:
+        # A model that goes on to make up the result would else be driven into call after call.
+        made_up = lark.pattern(r"\n?<tool_response>")
+        return f"{super().calls_rule(lark, call, parallel)} {made_up}?"
 
     def write(self, calls: Sequence[ToolCall]) -> str:
         return "\n".join(f"<tool_call>\n{_written(call)}\n</tool_call>" for call in calls)
@@ -52,18 +95,19 @@ class Hermes(WritableSyntax):
 class JsonList(WritableSyntax):
     """`OPENING[{"name": "f", "arguments": {"x": 1}}]CLOSING`"""
 
-    def __init__(self, opening: str, closing: str = "") -> None:
-        self.openings, self.markers, self._closing = (opening,), (closing,), closing
+    def __init__(self, *openings: str, closing: str = "") -> None:
+        self.openings, self.markers, self._closing = openings, (closing,), closing
 
     def read_block(self, scanner: Scanner, tools: Tools) -> list[ToolCall]:
-        scanner.expect(self.openings[0])
+        scanner.need(any_of(self.openings))
         if not isinstance(listed := scanner.json(), list):
             raise ValueError("it is not a list")
         scanner.expect(self._closing)
         return [_call(value) for value in listed]
 
     def call_rule(self, lark: "Lark", name: str, arguments: "Arguments") -> str:
-        return lark.around(_head(name), arguments.json(), r'(, "id": "[a-zA-Z0-9]{9}")?\}')
+        rest = _rest(lark, arguments, more='(, "id": "[a-zA-Z0-9]{9}")?')  # as Mistral's end
+        return _any_call(lark, {name: rest})
 
     def calls_rule(self, lark: "Lark", call: str, parallel: bool) -> str:
         listed = f"{call} ({lark.pattern(', ?')} {call})*" if parallel else call
@@ -96,34 +140,24 @@ class Llama3(Syntax):
     parallel = False
 
     def read(self, text: str, tools: Tools) -> tuple[list[ToolCall], str]:
-        scanner = Scanner(text)
-        if scanner.skip(self.openings[0]) or any(scanner.take(self._named(n)) for n in tools):
-            return super().read(text, tools)
-        return [], text  # it is only JSON
+        return (
+            super().read(text, tools) if _begins_a_call(text, self.openings, tools) else ([], text)
+        )
 
     def read_block(self, scanner: Scanner, tools: Tools) -> list[ToolCall]:
         scanner.skip(self.openings[0])
         return [_call(scanner.json())]
 
     def call_rule(self, lark: "Lark", name: str, arguments: "Arguments") -> str:
-        space = r"[ \n]{0,9}"
-        return lark.around(f',{space}"parameters": ?', arguments.json(), rf"{space}\}}")
+        return _rest(lark, arguments, "parameters")
 
     def answer_rule(
         self, lark: "Lark", calls: Mapping[str, str], required: bool, parallel: bool
     ) -> str:
-        named = (f"{lark.pattern(self._named(name))} {rest}" for name, rest in calls.items())
-        call, tag = lark.choice(named), re.escape(self.openings[0])
+        call, tag = _any_call(lark, calls), re.escape(self.openings[0])
         if required:
             return f"{lark.pattern(tag)}? {call}"
-        heads = {name: lark.up_to(self._named(name), after=r"\s*") for name in calls}
-        bare = (f"{heads[name]} {rest}" for name, rest in calls.items())
-        return " | ".join([lark.any_text, f"{lark.up_to(tag)} {call}", *bare])
-
-    @staticmethod
-    def _named(name: str) -> str:
-        space = r"[ \n]{0,9}"
-        return rf'\{{{space}("type": ?"function",{space})?"name": ?"{re.escape(name)}"'
+        return f"{lark.any_text} | {lark.up_to(tag)} {call} | {_bare_call(lark, calls)}"
 
 
 class Harmony(Syntax):

@@ -46,7 +46,8 @@ class Syntax(ABC):
         if required:
             opening = lark.pattern(rf"\n?{re.escape(self.openings[0])}")
             return f"{opening} {rest}"
-        return f"{lark.any_text} | {lark.up_to(re.escape(self.openings[0]))} {rest}"
+        opened = lark.up_to(f"({any_of(self.openings)})")
+        return f"{lark.any_text} | {opened} {rest}"
 
     def read(self, text: str, tools: Tools) -> tuple[list[ToolCall], str]:
         """The whole calls in a text that begins with one, and any words between and after them."""
@@ -56,7 +57,9 @@ class Syntax(ABC):
             while scanner.place < len(text):
                 calls += [call for call in self.read_block(scanner, tools) if usable(call, tools)]
                 between = scanner.before(any_of(self.openings))
-                words += between if between.strip() else ""
+                markers = (*self.openings, *self.markers)
+                if not any(marker.startswith(between.strip()) for marker in markers):
+                    words += between
         return calls, words
 
 

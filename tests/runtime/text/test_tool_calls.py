@@ -113,7 +113,8 @@ def test_a_call_that_is_cut_off_is_none(models, name):
         ]
         calls = [(call.name, call.arguments) for part in parts for call in part.calls]
         assert calls in ([], CALLS[:1] if end >= whole_at else [])
-        assert "pinned" not in "".join(part.text for part in parts)
+        text = "".join(part.text for part in parts)
+        assert text in ("", script[:end] if end < len("<|tool_call_start|>") else "")
     played = models[name].play(script, max_tokens=40, tools=TOOLS)
     assert (played.parts, played.choice.finish) == (("", "", []), "length")
 
@@ -180,8 +181,15 @@ def test_with_a_schema_the_answer_fits_it_or_calls(models):
     assert model.play("Plain words", job=job, max_tokens=1).written[0] in '"\n<'
 
 
+def test_a_reply_ends_where_the_model_would_make_up_a_result(models):
+    played = models["hermes"].play(WRITTEN["hermes"][1] + "\n<tool_response>\n3", tools=TOOLS)
+    assert (played.parts, played.choice.finish) == (("", "", CALLS), "tool_calls")
+
+
 def test_other_ways_to_write_a_call(models):
     bare = WRITTEN["qwen-xml"][1].removeprefix("<tool_call>\n")
     assert models["qwen-xml"].play(bare, tools=TOOLS).calls == CALLS
+    assert models["granite3"].play(f"<tool_call>[{ONE}, {TWO}]", tools=TOOLS).calls == CALLS
+    assert models["hermes"].play(ONE, tools=TOOLS).parts == ("", "", CALLS[:1])
     in_role = f" to=functions.note<|channel|>commentary json<|message|>{FIRST}"
     assert models["harmony"].play(in_role, tools=TOOLS).calls == CALLS[:1]
