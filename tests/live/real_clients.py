@@ -83,10 +83,11 @@ def start(tmp_path):
 def test_codex(server, start, tmp_path):
     (tmp_path / ".codex").mkdir()
     (tmp_path / ".codex/config.toml").write_text(CODEX.replace("URL", server.url))
-    (tmp_path / "note.txt").write_text("The password is marmalade.\n")
-    task = "Run the shell command `cat note.txt`, and tell me the password that it prints."
-    assert start("codex", "exec", "--skip-git-repo-check", task).wait(SECONDS) == 0
-    assert server.answers
+    (tmp_path / "note.txt").write_text("Buy a quince.\n")
+    task = "Call exec_command with the cmd `cat note.txt`, and tell me which fruit it names."
+    for _ in range(5):  # Codex sets no temperature, so each try differs
+        assert start("codex", "exec", "--skip-git-repo-check", task).wait(SECONDS) == 0
+    assert len(server.answers) >= 5
 
 
 def test_aider(server, start, tmp_path):
@@ -97,7 +98,7 @@ def test_aider(server, start, tmp_path):
     aider = start(
         *("aider", "add.py", "--model", "openai/local", "--no-git", "--yes-always", "--no-pretty"),
         *("--no-analytics", "--no-check-update", "--no-show-release-notes", "--no-detect-urls"),
-        *("--no-show-model-warnings", "--message", "add subtracts. Make it add."),
+        *("--no-show-model-warnings", "--message", "Change the minus to a plus."),
         OPENAI_API_BASE=f"{server.url}/v1",
         LITELLM_LOCAL_MODEL_COST_MAP="True",
     )
