@@ -1,9 +1,10 @@
-"""Which of JSON's types a value has, and which a schema lets it have."""
+"""Which of JSON's types a value has, and whether a schema lets it have that."""
 
 from collections.abc import Iterator
 from typing import Any
 
 _NAMES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array"}
+PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 TYPES = ("string", "number", "boolean", "null", "array", "object")
 
 
@@ -11,20 +12,22 @@ def type_of(value: Any) -> str:
     return "null" if value is None else _NAMES.get(type(value), "object")
 
 
-def argument_types(schema: Any, key: str) -> set[str]:
-    """Integers count as numbers. The schema may be malformed."""
+def may_have(schema: Any, key: str, value: Any) -> bool:
+    """Whether the value's type, or the value itself, is one that this argument's schema names.
+
+    Integers count as numbers. The schema may be malformed, and one that names none allows all.
+    """
     places = []
     for node in _parts([schema], schema):
-        listed = node.get("properties")
-        known = isinstance(listed, dict) and key in listed
-        places.append(listed[key] if known else node.get("additionalProperties"))  # type: ignore[index]
-    types = set[str]()
+        listed, others = node.get("properties"), node.get("additionalProperties")
+        places.append(listed.get(key, others) if isinstance(listed, dict) else others)
+    types, values = list[Any](), list[Any]()
     for node in _parts(places, schema):
-        values = [node["const"]] if "const" in node else _listed(node.get("enum"))
-        named = node.get("type")
-        types |= set(map(type_of, values)) or set(map(str, _listed(named) or [named]))
-        types |= {"null"} if node.get("nullable") is True else set()
-    return {"number" if name == "integer" else name for name in types} & set(TYPES) or set(TYPES)
+        own = [node["const"]] if "const" in node else _listed(node.get("enum"))
+        values += own + [None] * (node.get("nullable") is True)
+        types += [] if own or "type" not in node else _listed(node["type"]) or [node["type"]]
+    types = ["number" if name == "integer" else name for name in types]
+    return type_of(value) in types or value in values or not (types or values)
 
 
 def _parts(waiting: list[Any], root: Any) -> Iterator[dict[str, Any]]:

@@ -53,7 +53,8 @@ def faults(model):
     if asking.phase == "opened":
         script = dialect.thinking.closing + dialect.thinking.gap + script
     played = model.play(script, job=(job, asking))
-    if played.calls != [("run", ARGUMENTS)] or not script.startswith(played.written):
+    written = played.written.removesuffix("<tool_response>")  # the script runs on past the turn
+    if played.calls != [("run", ARGUMENTS)] or not script.startswith(written):
         yield f"the template wrote {script[:200]!r}, and the grammar let through {played.written!r}"
 
 

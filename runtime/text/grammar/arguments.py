@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any
 
-from ..json_types import TYPES, type_of
+from ..json_types import PYTHON_CONSTANTS, TYPES, type_of
 from .lark import ANYTHING, Lark
 from .schema import ONE_LINE, UNIQUE, Node
 
 _COMBINING = {"$ref", "anyOf", "oneOf", "allOf", "$defs", "x-guidance"}
-_PYTHON = {True: "True", False: "False", None: "None"}
 _PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)  # of a pattern
 _OTHER_KEY = r"[\p{L}\p{N}_][\p{L}\p{N}_ .-]*"
 
@@ -21,8 +20,7 @@ class Arguments:
         """`schema` is rewritten. If not `exact`, what a notation cannot hold is passed over."""
         self._lark, self._schema, self._exact = lark, schema, exact
         self._nested = dict[str, str]()
-        written = json.dumps(schema)
-        if json.dumps(UNIQUE)[1:-1] in written:
+        if json.dumps(UNIQUE)[1:-1] in json.dumps(schema):
             self._cannot_hold("uniqueItems")
 
     def json(self, node: Node | None = None) -> str:
@@ -44,7 +42,7 @@ class Arguments:
         constants = [
             name
             for each in self._alternatives(node)
-            for constant, name in _PYTHON.items()
+            for name, constant in PYTHON_CONSTANTS.items()
             if each["type"] == type_of(constant) and each.get("const", constant) == constant
         ]
         return self._lark.choice([self.json(node), *map(self._lark.literal, constants)])

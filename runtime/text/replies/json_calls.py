@@ -30,13 +30,14 @@ def _written(call: ToolCall) -> str:
 
 
 def _named(name: str) -> str:
-    """A pattern for a call's object, as far as the tool's name."""
-    return rf'\{{{_SPACE}("type": ?"function",{_SPACE})?"name": ?"{re.escape(name)}"'
+    """A pattern for a call's object, up to its arguments."""
+    kind, key = rf'("type": ?"function",{_SPACE})?', '"(arguments|parameters)":'
+    return rf'\{{{_SPACE}{kind}"name": ?"{re.escape(name)}",{_SPACE}{key}'
 
 
-def _rest(lark: "Lark", arguments: "Arguments", key: str = "arguments", more: str = "") -> str:
+def _rest(lark: "Lark", arguments: "Arguments", more: str = "") -> str:
     """A rule for what follows `_named`."""
-    return lark.around(f',{_SPACE}"{key}": ?', arguments.json(), rf"{more}{_SPACE}\}}")
+    return lark.around("", f"{lark.literal(' ')}? {arguments.json()}", rf"{more}{_SPACE}\}}")
 
 
 def _any_call(lark: "Lark", rests: Mapping[str, str], before: str = "") -> str:
@@ -149,7 +150,7 @@ class Llama3(Syntax):
         return [_call(scanner.json())]
 
     def call_rule(self, lark: "Lark", name: str, arguments: "Arguments") -> str:
-        return _rest(lark, arguments, "parameters")
+        return _rest(lark, arguments)
 
     def answer_rule(
         self, lark: "Lark", calls: Mapping[str, str], required: bool, parallel: bool

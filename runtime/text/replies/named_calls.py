@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ..conversation import ToolCall
-from ..json_types import argument_types, type_of
-from .scanner import Scanner, literal
+from ..json_types import may_have
+from .scanner import Scanner
 from .syntax import Syntax, Tools, WritableSyntax
 
 if TYPE_CHECKING:
@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 
 def _typed(text: str, tools: Tools, name: str, key: str) -> Any:
     """Strings have no quotes here, so only the schema tells 1 from "1"."""
-    types = argument_types(tools[name].parameters, key) if name in tools else set()
-    if types != {"string"}:
-        with suppress(ValueError, RecursionError):
-            if type_of(value := literal(text)) in types - {"string"}:
-                return value
+    scanner, schema = Scanner(text), tools[name].parameters if name in tools else None
+    with suppress(ValueError, RecursionError):
+        value = scanner.value()
+        if scanner.take(r"\Z") and not isinstance(value, str) and may_have(schema, key, value):
+            return value
     return text
 
 
@@ -115,7 +115,7 @@ class Gemma4(Syntax):
                 items.append(self._value(scanner))
                 scanner.skip(",")
             return items
-        return literal(scanner.need(r"[\w.+-]+")[0])
+        return scanner.value()
 
     def call_rule(self, lark: "Lark", name: str, arguments: "Arguments") -> str:
         value = arguments.with_bare_keys(self._QUOTE)
@@ -138,7 +138,7 @@ class Pythonic(WritableSyntax):
             name, arguments = scanner.need(r"([^\s(]+)\(")[1], {}
             while not scanner.skip(")"):
                 key = scanner.until("=").strip()
-                arguments[key] = scanner.literal()
+                arguments[key] = scanner.value()
                 scanner.skip(",")
             calls.append(ToolCall(name, arguments))
             scanner.skip(",")

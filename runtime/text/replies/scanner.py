@@ -1,14 +1,13 @@
 """Reading a call's text from left to right, so that a marker inside a string is never seen."""
 
-import ast
 import json
 import re
-import warnings
 from typing import Any
+
+from ..json_types import PYTHON_CONSTANTS
 
 _JSON = json.JSONDecoder()
 _SPACE = re.compile(r"\s*")
-_PYTHON_PIECE = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[^"']""", re.DOTALL)
 
 
 class Scanner:
@@ -50,29 +49,11 @@ class Scanner:
         value, self.place = _JSON.raw_decode(self.text, self._after_space())
         return value
 
-    def literal(self) -> Any:
-        """A value in JSON or in Python, up to the comma or bracket that ends it."""
-        start, depth = self.place, 0
-        while piece := _PYTHON_PIECE.match(self.text, self.place):
-            if depth == 0 and piece[0] in ",)":
-                return literal(self.text[start : self.place])
-            depth += (piece[0] in "([{") - (piece[0] in ")]}")
-            self.place = piece.end()
-        raise ValueError("a value is cut off")
+    def value(self) -> Any:
+        """JSON, or Python's name for a constant, which models write where their templates do."""
+        found = self.take("|".join(PYTHON_CONSTANTS))
+        return PYTHON_CONSTANTS[found[0]] if found else self.json()
 
     def _after_space(self) -> int:
         space = _SPACE.match(self.text, self.place)
         return space.end() if space else self.place
-
-
-def literal(text: str) -> Any:
-    """Models write Python's `True` and single quotes where their templates do."""
-    try:
-        return json.loads(text)
-    except ValueError:
-        pass
-    try:
-        with warnings.catch_warnings(action="ignore"):  # about escapes such as \d
-            return json.loads(json.dumps(ast.literal_eval(text.strip())))
-    except (SyntaxError, TypeError, MemoryError) as error:
-        raise ValueError("it is not a value") from error

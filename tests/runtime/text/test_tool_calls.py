@@ -88,7 +88,7 @@ def test_calls_are_let_through_and_read(models, name):
 
 @pytest.mark.parametrize("name", SYNTAXES)
 def test_text_is_free_until_a_call_opens(models, name):
-    model, script, words = models[name], WRITTEN[name][1], '{"name": "Bob"} < [x'
+    model, script, words = models[name], WRITTEN[name][1], '{"name": "note"} < [x'
     job = model.job(tools=TOOLS)
     answer = f"<|channel|>final<|message|>{words}" if name == "harmony" else words
     played = model.play(answer, job=job)
@@ -184,6 +184,20 @@ def test_with_a_schema_the_answer_fits_it_or_calls(models):
 def test_a_reply_ends_where_the_model_would_make_up_a_result(models):
     played = models["hermes"].play(WRITTEN["hermes"][1] + "\n<tool_response>\n3", tools=TOOLS)
     assert (played.parts, played.choice.finish) == (("", "", CALLS), "tool_calls")
+
+
+def test_a_value_without_quotes_has_the_type_that_its_schema_allows(models):
+    kinds = {"a": {"type": ["string", "null"]}, "b": {"$ref": "#/$defs/n"}, "c": {"enum": ["1", 2]}}
+    tools = [Tool("f", "", {"properties": kinds, "$defs": {"n": {"type": "number"}}})]
+    for written, read in {
+        ("None", "1.5", "2"): (None, 1.5, 2),
+        ("None of them", "7", "1"): ("None of them", 7, "1"),
+        (" 12\n", "-1", "2"): (" 12\n", -1, 2),
+    }.items():
+        pairs = zip("abc", written, strict=True)
+        members = "".join(f"<arg_key>{k}</arg_key><arg_value>{v}</arg_value>" for k, v in pairs)
+        played = models["glm"].play(f"<tool_call>f{members}</tool_call>", tools=tools)
+        assert played.calls == [("f", dict(zip("abc", read, strict=True)))]
 
 
 def test_other_ways_to_write_a_call(models):
