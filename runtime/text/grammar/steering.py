@@ -53,7 +53,7 @@ class Steering:
             return self._within_budget(self._mask(self._body), self._reasoning)
         if not self._answers:
             return None
-        self._masks = [self._mask(way[0]) for way in self._ways]
+        self._masks = self._masks or [self._mask(way[0]) for way in self._ways]
         allowed = np.zeros(len(self._vocabulary.texts), bool)
         for mask in self._masks:
             allowed |= mask
@@ -62,7 +62,7 @@ class Steering:
         return allowed
 
     def advance(self, token: int) -> bool:
-        """Takes a token that `allowed` let through. Returns whether nothing more can follow."""
+        """Returns whether nothing more can follow."""
         text, reasoning = self._vocabulary.texts[token], self._reasoning
         if reasoning and self._body:
             self._spent, self._forced = self._spent + 1, self._forced[1:]
@@ -75,10 +75,11 @@ class Steering:
         if reasoning and self._begun is not None:
             begun = self._begun + text
             if begun.lstrip().startswith(reasoning.opening):
-                self._begun, self._body = None, reasoning.body.copy()
+                self._begun, self._body, self._masks = None, reasoning.body.copy(), []
                 return False
             self._begun = begun if reasoning.opening.startswith(begun.lstrip()) else None
-        fitting = [way for way, mask in zip(self._ways, self._masks, strict=True) if mask[token]]
+        masks, self._masks = self._masks or [self._mask(way[0]) for way in self._ways], []
+        fitting = [way for way, mask in zip(self._ways, masks, strict=True) if mask[token]]
         self._ways = [way[1:] if way[0].advance(token) else way for way in fitting]
         return not all(self._ways)
 

@@ -114,7 +114,7 @@ def test_a_call_that_is_cut_off_is_none(models, name):
         calls = [(call.name, call.arguments) for part in parts for call in part.calls]
         assert calls in ([], CALLS[:1] if end >= whole_at else [])
         text = "".join(part.text for part in parts)
-        assert text in ("", script[:end] if end < len("<|tool_call_start|>") else "")
+        assert text in ("", script[:end] if end < script.index("pinned") - 2 else "")
     played = models[name].play(script, max_tokens=40, tools=TOOLS)
     assert (played.parts, played.choice.finish) == (("", "", []), "length")
 
