@@ -31,6 +31,7 @@ BENCHED := $(if $(filter-out file,$(origin MODEL) $(origin BUNDLE)),"$$BUNDLE" $
 
 .PHONY: help setup demo plan prepare trace train solve bundle run eval inspect bench hardware test test-gpu lint
 .PHONY: report finetune chat serve test-page test-load test-granite test-smollm3 test-all test-real-size
+.PHONY: test-tool-calls test-templates
 .PHONY: test-configs test-gguf test-processors bench-kv bench-prompt-cache
 
 help: ## List these targets

@@ -96,6 +96,7 @@ def _reasoning(grammars: "Grammars", asking: "Asking") -> "Reasoning":
     return Reasoning(
         opening=thinking.opening.encode(),
         closing=thinking.closing.encode(),
+        pause=thinking.pause.encode(),
         body=grammars.matching(re.escape(thinking.gap), after=re.escape(thinking.closing)),
         budget=asking.budget,
         opened=asking.phase != "start",

@@ -16,6 +16,7 @@ Way = tuple[Constraint, ...]  # to answer: one grammar after another
 class Reasoning:
     opening: bytes
     closing: bytes
+    pause: bytes  # written before the closing, once the budget is spent
     body: Constraint  # all between the opening and the answer
     budget: int | None  # tokens
     opened: bool  # by the prompt
@@ -91,7 +92,7 @@ class Steering:
     def _within_budget(self, allowed: np.ndarray, reasoning: Reasoning) -> np.ndarray:
         over = reasoning.budget is not None and self._spent >= reasoning.budget
         if over and self._latest is not None and not self._forced:
-            closing = self._vocabulary.spell(reasoning.closing)
+            closing = self._vocabulary.spell(reasoning.pause + reasoning.closing)
             self._forced = closing if allowed[closing[0]] else []  # else a character is unfinished
         if self._forced:
             return np.arange(len(allowed)) == self._forced[0]

@@ -100,6 +100,7 @@ def _with_thinking(dialect: Dialect, thinking: Thinking | None, shown: Render) -
     called = shown(_round_trip(1, thought), tools=_TOOLS)
     if thinking and not thinking.gap:
         unthinking = shown([user], enable_thinking=False) + "ANSWER-TEXT"
-        gap = re.search(rf"{re.escape(thinking.closing)}(\s*)ANSWER-TEXT", answered + unthinking)
-        thinking = replace(thinking, gap=gap[1] if gap else "")
+        closed = rf"(\n?){re.escape(thinking.closing)}(\s*)ANSWER-TEXT"
+        if found := re.search(closed, answered + unthinking):
+            thinking = replace(thinking, pause=found[1], gap=found[2])
     return replace(dialect, thinking=thinking, shows_reasoning=thought in answered + called)

@@ -34,6 +34,7 @@ class Thinking:
     gap: str = ""  # between the closing and whatever comes next
     answer_opening: str = ""  # before an answer's text, with reasoning or without
     answer_closing: str = ""
+    pause: str = ""  # what the model is used to before the closing
 
 
 _HARMONY = Thinking(

@@ -65,6 +65,8 @@ def test_the_budget_ends_the_reasoning(models, name):
     new_line = FAMILIES[name][1].endswith("\n")  # which is a token of the reasoning too
     assert played.choice.reasoning == "Z" * (7 - new_line)
     assert 10 <= int(played.choice.text) <= 99
+    if THOUGHT in FAMILIES[name][0]:  # its template shows the white space around the closing
+        assert "Z\n</think>\n\n" in played.written
     assert models[name].play(script(name), reasoning_budget=500).parts == (THOUGHTS, ANSWER, [])
 
 
