@@ -1,6 +1,7 @@
 """The commands of the store: run, calibrate, list and rm."""
 
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import fields
@@ -50,12 +51,14 @@ def run(
     """Chat with a model, or answer PROMPT. The first time, a bundle is made and stored."""
     from ..pipeline.storing.finding import ready_bundle
 
+    if "torch" not in sys.modules:  # gigabytes pass through it, and each small page is a fault
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Refused now, rather than after a download.
     runtime.Sampling(
         **{f.name: chatting[f.name] for f in fields(runtime.Sampling) if f.name in chatting}
     )
     wanted = "device", "vram_budget", "ram_budget", "hardware", "kv"
-    before = store.entries()
+    before = store.entries()  # a new one comes with a fuller offer
     folder = ready_bundle(
         model,
         name=name,
@@ -66,8 +69,8 @@ def run(
         threads=chatting["threads"],
     )
     entry, talking = store.holding(folder), chatting["prompt"] is None and sys.stdin.isatty()
-    if talking and entry in before and entry and not entry.manifest().is_calibrated:
-        notify(f"This bundle is dense. `hotcold calibrate {entry.name}` makes a faster one.")
+    if talking and entry and entry in before and not entry.manifest().is_calibrated:
+        notify(f"This bundle is dense. `hotcold calibrate {entry.name}` makes a sparse one.")
     chat(command, folder, **chatting)
 
 

@@ -3,6 +3,7 @@
 import io
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf_files
 import numpy as np
@@ -16,13 +17,12 @@ from hotcold.pipeline.quantizing.nearest import encode_nearest
 from hotcold.pipeline.sources.families import describe
 from hotcold.pipeline.storing import making, outlook
 from hotcold.runtime import Devices, Engine
-from hotcold.runtime.backends.gpu import driver
 from hotcold.runtime.bundle import store
 from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.model.formats import encode
 from hotcold.runtime.server.loader import Loader
 from hotcold.runtime.server.stored_models import StoredModels
-from hotcold.solver.hardware import GIB
+from hotcold.solver.hardware import GIB, PROFILES
 
 pytestmark = pytest.mark.usefixtures("empty_store")
 ASK = ("Hi", "-n", 4, "--temp", 0, "-t", 1)
@@ -197,6 +197,11 @@ def test_every_command_that_takes_a_bundle_takes_a_stored_name(hotcold, model, b
     assert hotcold("inspect", "mine", "--json").json["weights"] == "f16"
 
 
+def test_the_forecast_sees_an_emulated_gpu(emulate):
+    emulate(8 * GIB)
+    assert 7 * GIB < sum(outlook.this_machine(Devices(), None, 1).vram) <= 8 * GIB
+
+
 def llama(layers):
     """Of 67M parameters a layer."""
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32}
@@ -217,7 +222,8 @@ def llama(layers):
 )
 def test_weights_are_chosen_for_the_machine(monkeypatch, layers, vram, devices, weights):
     if vram:
-        monkeypatch.setattr(driver, "find_cards", lambda *_: [driver.Card("A card", vram, vram)])
+        gpus = SimpleNamespace(budgets=(vram,), hardware=PROFILES["rtx3060"])
+        monkeypatch.setattr(outlook, "gpus_at_hand", lambda *_: gpus)
     monkeypatch.setattr(outlook, "ram_at_hand", lambda: 16 * GIB)
     chosen = outlook.choose(llama(layers), None, outlook.this_machine(Devices(**devices), 64, 1))
     assert chosen.weights == weights and not chosen.cost.disk_bytes
