@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
-from filelock import FileLock, Timeout
 
 from ...runtime.system.errors import HotcoldError
 from ...runtime.system.files import partial_name, write_bytes
+from ...runtime.system.locks import LOCK, exclusive
 from ...runtime.system.progress import notify
 from .checksums import checksum_file
 
-MARKER, _LOCK, _PARTIAL = ".hotcold", ".hotcold.lock", ".partial-"
-_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", _LOCK, partial_name(MARKER)}
+MARKER, _PARTIAL = ".hotcold", ".partial-"
+_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found", LOCK, partial_name(MARKER)}
 
 
 def fingerprint(*inputs: object) -> str:
@@ -42,17 +42,10 @@ def claim(folder: Path, kind: str, record: str) -> Iterator[None]:
     """Mark the folder as ours, and keep other runs out of it meanwhile."""
     check_ours(folder, kind, record)
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / _LOCK, blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise HotcoldError(f"Another hotcold is using {folder}. Wait for it to finish.") from None
-    try:
+    with exclusive(folder, f"using {folder}"):
         if not (folder / MARKER).exists():
             write_bytes(folder / MARKER, f"hotcold {kind}\n".encode())
         yield
-    finally:
-        lock.release()
 
 
 @contextmanager

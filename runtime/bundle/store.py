@@ -10,25 +10,25 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Literal
 
 import platformdirs
-from filelock import FileLock, Timeout
 from msgspec import Meta
 
 from ..system.errors import HotcoldError
 from ..system.files import Record, read_json, write_json
+from ..system.locks import LOCK, exclusive
 from ..system.progress import track
 from .manifest import BUNDLE_VERSION, MANIFEST, PLACEMENT, Manifest
 from .reader import Bundle
 
 ENTRY, ENTRY_VERSION = "entry.json", 1
 _NAME = re.compile(r"[a-z0-9]([a-z0-9._-]{0,126}[a-z0-9])?")
-_NEXT, _MARKER, _LOCK = "next", ".hotcold", ".hotcold.lock"
+_NEXT, _MARKER = "next", ".hotcold"
 
 
 class _Stored(Record, frozen=True, kw_only=True):
@@ -176,20 +176,18 @@ def _locked(name: str) -> Iterator[Path]:
         raise HotcoldError(f"{home} is not empty and is not hotcold's. Give another --name.")
     home.mkdir(parents=True, exist_ok=True)
     (home / _MARKER).touch()
-    lock = FileLock(home / _LOCK, blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise HotcoldError(f"Another hotcold is making {name}. Wait for it to finish.") from None
-    try:
+    with ExitStack() as afterwards, exclusive(home, f"making {name}"):
+        afterwards.callback(_drop_if_empty, home)  # only if the lock was ours
         yield home
-    finally:
-        lock.release()
-        if not _folders(home) and not (home / ENTRY).exists():  # removed, or never begun
-            for mark in (_LOCK, _MARKER):
-                (home / mark).unlink(missing_ok=True)
-            with suppress(OSError):  # what someone else has put there stays
-                home.rmdir()
+
+
+def _drop_if_empty(home: Path) -> None:
+    """It has been removed, or was never begun."""
+    if not _folders(home) and not (home / ENTRY).exists():
+        for mark in (LOCK, _MARKER):
+            (home / mark).unlink(missing_ok=True)
+        with suppress(OSError):  # what someone else has put there stays
+            home.rmdir()
 
 
 def _folders(home: Path) -> set[Path]:
