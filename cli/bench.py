@@ -195,7 +195,7 @@ def _show_disk(results: list[dict[str, Any]]) -> None:
             f"{disk['estimated_tokens_per_second']:.2f}",
         )
 
-    headings = ("On disk", "Reads a token", "Read", "Cache hits", "Wait, ms", "Estimated tok/s")
+    headings = ("On disk", "Reads a token", "Read", "Hit rate", "Wait, ms", "Estimated tok/s")
     show.table(("Engine", *headings), (row(one["engine"], one["disk"]) for one in results))
     print()
 

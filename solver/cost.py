@@ -1,7 +1,8 @@
 """The cost model: the bytes that a choice takes and the time that it costs for each token."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from typing import TypeVar
@@ -9,15 +10,15 @@ from typing import TypeVar
 import numpy as np
 from msgspec import Struct
 
-from .buffer import buffer_bytes
 from .hardware import Disk, Hardware
+from .spill import Section, Spill, sections
 
 # A row that does not follow the last one read takes longer, since the processor has fetched
 # ahead in vain: by the time for this many bytes, but at least half its own.
 JUMP_BYTES = 1152
 _CACHED_ROW_BYTES = 512  # a model with shorter rows mostly stays in the processor's cache
-SPILL_SECONDS = 500e-6  # planning a layer's reads from the disk, and waiting for the first
-_TOTALLED = 256  # neurons whose costs on the disk are kept as one sum
+SPILL_SECONDS = 200e-6  # planning a layer's reads from the disk, and waiting for the first
+_KNOTS = 1024  # at which a layer's costs on the disk are kept
 
 Share = TypeVar("Share", float, np.ndarray)
 
@@ -49,6 +50,7 @@ class Segment:
     other_bytes: int | None = None  # of its other rows together, if in other formats
     routed: np.ndarray | float = 1.0  # how often each one's expert is
     summed: np.ndarray | None = None  # how often its down row is read, if not whenever it is kept
+    run: int = 1  # so many neighbours are always selected together
 
     @property
     def neuron_bytes(self) -> tuple[int, int]:
@@ -74,35 +76,24 @@ class Segment:
         )
         return np.append(0.0, ((self.other_rows - 1) * up + down).cumsum())
 
-    def record_bytes(self, with_gate: bool) -> int:
-        """What the disk holds of one neuron."""
-        return with_gate * self.neuron_bytes[0] + self.neuron_bytes[1]
+    def sections(self, spill: Spill) -> list[Section]:
+        return sections(*self.neuron_bytes, spill)
 
-    def disk_frequencies(self, spill: "Spill") -> np.ndarray:
-        """How often each neuron on the disk is needed."""
-        frequencies = self.selected if spill.gates else self.kept
-        return frequencies[self.neurons - spill.neurons :].astype(float)
-
-    def disk_read_cost(self, spill: "Spill", disk: Disk) -> float:
+    def disk_read_cost(self, section: Section, spill: Spill, disk: Disk) -> float:
         """A layer of experts can have a million neurons, and hundreds of choices to price."""
-
-        def costs(neurons: slice) -> np.ndarray:
-            needed = (self.selected if spill.gates else self.kept)[neurons].astype(float)
-            if spill.cached:  # as if one token said nothing of the next, which understates the hits
-                needed *= 1 - needed * (1 - needed)
-            routed = np.broadcast_to(self.routed, self.neurons)[neurons]
-            within = np.minimum(1, needed / routed)  # a neuron's neighbours are its expert's
-            return routed * disk_cost(within, self.record_bytes(spill.gates), disk)
-
-        key, totals = (spill.gates, spill.cached > 0, disk), self._disk_totals
-        if key not in totals:
-            totals[key] = np.add.reduceat(costs(slice(None)), range(0, self.neurons, _TOTALLED))
-        first = self.neurons - spill.neurons
-        whole = -(-first // _TOTALLED)
-        return float(costs(slice(first, whole * _TOTALLED)).sum() + totals[key][whole:].sum())
+        if (section, disk) not in self._disk_totals:
+            starts = np.arange(0, self.neurons, section.group)
+            routed = np.broadcast_to(self.routed, self.neurons)
+            # A neuron's neighbours are its expert's.
+            within = np.minimum(1, (self.selected if section.gates else self.kept) / routed)
+            within = 1 - np.multiply.reduceat(1 - within.astype(float), starts)
+            costs = routed[starts] * disk_cost(within, section.unit_bytes, disk)
+            knots = np.unique(np.linspace(0, len(starts), _KNOTS + 1).astype(int))
+            self._disk_totals[section, disk] = knots, np.append(0, costs[::-1].cumsum())[knots]
+        return float(np.interp(section.cold_units(spill), *self._disk_totals[section, disk]))
 
     @cached_property
-    def _disk_totals(self) -> dict[tuple[bool, bool, Disk], np.ndarray]:
+    def _disk_totals(self) -> dict[tuple[Section, Disk], tuple[np.ndarray, np.ndarray]]:
         return {}
 
 
@@ -143,14 +134,6 @@ class Cut(Struct, frozen=True, forbid_unknown_fields=True):
     gate_rows: int
 
 
-class Spill(Struct, frozen=True, forbid_unknown_fields=True):
-    """The disk holds a segment's last `neurons`, and RAM a cache for `cached` of those."""
-
-    neurons: int
-    gates: bool  # else their gate rows stay in RAM, and decide which are read
-    cached: int = 0
-
-
 class Choice(Struct, frozen=True, forbid_unknown_fields=True):
     dense_on_gpu: bool
     cut: Cut | None = None  # if the step has a segment
@@ -189,11 +172,16 @@ class Cost:
     vram_bytes: int
     ram_bytes: int
     seconds: float
-    disk_bytes: int = 0  # a step's are read into one buffer, which all the steps share
+    disk_bytes: int = 0
+    buffers: Mapping[Section, int] = field(default_factory=dict)  # bytes, beside `ram_bytes`
 
-    @property
-    def buffer_bytes(self) -> int:
-        return buffer_bytes(self.disk_bytes)
+
+def buffer_bytes(costs: Iterable[Cost]) -> int:
+    """The steps share a buffer for each kind of section."""
+    largest: dict[Section, int] = {}
+    for section, size in (pair for cost in costs for pair in cost.buffers.items()):
+        largest[section] = max(size, largest.get(section, 0))
+    return sum(largest.values())
 
 
 def step_cost(step: Step, choice: Choice, hardware: Hardware) -> Cost:
@@ -219,25 +207,38 @@ def step_cost(step: Step, choice: Choice, hardware: Hardware) -> Cost:
     hot = gates[cut.neurons] + others[cut.neurons]
     cold = (gates[-1] - gates[cut.gate_rows] + others[-1] - others[cut.neurons]) / cpu
     seconds += (gates[cut.gate_rows] - gates[cut.neurons]) / gpu
-    on_disk = 0
-    if spill := choice.spill:
-        record = segment.record_bytes(spill.gates)
-        on_disk = spill.neurons * record
-        ram += spill.cached * record - on_disk
-        cold = _with_disk(segment, spill, cold, hardware)
-    return Cost(vram, ram, float(seconds + max(hot / gpu, cold)), on_disk)
+    if not (spill := choice.spill):
+        return Cost(vram, ram, float(seconds + max(hot / gpu, cold)))
+
+    own, on_disk, buffers = range(cut.neurons, segment.neurons), 0, {}
+    for section in segment.sections(spill):
+        ram += section.ram_bytes(own, spill) - len(own) * section.record_bytes
+        on_disk += spill.neurons * section.record_bytes
+        buffers[section] = section.buffer_bytes(spill)
+    cold = _with_disk(segment, spill, cold, 0 if choice.dense_on_gpu else seconds, hardware)
+    return Cost(vram, ram, float(seconds + max(hot / gpu, cold)), on_disk, buffers)
 
 
-def _with_disk(segment: Segment, spill: Spill, seconds: float, hardware: Hardware) -> float:
-    """The CPU's time, from its `seconds` with all in RAM. It computes the resident neurons while
-    the others are read, and those afterwards."""
-    disk, cpu, first = hardware.disk, hardware.cpu_bytes_per_second, -1 - spill.neurons
+def _with_disk(
+    segment: Segment, spill: Spill, seconds: float, before: float, hardware: Hardware
+) -> float:
+    """The CPU's time for an FFN, from its `seconds` with all in RAM.
+
+    Reads that can be foreseen overlap that, and the layer's time `before` it. Each side sometimes
+    waits for the other, so two such times add as the sides of a right triangle do.
+    """
+    disk, cpu = hardware.disk, hardware.cpu_bytes_per_second
     assert disk
-    gates, others = ((c[-1] - c[first]) / cpu for c in (segment.gate_costs, segment.other_costs))
-    reading = segment.disk_read_cost(spill, disk)
-    waiting = max(seconds - gates - others, reading / disk.bytes_per_second)
-    choosing = 0 if spill.gates else gates
-    return SPILL_SECONDS + choosing + waiting + gates + others
+    early = late = 0.0
+    for section in segment.sections(spill):
+        reading = segment.disk_read_cost(section, spill, disk) / disk.bytes_per_second
+        if section.gates:
+            early = reading
+        else:  # the gates are computed once more, to choose what to read
+            late = reading + segment.gate_costs[-1] / cpu
+    if np.ndim(segment.routed):  # experts serve token after token, so the more room the more hits
+        early /= 2 - spill.neurons / segment.neurons
+    return SPILL_SECONDS + math.hypot(before + seconds, early) - before + late
 
 
 def handover_seconds(hardware: Hardware) -> float:
@@ -263,10 +264,9 @@ def total_cost(problem: Problem, choices: list[Choice]) -> Cost:
         for a, b in pairwise(choices)
         if (a.dense_on_gpu, a.gpu) != (b.dense_on_gpu, b.gpu)
     )
-    buffer = max(cost.buffer_bytes for cost in costs)
     return Cost(
         vram_bytes=sum(vram_by_gpu(problem, choices).values()),
-        ram_bytes=problem.host_bytes + buffer + sum(cost.ram_bytes for cost in costs),
+        ram_bytes=problem.host_bytes + buffer_bytes(costs) + sum(cost.ram_bytes for cost in costs),
         seconds=sum(c.seconds for c in costs) + handovers * handover_seconds(problem.hardware),
         disk_bytes=sum(cost.disk_bytes for cost in costs),
     )

@@ -4,12 +4,12 @@ The choices come priced, so the cost model need not be linear, and the optimum i
 """
 
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 import pulp
 
-from .cost import Choice, Cost, keeps_together
+from .cost import Choice, Cost, buffer_bytes, keeps_together
 from .hardware import MIB
 
 _SECOND_TRY_SECONDS = 60
@@ -42,7 +42,7 @@ class Program:
     vram: dict[int, int]  # bytes for the choices on each GPU
     ram: int | None
     handover_price: float  # where successive steps' dense parts change between CPU and GPU
-    buffer_price: float = 0  # for each MiB of the buffer that the disk is read into
+    buffer_price: float = 0  # for each MiB of the buffers that the disk is read into
     lenders: dict[int, int] = field(default_factory=dict)  # steps that must share a device
 
 
@@ -69,7 +69,7 @@ def _optimise(
 
 
 def _ram(entries: list[Entry]) -> int:
-    return sum(e.cost.ram_bytes for e in entries) + max(e.cost.buffer_bytes for e in entries)
+    return sum(e.cost.ram_bytes for e in entries) + buffer_bytes(e.cost for e in entries)
 
 
 def _fits_ram(program: Program, entries: list[Entry]) -> bool:
@@ -105,10 +105,11 @@ def _greedy(program: Program, menus: list[list[Entry]]) -> list[Entry] | None:
 
 def _without_dominated(menu: list[Entry], ram_counts: bool) -> list[Entry]:
     """Drop what takes more memory without being better. The device matters to the neighbours."""
+    sections = {section for entry in menu for section in entry.cost.buffers}
 
     def measures(entry: Entry) -> tuple[float, ...]:
         cost, on_gpu = entry.cost, entry.choice.dense_on_gpu
-        ram = (cost.ram_bytes, cost.buffer_bytes) if ram_counts else ()
+        ram = (cost.ram_bytes, *(cost.buffers.get(s, 0) for s in sections)) if ram_counts else ()
         return (cost.vram_bytes, entry.price, *ram, on_gpu, not on_gpu)
 
     menu = sorted(menu, key=measures)
@@ -130,12 +131,15 @@ def _run(
     for gpu, limit in program.vram.items():  # in MiB, which keeps the coefficients near 1
         sizes = ((x, e.cost.vram_bytes / MIB) for x, e in every if e.choice.gpu == gpu)
         ilp += pulp.LpAffineExpression(sizes) <= max(0, limit - margin) / MIB
-    buffer = ilp.add_variable("buffer", 0)
+    sections = dict.fromkeys(section for _, entry in every for section in entry.cost.buffers)
+    buffers = {section: ilp.add_variable(f"buffer_{i}", 0) for i, section in enumerate(sections)}
+    buffer = pulp.lpSum(buffers.values())
     if program.ram is not None:
-        for step in steps:
-            ilp += (
-                pulp.LpAffineExpression((x, e.cost.buffer_bytes / MIB) for x, e in step) <= buffer
+        for step, section in product(steps, sections):
+            sizes = (
+                (x, e.cost.buffers[section] / MIB) for x, e in step if section in e.cost.buffers
             )
+            ilp += pulp.LpAffineExpression(sizes) <= buffers[section]
         sizes = ((x, entry.cost.ram_bytes / MIB) for x, entry in every)
         ilp += pulp.LpAffineExpression(sizes) + buffer <= (program.ram - margin) / MIB
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Literal, TypeVar
 
 from msgspec.structs import replace
@@ -13,7 +13,6 @@ from .cost import (
     Cut,
     Problem,
     Segment,
-    Spill,
     Step,
     all_in_ram,
     gpu_activations,
@@ -24,6 +23,7 @@ from .cost import (
 )
 from .hardware import MIB
 from .ilp import DoesNotFit, Entry, OutOfTime, Program, Solution, pick
+from .spill import Spill
 
 Objective = Literal["time", "layers", "attention", "powerinfer"]
 BASELINES: dict[Objective, str] = {
@@ -34,6 +34,7 @@ BASELINES: dict[Objective, str] = {
 
 CUTS_PER_SEGMENT = 32
 _CUTS_WITH_THREE_TIERS = 6  # for the GPU and for the disk, since every pair is a choice
+_GATES_DECIDE = 0.9  # if they keep less than this share, it may pay to compute them before reading
 _MICROSECONDS = 1e6
 
 Value = TypeVar("Value")
@@ -195,22 +196,15 @@ def every_choice(step: Step, cuts: int = CUTS_PER_SEGMENT) -> list[Choice]:
 
 def _spilling(segment: Segment, choices: list[Choice], cuts: int) -> list[Choice]:
     """Those choices, with each number of their last neurons on the disk."""
-    spills = []
-    for first, gates in (
-        (n, gates) for n in _counts(segment, cuts)[:-1] for gates in (True, False)
-    ):
-        bare = Spill(segment.neurons - first, gates)
-        # Room for about one token's neurons. What is always needed is better kept resident.
-        needed = segment.disk_frequencies(bare)
-        spills.append((bare, replace(bare, cached=round(float(needed @ (1 - needed))))))
-    found = []
-    for choice in (c for c in choices if c.gpu_gate_rows == c.gpu_neurons):
-        for bare, cached in spills:
-            if (resident := segment.neurons - bare.neurons - choice.gpu_neurons) >= 0:
-                found.append(replace(choice, spill=cached))
-            if resident == 0:  # for the tightest budgets
-                found.append(replace(choice, spill=bare))
-    return found
+    kinds = [Spill(0, True, run=segment.run)]
+    if segment.kept.sum() < _GATES_DECIDE * segment.selected.sum():
+        kinds += [Spill(0, False), replace(kinds[0], gates_apart=True)]
+    counts = [segment.neurons - first for first in _counts(segment, cuts)[:-1]]
+    return [
+        replace(choice, spill=replace(kind, neurons=count))
+        for choice, count, kind in product(choices, counts, kinds)
+        if choice.gpu_gate_rows == choice.gpu_neurons <= segment.neurons - count
+    ]
 
 
 def _powerinfer_choices(

@@ -137,5 +137,5 @@ class HotcoldRandom(Hotcold):
 
     def load(self, job: Job) -> Loaded:
         placement = self.bundle.placement
-        backend = DiskBackend(self.bundle, placement, job.threads)
+        backend = DiskBackend(self.bundle, placement, job.threads, adapt=False)
         return Loaded(Model(self.bundle.weights, backend), placement, "")

@@ -2,12 +2,12 @@
 
 import time
 from collections import Counter
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from ...runtime.backends.disk.backend import DiskBackend
-from ...runtime.backends.disk.store import Traffic
 from ...runtime.backends.gpu.hybrid import HybridBackend, Waits
 from ...runtime.bundle.reader import Bundle
 from ...runtime.generate.sampling import Sampler
@@ -48,11 +48,11 @@ def profile(
     replay = _Replay(model, cache, tokens, dense)
     gpu = _gpu_facts(bundle, loaded, replay)
     host = model.backend.cpu if isinstance(model.backend, HybridBackend) else model.backend
-    if isinstance(host, DiskBackend):
-        host.store.traffic = Traffic()
+    before = _disk_totals(host) if isinstance(host, DiskBackend) else {}
     seconds, disk = _time_uses(replay), None
     if isinstance(host, DiskBackend) and loaded.placement:
-        disk = _disk_facts(bundle, loaded.placement, host, len(tokens), dense)
+        each = {name: (n - before[name]) / len(tokens) for name, n in _disk_totals(host).items()}
+        disk = _disk_facts(bundle, loaded.placement, host, each, dense)
     read = _count_bytes(replay)
     return _count_neurons(replay) | {
         "gpu": gpu,
@@ -69,22 +69,29 @@ def amdahl(seconds: float, serial: float, threads: int) -> dict[str, float]:
     return {"share": share, "most_speedup_on_16": 1 / (share + (1 - share) / 16)}
 
 
+def _disk_totals(host: DiskBackend) -> dict[str, float]:
+    tier = host.tier
+    waited = tier.queue.waited_seconds / host.work.pool.threads
+    counts = {"neurons": tier.missed_neurons, "reads": tier.queue.planned, "waited": waited}
+    return asdict(tier.traffic) | counts
+
+
 def _disk_facts(
-    bundle: Bundle, placement: Placement, host: DiskBackend, tokens: int, dense: bool
+    bundle: Bundle, placement: Placement, host: DiskBackend, each: dict[str, float], dense: bool
 ) -> dict[str, Any]:
     layout = bundle.layout.as_dense() if dense else bundle.layout
-    cost, traffic = total_cost(layout.problem_of(placement), placement.choices), host.store.traffic
+    cost = total_cost(layout.problem_of(placement), placement.choices)
     return {
         "ram_budget": placement.ram_limit,
         "bytes": cost.disk_bytes,
         "direct": host.is_direct,
         "speed": placement.hardware.disk,
         "estimated_tokens_per_second": 1 / cost.seconds,
-        "neurons_per_token": traffic.neurons / tokens,
-        "cache_hit_share": traffic.hits / max(1, traffic.neurons),
-        "reads_per_token": traffic.reads / tokens,
-        "bytes_per_token": traffic.bytes / tokens,
-        "wait_seconds": traffic.wait_seconds / tokens,
+        "neurons_per_token": each["neurons"],
+        "cache_hit_share": 1 - each["missed_bytes"] / max(1, each["needed_bytes"]),
+        "reads_per_token": each["reads"],
+        "bytes_per_token": each["slow_bytes"],
+        "wait_seconds": each["waited"],
     }
 
 

@@ -38,6 +38,7 @@ helper: Callable[[Any], Any] = numba.njit(
 _SOURCES = (
     "jit/*.py",
     "backends/cpu/*.py",
+    "backends/disk/reading.py",
     "model/formats.py",
     "model/batch.py",
     "model/kv.py",

@@ -41,7 +41,7 @@ def load(
         chooser = Chooser(bundle, context, slots, devices, dense and devices.device == "cpu")
         decision = decide(chooser)
         placement, gpus = decision.placement, decision.gpus
-        host, of_disk = _host(bundle, context, threads, placement)
+        host, of_disk = _host(bundle, context, threads, placement, devices.adapt)
         weights = bundle.weights_for(chooser.budget.kv)
         if placement and gpus:
             model = _on_gpus(weights, host, placement, gpus, decision.fast)
@@ -55,14 +55,14 @@ def load(
 
 
 def _host(
-    bundle: Bundle, context: int, threads: int, placement: Placement | None
+    bundle: Bundle, context: int, threads: int, placement: Placement | None, adapt: bool
 ) -> tuple[CpuBackend, str]:
     """The CPU's backend, and what to say of the disk."""
     if not placement or not placement.spills:
         return CpuBackend(bundle.spec, context, threads), ""
     from ..backends.disk.backend import DiskBackend
 
-    backend = DiskBackend(bundle, placement, threads)
+    backend = DiskBackend(bundle, placement, threads, adapt)
     size = total_cost(bundle.layout.problem_of(placement), placement.choices).disk_bytes
     return backend, (
         f"To stay within {show_size(placement.ram_limit or 0)} of RAM, {show_size(size)} of "

@@ -29,6 +29,7 @@ GATE, UP, DOWN = (f"{SEGMENT}.{matrix}.weight" for matrix in ("gate", "up", "dow
 ROUTER = "ffn.router"
 ROUTER_BIAS, CHOICE_BIAS, EXPERT_BIASES = "ffn.router.bias", "ffn.choice_bias", "ffn.expert_biases"
 
+STRIPE = 32  # of a plain FFN's neurons: neighbours that one thread decodes
 _RUN = 128  # neurons: enough to read at full speed, and few enough to tell hot from cold
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from ...solver.cost import Problem, Segment, Step, read_cost
 from ...solver.hardware import Hardware
 from ..model.batch import BATCH
-from ..model.blocks import CHUNK, EXPERT_BIASES, GATE, SEGMENT, FeedForwardSpec, Shapes
+from ..model.blocks import CHUNK, EXPERT_BIASES, GATE, SEGMENT, STRIPE, FeedForwardSpec, Shapes
 from ..model.formats import row_bytes
 from ..model.kv import Kv
 from ..model.precision import COARSE, NOTHING_NARROWED, Mix, Weights, as_stored, matrix_format
@@ -123,6 +123,7 @@ class Layout:
                 other_bytes=size(ffn.rows(1)) - gate,
                 routed=_routed(ffn, selector, self.selected[index]),
                 summed=self.summed[index] if self.summed else None,
+                run=_selected_together(ffn, selector),
             )
         state = slots * layer.state_bytes(context)
         padding = max(SLACK, ALIGNMENT * len(dense))
@@ -170,6 +171,12 @@ def _routed(ffn: FeedForwardSpec, selector: Selector, selected: np.ndarray) -> n
         return np.maximum(selected, _NEVER)
     hottest = selected.reshape(-1, ffn.expert_run).max(1).repeat(ffn.expert_run)
     return np.maximum(hottest, ffn.routed_neurons / ffn.neurons)
+
+
+def _selected_together(ffn: FeedForwardSpec, selector: Selector) -> int:
+    if selector.kind == "predicted":
+        return 1
+    return ffn.expert_run if ffn.experts else STRIPE
 
 
 def cpu_scratch_bytes(spec: ModelSpec, context: int) -> int:

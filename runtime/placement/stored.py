@@ -6,7 +6,7 @@ from typing import Literal
 from ...solver.cost import Choice, keeps_together
 from ...solver.hardware import Hardware
 from ...solver.strategies import Objective
-from ..model.blocks import FeedForwardSpec, Size
+from ..model.blocks import STRIPE, FeedForwardSpec, Size
 from ..model.kv import Kv
 from ..model.precision import Weights
 from ..model.spec import ModelSpec
@@ -63,6 +63,7 @@ def read_placement(path: Path, spec: ModelSpec) -> Placement:
             and 0 <= whole <= gate_rows <= (ffn.neurons if ffn else 0) - choice.disk_neurons
             and (choice.dense_on_gpu or gate_rows == whole)
             and (not spill or (spill.neurons > 0 and 0 <= spill.cached <= spill.neurons))
+            and (not spill or spill.run in (1, ffn.expert_run if ffn and ffn.experts else STRIPE))
         )
 
     ffns = [None] * spec.has_encoder + [layer.ffn for layer in spec.decoder] + [None]

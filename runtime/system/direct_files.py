@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
+from ...solver.spill import SECTOR
 from . import linux_aio
 from .errors import BundleChanged, HotcoldError
 from .tensor_files import OpenFile
 
 PAGE = 4096  # the coarsest alignment that direct reads need
 REMEDY = "Load the bundle again to rebuild it."
-_SECTOR = 512
 _LONGEST_READ = 2**20
 _THREADS = 16
 
@@ -59,17 +59,15 @@ class Reader:
             for task in wait([self.threads.submit(read_share, share) for share in shares]).done:
                 task.result()
         except OSError as error:
-            raise HotcoldError(
-                f"Cannot read {file.path} ({error.strerror}). Check the disk, or set "
-                "HOTCOLD_DISK to a folder on another."
-            ) from None
+            raise file.unreadable(error.strerror) from None
 
 
 class DirectFile(OpenFile):
     """Its size must be a whole number of pages."""
 
-    def __init__(self, path: Path) -> None:
-        descriptor, self.block, self.direct = _open(path)
+    def __init__(self, path: Path, alignment: int = PAGE) -> None:
+        """Reads will start and end on multiples of `alignment`."""
+        descriptor, self.block, self.direct = _open(path, alignment)
         super().__init__(path, descriptor)
         self._seeking = threading.Lock()
 
@@ -77,10 +75,19 @@ class DirectFile(OpenFile):
         start, length = offset, len(target)
         while len(target):
             if not (count := self._read_some(target.data, offset)) or count % self.block:
-                raise BundleChanged(f"{self.path} was cut short while in use. {REMEDY}")
+                raise self.cut_short()
             target, offset = target[count:], offset + count
         if not self.direct and sys.platform == "linux":  # or the page cache would keep it
             os.posix_fadvise(self.descriptor, start, length, os.POSIX_FADV_DONTNEED)
+
+    def cut_short(self) -> HotcoldError:
+        return BundleChanged(f"{self.path} was cut short while in use. {REMEDY}")
+
+    def unreadable(self, reason: str | None) -> HotcoldError:
+        return HotcoldError(
+            f"Cannot read {self.path} ({reason}). Check the disk, or set HOTCOLD_DISK to a folder "
+            "on another."
+        )
 
     def _read_some(self, target: memoryview, offset: int) -> int:
         if hasattr(os, "preadv"):
@@ -90,10 +97,11 @@ class DirectFile(OpenFile):
             return file.readinto(target)
 
 
-def _open(path: Path) -> tuple[int, int, bool]:
+def _open(path: Path, alignment: int) -> tuple[int, int, bool]:
     """A descriptor, the block that its reads must be aligned to, and whether they are direct."""
     flags = os.O_RDONLY | getattr(os, "O_BINARY", 0)
-    for block in (_SECTOR, PAGE) if hasattr(os, "O_DIRECT") else ():
+    blocks = [block for block in (SECTOR, PAGE) if not alignment % block]
+    for block in blocks if hasattr(os, "O_DIRECT") else ():
         descriptor = None
         try:
             descriptor = os.open(path, flags | os.O_DIRECT)
@@ -110,7 +118,7 @@ def _open(path: Path) -> tuple[int, int, bool]:
             import fcntl
 
             fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
-            return descriptor, PAGE, True
+            return descriptor, SECTOR, True
         if sys.platform == "linux":
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-    return descriptor, PAGE, False
+    return descriptor, SECTOR, False

@@ -42,12 +42,23 @@ def _call(name: str, *arguments: int) -> int:
 _libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else ctypes.pythonapi
 
 
+def _destroy(context: int, _targets: object) -> None:
+    _call("destroy", context)  # which waits
+
+
 class Queue:
-    def __init__(self) -> None:
+    def __init__(self, targets: object = None) -> None:
+        """`targets` are kept alive until the last read into them has ended."""
         context = ctypes.c_long(0)
         _call("setup", _DEPTH, ctypes.addressof(context))
         self.context = context.value
-        weakref.finalize(self, _call, "destroy", self.context).atexit = False
+        weakref.finalize(self, _destroy, self.context, targets).atexit = False
+
+    def for_native_code(self) -> dict[str, int]:
+        numbers = _SYSTEM_CALLS[platform.machine()]
+        function = ctypes.cast(_libc.syscall, ctypes.c_void_p).value or 0
+        calls = {name: numbers[name] for name in ("submit", "collect")}
+        return {"context": self.context, "system_call": function} | calls
 
     def read(self, descriptor: int, reads: np.ndarray, origin: int) -> np.ndarray:
         """Each [offset, length] goes to the address `origin` + offset.
@@ -75,10 +86,10 @@ class Queue:
         return results
 
 
-def open_queue() -> Queue | None:
+def open_queue(targets: object = None) -> Queue | None:
     if sys.platform != "linux" or platform.machine() not in _SYSTEM_CALLS or sys.maxsize < 2**32:
         return None
     try:
-        return Queue()
+        return Queue(targets)
     except OSError:
         return None

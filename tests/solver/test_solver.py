@@ -78,15 +78,15 @@ def test_matches_brute_force(seed):
 
 
 def every_spill(step, choice):
-    """The solver caches one token's worth of neurons, or none if all the CPU's are on the disk."""
     yield choice
     if not step.segment or choice.gpu_gate_rows != choice.gpu_neurons:
         return
     most = step.segment.neurons - choice.gpu_neurons
-    for count, gates in product(range(1, most + 1), (True, False)):
-        needed = (step.segment.selected if gates else step.segment.kept)[-count:]
-        for cached in {round(needed @ (1 - needed)), *[0] * (count == most)}:
-            yield replace(choice, spill=Spill(count, gates, cached))
+    kinds = [(True, False)]
+    if step.segment.kept.sum() < 0.9 * step.segment.selected.sum():
+        kinds += [(False, False), (True, True)]
+    for count, (gates, apart) in product(range(1, most + 1), kinds):
+        yield replace(choice, spill=Spill(count, gates, gates_apart=apart))
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -265,10 +265,10 @@ def test_hardware_from_a_file(tmp_path, encoding):
 
 
 def test_a_large_layer_is_charged_only_the_buffer_that_it_is_read_through():
-    problem, _, _ = random_problem(0, layers=1, neurons=4, row_bytes=GIB)
+    problem, _, _ = random_problem(0, layers=1, neurons=512, row_bytes=8 * MIB)
     problem = dataclasses.replace(problem, hardware=replace(problem.hardware, disk=Disk(1e9, 1e-3)))
     least = problem.host_bytes + problem.steps[0].ram_bytes + 512 * MIB
-    assert least_ram(problem, [0]) == least
+    assert least_ram(problem, [0]) == pytest.approx(least, abs=24 * MIB)
     assert total_cost(problem, solve(problem, [0], least).choices).disk_bytes >= 8 * GIB
 
 
@@ -315,8 +315,21 @@ def test_every_objective_keeps_borrowers_with_their_lenders(monkeypatch, objecti
 @pytest.mark.parametrize("count", [1, 232, 233, 700, 1000])
 def test_the_disks_totals_equal_a_sum_over_its_neurons(count):
     kept, disk = np.random.default_rng(0).random(1000), Disk(1e9, 20e-6)
-    segment = Segment(np.sqrt(kept), kept, row_bytes=100, other_rows=2)
-    for gates, needed, record in (True, segment.selected, 300), (False, kept, 200):
-        for cached, read in enumerate([needed, needed - needed**2 * (1 - needed)]):
-            wanted = pytest.approx(disk_cost(read[-count:], record, disk).sum())
-            assert segment.disk_read_cost(Spill(count, gates, cached), disk) == wanted
+    segment = Segment(np.sqrt(kept), kept, row_bytes=2048, other_rows=2)
+    for gates, needed, record in (True, segment.selected, 6144), (False, kept, 4096):
+        wanted = pytest.approx(disk_cost(needed[-count:], record, disk).sum())
+        (section,) = segment.sections(spill := Spill(count, gates))
+        assert segment.disk_read_cost(section, spill, disk) == wanted
+
+
+@pytest.mark.parametrize(("read_seconds", "apart"), [(1e-7, True), (1e-2, False)])
+def test_gates_are_read_first_only_from_a_disk_whose_reads_are_cheap(read_seconds, apart):
+    problem, _, _ = random_problem(0, layers=1, neurons=64, row_bytes=4096)
+    segment = Segment(np.full(64, 0.2), np.full(64, 0.02), row_bytes=4096, other_rows=2)
+    step, hardware = problem.steps[0], replace(problem.hardware, disk=Disk(1e7, read_seconds))
+    step = dataclasses.replace(step, segment=segment)
+    choices = (
+        Choice(False, Cut(0, 0), spill=Spill(64, True, gates_apart=a)) for a in (False, True)
+    )
+    together, in_turn = (step_cost(step, choice, hardware).seconds for choice in choices)
+    assert (in_turn < together) == apart

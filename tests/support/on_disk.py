@@ -9,15 +9,15 @@ from msgspec.structs import replace
 from placed import CONTEXT
 
 
-def with_choices(bundle, layers):
+def with_choices(bundle, layers, adapt=True):
     choices = [Choice(False)] * bundle.spec.has_encoder + [*layers, Choice(False)]
     hardware = replace(bundle.placement.hardware, disk=Disk(1e9, 1e-6))
     placement = replace(bundle.placement, context=CONTEXT, choices=choices, hardware=hardware)
-    backend = DiskBackend(bundle, placement, threads=2)
+    backend = DiskBackend(bundle, placement, threads=2, adapt=adapt)
     if any(choice.uses_gpu for choice in choices):
         backend = HybridBackend(backend, choices, {0: 2**23}, hardware)
     return Model(bundle.weights, backend)
 
 
-def spilled(bundle, spills):
-    return with_choices(bundle, [Choice(False, Cut(0, 0), spill=spill) for spill in spills])
+def spilled(bundle, spills, adapt=True):
+    return with_choices(bundle, [Choice(False, Cut(0, 0), spill=spill) for spill in spills], adapt)

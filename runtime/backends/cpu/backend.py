@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -100,8 +100,14 @@ class CpuFeedForward:
     """A layer's neurons from `first` on. A GPU supplies the gates of the first `given` of those."""
 
     def __init__(
-        self, work: Workspace, weights: FeedForwardWeights, first: int, given: int = 0
+        self,
+        work: Workspace,
+        weights: FeedForwardWeights,
+        first: int,
+        given: int = 0,
+        elsewhere: Mapping[str, dict[str, int]] = {},
     ) -> None:
+        """`elsewhere` has the fields of any matrix whose rows are not where its weights say."""
         self.work, self.spec, self.first = work, weights.spec, first
         spec, predictor, buffers = weights.spec, weights.predictor, work.buffers
         self.portions = feed_forward.count_portions(spec.routed_neurons, spec.hidden)
@@ -119,9 +125,10 @@ class CpuFeedForward:
             input_words=as_input(spec.hidden),
             norm=norm_fields(weights.norm),
             predictor_norm=norm_fields(weights.predictor_norm),
-            gate=matrix_fields(weights.gate, "dot"),
-            up=matrix_fields(weights.up, "dot"),
-            down=matrix_fields(weights.down, "add", "combine", *["add_together"] * shares_rows),
+            gate=matrix_fields(weights.gate, "dot") | elsewhere.get("gate", {}),
+            up=matrix_fields(weights.up, "dot") | elsewhere.get("up", {}),
+            down=matrix_fields(weights.down, "add", "combine", *["add_together"] * shares_rows)
+            | elsewhere.get("down", {}),
             features=matrix_fields(predictor.features if predictor else None, "dot"),
             scores=matrix_fields(predictor.scores if predictor else None, "dot"),
             thresholds=address_of(weights.gate_thresholds),
@@ -176,9 +183,14 @@ class CpuFeedForward:
     def add_biases(self, batch: Batch) -> None:
         self.run_biases()
 
-    def run_gates(self) -> None:
-        """Only as much of a sparse `run` as shows in `activity` which neurons it would keep."""
-        self.run_decode(feed_forward.GATES_ONLY, False)
+    def kept_by_gates(self, batch: Batch, normalized: bool) -> np.ndarray:
+        """Which neurons a sparse `run` would keep: [rows, all the layer's neurons]."""
+        self.run_decode(feed_forward.GATES_ONLY, normalized)
+        counts, _, kept, _ = self.lists(batch)
+        slots, places = np.nonzero(np.arange(kept.shape[1]) < counts[:, 1:])
+        mask = np.zeros((len(batch), self.spec.neurons), bool)
+        mask[slots // self.portions, self.first + kept[slots, places]] = True
+        return mask
 
     def lists(self, batch: Batch) -> Lists:
         """Views of the counts, selected neurons, kept neurons and factors of what it decoded."""

@@ -14,11 +14,13 @@ import math
 import numpy as np
 
 from ...jit.native import call, floats, helper, integers, native
+from ...model.blocks import STRIPE
 from .elementwise import DRELU, activate, activate_ups, add, multiply, rectify
 from .experts import deal_routed, weigh
 from .linear import (
     at,
     divide_up,
+    located,
     multiply_listed_rows,
     normalize_chunk,
     pack,
@@ -27,7 +29,6 @@ from .linear import (
 from .pool import run_tasks
 from .records import FEED_FORWARD, WORKSPACE, Pointer
 
-STRIPE = 32
 _FEWEST_SHARING = 3  # tokens that repay unpacking down's rows into memory
 _SUMMED_COLUMNS = 256
 DENSE, SPARSE, GATES_ONLY = range(3)  # how to decode
@@ -60,7 +61,7 @@ def score_portion(portion: int, thread: int, work: Pointer, block: Pointer) -> N
         count = deal_routed(work, block, block.scored_members, token, portion, neurons)
         features = at(work.features, token)
         multiply_listed_rows(
-            work, block.scores, neurons, count, features, np.int64(1), values, count
+            work, thread, block.scores, neurons, count, features, np.int64(1), values, count
         )
         scores, found = floats(at(work.scores, token), block.scores.rows), floats(values, count)
         for i, neuron in enumerate(integers(neurons, count)):
@@ -158,7 +159,9 @@ def _drop_zeros(neurons: int, factors: int, count: int, scratch: int) -> tuple[i
 
 
 @helper
-def _run_gates(work: Pointer, block: Pointer, portion: int, mask: int, thresholds: int) -> None:
+def _run_gates(
+    work: Pointer, thread: int, block: Pointer, portion: int, mask: int, thresholds: int
+) -> None:
     gate, together = block.gate, 1 if mask or block.router else work.tokens
     for token in range(work.tokens):
         slot, own_mask = _slot(block, token, portion), mask and mask + token * work.scores.stride
@@ -176,7 +179,7 @@ def _run_gates(work: Pointer, block: Pointer, portion: int, mask: int, threshold
         if token % together == 0:
             inputs, stride = at(work.inputs, token), block.portions * work.factors.stride
             multiply_listed_rows(
-                work, gate, rest, selected - given, inputs, together, factors, stride
+                work, thread, gate, rest, selected - given, inputs, together, factors, stride
             )
         activate(block.activation, block.activation_threshold, floats(factors, selected - given))
         if block.router and block.contribution_thresholds:
@@ -186,14 +189,16 @@ def _run_gates(work: Pointer, block: Pointer, portion: int, mask: int, threshold
 
 
 @helper
-def _run_ups(work: Pointer, block: Pointer, portion: int, together: int, scratch: int) -> None:
-    stride = work.factors.stride
+def _run_ups(work: Pointer, thread: int, block: Pointer, portion: int, together: int) -> None:
+    scratch, stride = at(work.scratch, thread), work.factors.stride
     for token in range(work.tokens):
         slot = _slot(block, token, portion)
         kept, ups = np.int64(_counts(work, slot)[1]), scratch + token % together * stride
         if token % together == 0:
             neurons, inputs = at(work.kept, slot), at(work.inputs, token)
-            multiply_listed_rows(work, block.up, neurons, kept, inputs, together, ups, stride)
+            multiply_listed_rows(
+                work, thread, block.up, neurons, kept, inputs, together, ups, stride
+            )
         _multiply_by_ups(block, floats(at(work.factors, slot), kept), floats(ups, kept))
 
 
@@ -201,17 +206,17 @@ def _run_ups(work: Pointer, block: Pointer, portion: int, together: int, scratch
 def run_portion(portion: int, thread: int, work: Pointer, block: Pointer, mode: int) -> None:
     down, scratch, sparse = block.down, at(work.scratch, thread), mode != DENSE
     mask, thresholds = block.mask if sparse else 0, block.thresholds if sparse else 0
-    _run_gates(work, block, portion, mask, thresholds)
+    _run_gates(work, thread, block, portion, mask, thresholds)
     if mode == GATES_ONLY:
         return
     if block.up.base:
         together = 1 if mask or thresholds or block.router else work.tokens
-        _run_ups(work, block, portion, together, scratch)
+        _run_ups(work, thread, block, portion, together)
     drops = sparse and (block.contribution_thresholds != 0 or block.activation == DRELU)
     alike = not (mask or thresholds or drops) and down.add_together != 0
     if alike and work.tokens >= _FEWEST_SHARING:
         count, step = np.int64(_counts(work, portion)[1]), block.portions
-        rows = (down.base, down.stride, down.blocks, at(work.kept, portion), count)
+        rows = located(work, thread, down, at(work.kept, portion), count)
         given = (at(work.factors, portion), step * work.factors.stride, work.tokens)
         sums = (at(work.partial_sums, portion), step * work.partial_sums.stride)
         call(down.add_together, rows + given + sums)
@@ -226,7 +231,7 @@ def run_portion(portion: int, thread: int, work: Pointer, block: Pointer, mode: 
             _clear_small(block, integers(neurons, count), floats(factors, count))
         if drops:
             neurons, factors, count = _drop_zeros(neurons, factors, count, scratch)
-        rows = (down.base, down.stride, down.blocks, neurons, count)
+        rows = located(work, thread, down, neurons, count)
         call(down.add, rows + (factors, at(work.partial_sums, slot)))
 
 

@@ -66,8 +66,21 @@ def normalize_chunk(work: Pointer, norm: Pointer, width: int) -> None:
 
 
 @helper
+def located(
+    work: Pointer, thread: int, matrix: Pointer, neurons: int, count: int
+) -> tuple[int, int, int, int, int]:
+    """A kernel's first arguments for the listed neurons. Waits for any that are being read."""
+    if matrix.locate:
+        rows = at(work.located, thread)
+        call(matrix.locate, (matrix.places, matrix.first_place, neurons, count, rows))
+        neurons = rows
+    return matrix.base, matrix.stride, matrix.blocks, neurons, count
+
+
+@helper
 def multiply_listed_rows(
     work: Pointer,
+    thread: int,
     matrix: Pointer,
     neurons: int,
     count: int,
@@ -77,7 +90,7 @@ def multiply_listed_rows(
     stride: int,
 ) -> None:
     """Several tokens' `inputs` are as far apart as the rows of `work.inputs`."""
-    rows = (matrix.base, matrix.stride, matrix.blocks, neurons, count)
+    rows = located(work, thread, matrix, neurons, count)
     call(matrix.dot, rows + (inputs, work.inputs.stride, tokens, outputs, stride))
     for token in range(tokens if matrix.bias else 0):
         values, bias = floats(outputs + token * stride, count), floats(matrix.bias, matrix.rows)

@@ -16,46 +16,19 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from ...jit.native import WORDS, call, helper, native, words_of
-from ...jit.simd import I64, Code
+from ...jit.atomics import fetch_add, load, pause, store, word_at
+from ...jit.native import WORDS, call, helper, native
+from ...jit.simd import I64
 from ...jit.target import X86
+from .records import Structure
 
 _ARGUMENTS = WORDS - 2  # a task first takes its number and its thread's
 _IDLE_SPINS = 300_000 if X86 else 5_000_000  # some milliseconds; only x86 pauses in each
 
 # Word offsets in the shared state. The two counters have a cache line each.
-_UNCLAIMED, _FINISHED, _DRY, _FUNCTION, _COUNT, _FIRST_ARGUMENT = 0, 16, 32, 33, 34, 35
+_UNCLAIMED, _FINISHED, _DRY, _FUNCTION, _COUNT, _FIRST_ARGUMENT = 0, 16, 32, 35, 36, 37
+_CHORE, _CHORE_ARGUMENT = 33, 34
 _STATE_WORDS = _FIRST_ARGUMENT + _ARGUMENTS
-
-
-def _word(builder: ir.IRBuilder, pool: ir.Value, offset: ir.Value) -> ir.Value:
-    return builder.gep(builder.inttoptr(pool, I64.as_pointer()), [offset])
-
-
-@intrinsic
-def _load(_: Any, pool: Any, offset: Any) -> Any:
-    def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        return builder.load_atomic(_word(builder, *values), "acquire", 8)
-
-    return types.int64(types.int64, types.int64), build
-
-
-@intrinsic
-def _store(_: Any, pool: Any, offset: Any, words: Any) -> Any:
-    def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        first = _word(builder, *values[:2])
-        for index, word in enumerate(words_of(builder, values[2])):
-            builder.store_atomic(word, builder.gep(first, [I64(index)]), "release", 8)
-
-    return types.void(types.int64, types.int64, words), build
-
-
-@intrinsic
-def _fetch_add(_: Any, pool: Any, offset: Any, amount: Any) -> Any:
-    def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        return builder.atomic_rmw("add", _word(builder, *values[:2]), values[2], "acq_rel")
-
-    return types.int64(types.int64, types.int64, types.int64), build
 
 
 @intrinsic
@@ -63,33 +36,24 @@ def _arguments(_: Any, pool: Any) -> Any:
     kind = types.UniTuple(types.int64, _ARGUMENTS)
 
     def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        first = _word(builder, values[0], I64(_FIRST_ARGUMENT))
+        first = word_at(builder, values[0], I64(_FIRST_ARGUMENT))
         words = [builder.load(builder.gep(first, [I64(index)])) for index in range(_ARGUMENTS)]
         return context.make_tuple(builder, kind, words)
 
     return kind(types.int64), build
 
 
-@intrinsic
-def _pause(_: Any) -> Any:
-    def build(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
-        if X86:
-            Code(builder).call("llvm.x86.sse2.pause", ir.VoidType())
-
-    return types.void(), build
-
-
 @helper
 def _try_task(pool: int, thread: int) -> bool:
-    if _load(pool, _UNCLAIMED) <= 0:
+    if load(pool, _UNCLAIMED) <= 0:
         return False
-    ticket = _fetch_add(pool, _UNCLAIMED, -1)
+    ticket = fetch_add(pool, _UNCLAIMED, -1)
     if ticket <= 0:
         return False
     # The job cannot change while this task is unfinished, so it is safe to read now.
-    task = _load(pool, _COUNT) - ticket
-    call(_load(pool, _FUNCTION), (task, thread) + _arguments(pool))
-    _fetch_add(pool, _FINISHED, 1)
+    task = load(pool, _COUNT) - ticket
+    call(load(pool, _FUNCTION), (task, thread) + _arguments(pool))
+    fetch_add(pool, _FINISHED, 1)
     return True
 
 
@@ -99,26 +63,28 @@ def run_tasks(pool: int, function: int, count: int, arguments: tuple) -> None:
     if count == 1:  # which is not worth disturbing the helpers for
         call(function, (0, 0) + arguments)
         return
-    if _load(pool, _DRY):
+    if load(pool, _DRY):
         return
-    _store(pool, _FUNCTION, (function, count))
-    _store(pool, _FIRST_ARGUMENT, arguments)
-    _store(pool, _FINISHED, (0,))
-    _store(pool, _UNCLAIMED, (count,))
+    store(pool, _FUNCTION, (function, count))
+    store(pool, _FIRST_ARGUMENT, arguments)
+    store(pool, _FINISHED, (0,))
+    store(pool, _UNCLAIMED, (count,))
+    if load(pool, _CHORE):
+        call(load(pool, _CHORE), (load(pool, _CHORE_ARGUMENT),))
     while _try_task(pool, 0):
         pass
-    while _load(pool, _FINISHED) < count:
-        _pause()
+    while load(pool, _FINISHED) < count:
+        pause()
 
 
 @native(int, int)
 def _help_until_idle(pool: int, thread: int) -> None:
     idle = 0
     while idle < _IDLE_SPINS:
-        if _try_task(pool, thread) or _load(pool, _FINISHED) < _load(pool, _COUNT):
+        if _try_task(pool, thread) or load(pool, _FINISHED) < load(pool, _COUNT):
             idle = 0  # another job usually follows, however long this one's last task takes
         idle += 1
-        _pause()
+        pause()
 
 
 class _Helper(threading.Thread):
@@ -151,6 +117,7 @@ class Pool:
 
     def __init__(self, threads: int) -> None:
         self._state = np.zeros(_STATE_WORDS, np.int64)
+        self.threads = threads
         self.address: int = self._state.ctypes.data
         self._helpers = [_Helper(self._state, number) for number in range(1, threads)]
         weakref.finalize(self, _stop, self._helpers)
@@ -163,6 +130,11 @@ class Pool:
             yield
         finally:
             self._state[_DRY] = 0
+
+    def set_chore(self, function: int, record: Structure) -> None:
+        """The caller runs this at each parallel step, while the helpers start on the tasks."""
+        self._chore = record
+        self._state[[_CHORE, _CHORE_ARGUMENT]] = function, record.address
 
     def wake(self) -> None:
         for thread in self._helpers:

@@ -13,7 +13,7 @@ from ...jit.native import call, floats, helper, integers, native
 from ...model.formats import GROUP
 from .elementwise import activate, activate_ups, add, add_multiple, copy, multiply
 from .experts import members_of, routing_of
-from .linear import PROMPT_ROWS, at, divide_up, multiply_listed_rows, normalize_chunk
+from .linear import PROMPT_ROWS, at, divide_up, located, multiply_listed_rows, normalize_chunk
 from .pool import run_tasks
 from .records import FEED_FORWARD, WORKSPACE, Pointer
 
@@ -86,9 +86,9 @@ def activate_neurons(
     ups = gates + tokens * stride
     for first in range(start, min(start + step, total), PROMPT_ROWS):
         own, count = neurons + 4 * first, min(PROMPT_ROWS, total - first)
-        multiply_listed_rows(work, block.gate, own, count, inputs, tokens, gates, stride)
+        multiply_listed_rows(work, thread, block.gate, own, count, inputs, tokens, gates, stride)
         if block.up.base:
-            multiply_listed_rows(work, block.up, own, count, inputs, tokens, ups, stride)
+            multiply_listed_rows(work, thread, block.up, own, count, inputs, tokens, ups, stride)
         for token in range(tokens):
             values, factors = (
                 floats(gates + token * stride, count),
@@ -114,7 +114,8 @@ def combine_columns(task: int, thread: int, work: Pointer, block: Pointer, step:
             skipped += token < first_token
             count += first_token <= token < first_token + step
         if count:
-            rows = (down.base, down.stride, down.blocks) + _neurons(work, block, expert) + (group,)
+            neurons, total = _neurons(work, block, expert)
+            rows = located(work, thread, down, neurons, total) + (group,)
             factors = (at(work.activations, first_visit + skipped), work.activations.stride, count)
             call(
                 down.combine, rows + factors + (sums - column, 4 * GROUP, at(work.scratch, thread))

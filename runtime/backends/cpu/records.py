@@ -11,15 +11,18 @@ from .kernels import kernel
 Pointer = Any  # inside native code: to one of the structures below
 
 
-def _structure(words: str, **others: Any) -> np.dtype:
+def structure(words: str, **others: Any) -> np.dtype:
     return np.dtype([(name, np.int64) for name in words.split()] + list(others.items()), align=True)
 
 
-BUFFER = _structure("address stride")  # rows of 32-bit values; the stride is in bytes
+BUFFER = structure("address stride")  # rows of 32-bit values; the stride is in bytes
 # Here and below, the address of something absent is zero.
-NORM = _structure("gain bias centred size", epsilon=np.float32)
-MATRIX = _structure("base stride blocks rows width bias dot add add_together combine")
-ATTENTION = _structure(
+NORM = structure("gain bias centred size", epsilon=np.float32)
+MATRIX = structure(
+    "base stride blocks rows width bias dot add add_together combine "
+    "locate places first_place"  # if its rows move about: see `linear.located`
+)
+ATTENTION = structure(
     "heads kv_heads head_size causal window rotary rotated position_bias max_distance deferred "
     "key_rows gated sinks growth_period "
     "store expand score mix hadamard "  # kernels for its heads; the last only at eight bits
@@ -35,8 +38,8 @@ ATTENTION = _structure(
     qkv=MATRIX,
     output=MATRIX,
 )
-MEMBERS = _structure("neurons starts")  # the two arrays of `Router.members`
-FEED_FORWARD = _structure(
+MEMBERS = structure("neurons starts")  # the two arrays of `Router.members`
+FEED_FORWARD = structure(
     "activation portions thresholds contribution_thresholds mask given given_gates "
     "router routing_thresholds expert_of experts scored chosen weighting early_router "
     "router_bias choice_bias expert_biases shared_gate "
@@ -53,25 +56,25 @@ FEED_FORWARD = _structure(
     features=MATRIX,
     scores=MATRIX,
 )
-MIXER = _structure(
+MIXER = structure(
     "taps channels convolution convolution_bias convolve_channels "
     # A plain convolution has no heads, and only Mamba-2 has skips.
     "heads groups key_size value_size norm_size step_bias rates skips inner_gain "
     "scan_head gate_token",
     epsilon=np.float32,
 )
-STEP = _structure(
+STEP = structure(
     "width activation", factor=np.float32, source=BUFFER, target=BUFFER, norm=NORM, matrix=MATRIX
 )
-HEAD = _structure("", norm=NORM, matrix=MATRIX)
+HEAD = structure("", norm=NORM, matrix=MATRIX)
 
-_FUNCTIONS = _structure(
+_FUNCTIONS = structure(
     "pack_input prepare_input project_rows "
     "prepare_heads attend_token attend_tile multiply_tile advance_softmax "
     "run_portion sum_portions activate_neurons combine_columns "
     "score_experts route_token score_portion"
 )
-WORKSPACE = _structure(
+WORKSPACE = structure(
     "pool threads width every_row tokens decoding "
     "positions states source_lengths",  # a word for each token of the batch
     functions=_FUNCTIONS,
@@ -104,6 +107,7 @@ WORKSPACE = _structure(
     partial_sums=BUFFER,
     # A row for each thread
     scratch=BUFFER,
+    located=BUFFER,
     head=BUFFER,
     shares=BUFFER,
     gathered=BUFFER,  # the inputs of one expert's tokens

@@ -7,7 +7,7 @@ import numpy as np
 from ...jit.native import Native
 from ...model.backend import SPARE_BUFFERS
 from ...model.batch import BATCH, Batch
-from ...model.blocks import CHUNK, AttentionSpec, FeedForwardSpec, RotarySpec
+from ...model.blocks import CHUNK, STRIPE, AttentionSpec, FeedForwardSpec, RotarySpec
 from ...model.formats import GROUP
 from ...model.kv import padded_size
 from ...model.spec import ModelSpec
@@ -43,7 +43,7 @@ def _for_attention(spec: AttentionSpec, context: int, threads: int) -> BufferSha
 
 def _for_ffn(spec: FeedForwardSpec, threads: int) -> BufferShapes:
     portions = feed_forward.count_portions(spec.routed_neurons, spec.hidden)
-    per_portion = spec.neurons // portions + feed_forward.STRIPE
+    per_portion = spec.neurons // portions + STRIPE
     if spec.experts:
         per_portion = spec.experts.routed * (spec.expert_width // portions + experts.STRIPE)
     slots, visits = BATCH * portions, CHUNK * spec.routed_neurons // spec.expert_width
@@ -63,6 +63,7 @@ def _for_ffn(spec: FeedForwardSpec, threads: int) -> BufferShapes:
         "factors": (slots, per_portion),
         "partial_sums": (slots, padded(spec.hidden)),
         "scratch": (threads, BATCH * (per_portion + 32)),
+        "located": (threads, max(per_portion, spec.expert_width)),
     }
 
 

@@ -1,165 +1,107 @@
-"""The CPU backend, with some layers' coldest neurons left on the disk."""
+"""The CPU backend, with some of each layer's neurons left on the disk."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from ....solver.cost import Cut
+from ....solver.spill import Section, Spill, sections
 from ...bundle.reader import Bundle
-from ...model.backend import Activity
-from ...model.batch import Batch
-from ...model.weights import FeedForwardWeights, Linear
+from ...model.traffic import SlowTier, Traffic
+from ...model.weights import FeedForwardWeights
 from ...placement.stored import Placement
-from ..cpu.backend import CpuBackend, CpuDevice, CpuFeedForward, Lists
-from . import neuron_files
-from .store import ColdLayer, Store, Window
+from ...system.progress import track
+from ..cpu.backend import CpuBackend, CpuDevice, CpuFeedForward
+from . import neuron_files, reading
+from .feed_forward import DiskFeedForward, Tier
+from .read_queue import ReadQueue
+from .residents import Residents
+from .units import Slots, Units
 
 
 class DiskBackend(CpuBackend):
-    def __init__(self, bundle: Bundle, placement: Placement, threads: int) -> None:
-        spec, disk = bundle.spec, placement.hardware.disk
-        super().__init__(spec, placement.context, threads)
+    def __init__(
+        self, bundle: Bundle, placement: Placement, threads: int, adapt: bool = True
+    ) -> None:
+        super().__init__(bundle.spec, placement.context, threads)
+        layers, disk = _spilled_layers(bundle, placement), placement.hardware.disk
         assert disk
-        spills = {step: c.spill for step, c in enumerate(placement.choices) if c.spill}
-        steps = [step for step, choice in enumerate(placement.choices) if choice.cut]
-        parts = dict(zip(steps, spec.ffn_parts, strict=True))
-        ffns = dict(zip(steps, bundle.weights.ffns, strict=True))
-        files = neuron_files.provide(bundle, {parts[s]: spills[s].gates for s in spills})
-        sizes = {
-            step: sum(m.matrix.row_bytes for m in _on_disk(ffns[step], spill.gates).values())
-            for step, spill in spills.items()
-        }
-        self.store = Store(disk, max(sizes[step] * spills[step].neurons for step in spills))
-        self.layers = {
-            step: ColdLayer(
-                files[parts[step]], ffns[step].spec.neurons, sizes[step], spill, self.store
+        files = neuron_files.provide(
+            bundle, [(one.part, s) for one in layers for s in one.sections]
+        )
+        self.is_direct = all(file.direct for file in files.values())
+        held, spare = Counter[Section](), Counter[Section]()
+        for layer in layers:
+            for section in layer.sections:
+                cold = section.cold_units(layer.spill)
+                held[section] += len(section.units(layer.neurons)) - cold
+                spare[section] = max(spare[section], min(cold, section.most_at_once))
+        self.slots = {section: Slots(section, held[section], spare[section]) for section in held}
+        most = max(len(s.units(layer.neurons)) for layer in layers for s in layer.sections)
+        memories = [slots.memory for slots in self.slots.values()]
+        queue = ReadQueue(3 * most, self.is_direct, memories)
+        self.work.pool.set_chore(reading.keep_going.address, queue.record)
+        self.tier, self.layers = Tier(queue), dict[int, DiskFeedForward]()
+        for layer in track(layers, "Reading the resident neurons"):
+            residents = []
+            for section in layer.sections:
+                file, slots = files[layer.part, section], self.slots[section]
+                units = Units(file, slots, layer.neurons.stop, queue, disk)
+                shares = layer.selected if section.gates else layer.kept
+                residents.append(
+                    Residents(
+                        units, layer.weights, layer.neurons, layer.spill, shares if adapt else None
+                    )
+                )
+            self.layers[layer.step] = DiskFeedForward(
+                self.work, self.tier, layer.weights, layer.neurons, layer.spill, residents
             )
-            for step, spill in spills.items()
-        }
-        self._ffns = ffns
 
     @property
-    def is_direct(self) -> bool:
-        return all(layer.file.direct for layer in self.layers.values())
+    def traffic(self) -> Mapping[SlowTier, Traffic]:
+        return {"disk": self.tier.traffic}
 
     def device(self, step: int) -> CpuDevice:
-        return _Device(self, step) if step in self.layers else super().device(step)
-
-    def read_ahead(self, batch: Batch, after: int) -> None:
-        """Start on the next layer, if it will need all its neurons whatever the token is."""
-        later = [step for step in self.layers if step > after]
-        if not later and batch.mode == "prefill":
-            return
-        step = min(later or self.layers)
-        layer, ffn = self.layers[step], self._ffns[step]
-        if not ffn.router and not (batch.mode == "sparse" and _chooses_late(ffn, layer)):
-            window = layer.windows[0]
-            self.store.start(window, np.ones(len(window.rows), bool), cached=False)
-
-
-def _on_disk(ffn: FeedForwardWeights, with_gate: bool) -> dict[str, Linear]:
-    names = neuron_files.stored_matrices(ffn.up is not None, with_gate)
-    return {name: getattr(ffn, name) for name in names}
-
-
-def _chooses_late(ffn: FeedForwardWeights, layer: ColdLayer) -> bool:
-    """Whether the FFN's own input decides which neurons are read."""
-    return ffn.predictor is not None or not layer.spill.gates
+        return _Device(self.layers[step]) if step in self.layers else super().device(step)
 
 
 class _Device(CpuDevice):
-    def __init__(self, backend: DiskBackend, step: int) -> None:
-        super().__init__(backend.work)
-        self.backend, self.step = backend, step
+    def __init__(self, ffn: DiskFeedForward) -> None:
+        super().__init__(ffn.work)
+        self._ffn = ffn
 
     def feed_forward(self, weights: FeedForwardWeights, cut: Cut | None = None) -> CpuFeedForward:
-        return _FeedForward(self.backend, self.step, weights, cut.neurons if cut else 0)
+        assert self._ffn.first == (cut.neurons if cut else 0)
+        return self._ffn
 
 
-def _in_buffer(whole: FeedForwardWeights, window: Window, with_gate: bool) -> FeedForwardWeights:
-    """Its neurons, with their rows where the store puts them."""
-    cold, start = whole.between(window.first, window.stop), 0
-    matrices: dict[str, Any] = {}
-    for name, linear in _on_disk(cold, with_gate).items():
-        rows = window.rows[:, start : (start := start + linear.matrix.row_bytes)]
-        bias = None if name == "down" else linear.bias  # the resident neurons add down's
-        matrices[name] = Linear(replace(linear.matrix, data=rows), bias)
-    return replace(cold, **matrices)
+@dataclass(frozen=True)
+class _Layer:
+    step: int
+    part: str
+    weights: FeedForwardWeights
+    neurons: range  # that no GPU has
+    spill: Spill
+    selected: np.ndarray
+    kept: np.ndarray
+
+    @property
+    def sections(self) -> list[Section]:
+        weights = self.weights
+        return sections(weights.bytes_read(1, 0, 0), weights.bytes_read(0, 1, 1), self.spill)
 
 
-class _FeedForward(CpuFeedForward):
-    """Computes the resident neurons while the cold ones are read, and those afterwards."""
-
-    def __init__(
-        self, backend: DiskBackend, step: int, weights: FeedForwardWeights, first: int
-    ) -> None:
-        layer, work = backend.layers[step], backend.work
-        super().__init__(work, weights.between(first, layer.first), first)
-        self.backend, self.step, self.layer, self.weights = backend, step, layer, weights
-        self.cold = {
-            window: CpuFeedForward(
-                work, _in_buffer(weights, window, layer.spill.gates), window.first
-            )
-            for window in layer.windows
-        }
-        self.earlier_lists: list[
-            Lists
-        ] = []  # the resident neurons', then each window's but the last
-
-    def route(self, batch: Batch) -> None:
-        super().route(batch)
-        if batch.mode != "sparse" or not _chooses_late(self.weights, self.layer):
-            window = self.layer.windows[0]  # an early router's reads overlap the attention
-            self._start(batch, window, self._routed(batch, window))
-
-    def run(self, batch: Batch, normalized: bool = False) -> None:
-        # Before any neuron has changed the hidden states, from which gates are computed.
-        wanted = {window: self._wanted(batch, window) for window in self.cold}
-        self.earlier_lists = []
-        for window, cold in self.cold.items():
-            self._start(batch, window, wanted[window])
-            if window is self.layer.windows[0]:
-                super().run(batch, normalized)
-            if batch.mode != "prefill":  # this window's lists are about to replace these
-                self.earlier_lists.append(tuple(rows.copy() for rows in self.lists(batch)))
-            self.backend.store.finish()
-            cold.run(batch, normalized=True)
-        self.backend.read_ahead(batch, self.step)
-
-    def activity(self, batch: Batch, row: int, lists: Lists = ()) -> Activity:
-        resident, *others = self.earlier_lists
-        total = super().activity(batch, row, resident)
-        for cold, own in zip(self.cold.values(), [*others, ()], strict=True):
-            more = cold.activity(batch, row, own)
-            total = Activity(
-                total.selected | more.selected,
-                total.kept | more.kept,
-                total.activations + more.activations,
-            )
-        return total
-
-    def _wanted(self, batch: Batch, window: Window) -> np.ndarray:
-        """[rows, its neurons]"""
-        sparse, cold, own = (
-            batch.mode == "sparse",
-            self.cold[window],
-            np.s_[window.first : window.stop],
-        )
-        if sparse and not self.layer.spill.gates:
-            cold.run_gates()
-            return np.array([cold.activity(batch, row).kept[own] for row in range(len(batch))])
-        if sparse and self.weights.predictor:
-            return self._routed(batch, window) & (self.scores(batch)[:, own] > 0)
-        return self._routed(batch, window)
-
-    def _routed(self, batch: Batch, window: Window) -> np.ndarray:
-        if router := self.weights.router:
-            return (self.routing(batch) > 0)[:, router.expert_of[window.first : window.stop]]
-        return np.ones((len(batch), len(window.rows)), bool)
-
-    def _start(self, batch: Batch, window: Window, wanted: np.ndarray) -> None:
-        cached = batch.mode != "prefill"
-        self.backend.store.start(window, np.asarray(wanted.any(0)), cached=cached)
+def _spilled_layers(bundle: Bundle, placement: Placement) -> list[_Layer]:
+    choices = [(step, choice) for step, choice in enumerate(placement.choices) if choice.cut]
+    layout, layers = bundle.layout, []
+    for index, (step, choice) in enumerate(choices):
+        if choice.spill:
+            part, weights = bundle.spec.ffn_parts[index], bundle.weights.ffns[index]
+            neurons = range(choice.gpu_neurons, weights.spec.neurons)
+            shares = layout.selected[index], layout.kept[index]
+            layers.append(_Layer(step, part, weights, neurons, choice.spill, *shares))
+    return layers

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from ....solver.spill import Section
 from ...bundle.manifest import part_file
 from ...bundle.reader import Bundle
 from ...bundle.watching import Watch, Watched
@@ -22,24 +23,29 @@ from ...system.disk_folder import cannot_write, disk_folder
 from ...system.files import atomic
 from ...system.progress import notify, track
 
-VERSION = 1
+VERSION = 2
 _NEURONS_AT_ONCE = 1024
 
+PartSection = tuple[str, Section]
 
-def stored_matrices(gated: bool, with_gate: bool) -> list[str]:
-    return ["gate"] * with_gate + ["up"] * gated + ["down"]
+
+def stored_matrices(gated: bool, section: Section) -> list[str]:
+    return ["gate"] * section.gates + (["up"] * gated + ["down"]) * section.others
 
 
 class _Copy:
     """A time of modification that comes from its name marks it as not written to since."""
 
-    def __init__(self, bundle: Bundle, part: str, with_gate: bool) -> None:
-        matrices = stored_matrices(bundle.spec.ffn(part).gated, with_gate)
+    def __init__(self, bundle: Bundle, part: str, section: Section) -> None:
+        matrices = stored_matrices(bundle.spec.ffn(part).gated, section)
         self.name, self.source = part_file(part), bundle.mapped[part]
         self.matrices = [self.source.tensors[f"{SEGMENT}.{each}.weight"] for each in matrices]
         digest = bundle.manifest.files[self.name].sha256[:32]
-        self.path = disk_folder() / f"{digest}.{'-'.join(matrices)}.v{VERSION}"
-        self.size = -(-sum(matrix.nbytes for matrix in self.matrices) // PAGE) * PAGE
+        self.padding = section.stride - section.record_bytes
+        size = len(section.units(range(len(self.matrices[0])))) * section.unit_bytes
+        self.size = -(-size // PAGE) * PAGE
+        layout = f"{'-'.join(matrices)}.{section.group}x{section.stride}"
+        self.path = disk_folder() / f"{digest}.{layout}.v{VERSION}"
         self.mark = 10**9 + 2 * (zlib.crc32(self.path.name.encode()) % 10**8)  # even, for FAT
 
     def is_whole(self) -> bool:
@@ -74,7 +80,8 @@ class _Copy:
     def _pieces(self) -> Iterator[np.ndarray]:
         for first in range(0, len(self.matrices[0]), _NEURONS_AT_ONCE):
             rows = slice(first, first + _NEURONS_AT_ONCE)
-            yield np.concatenate([matrix[rows] for matrix in self.matrices], 1).ravel()
+            records = np.concatenate([matrix[rows] for matrix in self.matrices], 1)
+            yield np.pad(records, ((0, 0), (0, self.padding))).ravel()
         self.source.release()
 
     def _set_mark(self, path: Path) -> None:
@@ -82,9 +89,9 @@ class _Copy:
             os.utime(path, (time.time(), self.mark))
 
 
-def provide(bundle: Bundle, wanted: dict[str, bool]) -> dict[str, DirectFile]:
-    """A file for each part, with its gate rows or without. Writes those that are not yet whole."""
-    copies = {part: _Copy(bundle, part, with_gate) for part, with_gate in wanted.items()}
+def provide(bundle: Bundle, wanted: list[PartSection]) -> dict[PartSection, DirectFile]:
+    """A file for each. Writes those that are not yet whole."""
+    copies = {key: _Copy(bundle, *key) for key in wanted}
     try:
         if missing := [copy for copy in copies.values() if not copy.is_whole()]:
             disk_folder().mkdir(parents=True, exist_ok=True)
@@ -95,8 +102,8 @@ def provide(bundle: Bundle, wanted: dict[str, bool]) -> dict[str, DirectFile]:
                     copy.write(bundle)
     except OSError as error:
         raise cannot_write(error.strerror) from None
-    files = {part: DirectFile(copy.path) for part, copy in copies.items()}
-    watched = [Watched(file, partial(copies[part].matches, file)) for part, file in files.items()]
+    files = {key: DirectFile(copy.path, key[1].unit_bytes) for key, copy in copies.items()}
+    watched = [Watched(file, partial(copies[key].matches, file)) for key, file in files.items()]
     bundle.watches.append(Watch(watched, REMEDY))
     return files
 

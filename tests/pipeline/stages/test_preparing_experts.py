@@ -149,7 +149,7 @@ def test_logits_from_the_disk_match_the_reference(saved, tmp_path, name):
 @pytest.mark.parametrize("name", ["turbosparse-mixtral", "smallthinker-21b"])
 def test_neurons_are_skipped_on_the_disk_as_in_ram(made, name, monkeypatch):
     if name == "turbosparse-mixtral":  # whose experts then lie across windows
-        monkeypatch.setattr("hotcold.solver.buffer._LARGEST", 100_000)
+        monkeypatch.setattr("hotcold.solver.spill._LARGEST_BUFFER", 100_000)
     bundle = Bundle(made(name).bundle)
     spills = [Spill(ffn.neurons - 41, i % 2 == 0, 30) for i, ffn in enumerate(bundle.spec.ffns)]
     assert_same_logits(bundle, spilled(bundle, spills))
@@ -159,15 +159,15 @@ def test_an_early_router_starts_reading_its_experts_before_attention(made):
     bundle = Bundle(made("smallthinker-21b").bundle)
     first, *others = bundle.spec.ffns
     model = spilled(bundle, [Spill(first.neurons, True)] + [None] * len(others))
-    traffic, seen = model.backend.store.traffic, []
+    traffic, seen = model.backend.tier.traffic, []
 
     def note_before_attention(operation, batch):
         if operation.kind == "attention":
-            seen.append(traffic.neurons)
+            seen.append(traffic.slow_bytes)
         operation.run(batch)
 
     model.decode(model.new_cache(), 5, intercept=note_before_attention)
-    assert seen[0] == first.routed_neurons == traffic.neurons
+    assert 0 < traffic.missed_bytes <= seen[0] == traffic.slow_bytes
 
 
 @torch.no_grad()

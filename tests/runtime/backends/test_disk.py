@@ -3,25 +3,25 @@
 import errno
 import os
 import re
+import time
 
 import numpy as np
 import pytest
 from hotcold import pipeline
 from hotcold.runtime import Devices, Engine, HotcoldError
 from hotcold.runtime.backends.cpu.backend import CpuBackend
-from hotcold.runtime.backends.disk.neuron_cache import NeuronCache
 from hotcold.runtime.backends.gpu.hybrid import HybridBackend
 from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
 from hotcold.runtime.generate.runner import Runner
 from hotcold.runtime.loading import building
-from hotcold.runtime.model.batch import Batch
 from hotcold.runtime.model.forward import Model, watching
 from hotcold.runtime.placement.budget import parse_size
 from hotcold.runtime.system import linux_aio
-from hotcold.runtime.system.direct_files import merged
+from hotcold.runtime.system.direct_files import DirectFile, merged
 from hotcold.runtime.system.disk_folder import disk_folder
-from hotcold.solver.cost import Choice, Cut, Spill, all_in_ram, total_cost
+from hotcold.solver.cost import Choice, Cut, all_in_ram, total_cost
+from hotcold.solver.spill import Spill
 from msgspec.structs import replace
 from on_disk import spilled, with_choices
 from placed import assert_same_logits, logits_of
@@ -35,11 +35,13 @@ from same_weights import SameWeights, assert_computes_the_same
         (Spill(310, True, 30), Spill(330, False, 9)),
         (Spill(330, True), Spill(1, False, 1)),
         (None, Spill(97, True, 97)),
+        (Spill(200, True, gates_apart=True), Spill(150, True, run=32)),
     ],
 )
 def test_logits_equal_those_from_ram(prepared, name, spills):
     bundle = Bundle(prepared(name).bundle)
-    assert_same_logits(bundle, spilled(bundle, spills))
+    wanted = logits_of(load_model(bundle, 256))
+    np.testing.assert_array_equal(logits_of(spilled(bundle, spills)), wanted)
 
 
 def test_a_layer_larger_than_the_buffer_is_read_in_turns(prepared, monkeypatch):
@@ -48,15 +50,15 @@ def test_a_layer_larger_than_the_buffer_is_read_in_turns(prepared, monkeypatch):
         (Spill(320, True, 30), Spill(310, False, 9)),
     )
     models, seen = [spilled(bundle, spills)], []
-    monkeypatch.setattr("hotcold.solver.buffer._LARGEST", 50_000)
+    monkeypatch.setattr("hotcold.solver.spill._LARGEST_BUFFER", 50_000)
     models.append(windowed := spilled(bundle, spills))
-    assert [len(layer.windows) for layer in windowed.backend.layers.values()] == [4, 3]
+    assert min(len(layer.windows) for layer in windowed.backend.layers.values()) >= 3
     for model in models:
         model.decode(model.new_cache(), 7, intercept=watching(lambda *given: seen.append(given[2])))
     for whole, in_turns in zip(seen[:2], seen[2:], strict=True):
         assert whole.kept.any() and (whole.kept == in_turns.kept).all()
         np.testing.assert_allclose(in_turns.activations, whole.activations, atol=1e-3)
-    assert models[0].backend.store.traffic.neurons == windowed.backend.store.traffic.neurons
+    assert models[0].backend.tier.missed_neurons == windowed.backend.tier.missed_neurons
     assert_same_logits(bundle, windowed)
 
 
@@ -83,32 +85,23 @@ def test_three_tiers_in_one_layer(prepared, gpus, dense_on_gpu):
     np.testing.assert_allclose(logits_of(model, 60), wanted, atol=0.002)
 
 
-def test_neither_the_cache_nor_the_batch_changes_a_bit(prepared):
-    bundle, tokens = Bundle(prepared("llama-relu").bundle), [[5, 9, 5], [70, 8, 9], [5, 9, 200]]
-    alone = spilled(bundle, (Spill(320, True), Spill(320, False)))
-    together = spilled(bundle, (Spill(320, True, 60), Spill(320, False, 40)))
-    caches, batch = ([model.new_cache() for _ in tokens] for model in (alone, together))
-    for step in zip(*tokens, strict=True):
-        wanted = [alone.decode(cache, token) for cache, token in zip(caches, step, strict=True)]
-        appended = {cache: [token] for cache, token in zip(batch, step, strict=True)}
-        np.testing.assert_array_equal(together.forward(Batch.decode(appended)), wanted)
-    assert together.backend.store.traffic.hits > 0 == alone.backend.store.traffic.hits
-
-
 @pytest.mark.parametrize("gates", [True, False])
 def test_only_needed_neurons_are_fetched_and_a_prompt_reads_each_once(prepared, gates):
     bundle, needed = Bundle(prepared("llama-relu").bundle), []
-    model = spilled(bundle, (Spill(320, gates), Spill(320, gates)))
-    cache, traffic = model.new_cache(), model.backend.store.traffic
+    model = spilled(bundle, (Spill(330, gates), Spill(330, gates)))
+    cache, tier = model.new_cache(), model.backend.tier
+    (section,) = model.backend.slots
     model.prefill(cache, list(range(3, 203)))
-    assert (traffic.neurons, traffic.reads) == (2 * 2 * 320, 2 * 2)  # two chunks of two layers
+    units = len(section.units(range(330)))
+    assert tier.missed_neurons == 2 * 2 * units * section.group  # two chunks of two layers
+    assert tier.queue.planned <= 2 * 2 * 2 and tier.traffic.slow_bytes == 0
 
     def note(_, __, activity):
-        needed.append(int((activity.selected if gates else activity.kept)[10:].sum()))
+        neurons = np.flatnonzero(activity.selected if gates else activity.kept)
+        needed.append(len(set(neurons // section.group)) * section.unit_bytes)
 
-    traffic.neurons = 0
     model.decode(cache, 7, intercept=watching(note))
-    assert 0 < traffic.neurons == sum(needed) < 640
+    assert 0 < tier.traffic.missed_bytes == sum(needed) <= tier.traffic.slow_bytes
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -127,30 +120,6 @@ def test_merged_reads_cover_what_is_wanted_and_skip_long_gaps(seed):
     assert len(reads) <= 1 + (apart > gap).sum() + starts[-1] // 2**20
 
 
-def test_the_cache_keeps_what_was_used_last():
-    truth = np.random.default_rng(0).integers(0, 255, (10, 7), np.uint8)
-    cache = NeuronCache(np.zeros_like(truth), slots=3)
-    for used in ([0, 1], [2], [0], [3], [0, 4], [5, 6, 7, 8]):
-        used = np.array(used)
-        cache.rows[:], held = 0, cache.holds(used)
-        cache.restore(used[held])
-        cache.rows[used[~held]] = truth[used[~held]]
-        np.testing.assert_array_equal(cache.rows[used], truth[used])
-        cache.admit(used[~held])
-        if used[-1] == 4:
-            assert np.flatnonzero(cache.holds(np.arange(10))).tolist() == [0, 3, 4]
-    assert np.flatnonzero(cache.holds(np.arange(10))).tolist() == [5, 6, 7]
-
-
-def test_a_choosy_cache_takes_only_what_is_read_twice_running():
-    cache = NeuronCache(np.zeros((10, 7), np.uint8), slots=5, choosy=True)
-    for used in map(np.array, ([0, 1], [1, 2], [0, 1, 2, 3])):
-        held = cache.holds(used)
-        cache.restore(used[held])
-        cache.admit(used[~held])
-    assert np.flatnonzero(cache.holds(np.arange(10))).tolist() == [1, 2]
-
-
 @pytest.mark.parametrize("missing", ["aio", "direct", "preadv"])
 def test_systems_with_less(prepared, monkeypatch, missing):
     real_open = os.open
@@ -160,13 +129,15 @@ def test_systems_with_less(prepared, monkeypatch, missing):
             raise OSError(errno.EINVAL, "Invalid argument")
         return real_open(path, flags, *arguments, **options)
 
-    monkeypatch.setattr(linux_aio, "open_queue", lambda: None)
+    monkeypatch.setattr(linux_aio, "open_queue", lambda *_, **__: None)
     if missing == "direct":
         monkeypatch.setattr(os, "open", open_plainly)
     if missing == "preadv":
         monkeypatch.delattr(os, "O_DIRECT", raising=False)
         monkeypatch.delattr(os, "preadv", raising=False)
-    bundle = Bundle(prepared("llama-relu").bundle)
+    bundle, read = Bundle(prepared("llama-relu").bundle), DirectFile.read_into
+    # So that a kernel that did not wait would find the last token's rows.
+    monkeypatch.setattr(DirectFile, "read_into", lambda *given: time.sleep(0.002) or read(*given))
     assert_same_logits(bundle, spilled(bundle, (Spill(310, True, 30), Spill(330, False))))
 
 
@@ -175,30 +146,51 @@ def test_a_file_cut_short_is_an_error_and_is_rebuilt(bundle, tight, keep):
     engine = Engine(bundle, devices=tight)
     wanted = engine.generate("a b c", max_tokens=5).token_ids
     assert wanted == Engine(bundle).generate("a b c", max_tokens=5).token_ids
-    for path in disk_folder().glob("*.v1"):
+    for path in disk_folder().glob("*.v2"):
         os.truncate(path, int(keep * path.stat().st_size) if keep < 1 else keep)
     with pytest.raises(HotcoldError, match="cut short"):
         engine.generate("d e f", max_tokens=5)
     assert Engine(bundle, devices=tight).generate("a b c", max_tokens=5).token_ids == wanted
 
 
-def test_a_read_error_is_reported_and_leaves_nothing_wrong_behind(bundle, tight, monkeypatch):
-    def fail(*_):
-        raise OSError(errno.EIO, "Input/output error")
-
+@pytest.mark.parametrize("aio", [True, False])
+def test_a_read_error_is_reported_and_leaves_nothing_wrong_behind(bundle, tight, monkeypatch, aio):
+    if not aio:
+        monkeypatch.setattr(linux_aio, "open_queue", lambda *_, **__: None)
     engine, wanted = Engine(bundle, devices=tight), Engine(bundle).generate("a b", max_tokens=9)
+    tables = engine._runner.scheduler._model.backend.tier.queue.tables.values()
+    readable = {table.file: os.dup(table.file.descriptor) for table in tables}
 
     def break_the_disk(_):
-        patch.setattr(linux_aio.Queue, "read", lambda _, __, reads, ___: np.full(len(reads), -5))
-        patch.setattr(os, "preadv", fail)
+        for file in readable:
+            with file.path.open("ab") as unreadable:
+                os.dup2(unreadable.fileno(), file.descriptor)
 
-    with monkeypatch.context() as patch, pytest.raises(HotcoldError, match="Input/output error"):
+    with pytest.raises(HotcoldError, match=r"Cannot read .* Check the disk"):
         engine.generate("a b", max_tokens=9, on_text=break_the_disk)
+    for file, descriptor in readable.items():
+        os.dup2(descriptor, file.descriptor)
+        os.close(descriptor)
     assert engine.generate("a b", max_tokens=9).token_ids == wanted.token_ids
 
 
+def test_a_disk_that_fills_is_an_error_and_leaves_no_file(bundle, tight, monkeypatch):
+    def fill_up(_):
+        yield np.zeros(4096, np.uint8)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    Engine(bundle, devices=tight)  # which measures the disk
+    for path in disk_folder().glob("*.v2"):
+        path.unlink()
+    before = set(disk_folder().iterdir())
+    monkeypatch.setattr("hotcold.runtime.backends.disk.neuron_files._Copy._pieces", fill_up)
+    with pytest.raises(HotcoldError, match=r"No space left.*HOTCOLD_DISK"):
+        Engine(bundle, devices=tight)
+    assert set(disk_folder().iterdir()) == before
+
+
 def test_a_damaged_layer_is_not_copied(bundle, tight):
-    for path in disk_folder().glob("*.v1"):
+    for path in disk_folder().glob("*.v2"):
         path.unlink()
     for path in bundle.glob("decoder.*"):
         content = bytearray(path.read_bytes())
@@ -246,13 +238,16 @@ def test_what_is_held_in_ram_is_what_was_planned(bundle, tight):
     opened = Bundle(bundle)
     loaded = building.load(opened, 256, 1, tight)
     backend, problem = loaded.model.backend, opened.layout.problem_of(loaded.placement)
-    windows = [window for layer in backend.layers.values() for window in layer.windows]
-    held = backend.store.buffer.nbytes + sum(window.cache.kept.nbytes for window in windows)
-    saved = sum(window.rows.nbytes for window in windows) - held
+    whole = sum(layer.weights.dense_bytes for layer in backend.layers.values())
+    gates = sum(
+        layer.weights.gate.bytes * (not layer.residents[0].units.section.gates)
+        for layer in backend.layers.values()
+    )
+    saved = whole - gates - sum(slots.memory.nbytes for slots in backend.slots.values())
     planned = (
         all_in_ram(problem).ram_bytes - total_cost(problem, loaded.placement.choices).ram_bytes
     )
-    assert 0 <= planned - saved <= 3 * 4096
+    assert 0 <= saved - planned <= 0.03 * whole  # the tables of where each unit is
 
 
 def test_bench_compares_with_a_dense_plan_and_random_residents(hotcold, bundle, tight, monkeypatch):

@@ -78,7 +78,7 @@ def running(request, bundle, tmp_path, monkeypatch):
     shutil.copy(disk_folder() / "hotcold-speed.json", tmp_path)
     monkeypatch.setenv("HOTCOLD_DISK", str(tmp_path))
     devices = request.getfixturevalue("tight")
-    return (load := lambda: Engine(bundle, devices=devices)), load(), min(tmp_path.glob("*.v1"))
+    return (load := lambda: Engine(bundle, devices=devices)), load(), min(tmp_path.glob("*.v2"))
 
 
 def pieces_until_refused(engine, on_third):
