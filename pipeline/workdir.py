@@ -34,6 +34,7 @@ WORK_VERSION = 2
 WORK, STAGE, KIND = "work.json", "stage.json", "work folder"
 LEFT_OUT = "Options that are left out stay as they were."
 HEAD_HESSIAN = "head_moment.safetensors"
+PLACES = "places"  # beside a selector's arrays: each neuron's, if not simply the hottest first
 COARSE_COPIES = "attention.safetensors"  # in the train stage, if any projection has one
 SOLVED = "solved.json"  # which selectors the placement was made for
 
@@ -327,6 +328,8 @@ def layout_of(
 
 def hottest_first(ffn: FeedForwardSpec, arrays: dict[str, np.ndarray]) -> np.ndarray:
     """The stored order of an FFN's neurons. Experts take turns by runs, each all one expert's."""
+    if PLACES in arrays:
+        return np.argsort(arrays[PLACES])
     heat = arrays[SELECTED] + arrays[KEPT] + arrays.get(SUMMED, 0)
     by_expert = np.lexsort((-heat, np.arange(ffn.neurons) // ffn.expert_width))
     runs = by_expert.reshape(-1, ffn.expert_run)

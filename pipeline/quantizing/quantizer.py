@@ -34,7 +34,7 @@ from ...runtime.system.progress import track
 from ...runtime.system.tensor_files import map_tensors, write_tensors
 from ...runtime.text.settings import TEXT_FILES, TextSettings
 from ..storage.checksums import recorded_checksum
-from ..workdir import hottest_first
+from ..workdir import PLACES, hottest_first
 from .exact import keep
 from .nearest import encode_nearest
 
@@ -105,6 +105,7 @@ class Quantizer:
         if selector:
             ffn = self.spec.ffn(part)
             order = hottest_first(ffn, selector)
+            arrays.pop(PLACES, None)
             for name in arrays:  # in turn, so that only one is held twice
                 arrays |= reordered({name: arrays[name]}, order)
             arrays[f"{SEGMENT}.original_index"] = order.astype(np.int32)

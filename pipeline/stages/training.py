@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...data import traces
 from ...predictors.ffn import FeedForward, Inputs, Selection
+from ...predictors.neighbours import places_by_company
 from ...predictors.options import LayerOptions, Option, find_options
 from ...predictors.routing import Routing
 from ...predictors.streamed import largest
@@ -41,6 +42,7 @@ from ..storage.staging import fingerprint, staged
 from ..workdir import (
     COARSE_COPIES,
     LEFT_OUT,
+    PLACES,
     STAGE,
     Trained,
     TrainedLayer,
@@ -216,10 +218,14 @@ class _Trainer:
     def save(self, layer: int, option: Option, folder: Path) -> TrainedLayer:
         selection = self.options(layer).selection(option)
         inputs = self._inputs(layer, _COUNTING_SHARDS)
+        places = None
         if option.selector.kind == "dense":
             selected = kept = summed = _routed_frequencies(self.work.spec.ffns[layer], inputs)
         else:
-            selected, kept, summed = _frequencies(self._ffn(layer), selection, inputs)
+            (selected, kept, summed), needed = _frequencies(self._ffn(layer), selection, inputs)
+            if needed:
+                heat = (selected + kept + summed).numpy()
+                places = places_by_company(heat, torch.cat(needed).numpy())
         frequencies = {SELECTED: selected, KEPT: kept, SUMMED: summed}
         thresholds = {
             THRESHOLDS: selection.gate_thresholds,
@@ -230,6 +236,8 @@ class _Trainer:
         tensors |= {name: tensor for name, tensor in thresholds.items() if tensor is not None}
         for name, tensor in (selection.predictor or {}).items():
             tensors[f"{SEGMENT}.predictor.{name}"] = tensor
+        if places is not None:
+            tensors[PLACES] = torch.from_numpy(places).int()
         _write_torch(folder / part_file(self.parts[layer]), tensors)
         return TrainedLayer(
             selector=option.selector,
@@ -290,7 +298,11 @@ def _routed_frequencies(ffn: FeedForwardSpec, inputs: Iterator[Inputs]) -> Tenso
     return _shares(counts, visits, int(visits.sum()) // ffn.experts.routed)
 
 
-def _frequencies(ffn: FeedForward, selection: Selection, inputs: Iterator[Inputs]) -> Tensor:
+def _frequencies(
+    ffn: FeedForward, selection: Selection, inputs: Iterator[Inputs]
+) -> tuple[Tensor, list[Tensor]]:
+    """Without experts, also masks of the neurons that each token would need from a disk."""
+    needed = []
     counts, visits, total = torch.zeros(3, ffn.spec.neurons), torch.zeros(1), 0
     for shard in inputs:
         for x, routing in ffn.chunks(shard):
@@ -303,7 +315,9 @@ def _frequencies(ffn: FeedForward, selection: Selection, inputs: Iterator[Inputs
                 summed = selection.summed(kept, routing, gates * ups)
             counts += torch.stack([routing.total(m) for m in (selected, kept, summed)]).cpu()
             visits, total = visits + routing.visits.cpu(), total + len(x)
-    return _shares(counts, visits, total)
+            if not ffn.spec.experts:
+                needed.append((selected if selection.predictor else kept).cpu())
+    return _shares(counts, visits, total), needed
 
 
 def _shares(counts: Tensor, visits: Tensor, tokens: int) -> Tensor:

@@ -1,6 +1,7 @@
 """What the stages produce, checked against transformers, and how they rerun and resume."""
 
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -15,12 +16,15 @@ from hotcold.pipeline.evaluation.scoring import scored_logits
 from hotcold.pipeline.quantizing.quantizer import Quantizer
 from hotcold.pipeline.stages import bundling, trace_shards, training
 from hotcold.pipeline.storage.staging import claim
+from hotcold.pipeline.workdir import PLACES, Work
+from hotcold.predictors.neighbours import places_by_company
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.backends.twin import project
 from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
 from hotcold.runtime.model.forward import watching
 from hotcold.runtime.placement.layout import cpu_scratch_bytes
+from placed import assert_same_logits
 from safetensors.numpy import load_file
 
 
@@ -183,6 +187,26 @@ def test_neurons_are_stored_hottest_first(prepared):
     heat = layout.selected[0] + layout.kept[0]
     assert (np.diff(heat) <= 0).all()
     assert heat[0] > 3 * heat[-1]
+
+
+def test_neurons_that_fire_together_are_put_side_by_side_within_their_band():
+    random, company = np.random.default_rng(0), np.arange(1024) % 8
+    needed = (random.random((400, 8)) < 0.2)[:, company] & (random.random((400, 1024)) < 0.8)
+    order = np.argsort(places_by_company(-np.arange(1024.0), needed))
+    assert (order // 64 == np.arange(1024) // 64).all()
+    assert np.count_nonzero(np.diff(company[order])) < 16 * 8
+
+
+def test_that_order_is_the_bundles_and_changes_no_logit(prepared, tmp_path, monkeypatch):
+    monkeypatch.setattr("hotcold.predictors.neighbours._NARROWEST_BAND", 1)
+    work = Work(shutil.copytree(prepared("opt").work, tmp_path / "work"))
+    training.mend_selectors(work, [0, 1])
+    pipeline.bundle(work.folder, tmp_path / "b")
+    bundle, places = Bundle(tmp_path / "b"), work.selector_arrays("decoder.0")[PLACES]
+    stored = bundle.mapped["decoder.0"].tensors
+    assert PLACES not in stored and (np.diff(bundle.layout.kept[0]) > 0).any()
+    assert (places[stored["ffn.0.original_index"]] == np.arange(len(places))).all()
+    assert_same_logits(Bundle(prepared("opt").bundle), load_model(bundle, 256))
 
 
 @pytest.mark.parametrize(
