@@ -60,7 +60,9 @@ class HotSet:
             return outside[:0], inside[:0]
         ours, theirs = chances[inside], chances[outside]
         if self._expert_of is None:  # among thousands of rare neurons, some are always lucky
-            theirs -= np.maximum(self._margin, _CHANCE * np.sqrt(theirs * self._rate / 2))
+            theirs -= np.maximum(
+                self._margin, _CHANCE * np.sqrt(theirs * np.abs(1 - theirs) * self._rate / 2)
+            )
         else:
             theirs -= self._margin
         entering, leaving = theirs > ours.min(), ours < theirs.max()
