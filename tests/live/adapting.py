@@ -1,8 +1,8 @@
 """Bytes from the slow tier, fixed and adaptive: `make bench-adapt BUNDLE=...`, for a mixture.
 
 RAM holds a quarter of each layer's experts. The model answers each question from a fresh start, and
-the disk tier decodes that answer with and without adapting. Two more figures come from replaying the
-same routings: the policy paying for each copy, as VRAM does, and the best that any policy could do.
+the disk tier decodes that answer with and without adapting. Two more figures come from replaying
+the same routings: the policy paying for each copy, as VRAM does, and the best possible policy.
 """
 
 import sys

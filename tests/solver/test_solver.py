@@ -322,11 +322,11 @@ def test_the_disks_totals_equal_a_sum_over_its_neurons(count):
         assert segment.disk_read_cost(section, spill, disk) == wanted
 
 
-@pytest.mark.parametrize(("read_seconds", "apart"), [(1e-7, True), (1e-2, False)])
-def test_gates_are_read_first_only_from_a_disk_whose_reads_are_cheap(read_seconds, apart):
+@pytest.mark.parametrize(("kept", "apart"), [(0.02, True), (0.17, False)])
+def test_gates_are_read_first_only_where_few_of_them_fire(kept, apart):
     problem, _, _ = random_problem(0, layers=1, neurons=64, row_bytes=4096)
-    segment = Segment(np.full(64, 0.2), np.full(64, 0.02), row_bytes=4096, other_rows=2)
-    step, hardware = problem.steps[0], replace(problem.hardware, disk=Disk(1e7, read_seconds))
+    segment = Segment(np.full(64, 0.2), np.full(64, kept), row_bytes=4096, other_rows=2)
+    step, hardware = problem.steps[0], replace(problem.hardware, disk=Disk(1e7, 1e-3))
     step = dataclasses.replace(step, segment=segment)
     choices = (
         Choice(False, Cut(0, 0), spill=Spill(64, True, gates_apart=a)) for a in (False, True)
