@@ -1,11 +1,14 @@
+import gc
 import json
 import os
 import shutil
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
 import pytest
+import typer.main
 from emulator.fake_cupy import Machine
 from hotcold import pipeline
 from hotcold.cli.main import main
@@ -19,11 +22,26 @@ from hotcold.runtime.backends.twin import ReferenceBackend
 from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.loading import checking, placements
 from hotcold.runtime.loading.trials import PLAIN, Trial
-from hotcold.runtime.system.files import write_json
+from hotcold.runtime.system.files import cache_root, write_json
 from hotcold.solver.cost import Choice, Cut, all_in_ram
 from hotcold.solver.hardware import MIB, PROFILES, Disk
 from msgspec.structs import replace
 from random_blocks import CONTEXT
+
+
+@pytest.fixture(scope="module", autouse=True)
+def less_to_collect():
+    """Or every full collection would look through all of torch and transformers."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def commands_built_once():
+    """Building the parser takes longer than most commands take on a tiny model."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(typer.main, "get_command", cache(typer.main.get_command))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -99,6 +117,16 @@ def work(prepared, tmp_path):
 @pytest.fixture
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setattr("hotcold.pipeline.bench.run.cache_root", lambda: tmp_path)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """For child processes too. It shares the compiled kernels, which take long to make again."""
+    (kernels := cache_root() / "kernels").mkdir(parents=True, exist_ok=True)
+    (tmp_path / "cache").mkdir()
+    with suppress(OSError):  # Windows may not allow it
+        (tmp_path / "cache/kernels").symlink_to(kernels.resolve())
+    monkeypatch.setenv("HOTCOLD_CACHE", str(tmp_path / "cache"))
 
 
 @dataclass

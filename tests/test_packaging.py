@@ -81,7 +81,9 @@ def test_a_wheel_prepares_and_generates_outside_the_checkout(checkpoint, tmp_pat
     # -S leaves out the editable install, so only the wheel can supply hotcold.
     path = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])
     hotcold = (sys.executable, "-S", "-m", "hotcold.cli")
-    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": path}}
+    # Its kernels are compiled anew, in any cache, so they are not optimised.
+    settings = {"PYTHONPATH": path, "HOTCOLD_CACHE": str(tmp_path / "cache"), "NUMBA_OPT": "0"}
+    options = {"cwd": tmp_path, "env": os.environ | settings}
     run(*hotcold, "prepare", checkpoint("opt"), "-o", "b", "--tokens", 600, **options)
     shutil.rmtree(tmp_path / "b.work")
     generated = run(*hotcold, "generate", "b", "-p", "Hi", "-n", 3, "--json", **options)

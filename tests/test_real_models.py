@@ -12,6 +12,7 @@ from hotcold.pipeline.quantizing.quantizer import dense_model
 from hotcold.pipeline.sources.checkpoint import Checkpoint
 from hotcold.runtime import Engine
 from hotcold.runtime.text.tokenizer import Tokenizer
+from random_blocks import THOROUGH
 
 T5, SMOL = "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -24,7 +25,10 @@ def greedy(auto, folder, tokens, count):
 @pytest.fixture(scope="module")
 def t5(tmp_path_factory):
     return pipeline.prepare(
-        T5, tmp_path_factory.mktemp("t5") / "bundle", tokens=2000, weights="f16"
+        T5,
+        tmp_path_factory.mktemp("t5") / "bundle",
+        tokens=2000 if THOROUGH else 800,
+        weights="f16",
     )
 
 
@@ -47,9 +51,9 @@ def test_t5_greedy_text_matches_transformers(t5, prompt):
 def test_t5_translates_from_a_fraction_of_its_ffn(t5, texts):
     completion = Engine(t5.bundle).generate("translate English to German: The house is wonderful.")
     assert completion.text == "Das Haus ist wunderbar."
-    result = pipeline.evaluate(t5.bundle, texts[1], tokens=512)
+    result = pipeline.evaluate(t5.bundle, texts[1], tokens=512 if THOROUGH else 128)
     assert result.kl < 0.03
-    assert result.ffn_bytes_share < 0.3
+    assert result.ffn_bytes_share < (0.3 if THOROUGH else 0.35)
 
 
 def test_t5_keeps_the_spaces_that_a_grammar_forces(t5):

@@ -21,6 +21,8 @@ from hotcold.runtime.model.forward import watching
 
 needs_llama_cpp = pytest.mark.skipif(not find_spec("llama_cpp"), reason="needs the bench extra")
 
+BRIEF = ("--rounds", 1, "--prompt-tokens", 8, "-t", 1)
+
 pytestmark = pytest.mark.usefixtures("private_cache")
 
 
@@ -71,7 +73,7 @@ def test_the_synthetic_experts_are_routed_and_active_as_stated(tmp_path):
 
 @pytest.mark.parametrize(("name", "depth"), [("t5", 0), ("opt", 30)])
 def test_a_bundle_on_text_beside_transformers(hotcold, prepared, name, depth):
-    options = ("--peer", "transformers", "--rounds", 1, "-n", 4, "--depth", depth)
+    options = ("--peer", "transformers", *BRIEF, "-n", 4, "--depth", depth)
     result = hotcold("bench", prepared(name).bundle, *options)
     assert result.status == 0, result.err
     for phrase in ("hotcold-dense", "transformers", "predictor", "The bottleneck is", "selected"):
@@ -87,7 +89,7 @@ def test_engines_are_scored_as_eval_scores_them(hotcold, prepared, checkpoint, t
         checkpoint("opt"),
         "--json",
     )
-    report = hotcold("bench", *common, "--scored", 700, "--rounds", 1, "-n", 2).json
+    report = hotcold("bench", *common, "--scored", 700, *BRIEF, "-n", 2).json
     wanted = hotcold("eval", *common, "--tokens", 700).json
     (sparse,), (dense,) = (result["quality"] for result in report["results"])
     assert sparse["tokens"] == 700
@@ -104,7 +106,7 @@ def test_llama_cpp_quantises_and_is_scored_on_the_same_text(hotcold, texts, tmp_
     tiny.transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "m")
     tiny.make_tokenizer("llama").save_pretrained(tmp_path / "m")
     hotcold("prepare", tmp_path / "m", "-o", tmp_path / "b", "--dense")
-    options = ("--data", texts[1], "--reference", tmp_path / "m", "--scored", 200, "--rounds", 1)
+    options = ("--data", texts[1], "--reference", tmp_path / "m", "--scored", 200, *BRIEF, "-n", 2)
     peers = ("--peer", "llama.cpp:F16", "--peer", "llama.cpp:q4_0")
     *_, halves, nibbles = hotcold("bench", tmp_path / "b", *options, *peers, "--json").json[
         "results"

@@ -21,14 +21,13 @@ LONG_AGO = 10**9
 
 
 @pytest.fixture(autouse=True)
-def copied(tmp_path, monkeypatch):
+def copied(empty_cache, tmp_path, monkeypatch):
     """Each file is dated long ago, which shows afterwards whether it was written again."""
     for name in "released", "v1":
         shutil.copytree(FIXTURES / name, tmp_path / name)
     for path in tmp_path.rglob("*"):
         os.utime(path, (LONG_AGO, LONG_AGO))
     monkeypatch.chdir(tmp_path / "released")
-    monkeypatch.setenv("HOTCOLD_CACHE", str(tmp_path / "cache"))
 
 
 def assert_recorded_tokens(name, bundle=None, **devices):

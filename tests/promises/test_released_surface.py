@@ -37,9 +37,8 @@ def test_routes_and_their_replies():
 
 
 @pytest.mark.parametrize("name", surface.COMMAND_LINES)
-def test_the_keys_of_a_commands_json(hotcold, exported, tmp_path, monkeypatch, name):
+def test_the_keys_of_a_commands_json(hotcold, exported, empty_cache, tmp_path, monkeypatch, name):
     monkeypatch.chdir(shutil.copytree(FIXTURES / "v1", tmp_path / "v1"))
-    monkeypatch.setenv("HOTCOLD_CACHE", str(tmp_path / "cache"))
     shutil.copy(FIXTURES / "released/text.txt", ".")
     Path("prompts.txt").write_text("A\nB\n")
     if name in ("export", "import"):

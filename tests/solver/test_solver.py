@@ -27,6 +27,9 @@ from hotcold.solver.hardware import GIB, MIB, PROFILES, Disk, Hardware
 from hotcold.solver.ilp import DoesNotFit, OutOfTime
 from hotcold.solver.strategies import BASELINES, least_ram, solve
 from msgspec.structs import replace
+from random_blocks import THOROUGH
+
+SEEDS = range(8 if THOROUGH else 4)  # of the problems that are slow to solve
 
 
 def random_problem(seed, layers, neurons, row_bytes):
@@ -115,7 +118,7 @@ def test_the_disk_cost_is_that_of_the_merged_reads(frequency):
     assert reads[:, 1].sum() + len(reads) * disk.gap_bytes == pytest.approx(expected, rel=0.05)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_never_exceeds_the_budget_even_by_one_byte(seed):
     problem, whole, rng = random_problem(seed, layers=4, neurons=5000, row_bytes=2304)
     budget = int(rng.uniform(0.1, 1) * whole.vram_bytes)
@@ -132,7 +135,7 @@ def test_no_budget_uses_no_gpu_and_a_large_one_is_no_slower_than_all_on_it():
     assert total_cost(problem, solve(problem, [10**15], gap=0).choices).seconds <= whole.seconds
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_never_worse_than_a_baseline_and_each_is_what_it_says(seed):
     problem, whole, rng = random_problem(seed, layers=6, neurons=3000, row_bytes=2304)
     budgets = [int(rng.uniform(0.1, 1) * whole.vram_bytes)]
@@ -147,7 +150,7 @@ def test_never_worse_than_a_baseline_and_each_is_what_it_says(seed):
     assert dense_first == sorted(dense_first, reverse=True)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(6 if THOROUGH else 3))
 def test_several_gpus_take_runs_of_layers_within_their_own_budgets(seed):
     problem, whole, rng = random_problem(seed, layers=8, neurons=3000, row_bytes=2304)
     budgets = [int(share * whole.vram_bytes) for share in rng.uniform(0.15, 0.35, 3)]
@@ -176,7 +179,7 @@ def never_in_time(monkeypatch):
     monkeypatch.setattr(pulp.LpProblem, "solve", lambda *_: None)  # which leaves it "not solved"
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_time_out_with_a_ram_budget_gives_a_placement_if_there_is_one(seed, monkeypatch):
     problem, whole, rng = random_problem(seed, layers=3, neurons=8, row_bytes=MIB)
     if seed % 4:

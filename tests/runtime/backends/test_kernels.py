@@ -221,7 +221,9 @@ def test_positions_outside_the_cache_are_refused():
 def test_on_lesser_processors(kernels, environment):
     if kernels == target.KERNELS or not target.AVX2:
         pytest.skip("this processor already runs those kernels, or cannot")
-    skipped = "lesser" if THOROUGH else "lesser or q8_0 or q3 or mxfp4 or nl4 or nl2"
+    # Each format is compiled anew, so the quick suite takes halves and one that has blocks.
+    repeating = ["q8_0", "q4_0", "nl4", *KINDRED_FORMATS, "768-1030", "(attention and nl3)"]
+    skipped = " or ".join(["lesser", *([] if THOROUGH else repeating)])
     script = (
         "import sys, pytest; from hotcold.runtime.jit.target import KERNELS;"
         f"assert KERNELS == {kernels!r};"

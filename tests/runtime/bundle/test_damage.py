@@ -10,8 +10,9 @@ import pytest
 from exportable import FILE
 from hotcold import pipeline
 from hotcold.pipeline.powerinfer.gguf_reading import GgufFile
+from random_blocks import THOROUGH
 
-TRIALS = int(os.environ.get("HOTCOLD_TEST_TRIALS", 60))
+TRIALS = int(os.environ.get("HOTCOLD_TEST_TRIALS", 60 if THOROUGH else 32))
 NASTY = [0, -1, 1, 3, 2**16, 2**24, 2**31, 2**63 - 1, 10**30, 1e300, 1e-300, 0.5, True, None]
 NASTY += [
     "",
