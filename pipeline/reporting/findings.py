@@ -8,7 +8,7 @@ import numpy as np
 from ...runtime.bundle.manifest import Manifest
 from ...runtime.model.selector import Selector
 from ...runtime.placement.budget import WORTHWHILE_SPEEDUP, Budget, place, show_size
-from ...runtime.placement.explaining import baseline_speeds
+from ...runtime.placement.explaining import baseline_speeds, planned_hit_rates
 from ...runtime.placement.layout import Layout, stored_bytes
 from ...runtime.placement.stored import Placement
 from ...runtime.system.progress import track
@@ -50,6 +50,7 @@ class Findings:
         self.full_vram = total_cost(self.problem, self.all_on_gpu).vram_bytes
         self.speedup = all_in_ram(self.dense_problem).seconds / all_in_ram(self.problem).seconds
         self.speed = 1 / total_cost(self.problem, placement.choices).seconds
+        self.hit_rates = planned_hit_rates(self.problem, placement)
         self.is_imported = any(selector.input == "residual" for selector in layout.selectors)
         self.sweep = self._sweep()
 

@@ -52,6 +52,7 @@ def report(
         "page": str(path),
         "verdict": findings.verdict(),
         "estimated_speedup": findings.speedup,
+        "hit_rates": findings.hit_rates,
         "full_vram_bytes": findings.full_vram,
         "vram_bytes_by_use": findings.vram_uses(placement.choices),
         "vram_budgets": findings.sweep.budgets,

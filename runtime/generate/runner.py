@@ -15,6 +15,7 @@ from ...solver.cost import Cost, all_in_ram, total_cost
 from ..bundle.reader import REMEDY, Bundle
 from ..loading.building import Loaded, load
 from ..loading.placements import Chooser, Devices
+from ..model.traffic import traffic_of
 from ..placement.budget import show_size
 from ..placement.stored import choose_context
 from ..system.errors import HotcoldError
@@ -85,7 +86,7 @@ class Runner:
         chooser = Chooser(self.bundle, self.context, self.slots, devices)  # while the RAM is free
         loaded = load(self.bundle, self.context, threads, devices, self.slots)
         self.kv_bytes = self.slots * loaded.model.spec.state_bytes(self.context)
-        self.notice = loaded.notice
+        self.notice, self.traffic = loaded.notice, partial(traffic_of, loaded.model.backend)
         self.placement = loaded.placement  # None if all of it is in RAM
         self.cost = _cost(chooser, loaded)  # of the weights and the slots
         self._open_prompt_cache(prompt_cache or PromptCaching(), loaded, chooser.budget.ram_limit)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from ...solver.cost import (
@@ -18,6 +19,7 @@ from ...solver.cost import (
 )
 from ...solver.ilp import DoesNotFit, OutOfTime
 from ...solver.strategies import BASELINES, Objective, solve
+from ..model.traffic import SlowTier
 from .layout import Layout
 from .stored import Placement
 
@@ -72,6 +74,24 @@ def planned_activation_share(problem: Problem, placement: Placement) -> float:
     pairs = zip(problem.steps, placement.choices, strict=True)
     total = sum(float(step.segment.kept.sum()) for step in problem.steps if step.segment)
     return sum(gpu_activations(step, choice) for step, choice in pairs) / (total or 1)
+
+
+def planned_hit_rates(problem: Problem, placement: Placement) -> dict[SlowTier, float]:
+    """On the calibration text, before any adapting: for each slow tier in use, the share of the
+    FFNs' bytes that the tier above it holds. The disk's is of the layers that use it."""
+    everywhere, on_gpu, beside_disk, on_disk = np.zeros(4)
+    for step, choice in zip(problem.steps, placement.choices, strict=True):
+        if segment := step.segment:
+            gates, others = map(np.multiply, (segment.selected, segment.kept), segment.neuron_bytes)
+            everywhere += gates.sum() + others.sum()
+            on_gpu += gates[: choice.gpu_gate_rows].sum() + others[: choice.gpu_neurons].sum()
+            if spill := choice.spill:
+                needed = (segment.selected if spill.gates else segment.kept)[choice.gpu_neurons :]
+                needed = needed * sum(each.record_bytes for each in segment.sections(spill))
+                beside_disk += needed.sum()
+                on_disk += needed[-spill.neurons :].sum()
+    rates: dict[SlowTier, float] = {"ram": float(on_gpu / everywhere)} if on_gpu else {}
+    return rates | ({"disk": float(1 - on_disk / beside_disk)} if beside_disk else {})
 
 
 def _describe_step(

@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from ..generate.generation import Completion
 from ..generate.runner import Runner
+from ..model.traffic import SlowTier, Traffic
 
 _TOTALS = {
     "prompt_tokens": "Prompt tokens computed densely.",
@@ -15,12 +16,18 @@ _TOTALS = {
     "decoded_tokens": "Tokens that went through a batch.",
     "batches": "Decoding steps, each for all that were running.",
 }
+_TRAFFIC = {
+    "needed_bytes": "Bytes of FFN rows that decoding needed, in layers that use the slow tier.",
+    "missed_bytes": "Those that the faster tier did not hold.",
+    "slow_bytes": "Bytes that decoding took from the slow tier, swaps and wrong guesses included.",
+}
 
 
 class Metrics(Collector):
     def __init__(self) -> None:
         self._runners, self.registry = list[Runner](), CollectorRegistry()
         self._of_unloaded = dict.fromkeys(_TOTALS, 0)
+        self._traffic_of_unloaded = dict[SlowTier, Traffic]()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
         self.requests = Counter(
@@ -47,6 +54,7 @@ class Metrics(Collector):
         self._runners.remove(runner)
         for name in _TOTALS:
             self._of_unloaded[name] += getattr(runner.scheduler.totals, name)
+        self._traffic_of_unloaded = self._traffic([runner])
 
     def observe(self, completion: Completion) -> None:
         if completion.token_ids:
@@ -66,3 +74,25 @@ class Metrics(Collector):
             ("waiting", "Completions in the queue.", (len(one.waiting) for one in schedulers)),
         ):
             yield GaugeMetricFamily(f"hotcold_{name}", meaning, sum(values))
+        yield from self._collect_traffic()
+
+    def _collect_traffic(self) -> Iterator[Metric]:
+        traffic = self._traffic(self._runners)
+        for name, meaning in _TRAFFIC.items():
+            counter = CounterMetricFamily(f"hotcold_tier_{name}", meaning, labels=["slow_tier"])
+            for tier, totals in traffic.items():
+                counter.add_metric([tier], getattr(totals, name))
+            yield counter
+        meaning = "The share of needed bytes that the faster tier held, since the start."
+        rates = GaugeMetricFamily("hotcold_hit_rate", meaning, labels=["slow_tier"])
+        for tier, totals in traffic.items():
+            if totals.hit_rate is not None:
+                rates.add_metric([tier], totals.hit_rate)
+        yield rates
+
+    def _traffic(self, runners: list[Runner]) -> dict[SlowTier, Traffic]:
+        """Theirs, and that of the models that have been unloaded."""
+        totals = dict(self._traffic_of_unloaded)
+        for tier, traffic in (pair for runner in runners for pair in runner.traffic().items()):
+            totals[tier] = totals.get(tier, Traffic()) + traffic
+        return totals

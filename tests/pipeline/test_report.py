@@ -25,6 +25,9 @@ def test_its_figures_are_the_solvers(hotcold, prepared, hardware, tmp_path, name
     uses = report["vram_bytes_by_use"]
     assert sum(uses.values()) == shown["vram_bytes"] > 0
     assert min(uses.values()) >= 0
+    assert report["hit_rates"].get("ram", 0) == pytest.approx(
+        shown["gpu_activation_share"], abs=0.2
+    )
     assert uses["KV cache"] > 0
     assert uses["KV cache"] % bundle.spec.decoder[0].state_bytes(bundle.placement.context) == 0
     speeds = report["estimated_tokens_per_second"]
@@ -38,6 +41,20 @@ def test_its_figures_are_the_solvers(hotcold, prepared, hardware, tmp_path, name
     assert all(f"{layer.recall:.1%}" in page.text for layer in made.trained.layers)
     hot = next(n for n in range(len(kept)) if kept[:n].sum() >= 0.8 * kept.sum()) / len(kept)
     assert f"{hot:.0%} do 80%" in page.text
+
+
+def test_its_hit_rate_is_what_the_calibration_text_would_get(bundle, tight, tmp_path):
+    report = pipeline.report(bundle, tmp_path / "page.html", ram_budget=tight.ram_budget)
+    plan, layout = pipeline.solve(bundle, ram_budget=tight.ram_budget), Bundle(bundle).layout
+    steps = zip(plan["steps"], layout.selected, layout.kept, strict=False)
+    layers = [
+        (3 * selected if step["disk_gate_rows"] else 2 * kept, step["disk_neurons"])
+        for step, selected, kept in steps
+        if step["disk_neurons"]
+    ]
+    rate = sum(rows[:-cold].sum() for rows, cold in layers) / sum(rows.sum() for rows, _ in layers)
+    assert report["hit_rates"] == {"disk": pytest.approx(rate, abs=1e-5)}
+    assert f"RAM over the disk is {rate:.1%}" in Page(tmp_path / "page.html").text
 
 
 def test_it_is_self_contained_keeps_text_as_text_and_replaces_only_its_own(hotcold, bundle):
