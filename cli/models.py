@@ -50,6 +50,7 @@ def run(
 ) -> None:
     """Chat with a model, or answer PROMPT. The first time, a bundle is made and stored."""
     from ..pipeline.storing.finding import ready_bundle
+    from ..runtime.generate.prompt_caching import PromptCaching
 
     if "torch" not in sys.modules:  # gigabytes pass through it, and each small page is a fault
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -57,6 +58,7 @@ def run(
     runtime.Sampling(
         **{f.name: chatting[f.name] for f in fields(runtime.Sampling) if f.name in chatting}
     )
+    PromptCaching.parse(*(chatting[f"prompt_cache{end}"] for end in ("", "_size", "_ram")))
     wanted = "device", "vram_budget", "ram_budget", "hardware", "kv"
     before = store.entries()  # a new one comes with a fuller offer
     folder = ready_bundle(

@@ -66,6 +66,7 @@ def identity_of(bundle: Bundle, loaded: Loaded) -> bytes:
         "processor": sorted(FEATURES),
         "libraries": [version(name) for name in ("numba", "llvmlite", "numpy")],
         "gpus": (placement.choices, placement.hardware) if placement and on_gpu else None,
+        "gpu paths": sorted(getattr(loaded.model.backend, "fast", ())),
     }
     digest, runtime = hashlib.sha256(msgspec.json.encode(facts)), Path(__file__).parent.parent
     for path in sorted(path for name in _COMPUTING for path in (runtime / name).rglob("*")):

@@ -58,7 +58,7 @@ def test_and_a_restart_with_other_slots_and_another_context(bundles, fresh, kind
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("ram", [0, 150_000, None])
+@pytest.mark.parametrize("ram", [0, 150_000, None] if THOROUGH else [150_000, None])
 def test_nothing_that_came_before_changes_an_answer(bundles, fresh, kind, ram, tmp_path):
     """Prompts branch off one another, share three slots, and crowd each other out of the tiers."""
     rng, prompts = np.random.default_rng(ram or 0), [TEXT[:450]]

@@ -196,4 +196,11 @@ def test_mistaken_options(hotcold, tmp_path):
     hotcold(*command, "--prompt-cache", file).assert_refused("Cannot keep prompts", "a folder")
     hotcold(*command, "--prompt-cache-size", 1).assert_refused("--prompt-cache DIR")
     hotcold(*command, "--prompt-cache-ram", "lots").assert_refused("'lots' is not a size")
+    hotcold("run", tmp_path / "absent", "--prompt-cache", file).assert_refused("Cannot keep")
     assert file.read_text() == "mine"
+
+
+def test_run_keeps_its_prompt(hotcold, tmp_path):
+    question = "Where does the river run? " * 4
+    assert hotcold("run", BUNDLE, question, "-n", 2, "--prompt-cache", tmp_path).status == 0
+    assert entries(tmp_path)
