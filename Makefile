@@ -32,7 +32,7 @@ BENCHED := $(if $(filter-out file,$(origin MODEL) $(origin BUNDLE)),"$$BUNDLE" $
 .PHONY: help setup demo plan prepare trace train solve bundle run eval inspect bench hardware test test-gpu lint
 .PHONY: report finetune chat serve test-page test-load test-granite test-smollm3 test-all test-real-size
 .PHONY: test-tool-calls test-templates
-.PHONY: test-configs test-gguf test-processors bench-kv bench-first-answer bench-prompt-cache
+.PHONY: test-configs test-gguf test-processors bench-kv bench-adapt bench-first-answer bench-prompt-cache
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -107,6 +107,9 @@ bench-kv: $(READY) ## Race BUNDLE's 8-bit KV cache against float16, 4,096 tokens
 
 bench-first-answer: $(READY) ## Time `hotcold run` on SmolLM2-1.7B, the first time and after that
 	$(BIN)/python tests/live/first_answer.py $(ARGS)
+
+bench-adapt: $(READY) ## Count the mixture BUNDLE's bytes from the slow tier, fixed and adaptive
+	$(BIN)/python tests/live/adapting.py "$$BUNDLE"
 
 bench-prompt-cache: $(READY) ## Time BUNDLE's first token after 4,000, before and after a restart
 	$(BIN)/python tests/live/prompt_cache_speed.py "$$BUNDLE" $(ARGS)

@@ -19,7 +19,7 @@ from ...runtime.loading.placements import Devices
 from ...runtime.model.forward import Model
 from ..evaluation.against_dense import scoring_context
 from ..evaluation.scoring import scored_together
-from .profile import amdahl, profile
+from .profile import amdahl, forget_text, profile
 from .workload import SAMPLING, Workload
 
 
@@ -78,6 +78,7 @@ class Hotcold:
         return load(self.bundle, job.workload.context, job.threads, job.devices, dense=self.dense)
 
     def rewind(self) -> None:
+        forget_text(self.model)
         if self.workload.earlier:
             self.cache.restore(self.earlier)
 
@@ -128,6 +129,7 @@ class HotcoldDense(Hotcold):
             device="cuda" if job.vram_bytes else "cpu",
             vram_budget=budget,
             objective="layers",
+            adapt=False,
         )
         super().__init__(replace(job, devices=devices))
 

@@ -16,6 +16,7 @@ from ...runtime.model.backend import Activity
 from ...runtime.model.batch import Batch
 from ...runtime.model.cache import Cache
 from ...runtime.model.forward import Intercept, Model, Operation, watching
+from ...runtime.model.traffic import Adapting
 from ...runtime.placement.explaining import planned_activation_share
 from ...runtime.placement.stored import Placement
 from ...solver.cost import total_cost
@@ -41,6 +42,12 @@ class _Replay:
         return time.perf_counter() - start
 
 
+def forget_text(model: Model) -> None:
+    """Rounds repeat their tokens, which a hot set that adapts would learn by heart."""
+    if isinstance(model.backend, Adapting):
+        model.backend.start_afresh()
+
+
 def profile(
     bundle: Bundle, loaded: Loaded, cache: Cache, tokens: list[int], dense: bool
 ) -> dict[str, Any]:
@@ -48,6 +55,7 @@ def profile(
     replay = _Replay(model, cache, tokens, dense)
     gpu = _gpu_facts(bundle, loaded, replay)
     host = model.backend.cpu if isinstance(model.backend, HybridBackend) else model.backend
+    forget_text(model)
     before = _disk_totals(host) if isinstance(host, DiskBackend) else {}
     seconds, disk = _time_uses(replay), None
     if isinstance(host, DiskBackend) and loaded.placement:

@@ -31,6 +31,12 @@ class Tiered(Protocol):
     def traffic(self) -> Mapping[SlowTier, Traffic]: ...
 
 
+@runtime_checkable
+class Adapting(Protocol):
+    def start_afresh(self) -> None:
+        """Go back to the placement's hot set, and forget what the text has taught."""
+
+
 def traffic_of(backend: object) -> Mapping[SlowTier, Traffic]:
     return backend.traffic if isinstance(backend, Tiered) else {}
 

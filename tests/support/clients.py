@@ -91,8 +91,10 @@ def wait_until(condition):
 
 
 @contextmanager
-def serve(bundle, slots=3, max_queue=16, template=None, api_key=None, hosts=(), context=None):
-    runner = Runner(bundle, threads=1, context=context, slots=slots)
+def serve(
+    bundle, slots=3, max_queue=16, template=None, api_key=None, hosts=(), context=None, devices=None
+):
+    runner = Runner(bundle, threads=1, context=context, devices=devices, slots=slots)
     service = Service(runner, runner.chat_format(template, {}), "tiny", max_queue, dense=False)
     with serve_models(OneModel(service), api_key, hosts) as client:
         client.service = service

@@ -46,7 +46,7 @@ class DiskBackend(CpuBackend):
         queue = ReadQueue(3 * most, self.is_direct, memories)
         self.work.pool.set_chore(reading.keep_going.address, queue.record)
         self.tier, self.layers = Tier(queue), dict[int, DiskFeedForward]()
-        for layer in track(layers, "Reading the resident neurons"):
+        for layer in layers:
             residents = []
             for section in layer.sections:
                 file, slots = files[layer.part, section], self.slots[section]
@@ -60,6 +60,12 @@ class DiskBackend(CpuBackend):
             self.layers[layer.step] = DiskFeedForward(
                 self.work, self.tier, layer.weights, layer.neurons, layer.spill, residents
             )
+        for ffn in track(list(self.layers.values()), "Reading the resident neurons"):
+            ffn.start_afresh()
+
+    def start_afresh(self) -> None:
+        for ffn in self.layers.values():
+            ffn.start_afresh()
 
     @property
     def traffic(self) -> Mapping[SlowTier, Traffic]:

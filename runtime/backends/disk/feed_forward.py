@@ -37,7 +37,7 @@ class Tier:
         assert layer
         return layer
 
-    def enter(self, index: int) -> None:
+    def enter(self, index: int | None) -> None:
         """Afterwards, only that layer has slots beyond its own."""
         if self.unsettled:  # only what was held before can be trusted
             self.queue.clear()
@@ -60,7 +60,7 @@ class DiskFeedForward(CpuFeedForward):
         spill: Spill,
         residents: list[Residents],
     ) -> None:
-        """`residents` has one for each section. This reads in what they hold."""
+        """`residents` has one for each section."""
         self.tier, self.index, self.weights, self.residents = (
             tier,
             len(tier.layers),
@@ -75,9 +75,14 @@ class DiskFeedForward(CpuFeedForward):
         }
         self._first_window, self._earlier_lists = next(iter(self.windows)), list[Lists]()
         self._foresight = Foresight(weights, residents[0])
-        for each in residents:
-            each.units.fetch(each.held, each.order(neurons, prefill=True), to_stay=True)
-        self.settle(tier.queue.planned)
+
+    def start_afresh(self) -> None:
+        """Read in the neurons that the placement keeps in RAM."""
+        self.tier.enter(None)
+        for residents in self.residents:
+            residents.start_afresh()
+        self.settle(self.tier.queue.planned)
+        self.tier.unsettled = False
 
     def route(self, batch: Batch) -> None:
         super().route(batch)

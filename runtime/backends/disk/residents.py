@@ -25,8 +25,8 @@ class Residents:
         """Of the `neurons` that no GPU has. Without their `frequencies`, it never adapts."""
         self.units, section, router = units, units.section, weights.router
         self._starts = np.arange(0, neurons.stop, section.group)
-        own, self.held = section.units(neurons), np.zeros(len(self._starts), bool)
-        self.held[own.start : own.stop - section.cold_units(spill)] = True
+        own, self._placed = section.units(neurons), np.zeros(len(self._starts), bool)
+        self._placed[own.start : own.stop - section.cold_units(spill)] = True
         self._decoding, self._prefilling = _orders(weights, neurons, self._starts[own.start :])
         self._decoding += own.start
         self._prefilling += own.start
@@ -34,17 +34,23 @@ class Residents:
         self.expert_of, self._router = None, router
         if router and section.gates and not weights.predictor and section.group == spill.run:
             self.expert_of = router.expert_of[self._starts]
-        self._policy = None
-        if frequencies is not None and self.held.any():
-            if self.expert_of is None:
-                shares = 1 - np.multiply.reduceat(1 - frequencies, self._starts)
-            else:
-                shares = frequencies[self._starts]
-            if shares.min() < 1:
-                self._policy = HotSet(
-                    shares, self.held, _COPY_COST * bool(units.slots.first_spare), self.expert_of
-                )
-                self.held = self._policy.held
+        self._shares = None
+        if frequencies is not None and self.expert_of is None:
+            self._shares = 1 - np.multiply.reduceat(1 - frequencies, self._starts)
+        elif frequencies is not None:
+            self._shares = frequencies[self._starts]
+        self.held = self._placed
+        self._policy: HotSet | None = None
+
+    def start_afresh(self) -> None:
+        """Start to read what the placement holds. Nothing else of this layer's may be under way."""
+        self.held, shares, units = self._placed, self._shares, self.units
+        if shares is not None and shares.min() < 1 and self.held.any():
+            copy_cost = _COPY_COST * bool(units.slots.first_spare)
+            self._policy = HotSet(shares, self.held, copy_cost, self.expert_of)
+            self.held = self._policy.held
+        units.keep_only(self.held)
+        units.fetch(self.held, self._prefilling, to_stay=True)
 
     def selected(self, routed: np.ndarray | None, scored: np.ndarray | None) -> np.ndarray:
         """From any masks [rows, experts] and [rows, neurons], the masks [rows or 1, units]."""

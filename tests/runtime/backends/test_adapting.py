@@ -1,7 +1,10 @@
 """RAM over the disk follows the text and looks ahead, and neither changes a bit of any logit."""
 
+import re
+
 import numpy as np
 import pytest
+from clients import serve
 from hotcold.pipeline.bench.synthetic import synthetic_bundle
 from hotcold.runtime.backends.disk import foresight, units
 from hotcold.runtime.engine import load_model
@@ -45,6 +48,11 @@ def test_adapting_saves_reads_within_the_same_slots(synthetic, copies, monkeypat
         [r.units.slot_of for f in adaptive.backend.layers.values() for r in f.residents]
     )
     assert slots.taken.sum() == taken == len(set(filled[filled >= 0]))
+
+    first_time = after.missed_bytes
+    adaptive.backend.start_afresh()
+    np.testing.assert_array_equal(logits_of(adaptive), wanted)
+    assert after.missed_bytes == 2 * first_time
 
 
 def test_most_of_the_next_layers_reads_are_begun_by_this_one(synthetic):
@@ -94,3 +102,12 @@ def test_an_interruption_in_mid_layer_leaves_nothing_wrong_behind(synthetic, mon
         patch.setattr(units.Units, "keep_only", interrupt)
         model.prefill(model.new_cache(), TOPIC)
     np.testing.assert_array_equal(logits_of(model), logits_of(load_model(synthetic, CONTEXT)))
+
+
+def test_metrics_show_the_hit_rate(bundle, tight):
+    with serve(bundle, slots=1, devices=tight) as client:
+        assert client("/completion", {"prompt": "a b", "n_predict": 5}).status == 200
+        text, (traffic,) = client("/metrics").text, client.service.runner.traffic().values()
+    found = dict(re.findall(r'^hotcold_(\w+){slow_tier="disk"} (.+)$', text, re.MULTILINE))
+    assert float(found["tier_slow_bytes_total"]) == traffic.slow_bytes >= traffic.missed_bytes > 0
+    assert float(found["hit_rate"]) == 1 - traffic.missed_bytes / traffic.needed_bytes
