@@ -51,6 +51,7 @@ def bench(
     reset_gpu_index: options.ResetIndex = False,
     disable_gpu_index: options.DisableIndex = False,
     kv: options.RunKv = None,
+    adapt: options.Adapt = "on",
     threads: options.Threads = None,
     json: options.Json = False,
 ) -> None:
@@ -58,7 +59,7 @@ def bench(
     from ..pipeline.bench import run
 
     devices = options.devices(
-        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index, kv
+        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index, kv, adapt
     )
     report = run.bench(
         bundle,

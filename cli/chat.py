@@ -76,6 +76,7 @@ def chat(
     reset_gpu_index: options.ResetIndex = False,
     disable_gpu_index: options.DisableIndex = False,
     kv: options.RunKv = None,
+    adapt: options.Adapt = "on",
     threads: options.Threads = None,
 ) -> None:
     """Talk to a model in the terminal.
@@ -103,7 +104,7 @@ def chat(
     arguments = text_options.template_arguments(template_arguments)
     gbnf, schema = text_options.grammar(grammar), text_options.schema(json_schema)
     devices = options.devices(
-        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index, kv
+        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index, kv, adapt
     )
     caching = PromptCaching.parse(prompt_cache, prompt_cache_size, prompt_cache_ram)
     runner = Runner(bundle, threads, context, devices, prompt_cache=caching)

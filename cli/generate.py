@@ -54,6 +54,7 @@ def generate(
     reset_gpu_index: options.ResetIndex = False,
     disable_gpu_index: options.DisableIndex = False,
     kv: options.RunKv = None,
+    adapt: options.Adapt = "on",
     threads: options.Threads = None,
     json: options.Json = False,
 ) -> None:
@@ -87,7 +88,7 @@ def generate(
         "dense": dense,
     }
     devices = options.devices(
-        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index, kv
+        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index, kv, adapt
     )
     engine = runtime.Engine(
         bundle,

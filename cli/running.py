@@ -34,12 +34,13 @@ def evaluate(
     reset_gpu_index: options.ResetIndex = False,
     disable_gpu_index: options.DisableIndex = False,
     kv: options.RunKv = None,
+    adapt: options.Adapt = "on",
     threads: options.Threads = None,
     json: options.Json = False,
 ) -> None:
     """Measure the sparse path's quality against the same bundle dense, and any reference."""
     devices = options.devices(
-        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index, kv
+        device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index, kv, adapt
     )
     if not data and not questions:
         raise HotcoldError("There is nothing to score. Give --data some text, or --questions 200.")

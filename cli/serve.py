@@ -47,6 +47,7 @@ def serve(
     reset_gpu_index: options.ResetIndex = False,
     disable_gpu_index: options.DisableIndex = False,
     kv: options.RunKv = None,
+    adapt: options.Adapt = "on",
     threads: options.Threads = None,
 ) -> None:
     """Serve OpenAI's, Anthropic's, Ollama's and llama.cpp's APIs, and a chat page.
@@ -70,7 +71,7 @@ def serve(
         threads=threads,
         context=context,
         devices=options.devices(
-            device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index, kv
+            device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index, kv, adapt
         ),
         slots=slots,
         max_queue=max_queue,
