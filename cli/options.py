@@ -1,7 +1,7 @@
 """Arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
@@ -119,6 +119,10 @@ Kv = Annotated[str, Option(help="The KV cache to plan for, and to run with: f16 
 RunKv = Annotated[
     str | None, Option("--kv", help="The KV cache on the CPU: f16 or q8_0. Default: as solved.")
 ]
+Adapt = Annotated[
+    Literal["on", "off"],
+    Option(help="Let the neurons in VRAM or RAM follow the conversation, within the budgets."),
+]
 Slots = Annotated[int, Option(help="How many sequences' KV caches to plan for.")]
 
 Threads = Annotated[
@@ -135,6 +139,7 @@ def devices(
     reset: bool,
     disable: bool,
     kv: str | None,
+    adapt: str,
 ) -> "runtime.Devices":
     return runtime.Devices(
         device=device,
@@ -144,4 +149,5 @@ def devices(
         objective="attention" if disable else "time",
         reset_gpu_index=reset,
         kv=kv,
+        adapt=adapt == "on",
     )
