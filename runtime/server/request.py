@@ -1,8 +1,10 @@
 """The one request that every API's body is parsed into."""
 
+import logging
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -77,6 +79,8 @@ class Request:
             job, echo, asking = self.job, "", None
             if isinstance(prompt, Conversation):
                 asking = Asking(chat, prompt, runner.context, self._formatted)
+                if asking.ignores_tools:
+                    _say_once_that_tools_are_ignored(model)
                 if prompt.truncate:
                     asking = asking.fitted()
                     reply.dropped_messages = len(prompt.messages) - len(asking.asked.messages)
@@ -97,6 +101,15 @@ class Request:
     @property
     def _formatted(self) -> bool:
         return self.grammar is not None or self.schema is not None
+
+
+@cache
+def _say_once_that_tools_are_ignored(model: str) -> None:
+    logging.getLogger("hotcold.server").warning(
+        "The chat template of %s knows no tools, so it answers without those that are offered. "
+        "--template-arg describe_tools=true lets it try them.",
+        model,
+    )
 
 
 def _join(prompt: Joined, runner: Runner, visit: Visit) -> list[int]:

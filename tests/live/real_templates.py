@@ -49,7 +49,9 @@ def faults(model):
     after = model.prompt(called, tools=TOOLS).partition("USER-1")[2]
     starts = [*dialect.syntax.openings, " to=functions", '{"name"']
     script = after[min(after.index(start) for start in starts if start in after) :]
-    job, asking = model.job(HISTORY[:2], tools=TOOLS, parallel_calls=False)
+    job, asking = model.job(
+        HISTORY[:2], tools=TOOLS, parallel_calls=False, template_arguments={"describe_tools": True}
+    )
     if asking.phase == "opened":
         script = dialect.thinking.closing + dialect.thinking.gap + script
     played = model.play(script, job=(job, asking))

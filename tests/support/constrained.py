@@ -17,21 +17,27 @@ END = 0
 
 def small_tokenizer(folder):
     """As Qwen3's, it has added tokens that are not special. Some tokens span JSON's items."""
+    texts = [PROSE, '["red", "green", "red"]', "[1, 1, 2, 10]", '{"a": [true, true]}', "<p></p>"]
+    special, added = ["<|end|>", "<|start|>"], ["<think>", "</think>", "[TOOL]"]
+    return trained_tokenizer(folder, 400, texts, special, added, {})
+
+
+def trained_tokenizer(folder, size, texts, special, added, names):
+    """The first of the `special` tokens is END."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     bytewise = tokenizers.pre_tokenizers.ByteLevel
     tokenizer.pre_tokenizer = bytewise(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=400,
-        special_tokens=["<|end|>", "<|start|>"],
+        vocab_size=size,
+        special_tokens=special,
         initial_alphabet=bytewise.alphabet(),
         show_progress=False,
     )
-    texts = [PROSE, '["red", "green", "red"]', "[1, 1, 2, 10]", '{"a": [true, true]}', "<p></p>"]
     tokenizer.train_from_iterator(texts, trainer)
-    tokenizer.add_tokens(["<think>", "</think>", "[TOOL]"])
+    tokenizer.add_tokens(added)
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = TextSettings(end_tokens=(END,), special_tokens={})
+    settings = TextSettings(end_tokens=(END,), special_tokens=names)
     return Tokenizer(folder, settings, tokenizer.get_vocab_size())
 
 

@@ -5,8 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import tokenizers
-from constrained import END, PROSE, _translate_here
+from constrained import END, PROSE, _translate_here, trained_tokenizer
 from hotcold.runtime.generate.generation import Generation, Job
 from hotcold.runtime.generate.replying import reply_constraint, reply_job
 from hotcold.runtime.generate.sampling import Sampling
@@ -15,8 +14,6 @@ from hotcold.runtime.text.chat_format import ChatFormat
 from hotcold.runtime.text.conversation import Conversation, Turn
 from hotcold.runtime.text.grammar import constraint
 from hotcold.runtime.text.replies.asking import Asking
-from hotcold.runtime.text.settings import TextSettings
-from hotcold.runtime.text.tokenizer import Tokenizer
 
 HELLO = [Turn("user", "Hello")]
 CONTEXT = 30_000
@@ -30,23 +27,9 @@ ADDED = """<think> </think> <tool_call> </tool_call> <tool_response> </tool_resp
 
 
 def marked_tokenizer(folder):
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    bytewise = tokenizers.pre_tokenizers.ByteLevel
-    tokenizer.pre_tokenizer = bytewise(add_prefix_space=False, use_regex=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=350,
-        special_tokens=SPECIAL.split(),
-        initial_alphabet=bytewise.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator([PROSE, '"}}', '": "', ">\n", '", "', "\n</"], trainer)
-    tokenizer.add_tokens(ADDED.split())
-    tokenizer.save(str(folder / "tokenizer.json"))
-    settings = TextSettings(
-        end_tokens=(END,), special_tokens={"bos_token": "", "eos_token": "<eos>"}
-    )
-    return Tokenizer(folder, settings, tokenizer.get_vocab_size())
+    texts = [PROSE, '"}}', '": "', ">\n", '", "', "\n</"]
+    names = {"bos_token": "", "eos_token": "<eos>"}
+    return trained_tokenizer(folder, 350, texts, SPECIAL.split(), ADDED.split(), names)
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """One conversation for one chat template: its prompt, and how the reply is to be read."""
 
-import json
 import secrets
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -33,7 +32,8 @@ class Asking:
             raise PromptTooLong(None, context)
         self.chat, self.context, self.formatted = chat, context, formatted
         self.dialect = chat.dialect
-        if asked.tool_choice == "none" or self._crowded_by_tools(asked):
+        self.ignores_tools = self._only_offers_tools(asked)
+        if asked.tool_choice == "none" or self.ignores_tools:
             asked = replace(asked, tools=())
         self._given, self._within = asked, None
         if asked.continuing:
@@ -118,16 +118,12 @@ class Asking:
             return None
         return Reader(self.dialect, self.tools, self.phase, calls_first=self.formatted)
 
-    def _crowded_by_tools(self, asked: Conversation) -> bool:
-        """Chat programs offer many tools unasked, which must not cost a small model its context."""
+    def _only_offers_tools(self, asked: Conversation) -> bool:
+        """Chat programs offer tools unasked, and an untrained model calls them for anything."""
         if self.dialect.knows_tools or asked.tool_choice != "auto" or not asked.tools:
             return False
-        try:
-            text = json.dumps(list(map(as_function, asked.tools)), ensure_ascii=False)
-            check_length(text, self.chat.tokenizer, self.context)
-        except (PromptTooLong, RecursionError):
-            return True
-        return len(self.chat.tokenizer.encode(text)) > self.context / 2
+        wanted = (self.chat.arguments | dict(asked.template_arguments)).get("describe_tools")
+        return not wanted and not any(turn.calls for turn in asked.messages)
 
     @cached_property
     def _arguments(self) -> dict[str, Any]:

@@ -14,6 +14,7 @@ ROUND_TRIP = [
     Turn("tool", "two", call_id="second"),
     Turn("tool", "one", call_id="first"),
 ]
+PLAIN = "{% for m in messages %}<turn>{{ m.role }}:{{ m.content }}</turn>{% endfor %}<turn>"
 VALUE = "[{{ c.function.arguments.x }}]"
 
 
@@ -53,25 +54,24 @@ def test_what_a_template_leaves_out_goes_into_the_text(model):
 
 
 def test_a_template_without_tools_is_told_of_them(model):
-    plain = model(
-        "{% for m in messages %}<turn>{{ m.role }}:{{ m.content }}</turn>{% endfor %}<turn>"
-    )
+    plain = model(PLAIN)
     system, _, called, results = turns_of(plain.prompt(ROUND_TRIP, tools=TOOLS))
     assert system.startswith("system:")
     assert '{"name": "add", "description": "Adds."' in system
     assert results == "user:" + "\n".join(
         f"<tool_response>\n{text}\n</tool_response>" for text in ("one", "two")
     )
-    played = plain.play(
-        called.removeprefix("assistant:"), tools=[Tool("add", "", {"type": "object"})]
-    )
+    tools = [Tool("add", "", {"type": "object"})]
+    played = plain.play(called.removeprefix("assistant:"), messages=ROUND_TRIP, tools=tools)
     assert played.calls == [("add", {"x": 1}), ("add", {"x": 2})]
 
-    many = [Tool(f"tool{number}", "Does it.") for number in range(20)]
-    crowded = Asking(plain.chat, Conversation(HELLO, tools=many), 1000)
-    assert crowded.tokens() == Asking(plain.chat, Conversation(HELLO), 1000).tokens()
-    with pytest.raises(HotcoldError, match="context"):
-        Asking(plain.chat, Conversation(HELLO, tools=many, tool_choice="required"), 1000).tokens()
+
+def test_such_a_template_is_not_told_of_tools_that_are_only_offered(model):
+    plain = model(PLAIN)
+    played = plain.play("Hi", tools=TOOLS)
+    assert (played.prompt, played.parts) == (plain.prompt(HELLO), ("", "Hi", []))
+    for wanted in ({"tool_choice": "required"}, {"template_arguments": {"describe_tools": True}}):
+        assert "Adds." in plain.prompt(HELLO, tools=TOOLS, **wanted)
 
 
 def test_system_messages_go_where_the_template_takes_them(model):
