@@ -13,6 +13,8 @@ from ...runtime.backends.cpu.backend import CpuBackend
 from ...runtime.backends.gpu import driver
 from ...runtime.backends.gpu.hybrid import HybridBackend
 from ...runtime.jit.target import choose_threads
+from ...runtime.loading.checking import allowed_paths
+from ...runtime.loading.gpus import gpus_at_hand
 from ...runtime.model.backend import Backend
 from ...runtime.model.batch import Batch
 from ...runtime.model.blocks import CHUNK, AttentionSpec, FeedForwardSpec, NormSpec, RotarySpec
@@ -67,9 +69,10 @@ def measure_machine(threads: int | None) -> Hardware:
     except HotcoldError as reason:
         notify(f"The disk was not measured. {reason}")
     try:
-        in_use = _vram_in_use()
+        in_use = vram_in_use()
         card = driver.find_cards([0])[0]
-        context_bytes = _vram_in_use() - in_use
+        context_bytes = vram_in_use() - in_use
+        _usable_paths()
     except driver.CudaUnavailable as reason:
         notify(f"The GPU's figures are {DEFAULT_PROFILE}'s, not measured. {reason}")
         return profile
@@ -99,7 +102,7 @@ def measure_machine(threads: int | None) -> Hardware:
     )
 
 
-def _vram_in_use() -> int:
+def vram_in_use() -> int:
     """On all cards, asked from outside so that no context is made. Zero if that fails."""
     command = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
     try:
@@ -108,11 +111,16 @@ def _vram_in_use() -> int:
         return 0
 
 
+def _usable_paths() -> frozenset[str]:
+    """On the first GPU, as in a run. Raises CudaUnavailable if that fails its check."""
+    return gpus_at_hand((1,), None).verdicts[0].fast & allowed_paths()
+
+
 def _all_on_gpu(cpu: CpuBackend, weight_bytes: int, hardware: Hardware) -> HybridBackend:
     neurons = cpu.spec.ffns[0].neurons
     choice = Choice(True, Cut(neurons, neurons))
     return HybridBackend(
-        cpu, [choice], {0: weight_bytes + scratch_bytes(cpu.spec, CHUNK)}, hardware
+        cpu, [choice], {0: weight_bytes + scratch_bytes(cpu.spec, CHUNK)}, hardware, _usable_paths()
     )
 
 

@@ -22,6 +22,7 @@ from ..model.blocks import (
 )
 from ..model.formats import Format, encode
 from ..model.forward import Model
+from ..model.mixers import Mamba2Spec
 from ..model.selector import FEATURES, SCORES, Selector
 from ..model.spec import EMBEDDING, SHARED, LayerSpec, ModelSpec
 from ..model.weights import Matrix, ModelWeights, Tensors
@@ -44,6 +45,7 @@ def _layer(
         head_size=head_size,
         scale=1.5 * head_size**-0.5,  # so that a few positions stand out, and their keys matter
         window=window,
+        head_norms=bool(window),
         rotary=RotarySpec(size=head_size),
     )
     ffn = FeedForwardSpec(
@@ -52,6 +54,9 @@ def _layer(
     return LayerSpec(blocks=(attention, ffn))
 
 
+_MIXER = Mamba2Spec(
+    hidden=_HIDDEN, norm=_NORM, taps=4, heads=2, groups=1, key_size=16, value_size=32
+)
 _SPEC = ModelSpec(
     vocabulary=_VOCABULARY,
     hidden=_HIDDEN,
@@ -64,6 +69,7 @@ _SPEC = ModelSpec(
         _layer(
             1, 64, experts=ExpertsSpec(count=_EXPERTS, routed=2, weighting="normalized-softmax")
         ),
+        LayerSpec(blocks=(_MIXER,)),
     ),
 )
 _SELECTORS = [Selector(kind="predicted", width=NEURONS)] * 2 + [Selector(kind="dense")]
@@ -73,6 +79,7 @@ _FORMATS: dict[str, tuple[Format, Format]] = {
     "decoder.0": ("nl4", "q4_0"),
     "decoder.1": ("q4_0", "nl4"),
     "decoder.2": ("q8_0", "f16"),
+    "decoder.3": ("q8_0", "q8_0"),
 }
 
 
@@ -103,6 +110,8 @@ def _values(name: str, shape: tuple[int, ...], random: np.random.Generator) -> n
         return values
     if name == ROUTER:
         return np.eye(_EXPERTS, _HIDDEN, dtype=np.float32)
+    if name == "mixer.convolution":
+        return values / 2
     return values / shape[1] ** 0.5 if name.endswith(".weight") else 1 + 0.1 * values
 
 

@@ -43,7 +43,7 @@ class Case(NamedTuple):
 # Quantised weights round their inputs to 8 bits, so there the least difference grows.
 CASES = (
     Case("in float16", False, _WHOLE, 0.01),
-    Case("quantised, with a split layer", True, _SPLIT, 0.1),
+    Case("quantised, with a split layer", True, _SPLIT, 0.15),
 )
 
 
@@ -90,7 +90,7 @@ def _try(gpu: int, path: str, fast: frozenset[str]) -> Trial:
 
 
 def _backend(gpu: int, case: Case, fast: frozenset[str]) -> HybridBackend:
-    steps = _WHOLE, case.second_layer, _WHOLE, Choice(True)
+    steps = _WHOLE, case.second_layer, _WHOLE, Choice(True), Choice(True)
     choices = [msgspec.structs.replace(choice, gpu=gpu) for choice in steps]
     problem = trial_model.layout().problem("f16", CONTEXT, SEQUENCES, _HARDWARE)
     planned = {gpu: vram_by_gpu(problem, choices)[gpu] + MIB}  # for its predictors' wider formats
