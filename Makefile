@@ -117,8 +117,8 @@ bench-prompt-cache: $(READY) ## Time BUNDLE's first token after 4,000, before an
 hardware: $(READY) ## Measure this machine, as a profile for --hardware
 	$(HOTCOLD) hardware $(ARGS)
 
-test-gpu: $(READY) ## Run the tests, stages, demo and benchmark on a real GPU, into one report
-	$(BIN)/python tests/live/gpu_report.py out/gpu $(ARGS)
+test-gpu: $(READY) ## Check and time a GPU, offline; ARGS takes --step NAME and --rehearse
+	$(BIN)/python tests/live/gpu_report.py $(ARGS)
 
 test-page: $(READY) ## Try the chat page in headless Chromium, and save out/page.png
 	$(INSTALL) '.[page-test]'

@@ -1,113 +1,182 @@
-"""`make test-gpu`: runs the tests, the stages, a conversion, the demo and the benchmark on a GPU.
+"""`make test-gpu`: checks hotcold on a GPU, in steps that each end within ten minutes.
 
-Usage: python tests/live/gpu_report.py FOLDER [options for pytest]. It writes FOLDER/report.md.
+It needs no network, and hotcold need not be installed. docs/gpu-checks.md describes the steps.
 """
 
+import argparse
+import hashlib
 import json
 import os
-import shutil
 import subprocess
 import sys
-from importlib.util import find_spec
+import tempfile
+import time
+from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 
-from hotcold.pipeline.bench.synthetic import shape_spec
-from hotcold.runtime import HotcoldError
-from hotcold.runtime.backends.gpu import driver
-from hotcold.runtime.placement.gpu_memory import scratch_bytes
-from hotcold.runtime.placement.layout import stored_bytes
-from hotcold.solver.hardware import DEFAULT_PROFILE, PROFILES
+ROOT = Path(__file__).resolve().parents[2]
+PACKAGES = ("cli", "data", "pipeline", "predictors", "runtime", "solver")
+# The most telling come first.
+STEPS = {
+    "check": "the first-use check of each path against the CPU",
+    "kernels": "each kernel against its NumPy twin",
+    "decode": "a token of the 7B shape, against the card's copy bandwidth",
+    "prefill": "a prompt of 512 tokens, against its float16 matrix-product rate",
+    "streams": "four streams against one",
+    "split": "the sparse 7B with VRAM for half of it, against a dense split by layers",
+    "memory": "what is allocated, against the plan",
+    "models": "tiny models of every family, however they are placed",
+    "stages": "trace, train, quantise and finetune in torch",
+    "commands": "hardware, prepare, generate and bench, as a user types them",
+}
+# The rest of ten minutes is for finding the kernel at fault. The emulator may take its time.
+STEP_SECONDS, SEARCH_SECONDS, REHEARSAL_SECONDS = 480, 100, 1800
+EMULATE = "from emulator.whole_process import install\n\ninstall()\n"
 
-HOTCOLD = (sys.executable, "-m", "hotcold.cli")
-MODEL = "google-t5/t5-small"
-CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+def parse(arguments):
+    parser = argparse.ArgumentParser(
+        description=__doc__.partition("\n")[0],
+        epilog="steps:\n" + "\n".join(f"  {name:<10}{what}" for name, what in STEPS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--step", action="append", choices=STEPS, metavar="NAME", help="run only it; may repeat")
+    add("--rehearse", action="store_true", help="run at a tiny size, on the emulator")
+    add("--output", type=Path, default=ROOT / "out/gpu", help="the folder for the report and logs")
+    add("--wheels", type=Path, help="a folder of wheels that this Python lacks, used for this run")
+    return parser.parse_args(arguments)
+
+
+def code_digest():
+    files = (path for name in PACKAGES for path in sorted((ROOT / name).rglob("*.*")))
+    texts = (path.read_bytes() for path in files if path.suffix in (".py", ".cu"))
+    return hashlib.sha256(b"\0".join(texts)).hexdigest()[:16]
 
 
 class Report:
-    def __init__(self, path):
-        self.path, self.failed = path, False
-        path.write_text("# hotcold on a GPU\n", "utf-8")
+    """Steps that are run singly add to it, so long as the code has not changed."""
 
-    def add(self, text):
-        print(text, flush=True)
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write(f"\n{text}\n")
+    def __init__(self, folder, rehearsal, adds):
+        self.path, self.steps = folder / "report.json", {}
+        self.heading = {"version": 1, "rehearsal": rehearsal, "code": code_digest()}
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            earlier = json.loads(self.path.read_bytes())
+            if adds and all(earlier[key] == value for key, value in self.heading.items()):
+                self.steps = {step["name"]: step for step in earlier["steps"]}
+            elif not earlier["rehearsal"] and any(
+                s["status"] != "skipped" for s in earlier["steps"]
+            ):
+                # A card's figures are hard to come by.
+                self.path.rename(folder / f"report-{self.path.stat().st_mtime:.0f}.json")
 
-    def run(self, title, *command):
-        """Returns its output, or None if it failed."""
-        print(f"{title}...", flush=True)
-        environment = os.environ | {"HOTCOLD_TEST_GPU": "1"}
-        result = subprocess.run(
-            list(map(str, command)), capture_output=True, encoding="utf-8", env=environment
-        )
-        self.failed |= result.returncode != 0
-        outcome, errors = ("FAILED", result.stderr) if result.returncode else ("ok", "")
-        self.add(f"## {title}: {outcome}\n\n```\n{result.stdout[-8000:]}{errors[-3000:]}\n```")
-        return None if result.returncode else result.stdout
-
-    def target(self, name, measured, wanted):
-        verdict = "met" if measured >= wanted else "NOT met"
-        self.add(f"**{name}: {measured:.2f}, against a target of {wanted}: {verdict}.**")
+    def add(self, step):
+        self.steps[step["name"]] = step
+        steps = [self.steps[name] for name in STEPS if name in self.steps]
+        partial = self.path.with_suffix(".partial")
+        partial.write_text(json.dumps(self.heading | {"steps": steps}, indent=2) + "\n", "utf-8")
+        partial.replace(self.path)
 
 
-def peak_bandwidth():
-    attributes = driver.load().cupy.cuda.Device(0).attributes
-    return 2 * attributes["MemoryClockRate"] * 1000 * attributes["GlobalMemoryBusWidth"] / 8
+def prepare_site(site, wheels, rehearsal):
+    """Fills a folder for PYTHONPATH, in which `hotcold` is this checkout. Gives the environment."""
+    (site / "hotcold").mkdir()
+    (site / "hotcold/__init__.py").write_text(f"__path__ = [{str(ROOT)!r}]\n", "utf-8")
+    settings = dict.fromkeys(("HF_HUB_OFFLINE", "PYTHONUNBUFFERED"), "1")
+    if rehearsal:
+        (site / "sitecustomize.py").write_text(EMULATE)
+        settings["HOTCOLD_EMULATOR_BUILDS"] = os.environ.get("HOTCOLD_EMULATOR_BUILDS", str(site))
+    if wheels:
+        if not (files := sorted(wheels.glob("*.whl"))):
+            sys.exit(f"There is no wheel in {wheels}.")
+        options = "--quiet --no-index --no-deps --no-compile --target"
+        install = [sys.executable, "-m", "pip", "install", *options.split(), site, *files]
+        if subprocess.run(install).returncode:
+            sys.exit(f"The wheels in {wheels} do not install.")
+    sys.path.append(str(site))
+    paths = [site, ROOT / "tests/support", ROOT / "tests/live", os.environ.get("PYTHONPATH")]
+    return os.environ | settings | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
 
 
-def bench_ratio(report, title, other, *options):
-    command = (*HOTCOLD, "bench", "--synthetic", "7b", "--device", "cuda", "--json", *options)
-    if output := report.run(title, *command):
-        speeds = {r["engine"]: r["decode_tokens_per_second"] for r in json.loads(output)["results"]}
-        return speeds["hotcold"] / speeds[other]
-    return 0
+class Runner:
+    """Gives each step a process, since a fault spoils the GPU for the one that it happens in."""
+
+    program = (sys.executable, "-m", "on_card")
+
+    def __init__(self, folder, environment, rehearsal):
+        self.folder, self.environment, self.rehearsal = folder, environment, rehearsal
+
+    def run(self, name, seconds, *arguments):
+        """What it has recorded, even if it then crashes or hangs."""
+        noted, log = self.folder / ".step.json", self.folder / f"{name}.log"
+        noted.unlink(missing_ok=True)
+        command = [*self.program, noted, "emulator" if self.rehearsal else "card", name, *arguments]
+        seconds = REHEARSAL_SECONDS if self.rehearsal else seconds
+        with log.open("wb") as written, log.open("rb") as read:
+            options = {"stdout": written, "stderr": written, "stdin": subprocess.DEVNULL}
+            process = subprocess.Popen(command, env=self.environment, cwd=ROOT, **options)
+            ending = _follow(process, read, seconds)
+        step = json.loads(noted.read_bytes()) if noted.exists() else {}
+        noted.unlink(missing_ok=True)
+        return step if "status" in step else {"status": "failed", "reason": ending} | step
 
 
-def main(folder, pytest_options):
-    cards = driver.find_cards()
-    folder.mkdir(parents=True, exist_ok=True)
-    report = Report(folder / "report.md")
-    report.add(f"{', '.join(card.name for card in cards)}; CuPy {driver.load().cupy.__version__}")
-    report.run("Tests", sys.executable, "-m", "pytest", "-q", *pytest_options)
+def _follow(process, log, seconds):
+    """Shows its log as it grows. Returns how it ended."""
+    deadline = time.monotonic() + seconds
+    try:
+        while time.monotonic() < deadline:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(0.2)
+            print(log.read().decode(errors="replace"), end="", file=sys.stderr, flush=True)
+            if process.returncode is not None:
+                return f"its process ended with status {process.returncode}"
+        return f"it had not ended after {seconds} seconds"
+    finally:
+        if process.returncode is None:
+            _kill_with_children(process)
 
-    for earlier in ("t5", "t5.work", "demo", "demo.work", "relu"):
-        shutil.rmtree(folder / earlier, ignore_errors=True)
-    report.run("Stages", *HOTCOLD, "prepare", MODEL, "-o", folder / "t5", "--device", "cuda")
-    report.run("Demo", *HOTCOLD, "demo", MODEL, "-o", folder / "demo")
 
-    convert = (*HOTCOLD, "finetune", CHAT_MODEL, "-o", folder / "relu", "--device", "cuda")
-    if output := report.run("Conversion to ReLU", *convert, "--minutes", 5, "--batch", 4, "--json"):
-        record = json.loads(output)
-        (score,) = record["held_out"]
-        report.add(f"It ran in {record['precision']}.")
-        report.target("The converted model's share of zeros", score["sparsity"], 0.7)
-        ratio = score["original_perplexity"] / score["perplexity"]
-        report.target("The original's perplexity over its own", ratio, round(1 / 1.5, 2))
+def _kill_with_children(process):
+    import psutil
 
-    profile = folder / "hardware.json"
-    if measured := report.run("Hardware", *HOTCOLD, "hardware", "-o", profile):
-        share = json.loads(measured)["gpu_bytes_per_second"] / peak_bandwidth()
-        report.target("The decode kernels' share of peak bandwidth", share, 0.8)
+    for each in (*psutil.Process(process.pid).children(recursive=True), process):
+        with suppress(psutil.NoSuchProcess):
+            each.kill()
 
-    shape = shape_spec("7b", None)
-    size = sum(stored_bytes(part, shape.tensors(part), "q4_0") for part in shape.parts)
-    overhead = PROFILES[DEFAULT_PROFILE].reserve_bytes + scratch_bytes(shape, 256)
-    options = ("--hardware", profile, "--vram-budget")
-    part = f"{overhead + int(0.4 * size)}B"
-    ratio = bench_ratio(report, "40% of the 7B shape in VRAM", "hotcold-dense", *options, part)
-    report.target("Speed over a dense split by layers", ratio, 4)
-    if find_spec("llama_cpp"):
-        peer = ("6GiB", "--peer", "llama.cpp")
-        ratio = bench_ratio(report, "All of the 7B shape in VRAM", "llama.cpp", *options, *peer)
-        report.target("Speed over llama.cpp", ratio, 1.5)
-    else:
-        report.add("Not compared with llama.cpp: that needs the bench extra, built with CUDA.")
+
+def run_step(name, runner, report):
+    print(f"\n== {name}: {STEPS[name]}", file=sys.stderr, flush=True)
+    start, begun = time.monotonic(), datetime.now(UTC).isoformat(timespec="seconds")
+    recorded = runner.run(name, STEP_SECONDS)
+    step = {"name": name, "status": recorded["status"], "begun": begun} | recorded
+    report.add(step := step | {"step_seconds": round(time.monotonic() - start)})
+    # A step that only misses its target has right results. torch's kernels are not ours.
+    if step["status"] == "failed" and not step.get("only_missed_targets") and name != "stages":
+        search = runner.run("first_wrong_kernel", SEARCH_SECONDS, *step.get("failed_tests", [])[:1])
+        found = {"first_wrong_kernel": search.get("kernel"), "kernel_search": search["reason"]}
+        report.add(step := step | found)
+    return step
+
+
+def main(arguments=None):
+    options = parse(arguments)
+    (folder := options.output.resolve()).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as site:
+        environment = prepare_site(Path(site), options.wheels, options.rehearse)
+        runner = Runner(folder, environment, options.rehearse)
+        report = Report(folder, options.rehearse, adds=bool(options.step))
+        steps = [run_step(name, runner, report) for name in dict.fromkeys(options.step or STEPS)]
+    print("\nA rehearsal on the emulator, with no speeds:" if options.rehearse else "")
+    for step in steps:
+        kernel = step.get("first_wrong_kernel")
+        notes = (step.get("reason"), kernel and f"Kernel {kernel}: {step['kernel_search']}")
+        print(f"{step['name']:<10}{step['status']:<9}{'. '.join(filter(None, notes))}".rstrip())
     print(f"The report is {report.path}")
-    return report.failed
+    statuses = {step["status"] for step in steps}
+    return int("failed" in statuses or "passed" not in statuses)
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main(Path(sys.argv[1]), sys.argv[2:]))
-    except HotcoldError as error:
-        sys.exit(f"hotcold: {error}")
+    sys.exit(main())

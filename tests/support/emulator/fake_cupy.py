@@ -54,7 +54,7 @@ def get_elapsed_time(start_event, end_event):
 
 class MemoryPointer:
     def __init__(self, values):
-        self._bytes = values.reshape(-1).view(np.uint8)
+        self._bytes, self.ptr = values.reshape(-1).view(np.uint8), values.ctypes.data
 
     def copy_from_device_async(self, src, size, stream=None):
         assert size <= min(self._bytes.size, src._bytes.size)
