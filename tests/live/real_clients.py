@@ -26,12 +26,10 @@ approval_policy = "never"
 analytics.enabled = false
 feedback.enabled = false
 otel.metrics_exporter = "none"
-
-[features]
-apps = false
-plugins = false
-daemon_auto_start = false
-daemon_updates = false
+features.apps = false
+features.plugins = false
+features.daemon_auto_start = false
+features.daemon_updates = false
 
 [model_providers.hotcold]
 name = "hotcold"
@@ -39,6 +37,14 @@ base_url = "URL/v1"
 wire_api = "responses"
 env_key = "OPENAI_API_KEY"
 """
+SHORTER = """
+model_instructions_file = "short.md"
+include_permissions_instructions = false
+skills.include_instructions = false
+features.multi_agent = false
+features.goals = false
+"""
+INSTRUCTIONS = "You are a coding agent. Use exec_command to run shell commands, then answer."
 
 
 @pytest.fixture
@@ -80,9 +86,11 @@ def start(tmp_path):
         process.wait()
 
 
-def test_codex(server, start, tmp_path):
+@pytest.mark.parametrize("settings", ["", SHORTER], ids=["default", "shorter"])
+def test_codex(server, start, tmp_path, settings):
     (tmp_path / ".codex").mkdir()
-    (tmp_path / ".codex/config.toml").write_text(CODEX.replace("URL", server.url))
+    (tmp_path / ".codex/config.toml").write_text(settings + CODEX.replace("URL", server.url))
+    (tmp_path / ".codex/short.md").write_text(INSTRUCTIONS)
     (tmp_path / "note.txt").write_text("Buy a quince.\n")
     task = "Call exec_command with the cmd `cat note.txt`, and tell me which fruit it names."
     for _ in range(5):  # Codex sets no temperature, so each try differs
