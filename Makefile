@@ -31,7 +31,7 @@ BENCHED := $(if $(filter-out file,$(origin MODEL) $(origin BUNDLE)),"$$BUNDLE" $
 
 .PHONY: help setup demo plan prepare trace train solve bundle run eval inspect bench hardware test test-gpu lint
 .PHONY: report finetune chat serve test-page test-load test-granite test-smollm3 test-all test-real-size
-.PHONY: test-tool-calls test-templates
+.PHONY: test-tool-calls test-templates test-clients
 .PHONY: test-configs test-gguf test-processors bench-kv bench-adapt bench-first-answer bench-prompt-cache
 
 help: ## List these targets
@@ -130,6 +130,10 @@ test-tool-calls: $(READY) ## Score the readers of tool calls on canitoolcall's c
 
 test-templates: $(READY) ## Take each TEMPLATES/*.jinja through a conversation with tools
 	PYTHONPATH=tests/support $(BIN)/python tests/live/real_templates.py "$(TEMPLATES)"
+
+test-clients: $(READY) ## Point Codex, aider and Open WebUI, if on PATH, at a server of BUNDLE
+	$(INSTALL) '.[page-test]'
+	CLIENTS_BUNDLE="$$BUNDLE" $(BIN)/python -m pytest -q -s tests/live/real_clients.py $(ARGS)
 
 test-load: $(READY) ## Send 1,000 mixed requests from 16 clients to a server of BUNDLE
 	$(BIN)/python tests/support/under_load.py "$$BUNDLE" $(ARGS)
