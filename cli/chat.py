@@ -65,6 +65,7 @@ def chat(
     grammar: text_options.Grammar = None,
     json_schema: text_options.JsonSchema = None,
     dense: text_options.Dense = False,
+    speculate: text_options.Speculate = "auto",
     prompt_cache: text_options.PromptCache = None,
     prompt_cache_size: text_options.PromptCacheSize = None,
     prompt_cache_ram: text_options.PromptCacheRam = None,
@@ -107,7 +108,7 @@ def chat(
         device, vram_budget, ram_budget, hardware, reset_gpu_index, disable_gpu_index, kv, adapt
     )
     caching = PromptCaching.parse(prompt_cache, prompt_cache_size, prompt_cache_ram)
-    runner = Runner(bundle, threads, context, devices, prompt_cache=caching)
+    runner = Runner(bundle, threads, context, devices, prompt_cache=caching, speculate=speculate)
     sampling = text_options.fill_sampling(command, sampling, runner.bundle.manifest.sampling)
     chat_format = runner.chat_format(template, arguments)
     chat_format.check()

@@ -57,7 +57,7 @@ def demo(
     print()
     show.traced(result.traced)
     show.trained(result.trained)
-    engine = runtime.Engine(output)
+    engine = runtime.Engine(output, speculate="off")  # or sparse and dense would differ by luck
     prompt: str | list[int]
     if prefixes := result.manifest.text.task_prefixes:
         text = prompt = next((p for p in prefixes if "translate" in p), prefixes[0]) + SENTENCE

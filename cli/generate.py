@@ -42,6 +42,7 @@ def generate(
     grammar: text_options.Grammar = None,
     json_schema: text_options.JsonSchema = None,
     dense: text_options.Dense = False,
+    speculate: text_options.Speculate = "auto",
     slots: text_options.Slots = None,
     prompt_cache: text_options.PromptCache = None,
     prompt_cache_size: text_options.PromptCacheSize = None,
@@ -99,6 +100,7 @@ def generate(
         prompt_cache=prompt_cache,
         prompt_cache_size=prompt_cache_size,
         prompt_cache_ram=prompt_cache_ram if batch else prompt_cache_ram or 0,
+        speculate=speculate,
     )
     if temperature > 0:
         settings["sampling"] = text_options.fill_sampling(

@@ -36,6 +36,7 @@ def serve(
     chat_template: text_options.ChatTemplate = None,
     template_arguments: text_options.TemplateArguments = None,
     dense: text_options.Dense = False,
+    speculate: text_options.Speculate = "auto",
     prompt_cache: text_options.PromptCache = None,
     prompt_cache_size: text_options.PromptCacheSize = None,
     prompt_cache_ram: text_options.PromptCacheRam = None,
@@ -78,6 +79,7 @@ def serve(
         template=text_options.chat_template(chat_template),
         template_arguments=text_options.template_arguments(template_arguments),
         dense=dense,
+        speculate=speculate,
         prompt_cache=PromptCaching.parse(prompt_cache, prompt_cache_size, prompt_cache_ram),
     )
     logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(message)s", datefmt="%X")

@@ -4,7 +4,7 @@ import io
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Context, Option
 
@@ -27,6 +27,10 @@ Dense = Annotated[bool, Option("--dense", help="Compute every neuron.")]
 Slots = Annotated[
     int | None,
     Option("--slots", "-np", help="How many texts to decode together. Default: as solved, or 4."),
+]
+Speculate = Annotated[
+    Literal["auto", "off"],
+    Option(help="Check several guessed tokens in a pass, where that pays. The text is the same."),
 ]
 PromptCache = Annotated[
     Path | None, Option(metavar="DIR", help="Keep prompts' caches here, to outlive the process.")

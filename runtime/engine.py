@@ -7,6 +7,7 @@ from typing import Any
 
 from .backends.cpu.backend import CpuBackend
 from .bundle.reader import Bundle
+from .generate.decoding import Speculate
 from .generate.generation import Completion, Job, Token
 from .generate.prompt_caching import PromptCaching
 from .generate.runner import Prompt, Runner
@@ -38,9 +39,10 @@ class Engine:
         prompt_cache: str | Path | None = None,
         prompt_cache_size: str | float | None = None,
         prompt_cache_ram: str | float | None = None,
+        speculate: Speculate = "auto",
     ) -> None:
         caching = PromptCaching.parse(prompt_cache, prompt_cache_size, prompt_cache_ram)
-        self._runner = Runner(bundle, threads, context, devices, slots, caching)
+        self._runner = Runner(bundle, threads, context, devices, slots, caching, speculate)
         self.context = self._runner.context
         self.notice = self._runner.notice  # where it runs, and why
         self.model_sampling = self._runner.bundle.manifest.sampling  # what its authors recommend

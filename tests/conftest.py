@@ -104,6 +104,24 @@ def skipping(tmp_path_factory, texts):
     return cache(lambda name: prepare(name, tmp_path_factory.mktemp(name), texts[0]))
 
 
+@pytest.fixture(scope="session")
+def long_bundles(tmp_path_factory):
+    """Dense, with room for long texts: of a family, or of one of prompt_caches.KINDS."""
+    import current
+    import prompt_caches
+
+    @cache
+    def make(name):
+        root = tmp_path_factory.mktemp("long")
+        model = current.save_checkpoint(prompt_caches.KINDS.get(name, name), root / "model")
+        config = json.loads((model / "config.json").read_text())
+        config.get("text_config", config)["max_position_embeddings"] = prompt_caches.CONTEXT
+        (model / "config.json").write_text(json.dumps(config))
+        return pipeline.prepare(model, root / "bundle", dense=True).bundle
+
+    return make
+
+
 @pytest.fixture
 def bundle(prepared, tmp_path):
     return shutil.copytree(prepared("llama-relu").bundle, tmp_path / "bundle")

@@ -69,12 +69,15 @@ def bench_server(
 ) -> dict[str, Any]:
     """On the CPU. The three cases take turns, and each ratio is taken within a round."""
     bundle, context = Bundle(folder), prompt_tokens + tokens
-    engine = Engine(folder, threads=threads, context=context, devices=Devices(device="cpu"))
+    # A text that may not end soon repeats itself, and drafts would flatter every figure.
+    devices = Devices(device="cpu")
+    engine = Engine(folder, threads=threads, context=context, devices=devices, speculate="off")
     workload = text_workload(bundle, None, Lengths(0, streams * prompt_tokens, 1))
     text = workload.source or workload.prompt
     prompts = [text[i * prompt_tokens : (i + 1) * prompt_tokens] for i in range(streams)]
     endless = Sampling(logit_bias=dict.fromkeys(bundle.tokenizer.settings.end_tokens, BANNED))
     options = ["--device", "cpu", "-c", context, "--slots", streams, "-t", choose_threads(threads)]
+    options += ["--speculate", "off"]
 
     measured = []
     with serving(folder, *options, *["--dense"] * dense) as server:

@@ -72,6 +72,8 @@ class Completion:
     cached_tokens: int  # of the prompt, and not computed again
     first_token_seconds: float
     tokens_per_second: float  # after the first token
+    drafted_tokens: int = 0  # guessed, and checked along with another token
+    accepted_tokens: int = 0  # of those, the ones that were right
 
 
 # Tokens, and then one of the others.
@@ -94,7 +96,8 @@ class Generation:
         prompt = [tokenizer.settings.start_token] if has_encoder else job.prompt
         self.dense_prompt = prompt[:1] if job.score_prompt else prompt
         self.history, self._prompt = list(self.dense_prompt), prompt
-        self.cached_tokens = 0
+        self.cached_tokens = self.drafted_tokens = self.accepted_tokens = 0
+        self.draft: list[int] = []  # what is expected to follow `history`
         self.layers: list[LayerShares] | None = None  # goes out with the next token
         self.cancelled = self.finished = False
 
@@ -110,12 +113,27 @@ class Generation:
         """From any thread. It ends at the next step."""
         self.cancelled = True
 
+    @property
+    def room(self) -> int:
+        """The most tokens that `history` can still gain."""
+        return min(len(self._prompt) + self.job.max_tokens, self._context + 1) - len(self.history)
+
+    def forced(self, most: int) -> list[int]:
+        """Up to so many tokens that are bound to follow `history`."""
+        if given := self._prompt[len(self.history) : len(self.history) + most]:
+            return given
+        return self._constraint.forced()[:most] if self._constraint else []
+
+    def expect(self, draft: list[int]) -> None:
+        """It only keeps count of how these fare."""
+        self.draft = draft
+        self.drafted_tokens += len(draft)
+
     def ranking(self) -> Ranking | None:
-        """For the logits that follow `history`. None if even the unlikely ones must be exact."""
+        """For whichever logits follow `history`. None if even the unlikely ones must be exact."""
         job, sampling = self.job, self.job.sampling
         if job.logprobs is not None or (sampling.temperature > 1 and not sampling.top_k):
             return None
-        self._find_allowed()  # now, so that a grammar's failure is not the whole batch's
         return lambda row: adjusted(self._within_grammar(row), self.history, sampling, self._new)
 
     def advance(self, logits: np.ndarray) -> None:
@@ -144,6 +162,8 @@ class Generation:
                 cached_tokens=self.cached_tokens,
                 first_token_seconds=self._first - self._submitted,
                 tokens_per_second=speed,
+                drafted_tokens=self.drafted_tokens,
+                accepted_tokens=self.accepted_tokens,
             )
         )
 
@@ -152,12 +172,9 @@ class Generation:
             self.finished = True
             self._listen(outcome)
 
-    def _find_allowed(self) -> None:
+    def _within_grammar(self, logits: np.ndarray) -> np.ndarray:
         if self._constraint and self._allowed is None:
             self._allowed = self._constraint.allowed()
-
-    def _within_grammar(self, logits: np.ndarray) -> np.ndarray:
-        self._find_allowed()
         allowed = self._allowed
         return logits if allowed is None else np.where(allowed[: len(logits)], logits, -np.inf)
 
@@ -197,5 +214,8 @@ class Generation:
             token.likeliest = [(i, float(logprobs[i])) for i in best]
             token.likeliest.sort(key=lambda pair: -pair[1])
         token.layers, self.layers = self.layers, None
+        accepted = self.draft[:1] == [token.id]
+        self.draft = self.draft[1:] if accepted else []
+        self.accepted_tokens += accepted
         self.history.append(token.id)
         self._listen(token)

@@ -20,6 +20,8 @@ from ..placement.budget import show_size
 from ..placement.stored import choose_context
 from ..system.errors import HotcoldError
 from ..text.prompts import prompt_tokens
+from .decoding import Speculate, check_speculate
+from .drafting import DRAFTERS, Drafters
 from .generation import Completion, Event, Generation, Job, Token
 from .prompt_caching import PromptCaching
 from .sampling import Sampling
@@ -64,8 +66,10 @@ class Runner:
         devices: Devices | None = None,
         slots: int | None = 1,
         prompt_cache: PromptCaching | None = None,
+        speculate: Speculate = "auto",
     ) -> None:
         """With None for `slots`: as many as were solved for, or a few if there is RAM to spare."""
+        check_speculate(speculate)
         self.bundle = Bundle(folder)
         self.bundle.check_unchanged()
         self.tokenizer, plan = self.bundle.tokenizer, self.bundle.placement
@@ -89,9 +93,15 @@ class Runner:
         self.notice, self.traffic = loaded.notice, partial(traffic_of, loaded.model.backend)
         self.placement = loaded.placement  # None if all of it is in RAM
         self.cost = _cost(chooser, loaded)  # of the weights and the slots
-        self._open_prompt_cache(prompt_cache or PromptCaching(), loaded, chooser.budget.ram_limit)
+        spare_ram = max(0, (chooser.budget.ram_limit or 0) - self.cost.ram_bytes)
+        drafters = self._choose_drafters(speculate, spare_ram)
+        self._open_prompt_cache(
+            prompt_cache or PromptCaching(), loaded, spare_ram - self.drafting_bytes
+        )
         check, markers = partial(check_finite, bundle=self.bundle), self.tokenizer.special.values()
-        self.scheduler = Scheduler(loaded, self.slots, check, self.prompt_cache, set(markers))
+        self.scheduler = Scheduler(
+            loaded, self.slots, check, self.prompt_cache, set(markers), drafters
+        )
         self._stepping = threading.Lock()
 
     def tokens(self, prompt: Prompt) -> list[int]:
@@ -150,11 +160,23 @@ class Runner:
             for generation in unfinished.values():
                 generation.cancel()
 
-    def _open_prompt_cache(self, caching: PromptCaching, loaded: Loaded, ram: int | None) -> None:
+    def _choose_drafters(self, speculate: Speculate, spare_ram: int) -> Drafters:
+        """A recurrent state is copied before each draft, which the RAM budget must allow."""
+        spec, self.drafting_bytes = self.bundle.spec, 0
+        if speculate == "off":
+            return ()
+        size = self.slots * spec.snapshot_bytes(self.context) * spec.is_recurrent
+        if size > spare_ram:
+            self.notice += f" Speculation is off: it needs {show_size(size)} of spare RAM."
+            return ()
+        self.drafting_bytes = size
+        return DRAFTERS
+
+    def _open_prompt_cache(self, caching: PromptCaching, loaded: Loaded, spare_ram: int) -> None:
         if self.has_encoder:  # whose reading of one prompt is no use for any other
             self.notice += " An encoder's prompts are not cached." * bool(caching.folder)
             caching = PromptCaching(ram=0)
-        self.prompt_cache_bytes = caching.share_of(max(0, (ram or 0) - self.cost.ram_bytes))
+        self.prompt_cache_bytes = caching.share_of(spare_ram)
         if self.prompt_cache_bytes < (caching.ram or 0):
             left = show_size(self.prompt_cache_bytes)
             self.notice += f" The RAM budget leaves only {left} for idle prompts."

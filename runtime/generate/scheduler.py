@@ -1,6 +1,5 @@
 """Continuous batching: generations join and leave between tokens, and prompts take turns."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -10,20 +9,17 @@ import numpy as np
 
 from ...solver.hardware import MIB
 from ..loading.building import Loaded
-from ..model.backend import Activity
-from ..model.batch import Batch, Ranking
 from ..model.blocks import CHUNK
-from ..model.cache import Cache
-from ..model.forward import watching
 from ..system.errors import HotcoldError
-from .generation import Generation, LayerShares
+from .decoding import Decoder, Stream, Totals
+from .drafting import Drafters
+from .generation import Generation
 from .prefill import Prefilled, Prefiller, Slot, common
 from .prompt_cache import PromptCache
 
 PIECE = 32  # prompt tokens computed between two steps, while anyone else is waiting
 _WORTH_WAITING = 16  # shared tokens, for which a prompt lets an earlier one go first
 _MOVED_AT_ONCE = 128 * MIB  # to or from the prompt cache, between two steps
-_WATCH_SECONDS = 0.2
 
 
 @dataclass(eq=False)
@@ -31,16 +27,7 @@ class _Running:
     generation: Generation
     slot: Slot
     prefill: Iterator[int | Prefilled | None] | None = None  # once it has begun
-    decoding: bool = False
-    watched: float = 0.0
-
-
-@dataclass
-class Totals:
-    prompt_tokens: int = 0  # computed
-    cached_tokens: int = 0
-    decoded_tokens: int = 0
-    batches: int = 0
+    stream: Stream | None = None  # once it is past its prompt
 
 
 class Scheduler:
@@ -53,16 +40,16 @@ class Scheduler:
         check: Callable[[np.ndarray], object],
         store: PromptCache,
         markers: Collection[int],
+        drafters: Drafters,
     ) -> None:
-        self._model, self._check = loaded.model, check
+        self._model = loaded.model
         self._slots = [Slot(self._model.new_cache()) for _ in range(slots)]
         self._prefiller = Prefiller(self._model, self._slots, store, markers)
         self._turns = count(1)
         self.waiting: deque[Generation] = deque()
         self.running: list[_Running] = []
         self.totals = Totals()
-        placement, ffns = loaded.placement, len(self._model.spec.ffns)
-        self._gpu_neurons = placement.gpu_neurons if placement else [0] * ffns
+        self.decoder = Decoder(loaded, check, drafters, self.totals)
 
     @property
     def load(self) -> int:
@@ -79,15 +66,17 @@ class Scheduler:
         self.waiting.append(generation)
 
     def step(self) -> None:
-        """A piece of one prompt, then a token for every generation that is past its prompt."""
+        """A piece of one prompt, then a token or more for every generation past its prompt."""
         try:
             self._admit()
-            if reading := [one for one in self.running if not one.decoding]:
+            if reading := [one for one in self.running if not one.stream]:
                 self._prefill_piece(reading)
-            live = [one for one in self.running if one.decoding and not one.generation.finished]
+            live = [
+                one.stream for one in self.running if one.stream and not one.generation.finished
+            ]
             for dense in (False, True):
                 if batch := [one for one in live if one.generation.job.dense == dense]:
-                    self._decode(batch, dense)
+                    self.decoder.step(batch, dense)
         except BaseException as error:  # the caches are now part of the way through a token
             interrupted = HotcoldError("Generation was interrupted. Try again.")
             for one in self.running:
@@ -136,50 +125,11 @@ class Scheduler:
             if (moved := moved + done) >= _MOVED_AT_ONCE:
                 return
         if done:
-            one.decoding, generation.cached_tokens = True, done.cached_tokens
+            generation.cached_tokens = done.cached_tokens
             total = len(generation.source or generation.dense_prompt)
             self.totals.cached_tokens += done.cached_tokens
             self.totals.prompt_tokens += total - done.cached_tokens
-            self._advance(generation, done.logits)
-
-    def _decode(self, batch: list[_Running], dense: bool) -> None:
-        watched: dict[Cache, list[LayerShares]] = {}
-        now = time.monotonic()
-        if any(one.generation.job.watch and now > one.watched + _WATCH_SECONDS for one in batch):
-            for one in batch:
-                if one.generation.job.watch:
-                    one.watched = now
-                    one.generation.layers = watched[one.slot.cache] = []
-
-        def note(cache: Cache, ffn: int, activity: Activity) -> None:
-            if cache in watched:
-                watched[cache].append(_shares(activity, self._gpu_neurons[ffn]))
-
-        tokens = Batch.decode({one.slot.cache: one.generation.history[-1:] for one in batch}, dense)
-        if self._model.weights.screen and not dense:
-            tokens.rankings = {one.slot.cache: _ranking(one.generation) for one in batch}
-        logits = self._model.forward(tokens, watching(note) if watched else None)
-        self.totals.decoded_tokens += len(batch)
-        self.totals.batches += 1
-        for one, row_logits in zip(batch, logits, strict=True):
-            self._advance(one.generation, row_logits)
-
-    def _advance(self, generation: Generation, logits: np.ndarray) -> None:
-        if generation.finished:
-            return
-        try:
-            self._check(logits)
-            generation.advance(logits)
-        except Exception as error:  # its own trouble, which must not reach the others
-            generation.end_with(error)
-
-
-def _ranking(generation: Generation) -> Ranking | None:
-    try:
-        return generation.ranking()
-    except Exception as error:  # as in `_advance`
-        generation.end_with(error)
-        return None
+            one.stream = self.decoder.begin(generation, one.slot.cache, done.logits)
 
 
 def _follows(one: _Running, earlier: list[_Running]) -> bool:
@@ -190,8 +140,3 @@ def _follows(one: _Running, earlier: list[_Running]) -> bool:
         >= other.slot.shared_with(other.generation) + _WORTH_WAITING
         for other in earlier
     )
-
-
-def _shares(activity: Activity, on_gpu: int) -> LayerShares:
-    parts = (activity.selected, activity.kept[:on_gpu], activity.kept[on_gpu:])
-    return LayerShares(*(round(int(np.count_nonzero(p)) / len(activity.kept), 4) for p in parts))

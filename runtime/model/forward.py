@@ -1,6 +1,6 @@
 """The forward pass, the same for every family and backend: a list of operations on a batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -33,6 +33,25 @@ class Operation:
 
 # Runs an operation in the pass's place, to time it or to look at what it did.
 Intercept = Callable[[Operation, Batch], None]
+
+
+@dataclass(slots=True)
+class Outcome:
+    """Of one decoded row. It can be asked until the next row's is taken."""
+
+    _backend: Backend
+    _logits: np.ndarray
+    _refine: Callable[[int], None]
+    _row: int
+
+    def logits(self) -> np.ndarray:
+        """Only now is its ranking used, which may depend on what the rows before it led to."""
+        self._refine(self._row)
+        return self._logits[self._row]
+
+    def hidden(self) -> np.ndarray:
+        """The last layer's output, before the final norm."""
+        return self._backend.read()[self._row]
 
 
 def watching(note: Callable[[Cache, int, Activity], None]) -> Intercept:
@@ -73,21 +92,21 @@ class Model:
             logits.append(self._head.compute(piece))
 
         for piece in self.backend.split(batch):
-            for cache, position in zip(piece.caches, piece.positions, strict=True):
-                cache.grow_to(position + 1)
-            self.backend.load(piece, self._embed(piece))
-            if intercept:
-                head = Operation("head", run_head, self._head.bytes_read)
-                for operation in self._operations + [head] * piece.logits:
-                    intercept(operation, piece)
-                continue
-            for operation in self._operations:
-                operation.run(piece)
-            if piece.logits:
+            self._run_layers(piece, intercept)
+            if piece.logits and intercept:
+                intercept(Operation("head", run_head, self._head.bytes_read), piece)
+            elif piece.logits:
                 run_head(piece)
         if len(logits) == 1:
             return logits[0]
         return np.concatenate([np.empty((0, self.spec.vocabulary), np.float32), *logits])
+
+    def outcomes(self, batch: Batch, intercept: Intercept | None = None) -> Iterator[Outcome]:
+        """`forward` for decoding, with a row at a time to look at. All of them must be taken."""
+        for piece in self.backend.split(batch):
+            self._run_layers(piece, intercept)
+            logits, refine = self._head.begin(piece)
+            yield from (Outcome(self.backend, logits, refine, row) for row in range(len(piece)))
 
     def start(self, cache: Cache, source: Sequence[int] = ()) -> None:
         """Empty the cache, and give it the encoder's reading of `source` if there is an encoder."""
@@ -104,6 +123,16 @@ class Model:
     ) -> np.ndarray:
         """The logits of what follows."""
         return self.forward(Batch.decode({cache: [token]}, dense), intercept)[0]
+
+    def _run_layers(self, piece: Batch, intercept: Intercept | None) -> None:
+        for cache, position in zip(piece.caches, piece.positions, strict=True):
+            cache.grow_to(position + 1)
+        self.backend.load(piece, self._embed(piece))
+        for operation in self._operations:
+            if intercept:
+                intercept(operation, piece)
+            else:
+                operation.run(piece)
 
     def _embed(self, batch: Batch) -> np.ndarray:
         return self.weights.embed(batch.tokens, batch.positions)

@@ -1,5 +1,7 @@
 """The logits. Sparse decoding may screen them: all roughly, and then the best exactly."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from .backend import Device
@@ -35,17 +37,26 @@ class Logits:
             self._coarse = device.head(weights.decoder_norm, self.screen.matrix)
 
     def compute(self, batch: Batch) -> np.ndarray:
+        logits, refine = self.begin(batch)
+        for row in range(len(logits)):
+            refine(row)
+        return logits
+
+    def begin(self, batch: Batch) -> tuple[np.ndarray, Callable[[int], None]]:
+        """The logits, and what must be done to a row before it is used, in the same pass."""
         rankings = self._rankings(batch)
-        if not (self.screen and any(rankings)):
-            return self._finish(self._exact.logits(batch))
-        logits = self._finish(self._coarse.logits(batch), self.screen.scale)
-        for row, ranking in enumerate(rankings):
-            if ranking:
-                best = shortlist(ranking(logits[row]), self.screen.shortlist)
-                logits[row, best] = self._finish(self._exact.listed(batch, row, best))
+        if not ((screen := self.screen) and any(rankings)):
+            return self._finish(self._exact.logits(batch)), lambda _: None
+        logits = self._finish(self._coarse.logits(batch), screen.scale)
         if whole := [row for row, ranking in enumerate(rankings) if not ranking]:
             logits[whole] = self._finish(self._exact.logits(batch)[whole])
-        return logits
+
+        def refine(row: int) -> None:
+            if ranking := rankings[row]:
+                best = shortlist(ranking(logits[row]), screen.shortlist)
+                logits[row, best] = self._finish(self._exact.listed(batch, row, best))
+
+        return logits, refine
 
     def bytes_read(self, batch: Batch) -> int:
         """For a batch of one token."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...solver.cost import all_in_ram
 from ..bundle.reader import Bundle
+from ..generate.decoding import Speculate
 from ..generate.prompt_caching import PromptCaching
 from ..generate.runner import Runner
 from ..jit.target import choose_threads
@@ -29,6 +30,7 @@ class Loader:
     template: str | None = None
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     dense: bool = False
+    speculate: Speculate = "auto"
     prompt_cache: PromptCaching = field(default_factory=PromptCaching)
 
     def check(self) -> None:
@@ -44,7 +46,13 @@ class Loader:
 
     def load(self, name: str, folder: Path) -> Service:
         runner = Runner(
-            folder, self.threads, self.context, self.devices, self.slots, self.prompt_cache
+            folder,
+            self.threads,
+            self.context,
+            self.devices,
+            self.slots,
+            self.prompt_cache,
+            self.speculate,
         )
         chat_format = runner.chat_format(self.template, self.template_arguments)
         chat_format.check()

@@ -14,6 +14,8 @@ _TOTALS = {
     "prompt_tokens": "Prompt tokens computed densely.",
     "cached_tokens": "Prompt tokens found in a KV cache.",
     "decoded_tokens": "Tokens that went through a batch.",
+    "drafted_tokens": "Tokens that were guessed, and checked along with another.",
+    "accepted_tokens": "Drafted tokens that were right.",
     "batches": "Decoding steps, each for all that were running.",
 }
 _TRAFFIC = {

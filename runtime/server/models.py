@@ -43,7 +43,7 @@ class Resident:
     @property
     def ram(self) -> int:
         """The most that it will take, beside its idle prompts."""
-        return self.service.runner.cost.ram_bytes
+        return self.service.runner.cost.ram_bytes + self.service.runner.drafting_bytes
 
     @property
     def vram(self) -> int:

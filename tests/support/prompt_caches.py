@@ -7,6 +7,10 @@ from hotcold.runtime.generate.prompt_caching import PromptCaching
 from hotcold.runtime.generate.runner import Runner
 from hotcold.runtime.generate.sampling import BANNED
 
+CONTEXT = 1024
+# The windows are 21 long, so their rings go round every 212 tokens.
+KINDS = {"attention": "olmo-2", "window": "gemma-4-e2b", "recurrent": "qwen3.5"}
+
 
 def tokens(seed, count):
     """None of them special."""

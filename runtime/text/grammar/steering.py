@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from copy import copy
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 
@@ -83,6 +84,15 @@ class Steering:
         fitting = [way for way, mask in zip(self._ways, masks, strict=True) if mask[token]]
         self._ways = [way[1:] if way[0].advance(token) else way for way in fitting]
         return not all(self._ways)
+
+    def forced(self) -> list[int]:
+        """The next tokens, as far as there is no choice."""
+        if self._body:
+            return self._forced or self._body.forced()
+        if self._begun is not None or not self._ways:
+            return []
+        columns = zip(*(way[0].forced() for way in self._ways), strict=False)
+        return [tokens[0] for tokens in takewhile(lambda tokens: len(set(tokens)) == 1, columns)]
 
     def _mask(self, constraint: Constraint) -> np.ndarray:
         mask = constraint.allowed()[: len(self._vocabulary.texts)]

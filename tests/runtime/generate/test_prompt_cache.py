@@ -1,6 +1,5 @@
 """Prefixes outlive their slots and their process, and change no bit of an answer."""
 
-import json
 from functools import cache
 
 import current
@@ -12,29 +11,17 @@ from hotcold.runtime.generate import scheduler
 from hotcold.runtime.generate.prefill import TAIL
 from hotcold.runtime.generate.prompt_cache import PAGE
 from hotcold.runtime.placement.budget import parse_size
-from prompt_caches import afresh, entries, job, run, start, tokens
+from prompt_caches import CONTEXT, KINDS, afresh, entries, job, run, start, tokens
 from random_blocks import THOROUGH
 
-CONTEXT = 1024
 TEXT, OTHER = tokens(0, 900), tokens(1, 900)
-# The windows are 21 long, so their rings go round every 212 tokens.
-KINDS = {"attention": "olmo-2", "window": "gemma-4-e2b", "recurrent": "qwen3.5"}
 FORGETFUL = ["window", "recurrent"]
 EVERY = sorted(current.CONFIGS.keys() - {"phi-3"}) if THOROUGH else KINDS  # its context is short
 
 
 @pytest.fixture(scope="module")
-def bundles(tmp_path_factory):
-    @cache
-    def make(name):
-        root = tmp_path_factory.mktemp("cached")
-        model = current.save_checkpoint(KINDS.get(name, name), root / "model")
-        config = json.loads((model / "config.json").read_text())
-        config.get("text_config", config)["max_position_embeddings"] = CONTEXT
-        (model / "config.json").write_text(json.dumps(config))
-        return pipeline.prepare(model, root / "bundle", dense=True).bundle
-
-    return make
+def bundles(long_bundles):
+    return long_bundles
 
 
 @pytest.fixture(scope="module")

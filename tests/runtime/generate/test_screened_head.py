@@ -84,6 +84,9 @@ def test_a_grammar_that_fails_ends_only_its_own_text(runners):
         def advance(self, token):
             self.steps += 1
 
+        def forced(self):
+            return []
+
         def allowed(self):
             if self.steps == 2:
                 raise RuntimeError("too complex")
