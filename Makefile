@@ -32,7 +32,7 @@ BENCHED := $(if $(filter-out file,$(origin MODEL) $(origin BUNDLE)),"$$BUNDLE" $
 .PHONY: help setup demo plan prepare trace train solve bundle run eval inspect bench hardware test test-gpu lint
 .PHONY: report finetune chat serve test-page test-load test-granite test-smollm3 test-all test-real-size
 .PHONY: test-tool-calls test-templates test-clients
-.PHONY: test-configs test-gguf test-processors bench-kv bench-adapt bench-first-answer bench-prompt-cache
+.PHONY: test-configs test-gguf test-processors bench-kv bench-adapt bench-first-answer bench-prompt-cache bench-speculation
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -113,6 +113,9 @@ bench-adapt: $(READY) ## Count the mixture BUNDLE's bytes from the slow tier, fi
 
 bench-prompt-cache: $(READY) ## Time BUNDLE's first token after 4,000, before and after a restart
 	$(BIN)/python tests/live/prompt_cache_speed.py "$$BUNDLE" $(ARGS)
+
+bench-speculation: $(READY) ## Race BUNDLE with and without speculation, copying and writing freely
+	$(BIN)/python tests/live/speculation_speed.py "$$BUNDLE" $(ARGS)
 
 hardware: $(READY) ## Measure this machine, as a profile for --hardware
 	$(HOTCOLD) hardware $(ARGS)
