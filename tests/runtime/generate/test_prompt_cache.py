@@ -119,7 +119,7 @@ def test_a_turn_writes_only_what_is_new(bundles, kind, tmp_path):
 def test_loading_stalls_no_stream_and_can_be_cancelled(bundles, fresh, tmp_path, monkeypatch):
     monkeypatch.setattr(scheduler, "_MOVED_AT_ONCE", 1)
     run(start(bundles("window"), tmp_path), TEXT)
-    runner, streamed, loaded = start(bundles("window"), tmp_path, slots=2), [], []
+    runner, streamed, loaded = start(bundles("window"), tmp_path, slots=2, speculate="off"), [], []
     runner.submit(job(OTHER[:5], 50), streamed.append)
     runner.scheduler.step()
     loading, before = runner.submit(job(TEXT), loaded.append), len(streamed)

@@ -41,7 +41,8 @@ def drain(runner):
 
 @pytest.fixture
 def runner(prepared):
-    return Runner(prepared("llama-relu").bundle, slots=3)
+    """A step gives each stream one token."""
+    return Runner(prepared("llama-relu").bundle, slots=3, speculate="off")
 
 
 @pytest.mark.parametrize("name", ["llama-relu", "opt", "t5"])

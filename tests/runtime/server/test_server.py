@@ -305,8 +305,9 @@ def test_a_full_queue_refuses_and_a_disconnect_makes_room(folder, stream):
         assert client.metric("hotcold_requests_total", status="429") == 1
 
 
-def test_requests_decode_together(client):
+def test_requests_decode_together(client, monkeypatch):
     scheduler, body = client.service.runner.scheduler, ENDLESS | {"max_tokens": 20}
+    monkeypatch.setattr(scheduler.decoder, "drafters", ())
     before = scheduler.totals.batches
     with held_back(client):
         connections = [client.send(COMPLETIONS, body) for _ in range(3)]
