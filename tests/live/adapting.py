@@ -27,7 +27,7 @@ QUESTIONS = {
     "English prose": "Write a long encyclopedia article on the history of lighthouses.",
     "Python": "Write a Python module with an LRU cache class, a trie and a heap. Only code.",
     "C": "Write a hash table in C with insert, find, delete and resize. Only code.",
-    "German": "Schreibe einen langen Aufsatz über die Geschichte der Eisenbahn in Deutschland.",
+    "German": "Erzähle mir auf Deutsch ausführlich, wie die Eisenbahn nach Deutschland kam.",
     "Chinese": "请写一篇长文介绍中国茶文化的历史。",
 }
 
