@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from itertools import accumulate
 from operator import mul
-from statistics import median, median_low
+from statistics import median
 from typing import NamedTuple
 
 _USUAL_ROW = 0.3  # what one more row costs until that is measured, in passes of a single row
@@ -46,7 +46,7 @@ class Costs:
         if not extra_rows:
             self._plain.append(seconds)
             self._last_plain = self._passes
-        elif self._plain and (plain := median_low(self._plain)):
+        elif self._plain and (plain := min(self._plain)):  # other programs only ever add to it
             self._timings[extra_rows].append(_Timing(self._passes, seconds / plain))
 
     def curve(self, most: int) -> list[float]:

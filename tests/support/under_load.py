@@ -137,11 +137,12 @@ def main():
         client, process = Client(server.port), psutil.Process(server.process.pid)
         sizes = options.requests, options.clients
         report = run(client, options.bundle, *sizes, lambda: process.memory_info().rss)
-        batch = client.metric("hotcold_decoded_tokens_total") / client.metric(
-            "hotcold_batches_total"
+        decoded, accepted, batches = (
+            client.metric(f"hotcold_{name}_total")
+            for name in ("decoded_tokens", "accepted_tokens", "batches")
         )
     print("Requests:", ", ".join(f"{count} {kind}" for kind, count in report.kinds.most_common()))
-    print(f"5xx: {report.server_errors}. Mean batch: {batch:.1f}.")
+    print(f"5xx: {report.server_errors}. Mean batch: {(decoded - accepted) / batches:.1f}.")
     print(f"Wrong answers: {len(report.wrong)}.", *report.wrong[:10], sep="\n")
     print("Resident MiB after each tenth:", *report.memory)
     half = len(report.memory) // 2

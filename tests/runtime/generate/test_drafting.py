@@ -87,6 +87,13 @@ def test_streams_share_the_room_by_their_chances():
     assert choose_lengths(chances, timed(lambda _: 1, 3), 5, 0, False) == [1, 0, 4]
 
 
+def test_a_busy_moment_does_not_make_drafts_look_free():
+    costs = Costs(1)
+    for rows, seconds in (0, 1), (0, 9), (0, 9), (3, 3), (3, 3):
+        costs.record(rows, seconds)
+    assert length(costs, 0.5) == 0
+
+
 def test_bad_timings_are_forgotten_and_plain_passes_are_timed_again():
     costs = timed(lambda rows: 1 + 9 * rows)
     assert length(costs, 0.95) == 0
