@@ -16,6 +16,7 @@ from ..model.backend import Activity
 from ..model.batch import BATCH, Batch
 from ..model.cache import Cache
 from ..model.forward import Intercept, Operation
+from ..model.traffic import slowest, traffic_of
 from ..system.errors import HotcoldError
 from .draft_lengths import Costs, choose_lengths
 from .drafting import Drafter, Drafters, Guess
@@ -66,6 +67,7 @@ class Decoder:
         self._model, self._check, self._totals = loaded.model, check, totals
         self.drafters, self._recurrent = drafters, loaded.model.spec.is_recurrent
         self._costs: dict[tuple[int, bool], Costs] = {}  # by the streams, and whether dense
+        self._tiered, self._slow_bytes = bool(traffic_of(self._model.backend)), 0
         placement, ffns = loaded.placement, len(self._model.spec.ffns)
         self._gpu_neurons = placement.gpu_neurons if placement else [0] * ffns
 
@@ -96,6 +98,8 @@ class Decoder:
         own = {one.cache: one for one in streams}
         outcomes = self._model.outcomes(batch, self._watching(streams))
         for row, outcome in enumerate(outcomes):
+            if row == 0 and self._tiered:
+                self._share_traffic(streams)
             one, position = own[batch.caches[row]], batch.positions[row]
             history = one.generation.history
             if one.generation.finished or one.cache in wrong:
@@ -113,6 +117,12 @@ class Decoder:
             else:
                 cache.truncate(len(own[cache].generation.history) - 1)
         costs.record(len(batch) - len(streams), time.perf_counter() - start - choosing)
+
+    def _share_traffic(self, streams: list[Stream]) -> None:
+        total = slowest(traffic_of(self._model.backend)).slow_bytes
+        for one in streams:
+            one.generation.slow_tier_bytes += (total - self._slow_bytes) / len(streams)
+        self._slow_bytes = total
 
     def _draft(self, streams: list[Stream], costs: Costs) -> None:
         rows = sum(len(one.unread) for one in streams)

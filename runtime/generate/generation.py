@@ -74,6 +74,7 @@ class Completion:
     tokens_per_second: float  # after the first token
     drafted_tokens: int = 0  # guessed, and checked along with another token
     accepted_tokens: int = 0  # of those, the ones that were right
+    slow_tier_bytes_per_token: float = 0.0  # after the first token: see docs/disk.md
 
 
 # Tokens, and then one of the others.
@@ -97,6 +98,7 @@ class Generation:
         self.dense_prompt = prompt[:1] if job.score_prompt else prompt
         self.history, self._prompt = list(self.dense_prompt), prompt
         self.cached_tokens = self.drafted_tokens = self.accepted_tokens = 0
+        self.slow_tier_bytes = 0.0  # its share of each pass's
         self.draft: list[int] = []  # what is expected to follow `history`
         self.layers: list[LayerShares] | None = None  # goes out with the next token
         self.cancelled = self.finished = False
@@ -164,6 +166,7 @@ class Generation:
                 tokens_per_second=speed,
                 drafted_tokens=self.drafted_tokens,
                 accepted_tokens=self.accepted_tokens,
+                slow_tier_bytes_per_token=self.slow_tier_bytes / max(1, len(self._new) - 1),
             )
         )
 

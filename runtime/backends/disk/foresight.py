@@ -12,7 +12,9 @@ from ..cpu.backend import CpuFeedForward
 from .residents import Residents
 
 _WORTHWHILE = 0.5  # the share of guessed reads that must turn out to be needed
-_JUDGED_UNITS, _REST = 256, 64  # it is judged after so many, and if it fails rests for such passes
+_JUDGED_UNITS, _JUDGED_PASSES = 256, 16  # it is judged after so many of either
+_REST = 64  # passes, if it fails
+_GUESSED_BYTES_PER_SECOND = 20e9  # of the predictor's and the router's weights
 
 
 class Foresight:
@@ -21,7 +23,8 @@ class Foresight:
         early = weights.router and weights.router.experts.early  # which needs no guess
         self._possible = residents.units.section.gates and not weights.frame and not early
         self._guessed: np.ndarray | None = None
-        self._tried = self._right = self._resting = 0
+        self._passes = self._tried = self._right = self._resting = 0
+        self._seconds = (weights.predictor_bytes + weights.router_bytes) / _GUESSED_BYTES_PER_SECOND
 
     def guess(
         self, batch: Batch, layer: CpuFeedForward, before: CpuFeedForward
@@ -52,7 +55,8 @@ class Foresight:
             return
         self._tried += int(np.count_nonzero(self._guessed))
         self._right += int(np.count_nonzero(self._guessed & wanted))
-        self._guessed = None
-        if self._tried >= _JUDGED_UNITS:
-            self._resting = _REST * (self._right < _WORTHWHILE * self._tried)
-            self._tried = self._right = 0
+        self._guessed, self._passes = None, self._passes + 1
+        if self._tried >= _JUDGED_UNITS or self._passes >= _JUDGED_PASSES:
+            saved = self._right * self._residents.units.seconds_each
+            pays = self._right >= _WORTHWHILE * self._tried and saved > self._passes * self._seconds
+            self._resting, self._passes, self._tried, self._right = 0 if pays else _REST, 0, 0, 0

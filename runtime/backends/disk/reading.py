@@ -18,13 +18,14 @@ from ...jit.simd import I64
 from ..cpu.records import Pointer, structure
 
 DEPTH, LOT = 224, 32  # reads under way, too few to block Linux's queue; and submitted together
+_MOST_BYTES = 2**23  # under way, since some disks report no read until all that they have are done
 _SPINS, _NAP_MICROSECONDS = 2000, 20  # of a thread that waits while another is collecting
 REQUEST_WORDS, EVENT_WORDS = 8, 4  # of struct iocb and struct io_event, in <linux/aio_abi.h>
 
 # Words that threads share. Each read whose number is below ARRIVED has ended. Those from URGENT on
 # are only guesses, and wait for the others. FAILED is the table of one that gave a bad RESULT.
-ARRIVED, URGENT, PLANNED, SUBMITTED, UNDER_WAY, BUSY, WAITED, FAILED, RESULT = range(9)
-SHARED_WORDS = 9
+ARRIVED, URGENT, PLANNED, SUBMITTED, UNDER_WAY, BYTES_UNDER_WAY, BUSY, WAITED = range(8)
+FAILED, RESULT, SHARED_WORDS = range(8, 11)
 # A read's words: which table, its first unit and how many, and the first of as many slots.
 TABLE, FIRST, COUNT, SLOT, ENDED, READ_WORDS = range(6)
 
@@ -74,6 +75,12 @@ def read_words(queue: Pointer, number: int) -> np.ndarray:
 
 
 @helper
+def _size(queue: Pointer, number: int) -> int:
+    read = read_words(queue, number)
+    return read[COUNT] * _table(read[TABLE]).unit_bytes
+
+
+@helper
 def _describe(queue: Pointer, number: int, index: int) -> None:
     """Fill in one request of a lot."""
     read = read_words(queue, number)
@@ -87,7 +94,7 @@ def _describe(queue: Pointer, number: int, index: int) -> None:
 @helper
 def _end(queue: Pointer, number: int, result: int) -> None:
     shared, read = words(queue.shared, SHARED_WORDS), read_words(queue, number)
-    if result != read[COUNT] * _table(read[TABLE]).unit_bytes:
+    if result != _size(queue, number):
         shared[FAILED], shared[RESULT] = read[TABLE], result
     read[ENDED], arrived = 1, shared[ARRIVED]
     while arrived < shared[SUBMITTED] and read_words(queue, arrived)[ENDED]:
@@ -97,10 +104,12 @@ def _end(queue: Pointer, number: int, result: int) -> None:
 
 @helper
 def _collect(queue: Pointer, least: int) -> None:
+    shared = words(queue.shared, SHARED_WORDS)
     arguments = (queue.collect, queue.context, least, DEPTH, queue.events, 0)
     for index in range(_result_of(queue.system_call, arguments)):  # none, if a signal came
         event = words(queue.events + 8 * EVENT_WORDS * index, EVENT_WORDS)
-        words(queue.shared, SHARED_WORDS)[UNDER_WAY] -= 1
+        shared[UNDER_WAY] -= 1
+        shared[BYTES_UNDER_WAY] -= _size(queue, event[0])
         _end(queue, event[0], event[2])
 
 
@@ -109,14 +118,19 @@ def _submit(queue: Pointer) -> None:
     shared = words(queue.shared, SHARED_WORDS)
     stop = shared[URGENT] if shared[ARRIVED] < shared[URGENT] else shared[PLANNED]
     while shared[SUBMITTED] < stop and shared[UNDER_WAY] + LOT <= DEPTH:
-        first = shared[SUBMITTED]
-        count = min(LOT, stop - first)
-        for index in range(count):
-            _describe(queue, first + index, index)
+        first, size, count = shared[SUBMITTED], shared[BYTES_UNDER_WAY], 0
+        while count < min(LOT, stop - first) and size < _MOST_BYTES:
+            _describe(queue, first + count, count)
+            size += _size(queue, first + count)
+            count += 1
+        if not count:
+            return
         taken = _result_of(queue.system_call, (queue.submit, queue.context, count, queue.pointers))
         if taken > 0:
             shared[SUBMITTED] += taken
             shared[UNDER_WAY] += taken
+            for number in range(first, first + taken):
+                shared[BYTES_UNDER_WAY] += _size(queue, number)
         elif shared[UNDER_WAY]:  # it may only be short of room
             return
         else:

@@ -33,6 +33,7 @@ class Units:
     ) -> None:
         self.file, self.slots, self.section, self.queue = file, slots, slots.section, queue
         count, size = len(self.section.units(range(neurons))), self.section.unit_bytes
+        self.seconds_each = disk.read_seconds + size / disk.bytes_per_second
         self.slot_of, self._tickets = np.full(count, -1, np.int32), np.full(count, -1, np.int64)
         self._table = Structure(
             reading.UNIT_TABLE,

@@ -1,6 +1,7 @@
 """RAM over the disk follows the text and looks ahead, and neither changes a bit of any logit."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from clients import serve
 from hotcold.pipeline.bench.synthetic import synthetic_bundle
 from hotcold.runtime.backends.disk import foresight, units
 from hotcold.runtime.engine import load_model
+from hotcold.runtime.generate.generation import Job
+from hotcold.runtime.generate.runner import Runner
 from hotcold.runtime.model.batch import Batch
 from hotcold.solver.spill import Spill
 from on_disk import spilled
@@ -111,3 +114,15 @@ def test_metrics_show_the_hit_rate(bundle, tight):
     found = dict(re.findall(r'^hotcold_(\w+){slow_tier="disk"} (.+)$', text, re.MULTILINE))
     assert float(found["tier_slow_bytes_total"]) == traffic.slow_bytes >= traffic.missed_bytes > 0
     assert float(found["hit_rate"]) == 1 - traffic.missed_bytes / traffic.needed_bytes
+
+
+def test_generate_reports_the_bytes_and_adapting_changes_no_token(hotcold, bundle, tight):
+    command = ("generate", bundle, "-p", "a b", "-n", 40, "--json", "--speculate", "off")
+    budget = ("--ram-budget", tight.ram_budget)
+    options = (), budget, (*budget, "--adapt", "off")
+    in_ram, adaptive, fixed = (hotcold(*command, *own).json for own in options)
+    assert in_ram["token_ids"] == adaptive["token_ids"] == fixed["token_ids"]
+    runner = Runner(bundle, devices=replace(tight, adapt=False), speculate="off")
+    list(runner.run([Job(prompt=runner.tokens("a b"), max_tokens=40)]))
+    read = runner.traffic()["disk"].slow_bytes / (len(fixed["token_ids"]) - 1)
+    assert fixed["slow_tier_bytes_per_token"] == read > 0 == in_ram["slow_tier_bytes_per_token"]
