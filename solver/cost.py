@@ -17,7 +17,8 @@ from .spill import Section, Spill, sections
 # ahead in vain: by the time for this many bytes, but at least half its own.
 JUMP_BYTES = 1152
 _CACHED_ROW_BYTES = 512  # a model with shorter rows mostly stays in the processor's cache
-SPILL_SECONDS = 200e-6  # planning a layer's reads from the disk, and waiting for the first
+SPILL_SECONDS = 350e-6  # planning a layer's reads from the disk, and waiting for the first
+_ISSUING_SECONDS = 2e-6  # taken from computing, for each unit that is read
 _KNOTS = 1024  # at which a layer's costs on the disk are kept
 
 Share = TypeVar("Share", float, np.ndarray)
@@ -232,6 +233,8 @@ def _with_disk(
     early = late = 0.0
     for section in segment.sections(spill):
         reading = segment.disk_read_cost(section, spill, disk) / disk.bytes_per_second
+        unmerged = segment.disk_read_cost(section, spill, Disk(disk.bytes_per_second, 0))
+        seconds += _ISSUING_SECONDS * unmerged / section.unit_bytes
         if section.gates:
             early = reading
         else:  # the gates are computed once more, to choose what to read
