@@ -86,7 +86,6 @@ def prepare_site(site, wheels, rehearsal):
     settings = dict.fromkeys(("HF_HUB_OFFLINE", "PYTHONUNBUFFERED"), "1")
     if rehearsal:
         (site / "sitecustomize.py").write_text(EMULATE)
-        settings["HOTCOLD_EMULATOR_BUILDS"] = os.environ.get("HOTCOLD_EMULATOR_BUILDS", str(site))
     if wheels:
         if not (files := sorted(wheels.glob("*.whl"))):
             sys.exit(f"There is no wheel in {wheels}.")
