@@ -2,6 +2,7 @@
 
 from hotcold.runtime.backends.disk.backend import DiskBackend
 from hotcold.runtime.backends.gpu.hybrid import HybridBackend
+from hotcold.runtime.loading.checking import allowed_paths
 from hotcold.runtime.model.forward import Model
 from hotcold.solver.cost import Choice, Cut
 from hotcold.solver.hardware import Disk
@@ -15,7 +16,7 @@ def with_choices(bundle, layers, adapt=True):
     placement = replace(bundle.placement, context=CONTEXT, choices=choices, hardware=hardware)
     backend = DiskBackend(bundle, placement, threads=2, adapt=adapt)
     if any(choice.uses_gpu for choice in choices):
-        backend = HybridBackend(backend, choices, {0: 2**23}, hardware)
+        backend = HybridBackend(backend, choices, {0: 2**23}, hardware, allowed_paths())
     return Model(bundle.weights, backend)
 
 
