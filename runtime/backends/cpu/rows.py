@@ -38,7 +38,7 @@ _TURNS_AT_ONCE = 4  # of those, while a group of each token's outputs stays in t
 # Rows and tokens held in registers. Each tile takes the tokens that the one before has left.
 _STREAMS = 0  # in place of rows: ROWS_AT_ONCE that lie far apart
 _HALF_TILES = [(4, 3) if AVX512 else (2, 4), (4, 1)]
-_TILES = [(4, 4)] if AVX512 else [(2, 4)] if VNNI else [(1, 8), (1, 4)]
+_TILES = [(4, 4)] if AVX512 else [(2, 4)] if VNNI else [(1, 8), (1, 4), (1, 3)]
 _TILES += [(_STREAMS, 2), (_STREAMS, 1)]
 
 
