@@ -17,6 +17,7 @@ from hotcold.runtime.generate.runner import Runner
 from hotcold.runtime.generate.sampling import BANNED
 from hotcold.runtime.model.cache import Cache
 from prompt_caches import tokens
+from random_blocks import THOROUGH
 
 ENDLESS = Sampling(logit_bias={1: BANNED})
 SEEDED = replace(ENDLESS, temperature=0.9, top_p=0.9, seed=5)
@@ -44,7 +45,7 @@ class Knowing:
     def extend(self, draft, most):
         right = self.text[len(self.history) :] + [7] * most  # past its end, too
         own = right[: self.random.integers(most + 1)]
-        return [Guess(token ^ (self.random.random() < self.spoilt), 0.99) for token in own]
+        return [Guess(token >> (self.random.random() < self.spoilt), 0.99) for token in own]
 
 
 def run(runner, jobs, drafters):
@@ -111,8 +112,9 @@ def test_nor_with_a_screened_head_and_every_other_shortcut(skipping, name):
 
 
 @pytest.mark.parametrize("slots", [1, 3])
-def test_nor_for_a_recurrent_state(long_bundles, slots):
-    runner = Runner(long_bundles("recurrent"), 1, slots=slots)
+@pytest.mark.parametrize("name", ["recurrent", *["granite-4-h-moe", "lfm2"] * THOROUGH])
+def test_nor_for_a_recurrent_state(long_bundles, name, slots):
+    runner = Runner(long_bundles(name), 1, slots=slots)
     jobs = varied(runner)
     assert_exact(runner, jobs)
     assert_exact(runner, [replace(job, prompt=job.prompt + tokens(9, 40)) for job in jobs])

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 import pytest
 from hotcold.runtime import HotcoldError
+from hotcold.runtime.generate.generation import Generation
 from hotcold.runtime.text.conversation import Tool
 from hotcold.runtime.text.replies.families import SYNTAXES
 from pydantic import BaseModel, ConfigDict, Field
@@ -84,6 +85,20 @@ def test_calls_are_let_through_and_read(models, name):
         played = models[name].play(script, tools=TOOLS, tool_choice=choice)
         assert (played.written, played.parts) == (script, ("", "", all_calls(name)))
         assert played.choice.finish == "tool_calls"
+
+
+@pytest.mark.parametrize("name", SYNTAXES)
+def test_what_a_syntax_forces_can_be_drafted(models, name, monkeypatch):
+    script, advance, drafts = WRITTEN[name][1], Generation.advance, []
+
+    def draft_and_advance(generation, logits):
+        drafts.append((generation.history, len(generation.history), generation.forced(15)))
+        advance(generation, logits)
+
+    monkeypatch.setattr(Generation, "advance", draft_and_advance)
+    assert models[name].play(script, tools=TOOLS, tool_choice="required").written == script
+    assert all(history[at : at + len(draft)] == draft for history, at, draft in drafts)
+    assert sum(bool(draft) for *_, draft in drafts) > 8
 
 
 @pytest.mark.parametrize("name", SYNTAXES)
