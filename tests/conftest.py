@@ -26,7 +26,7 @@ from hotcold.runtime.system.files import cache_root, write_json
 from hotcold.solver.cost import Choice, Cut, all_in_ram
 from hotcold.solver.hardware import MIB, PROFILES, Disk
 from msgspec.structs import replace
-from random_blocks import CONTEXT
+from random_blocks import CONTEXT, IN_FLOAT
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -229,8 +229,8 @@ def emulate(monkeypatch, tmp_path, trusted):
         pytest.skip("the emulator needs g++")
     monkeypatch.setattr(placements, "cache_root", lambda: tmp_path / "cache")
 
-    def install(*free_bytes):
-        machine = Machine(*free_bytes)
+    def install(*free_bytes, **options):
+        machine = Machine(*free_bytes, **options)
         monkeypatch.setattr(driver, "load", lambda: machine)
         return machine
 
@@ -241,9 +241,11 @@ def emulate(monkeypatch, tmp_path, trusted):
 def gpus(request, trusted):
     """Emulated, or under `make test-gpu` real: then this gives None."""
 
-    def provide(count=1):
+    def provide(count=1, kind="ampere"):
         if not ON_REAL_GPU:
-            return request.getfixturevalue("emulate")(*[2**33] * count)
+            return request.getfixturevalue("emulate")(*[2**33] * count, kind=kind)
+        if kind != "ampere":
+            pytest.skip("a real card is of its own kind")
         if len(driver.find_cards()) < count:
             pytest.skip(f"needs {count} GPUs")
         return None
@@ -276,19 +278,31 @@ def hardware(tmp_path):
 
 
 @pytest.fixture
-def hybrid(gpus, monkeypatch):
+def in_float(monkeypatch):
+    """Without the GPU's path that rounds to float16, and so can tip a neuron over a threshold."""
+    monkeypatch.setenv(checking.PATHS_VARIABLE, ",".join(IN_FLOAT))
+
+
+@pytest.fixture
+def kind():
+    """Of the emulated card. A test may parametrize it."""
+    return "ampere"
+
+
+@pytest.fixture
+def hybrid(gpus, monkeypatch, kind):
     """A backend with one step. Emulated, every buffer is an allocation with guards of its own."""
-    if machine := gpus():
+    if machine := gpus(kind=kind):
         monkeypatch.setattr(
             Gpu, "allocate", lambda _, n, kind: machine.empty(n, kind) if n else None
         )
 
-    def make(model, cut=None, dense_on_gpu=True, streams=False):
+    def make(model, cut=None, dense_on_gpu=True, streams=False, fast=IN_FLOAT):
         neurons = model.ffns[0].neurons
         choice = Choice(dense_on_gpu, cut or Cut(neurons, neurons))
         hardware = replace(PROFILES["rtx3060"], cpu_multiplies_per_second=1e6 if streams else 1e15)
         backend = HybridBackend(
-            CpuBackend(model, CONTEXT, 2), [choice], {0: 16 if machine else 2**27}, hardware
+            CpuBackend(model, CONTEXT, 2), [choice], {0: 16 if machine else 2**28}, hardware, fast
         )
         return backend, ReferenceBackend(model, CONTEXT)
 

@@ -31,6 +31,7 @@ from ...solver.cost import Choice, Cut
 from ...solver.hardware import DEFAULT_PROFILE, MIB, PROFILES, Hardware
 
 SHAPE = (4096, 14336, 6)  # width, neurons and layers: 600 MB, far more than any cache
+_RUNS = 8  # of streamed weights, so that their copies overlap as in a prompt
 _REPEATS = 9
 _LAZY_BYTES = 32 * MIB  # for what the driver loads only on first use
 
@@ -79,16 +80,18 @@ def measure_machine(threads: int | None) -> Hardware:
 
     hybrid = _all_on_gpu(cpu, size + layers * (4 * width + SLACK), profile)
     work, hidden, gate = hybrid.workspaces[0], np.ones((1, width), np.float32), ffns[0].gate
-    rows = min(neurons, work.streamed_rows(gate))
+    rows = min(neurons, work.uploader.run_rows(gate.matrix))
+    token = _batch(Cache({}, CHUNK), 1)
 
     def transfer() -> None:
-        work.stream(gate, slice(0, rows))
-        work.gpu.stream.synchronize()
+        for _ in range(_RUNS):
+            work.uploader.stream(gate.matrix, slice(0, rows))
+        work.gpu.synchronize()
 
     def round_trip() -> None:
-        work.upload(hidden, 0)
-        work.start_download(1)
-        work.finish_download()
+        work.bus.upload(token, hidden)
+        work.bus.start_download(token)
+        work.bus.finish_download()
 
     return replace(
         profile,
@@ -97,7 +100,7 @@ def measure_machine(threads: int | None) -> Hardware:
         reserve_bytes=context_bytes + _LAZY_BYTES if context_bytes > 0 else profile.reserve_bytes,
         gpu_layer_seconds=_empty_layer_seconds(_all_on_gpu(small, _LAZY_BYTES, profile)),
         gpu_bytes_per_second=size / _seconds(_runner(hybrid, ffns, width, 1)),
-        transfer_bytes_per_second=rows * gate.matrix.row_bytes / _seconds(transfer),
+        transfer_bytes_per_second=_RUNS * rows * gate.matrix.row_bytes / _seconds(transfer),
         sync_seconds=_seconds(round_trip, repeats=101),
     )
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ...runtime.backends.disk.backend import DiskBackend
-from ...runtime.backends.gpu.hybrid import HybridBackend, Waits
+from ...runtime.backends.gpu.hybrid import HybridBackend
+from ...runtime.backends.gpu.split_ffn import Waits
 from ...runtime.bundle.reader import Bundle
 from ...runtime.generate.sampling import Sampler
 from ...runtime.loading.building import Loaded

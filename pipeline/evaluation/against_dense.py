@@ -84,7 +84,9 @@ def evaluate(
 
         checkpoint = open_reference(str(reference), opened.manifest)
     slots = 3 if opened.spec.has_encoder else 2  # dense, sparse, and writing outputs
-    loaded = load(opened, scoring_context(opened), threads, devices or Devices(), slots)
+    # Two passes are compared neuron by neuron, so none may change places between them.
+    fixed = replace(devices or Devices(), adapt=False)
+    loaded = load(opened, scoring_context(opened), threads, fixed, slots)
     model = loaded.model
     notify(loaded.notice)
     samples = scoring_samples(opened, model, sources, tokens)

@@ -110,6 +110,9 @@ class ReferenceBackend:
     def hidden(self, values: np.ndarray) -> None:
         self.buffers["hidden"] = values
 
+    def piece(self, alone: bool) -> int:
+        return 64
+
     def split(self, batch: Batch) -> Iterator[Batch]:
         return batch.split(64, BATCH)
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from ...solver.hardware import MIB
 from ..loading.building import Loaded
-from ..model.blocks import CHUNK
 from ..system.errors import HotcoldError
 from .decoding import Decoder, Stream, Totals
 from .drafting import Drafters
@@ -17,7 +16,6 @@ from .generation import Generation
 from .prefill import Prefilled, Prefiller, Slot, common
 from .prompt_cache import PromptCache
 
-PIECE = 32  # prompt tokens computed between two steps, while anyone else is waiting
 _WORTH_WAITING = 16  # shared tokens, for which a prompt lets an earlier one go first
 _MOVED_AT_ONCE = 128 * MIB  # to or from the prompt cache, between two steps
 
@@ -120,7 +118,7 @@ class Scheduler:
             others = [*self.waiting.copy(), *(other.generation for other in reading)]
             prompts = [other.dense_prompt for other in others if other is not generation]
             one.prefill = self._prefiller.steps(generation, one.slot, prompts)
-        self._prefiller.piece, moved = PIECE if len(self.running) > 1 else CHUNK, 0
+        self._prefiller.piece, moved = self._model.backend.piece(len(self.running) < 2), 0
         while isinstance(done := next(one.prefill), int):
             if (moved := moved + done) >= _MOVED_AT_ONCE:
                 return

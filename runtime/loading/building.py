@@ -3,7 +3,9 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ...solver.cost import total_cost
+import numpy as np
+
+from ...solver.cost import Segment, total_cost
 from ...solver.hardware import MIB
 from ..backends.cpu.backend import CpuBackend
 from ..backends.gpu import driver
@@ -44,7 +46,9 @@ def load(
         host, of_disk = _host(bundle, context, threads, placement, devices.adapt)
         weights = bundle.weights_for(chooser.budget.kv)
         if placement and gpus:
-            model = _on_gpus(weights, host, placement, gpus, decision.fast)
+            steps = bundle.layout.problem_of(placement).steps
+            shares = [_chosen_shares(step.segment) if step.segment else None for step in steps]
+            model = _on_gpus(weights, host, placement, gpus, decision.fast, shares, devices.adapt)
             used = (f"{show_size(gpu.needed)} of {gpu.card.name}" for gpu in gpus if gpu.needed)
             where = f"Using {' and '.join(used)}."
         else:
@@ -70,12 +74,19 @@ def _host(
     )
 
 
+def _chosen_shares(segment: Segment) -> np.ndarray:
+    """How often each neuron's expert is routed, or without experts how often it is selected."""
+    return segment.routed if isinstance(segment.routed, np.ndarray) else segment.selected
+
+
 def _on_gpus(
     weights: ModelWeights,
     host: CpuBackend,
     placement: Placement,
     gpus: list[Share],
     fast: frozenset[str],
+    shares: list[np.ndarray | None],
+    adapt: bool,
 ) -> Model:
     from ..backends.gpu.hybrid import HybridBackend
 
@@ -84,7 +95,9 @@ def _on_gpus(
     # Checked first too, since Windows would quietly page the excess out to RAM.
     if all(size <= gpus[index].card.free_bytes for index, size in planned.items()):
         with suppress(driver.load().cupy.cuda.memory.OutOfMemoryError):
-            backend = HybridBackend(host, placement.choices, planned, placement.hardware, fast=fast)
+            backend = HybridBackend(
+                host, placement.choices, planned, placement.hardware, fast, shares, adapt
+            )
             return Model(weights, backend)
     # Another program may have taken some since, so never suggest what has just failed.
     fitting = (min(gpu.free, (gpu.needed or gpu.free) * 9 // 10) // MIB for gpu in gpus)

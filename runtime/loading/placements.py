@@ -37,7 +37,7 @@ class Devices:
     hardware: str | None = None
     objective: Objective = "time"
     reset_gpu_index: bool = False  # solve again, whatever was shipped or cached
-    kv: str | None = None  # "f16" or "q8_0", for layers on the CPU; by default as it was solved
+    kv: str | None = None  # "f16" or "q8_0"; by default as it was solved
     adapt: bool = True  # let the hot neurons follow the conversation, within the same budgets
 
 

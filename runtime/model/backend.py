@@ -30,7 +30,10 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class Activity:
-    """What an FFN did for one token, by neuron. An expert that was not routed did nothing."""
+    """What an FFN did for one token, by neuron. An expert that was not routed did nothing.
+
+    Neurons that adapting has moved on or off a GPU are in their new places.
+    """
 
     selected: np.ndarray  # its gate row was read
     kept: np.ndarray  # its up row was read too, and its down row unless up left too little
@@ -134,6 +137,9 @@ class Device(Protocol):
 
 class Backend(Protocol):
     context: int
+
+    def piece(self, alone: bool) -> int:
+        """How many tokens of a prompt to compute at a go, with or without others waiting."""
 
     def split(self, batch: Batch) -> Iterator[Batch]:
         """Into batches that `load` can take."""

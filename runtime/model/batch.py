@@ -11,6 +11,7 @@ import numpy as np
 from .cache import Cache
 
 BATCH = 16  # tokens that are decoded together
+PIECE = 32  # prompt tokens that a CPU computes between two steps, while anyone else is waiting
 
 # Prefill computes every neuron, in tiles of tokens. The other two decode: each token has its own
 # neurons and its own sums, so its result does not depend on what else is in the batch.

@@ -16,7 +16,7 @@ from ..model.precision import COARSE, NOTHING_NARROWED, Mix, Weights, as_stored,
 from ..model.selector import EXPERT, Selector
 from ..model.shortcuts import NO_SHORTCUTS, Shortcuts
 from ..model.spec import HEAD, LAYER_SCALE, SHARED, LayerSpec, ModelSpec
-from .gpu_memory import ALIGNMENT, SLACK, scratch_bytes, spare_buffers
+from .gpu_memory import ALIGNMENT, SLACK, scratch_bytes, spare_widths
 from .stored import Placement, lenders
 
 SHORT_CONTEXT = 256  # a prompt alone is taken to fill this much
@@ -90,15 +90,14 @@ class Layout:
         in_ram, saved = head_in_ram + screen, round(head - read)
         steps.append(Step("head", head + SLACK, in_ram, read, shortcut_bytes=saved))
         host = shared(spec.tensors(SHARED)) - head_in_ram + cpu_scratch_bytes(spec, context)
-        host += slots * spec.snapshot_bytes(context)  # as large as a GPU would leave them
+        host += slots * cached.snapshot_bytes(context)
         for part in spec.decoder_parts:
             host += stored_bytes(part, _on_host(spec.layer(part)), weights, self.mix)
         return Problem(steps, host, scratch_bytes(spec, context), hardware)
 
     def _layer(
-        self, part: str, on_cpu: LayerSpec, weights: Weights, context: int, slots: int
+        self, part: str, layer: LayerSpec, weights: Weights, context: int, slots: int
     ) -> Step:
-        layer = self.spec.layer(part)
         size = partial(stored_bytes, part, weights=weights, mix=self.mix)
         whole = [block for block in layer.blocks if block is not layer.ffn]
         dense = {name: shape for block in whole for name, shape in block.tensors().items()}
@@ -130,7 +129,7 @@ class Layout:
         padding += slots * sum(-block.state_bytes(context) % ALIGNMENT for block in whole)
         vram, ram = (
             size(dense) + state + padding,
-            size(dense) + slots * on_cpu.state_bytes(context) + always_in_ram,
+            size(dense) + state + always_in_ram,
         )
         name = f"layer {self.spec.decoder_parts.index(part)}"
         copies = self.shortcuts.at(weights).tensors(self.spec, part)
@@ -190,7 +189,7 @@ def cpu_scratch_bytes(spec: ModelSpec, context: int) -> int:
         for_experts = BATCH * max(ffn.neurons + 3 * ffn.routed_neurons for ffn in routed)
     tables = context * sum(table.size for table in {a.rotary for a in spec.attentions} if table)
     per_token += 3 * spec.scratch_width // 2  # the spare buffers' rows, as a matrix's inputs
-    spare = sum(spare_buffers(spec).values())
+    spare = CHUNK * sum(spare_widths(spec).values())
     return 4 * (
         CHUNK * per_token + spare + for_experts + 2 * spec.vocabulary + 8 * context + tables
     )

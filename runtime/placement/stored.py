@@ -22,7 +22,7 @@ class Placement(Record, frozen=True, kw_only=True):
     weights: Weights
     context: Size
     slots: Size
-    kv: Kv = "f16"  # on the CPU; a GPU's is always float16
+    kv: Kv = "f16"
     vram_budgets: tuple[int, ...]  # one for each GPU
     ram_budget: int | None
     ram_at_hand: int | None = None  # if that, with no budget given, put neurons on the disk

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import msgspec
 import numpy as np
 from hotcold.runtime.backends.cpu.backend import CpuBackend
+from hotcold.runtime.backends.gpu.paths import ALL_FAST
 from hotcold.runtime.backends.twin import ReferenceBackend
 from hotcold.runtime.model.batch import Batch
 from hotcold.runtime.model.blocks import AttentionSpec, FeedForwardSpec, NormSpec, RotarySpec
@@ -26,6 +27,8 @@ KINDRED_FORMATS = ["q3", "mxfp4", "nl2"]  # these share nearly all their code wi
 # The quick suite leaves out some slow cases. `make test-all` and a real GPU take them all.
 THOROUGH = any(map(os.environ.get, ("HOTCOLD_TEST_GPU", "HOTCOLD_TEST_ALL")))
 CONTEXT = 300
+IN_FLOAT = ALL_FAST - {"prefill"}  # the GPU's paths that round nothing to float16
+KINDS = ["ampere", "wave64", *["turing", "pascal"] * THOROUGH]  # of emulated card
 OTHER_ACTIVATIONS = [
     {"activation": "gelu", "gated": False},
     {"activation": "relu2", "gated": False},
@@ -130,10 +133,13 @@ def twins(model, threads=2):
     return CpuBackend(model, CONTEXT, threads), ReferenceBackend(model, CONTEXT)
 
 
-def assert_close(got, wanted, format):
-    """Quantised formats allow for an input that rounds the other way in one of the two."""
+def assert_close(got, wanted, format, halves=False):
+    """Quantised formats allow for an input that rounds the other way in one of the two.
+
+    With `halves`, a GPU's prompt kernels have rounded operands to float16, by 2e-4 each.
+    """
     error = np.linalg.norm(got - wanted) / max(np.linalg.norm(wanted), 1e-3)
-    assert error < (2e-4 if format == "f16" else 1e-3)
+    assert error < (2e-4 if format == "f16" and not halves else 1e-3)
 
 
 def batch_of(mode, rows, first=0, cache=None):
@@ -164,7 +170,8 @@ def run_ffn(backend, weights, hidden, mode):
 
 def compare_ffn(backends, weights, x, mode, format):
     fast, plain = (run_ffn(backend, weights, x, mode) for backend in backends)
-    assert_close(fast.added, plain.added, format)
+    halves = mode == "prefill" and "prefill" in getattr(backends[0], "fast", ())
+    assert_close(fast.added, plain.added, format, halves)
     for got, wanted in zip(fast.activities, plain.activities, strict=True):
         assert (got.selected == wanted.selected).all()
         assert (got.kept == wanted.kept).all()

@@ -10,7 +10,7 @@ import numpy as np
 
 from ....solver.cost import Cut
 from ...model.backend import Activity
-from ...model.batch import BATCH, Batch
+from ...model.batch import BATCH, PIECE, Batch
 from ...model.blocks import CHUNK
 from ...model.spec import ModelSpec
 from ...model.weights import (
@@ -35,6 +35,9 @@ class CpuBackend:
     def __init__(self, spec: ModelSpec, context: int, threads: int) -> None:
         self.spec, self.context = spec, context
         self.work = Workspace(spec, context, threads)
+
+    def piece(self, alone: bool) -> int:
+        return CHUNK if alone else PIECE
 
     def split(self, batch: Batch) -> Iterator[Batch]:
         return batch.split(CHUNK, BATCH)
@@ -113,10 +116,10 @@ class CpuFeedForward:
         self.portions = feed_forward.count_portions(spec.routed_neurons, spec.hidden)
         formats = [each.matrix.format for each in (weights.gate, weights.up) if each]
         shares_rows = not weights.router and weights.down.matrix.format != "f16"
-        router_fields, lists = _router_fields(weights, self.first)
+        router_fields, self.member_lists = _router_fields(weights, self.first)
         block = Structure(
             records.FEED_FORWARD,
-            owner=(weights, lists),
+            owner=(weights, self.member_lists),
             activation=ACTIVATIONS.index(spec.activation),
             activation_threshold=spec.activation_threshold,
             portions=self.portions,
@@ -164,10 +167,9 @@ class CpuFeedForward:
         """The predictor's, [rows, all the layer's neurons]. A writable view."""
         return self.work.buffers["scores"][: len(batch), : self.spec.neurons]
 
-    def supply(self, batch: Batch, scores: np.ndarray, gates: np.ndarray) -> None:
-        """For one row, in place of `predict`: a GPU's scores, and activated gates to its cut."""
-        self.scores(batch)[:] = scores
-        self.work.buffers["gates"][0, : len(gates)] = gates
+    def gates(self, batch: Batch) -> np.ndarray:
+        """Where a GPU supplies the activated gates up to its cut. Shaped as `scores`."""
+        return self.work.buffers["gates"][: len(batch), : self.spec.neurons]
 
     def compute(self, batch: Batch) -> None:
         self.run(batch, self.predictor_normalizes and batch.mode == "sparse")

@@ -118,13 +118,13 @@ def _keep(work: Pointer, slot: int, count: int, thresholds: int, neurons: int) -
 
 
 @helper
-def _take_given_gates(work: Pointer, block: Pointer, slot: int, count: int) -> int:
+def _take_given_gates(work: Pointer, block: Pointer, token: int, slot: int, count: int) -> int:
     """A GPU has already computed the activated gates of the first neurons. They go first."""
     selected, factors = (
         integers(at(work.selected, slot), count),
         floats(at(work.factors, slot), count),
     )
-    gates, taken = floats(block.given_gates, block.given), 0
+    gates, taken = floats(block.given_gates + token * work.scores.stride, block.given), 0
     for i in range(count if block.given else 0):
         if selected[i] < block.given:
             selected[taken], selected[i] = selected[i], selected[taken]
@@ -170,7 +170,7 @@ def _run_gates(
             counts[0] = _select_routed(work, block, token, portion, own_mask)
         else:
             counts[0] = _select(work, block, slot, portion, own_mask)
-        counts[2] = _take_given_gates(work, block, slot, np.int64(counts[0]))
+        counts[2] = _take_given_gates(work, block, np.int64(token), slot, np.int64(counts[0]))
     for token in range(work.tokens):
         slot = _slot(block, token, portion)
         counts = _counts(work, slot)

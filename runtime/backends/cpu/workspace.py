@@ -56,7 +56,7 @@ def _for_ffn(spec: FeedForwardSpec, threads: int) -> BufferShapes:
         "routing": (CHUNK, spec.expert_count),
         "features": (BATCH, as_input(spec.neurons)),
         "scores": (BATCH, spec.neurons),
-        "gates": (1, spec.neurons),
+        "gates": (BATCH, spec.neurons),
         "counts": (slots, 3),
         "selected": (slots, per_portion),
         "kept": (slots, per_portion),

@@ -2,50 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...model.formats import Format, blocks_in, scale_bytes
-from ...model.weights import Matrix
 from ...placement.gpu_memory import ALIGNMENT
 from . import driver
-from .source import FORMATS, THREADS, signatures
+from .graphs import Graphs
+from .paths import ALL_FAST
+from .source import THREADS, signatures
 
 DeviceArray = Any
-Launch = Callable[[], None]
+Launch = Callable[[], None]  # for `Gpu.run` or `Gpu.repeat`, which keep them in order
 
-_POINTERS = {"float*": np.float32, "int*": np.int32, "u16*": np.uint16, "u8*": np.uint8}
+_POINTERS = {"float*": np.float32, "int*": np.int32, "u8*": np.uint8}
 
 
-@dataclass(frozen=True)
-class DeviceMatrix:
-    payload: DeviceArray
-    scales: DeviceArray | None
-    format: Format
-    width: int
+class _Pinned(NamedTuple):
+    """Floats in the host's pinned memory, which has the same address on every GPU."""
 
-    @property
-    def arguments(self) -> tuple[Any, ...]:
-        return self.payload, self.scales, FORMATS.index(self.format)
+    values: np.ndarray
 
 
 class Gpu:
     """All its memory is one allocation of the planned size, so the budget cannot be passed."""
 
-    def __init__(self, index: int, planned_bytes: int) -> None:
+    def __init__(self, index: int, planned_bytes: int, fast: frozenset[str] = ALL_FAST) -> None:
         modules = driver.load()
-        self.index, self.cupy, self.cupyx = index, modules.cupy, modules.cupyx
+        self.index, self.cupy, self.cupyx, self.fast = index, modules.cupy, modules.cupyx, fast
         self.use = self.cupy.cuda.Device(index).use  # CUDA's current device is per thread
         self.use()
-        self.stream = self.cupy.cuda.Stream(non_blocking=True)
+        self.processors = self.cupy.cuda.runtime.getDeviceProperties(index)["multiProcessorCount"]
+        self._stream = self.cupy.cuda.Stream(non_blocking=True)
+        self._graphs = Graphs(self._stream)
         self._kernels = driver.compile_kernels(self.cupy)
         self._memory = self.cupy.empty(planned_bytes, np.uint8)
         self.used_bytes = 0
         self._uploaded: dict[tuple[int, int], tuple[Any, np.ndarray]] = {}
+
+    @property
+    def stream(self) -> Any:
+        """With all that has been launched on it. Do not keep it."""
+        self._graphs.flush()
+        return self._stream
+
+    def synchronize(self) -> None:
+        self.stream.synchronize()
+
+    def hurry(self) -> None:
+        """Windows holds launches back until something asks about them."""
+        _ = self.stream.done
+
+    def event(self) -> Any:
+        return self.cupy.cuda.Event(disable_timing=True)
+
+    def run(self, launches: Sequence[Launch]) -> None:
+        self._graphs.flush()
+        for launch in launches:
+            launch()
+
+    def repeat(self, launches: Sequence[Launch]) -> None:
+        """As `run`, for launches that will come again."""
+        if "graphs" in self.fast:
+            self._graphs.gather(launches)
+        else:
+            self.run(launches)
 
     def allocate(self, count: int, dtype: type) -> DeviceArray | None:
         if count == 0:
@@ -61,9 +84,9 @@ class Gpu:
         """Waits for the copy, since CuPy does not keep `values` alive."""
         self.use()
         target.set(values, stream=self.stream)
-        self.stream.synchronize()
+        self.synchronize()
 
-    def _once(self, host: np.ndarray, upload: Callable[[], Any]) -> Any:
+    def once(self, host: np.ndarray, upload: Callable[[], Any]) -> Any:
         """Layers share some arrays. Keeping `host` also keeps its address from being reused."""
         key = host.ctypes.data, host.nbytes
         if key not in self._uploaded:
@@ -80,39 +103,11 @@ class Gpu:
             array.set(values.ravel(), stream=self.stream)
             return array
 
-        return self._once(values, upload)
+        return self.once(values, upload)
 
-    def matrix(self, matrix: Matrix, rows: int, staging: DeviceArray) -> DeviceMatrix:
-        """The first `rows` rows, passed through `staging` in runs."""
-
-        def upload() -> DeviceMatrix:
-            of_scales = blocks_in(matrix.width) * scale_bytes(matrix.format)
-            size = matrix.row_bytes - of_scales
-            payload: Any = self.allocate(rows * size, np.uint8)
-            scales = self.allocate(rows * of_scales, np.uint8)
-            step = staging.nbytes // matrix.row_bytes
-            for first in range(0, rows, step):
-                run = slice(first, min(first + step, rows))
-                rest = None if scales is None else scales[first * of_scales :]
-                self.repack(matrix, run, staging, payload[first * size :], rest)
-            return DeviceMatrix(payload, scales, matrix.format, matrix.width)
-
-        return self._once(matrix.data[:rows], upload)
-
-    def repack(
-        self,
-        matrix: Matrix,
-        rows: slice,
-        staging: DeviceArray,
-        payload: DeviceArray,
-        scales: DeviceArray | None,
-    ) -> None:
-        # The source is the bundle's own read-only mapping, so nothing need wait for this copy.
-        stored, blocks = matrix.data[rows], blocks_in(matrix.width)
-        staged = staging.view(np.uint8)
-        staged[: stored.nbytes].set(stored.ravel(), stream=self.stream)
-        grid, format = -(-len(stored) * blocks // THREADS), FORMATS.index(matrix.format)
-        self.bind("repack", (grid,), staged, format, len(stored), blocks, payload, scales)()
+    def mapped(self, floats: DeviceArray | np.ndarray) -> Any:
+        """As a kernel's argument. If they are on the host, they must be pinned."""
+        return _Pinned(floats) if isinstance(floats, np.ndarray) else floats
 
     def bind(self, name: str, grid: tuple[int, ...], *arguments: Any, shared: int = 0) -> Launch:
         """A launch, ready to repeat. CuPy checks no argument, so that is done here, once."""
@@ -126,13 +121,15 @@ class Gpu:
             for (kind, parameter), argument in zip(parameters, arguments, strict=True)
         )
         kernel = self._kernels[name]
-        return partial(kernel, grid, (THREADS,), checked, shared_mem=shared, stream=self.stream)
+        return partial(kernel, grid, (THREADS,), checked, shared_mem=shared, stream=self._stream)
 
     def _checked(self, label: str, kind: str, argument: Any) -> Any:
         if kind == "int" and isinstance(argument, int):
             return np.int32(argument)
         if kind == "float" and isinstance(argument, float):
             return np.float32(argument)
+        if kind == "float*" and isinstance(argument, _Pinned):
+            return np.uint64(argument.values.ctypes.data)
         if kind in _POINTERS and (
             argument is None
             or (

@@ -5,8 +5,8 @@ import numpy as np
 from ...model.backend import Rows
 from ...model.weights import FeedForwardWeights
 from .card import DeviceArray, Launch
-from .source import THREADS, TILE, WARPS, WEIGHTINGS
-from .workspace import DeviceLinear, Workspace, activation_of
+from .source import THREADS, WARPS, WEIGHTINGS
+from .workspace import Groups, Workspace
 
 
 class GpuExperts:
@@ -22,8 +22,8 @@ class GpuExperts:
             self.thresholds = work.gpu.vector(router.thresholds)
             self.biases = work.gpu.vector(router.expert_biases)
         self.expert_of = work.gpu.vector(router.expert_of)
-        self._by_expert = router.members()[0].reshape(self.experts.count, -1)
-        self.members = work.gpu.vector(self._by_expert)
+        self.by_expert = router.members()[0].reshape(self.experts.count, -1)
+        self.members = work.gpu.vector(self.by_expert)
 
     def bind_route(self, tokens: int, sparse: bool) -> list[Launch]:
         work, experts, scores = self.work, self.experts, self.work.buffers["activations"]
@@ -44,35 +44,27 @@ class GpuExperts:
 
     def routed_neurons(self, routing: np.ndarray) -> np.ndarray:
         """For one token's routing, in the order in which their values are packed."""
-        return self._by_expert[routing > 0].ravel()
+        return self.by_expert[routing > 0].ravel()
 
-    def bind_packing(self, values: DeviceArray, index: int, unpack: bool = False) -> Launch:
+    def bind_packing(self, tokens: int, values: DeviceArray, index: int, unpack: bool) -> Launch:
         """Between `values`, one for each neuron, and the packet's list of that index."""
-        work, width = self.work, self.spec.expert_width
-        lists = (values, work.packet.packed(self.spec, index), unpack)
-        groups = (self.members, width, self._routing(1), self.experts.count)
-        grid = (-(-width // THREADS), self.experts.routed)
-        return work.gpu.bind("pack_routed", grid, *lists, *groups)
+        work, width, slots = self.work, self.spec.expert_width, self.experts.routed
+        lists = (values, work.packet.packed(tokens, self.spec, index), unpack)
+        groups = (self.members, width, self._routing(tokens), self.experts.count, slots)
+        return work.gpu.bind("pack_routed", (-(-width // THREADS), tokens * slots), *lists, *groups)
 
-    def multiply(
-        self, tokens: int, linear: DeviceLinear, neurons: slice, outcome: int, transposed: bool
-    ) -> Launch:
-        """From `inputs` to `activations`, or if `transposed` from there to `sums`."""
-        work, spec, count = self.work, self.spec, self.experts.count
-        names = ("activations", "sums") if transposed else ("inputs", "activations")
-        inputs, outputs = (work.buffers[name] for name in names)
-        columns = spec.hidden if transposed else spec.expert_width
-        grid = (count * -(-columns // TILE), -(-tokens // TILE))
-        rows = (*linear.matrix.arguments, linear.bias, neurons.start, neurons.stop)
-        groups = (self.members, count, spec.expert_width, self._routing(tokens))
-        result = (transposed, outcome, *activation_of(spec), outputs)
-        arguments = (inputs, tokens, spec.hidden, *rows, *groups, *result)
-        return work.gpu.bind("multiply_experts", grid, *arguments)
+    def bind_visits(self, tokens: int) -> Launch:
+        arguments = (self._routing(tokens), tokens, self.work.buffers["visits"])
+        return self.work.gpu.bind("list_visits", (self.experts.count,), *arguments)
 
-    @property
-    def selection(self) -> tuple[DeviceArray, DeviceArray]:
+    def groups(self, tokens: int) -> Groups:
+        """After `bind_visits`."""
+        sizes = self.experts.count, self.spec.expert_width
+        return Groups(self.work.buffers["visits"], self.members, *sizes, self._routing(tokens))
+
+    def selection(self, tokens: int) -> tuple[DeviceArray, DeviceArray, int]:
         """For `activate_rows`."""
-        return self.expert_of, self._routing(1)
+        return self.expert_of, self._routing(tokens), self.experts.count
 
     def _routing(self, tokens: int) -> DeviceArray:
         return self.work.packet.routing(tokens, self.experts.count)

@@ -1,18 +1,21 @@
-"""Blocks on a GPU only queue work. A token's launches are bound once and reused."""
+"""Blocks on a GPU only queue work. Decoding's launches are bound once and reused."""
 
 from collections.abc import Callable, Hashable
 
-from .card import Launch
-from .workspace import Workspace
+from ...model.batch import Batch
+from .card import Gpu, Launch
 
 
 class Launcher:
-    def __init__(self, work: Workspace) -> None:
-        self.work = work
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
         self._bound: dict[Hashable, list[Launch]] = {}
 
-    def launch(self, tokens: int, key: Hashable, bind: Callable[[], list[Launch]]) -> None:
-        if tokens == 1 and key not in self._bound:
+    def launch(self, batch: Batch, key: Hashable, bind: Callable[[], list[Launch]]) -> None:
+        """`bind` may depend on the key, and on the batch's length and mode."""
+        if batch.mode == "prefill":
+            return self.gpu.run(bind())
+        key = key, len(batch), batch.mode
+        if key not in self._bound:
             self._bound[key] = bind()
-        for launch in self._bound[key] if tokens == 1 else bind():
-            launch()
+        self.gpu.repeat(self._bound[key])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from ...model.backend import Rows
@@ -37,7 +39,9 @@ class GpuFloats:
         if self.count:
             self.gpu.use()
             grid = (-(-self.count // THREADS),)
-            self.gpu.bind("copy_floats", grid, other.floats, self.floats, self.count)()
+            self.gpu.run(
+                [self.gpu.bind("copy_words", grid, other.floats, self.floats, self.count, 0)]
+            )
 
     def save(self, length: int) -> np.ndarray:
         self.gpu.use()
@@ -50,7 +54,8 @@ class GpuFloats:
 
 class GpuMixer(Launcher):
     def __init__(self, work: Workspace, weights: MixerWeights) -> None:
-        super().__init__(work)
+        super().__init__(work.gpu)
+        self.work = work
         self.spec, self.name, vector = weights.spec, weights.name, work.gpu.vector
         check_mixer(self.spec)
         self.convolution = vector(weights.convolution), vector(weights.convolution_bias)
@@ -61,18 +66,22 @@ class GpuMixer(Launcher):
         return GpuFloats(self.work.gpu, self.spec.state_floats)
 
     def mix(self, batch: Batch) -> None:
-        state = batch.caches[0].states[self.name]
-        self.launch(len(batch), state, lambda: self._bind(len(batch), state.floats))
+        """Decoded rows take turns, since each has its own state, or needs the last one's."""
+        tokens = len(batch) if batch.mode == "prefill" else 1
+        for row in range(0, len(batch), tokens):
+            state = batch.caches[row].states[self.name]
+            self.launch(batch, (row, state), partial(self._bind, row, tokens, state.floats))
 
-    def _bind(self, tokens: int, state: DeviceArray) -> list[Launch]:
+    def _bind(self, row: int, tokens: int, state: DeviceArray) -> list[Launch]:
         work, spec, bind, start = (
             self.work,
             self.spec,
-            self.work.gpu.bind,
-            self.work.packet.position,
+            self.gpu.bind,
+            self.work.packet.positions[row:],
         )
-        inputs, stride = work.rows(Rows("first", spec.input_rows))
-        outputs, chunk = work.buffers["second"], (inputs, stride, tokens)  # it has the same stride
+        first, stride = work.rows(Rows("first", spec.input_rows))
+        inputs, outputs = first[row * stride :], work.buffers["second"][row * stride :]
+        chunk = (inputs, stride, tokens)
 
         def convolve(into: DeviceArray | None) -> Launch:
             arguments = (*chunk, spec.channels, spec.taps, *self.convolution, state, start, into)

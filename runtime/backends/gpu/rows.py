@@ -23,15 +23,16 @@ class GpuRows:
         self.work = work
 
     def normalize(self, norm: Norm | None, source: Rows, target: Rows) -> Run:
-        work, inputs, output = self.work, self.work.source(source, norm), self.work.rows(target)
-        return self._run(lambda tokens: [work.prepare(inputs, tokens, "f16", output)])
+        inputs = self.work.source(source, norm)
+        arguments = (*inputs.arguments, inputs.stride, *self.work.rows(target))
+        return self._run(lambda batch: [self.work.gpu.bind("normalize", (len(batch),), *arguments)])
 
     def project(
         self, norm: Norm | None, linear: Linear, source: Rows, target: Rows, add: bool
     ) -> Run:
         work, inputs = self.work, self.work.source(source, norm)
         rest = (work.linear(linear), range(target.width), *work.rows(target), add)
-        return self._run(lambda tokens: work.project(inputs, tokens, *rest))
+        return self._run(lambda batch: work.project(inputs, batch, *rest))
 
     def add(self, source: Rows, target: Rows, factor: float) -> Run:
         return self._elementwise("add_scaled", target, 1.0, *self.work.rows(source), float(factor))
@@ -49,8 +50,8 @@ class GpuRows:
 
     def _elementwise(self, kernel: str, target: Rows, *arguments: Any) -> Run:
         bind = self.work.bind_elementwise
-        return self._run(lambda tokens: [bind(kernel, tokens, target, *arguments)])
+        return self._run(lambda batch: [bind(kernel, len(batch), target, *arguments)])
 
-    def _run(self, bind: Callable[[int], list[Launch]]) -> Run:
-        launcher = Launcher(self.work)
-        return lambda batch: launcher.launch(len(batch), None, partial(bind, len(batch)))
+    def _run(self, bind: Callable[[Batch], list[Launch]]) -> Run:
+        launcher = Launcher(self.work.gpu)
+        return lambda batch: launcher.launch(batch, None, partial(bind, batch))

@@ -4,23 +4,31 @@ import re
 from functools import cache
 from pathlib import Path
 
-WARPS, THREADS, TILE, WIDEST_HEAD, CAUSAL = 8, 256, 64, 512, -1
+WARPS, THREADS, WIDEST_HEAD, CAUSAL = 8, 256, 512, -1
+TILE, TILE_COLUMNS, TOGETHER = 64, 128, 4
 FORMATS = ("f16", "q8_0", "q4_0", "q3", "mxfp4", "nl4", "nl3", "nl2")
 ACTIVATIONS = ("relu", "fatrelu", "drelu", "relu2", "silu", "gelu", "gelu_tanh", "clamped")
 PREPARATIONS = ("plain", "rectified", "rms", "layer")
 WEIGHTINGS = ("softmax", "normalized-softmax", "normalized-sigmoid")
 SET, ADD, ACTIVATE, MULTIPLY = range(4)
+# Dynamic shared memory: the kernels assert that theirs fits.
+SHARED_BYTES = {"multiply": 34_816, "attend_split": 39_424, "attend_tiles": 45_824}
 
-_FILES = ("common", "formats", "decode", "prompt", "rows", "attention", "experts", "mixers")
+_FILES = """instructions common inputs formats fragments decode down prompt prompt_tiles rows heads
+    attention attention_tiles experts mixers"""
 
 
 def source() -> str:
     folder = Path(__file__).parent / "kernels"
-    return "\n".join((folder / f"{name}.cu").read_text() for name in _FILES)
+    sizes = [f"#define {name.upper()}_BYTES {size}" for name, size in SHARED_BYTES.items()]
+    return "\n".join(sizes + [(folder / f"{name}.cu").read_text() for name in _FILES.split()])
 
 
 @cache
 def signatures() -> dict[str, list[tuple[str, str]]]:
     """Each kernel's parameters as (type, name), such as ("float*", "output")."""
-    kernels = re.findall(r"^KERNEL void (\w+)\((.*?)\)", source(), re.MULTILINE | re.DOTALL)
+    text = source().replace("\\\n", "")
+    for name, listed in re.findall(r"^#define (\w+_PARAMETERS) (.*)", text, re.MULTILINE):
+        text = text.replace(name, listed)
+    kernels = re.findall(r"^KERNEL void (\w+)\((.*?)\)", text, re.MULTILINE | re.DOTALL)
     return {name: re.findall(r"(\w+\*?) (\w+)(?:,|$)", listed) for name, listed in kernels}

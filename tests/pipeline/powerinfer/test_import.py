@@ -86,7 +86,9 @@ def test_quantised_blocks_are_kept_exactly(exported, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["bamboo", "falcon"])
-def test_every_backend_gives_the_predictor_the_raw_residual(gpus, exported, tmp_path, family):
+def test_every_backend_gives_the_predictor_the_raw_residual(
+    in_float, gpus, exported, tmp_path, family
+):
     gpus()
     pipeline.import_model(exported(family) / "export", tmp_path / "b", threshold=0.3)
     bundle = Bundle(tmp_path / "b")

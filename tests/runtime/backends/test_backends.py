@@ -18,6 +18,7 @@ from hotcold.solver.cost import Choice, Cut, vram_by_gpu
 from mixed import SELECTORS, SHORTCUTS, SPEC, mixed_model, mixed_parts
 from msgspec.structs import replace
 from placed import HARDWARE, everywhere
+from random_blocks import IN_FLOAT
 
 # The windows are 5 and 40, so the rings hold 196 and 231 positions.
 CONTEXT, SLOTS = 300, 3
@@ -56,7 +57,7 @@ def load(gpus):
         if choices := PLACEMENTS.get(where):
             planned = planned or {choice.gpu: 2**23 for choice in choices}
             gpus(len(planned))
-            backend = HybridBackend(backend, choices, planned, HARDWARE)
+            backend = HybridBackend(backend, choices, planned, HARDWARE, IN_FLOAT)
         return Model(weights or mixed_model(), backend)
 
     return on

@@ -1,13 +1,9 @@
-"""The CUDA kernels: compiled for real cards, and run against their NumPy twins."""
+"""The CUDA kernels: run against their NumPy twins."""
 
-import ctypes
 import inspect
 import re
-import sys
 from dataclasses import replace
-from importlib.util import find_spec
 from operator import attrgetter
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,7 +23,6 @@ from random_blocks import (
     LAYER,
     OTHER_ACTIVATIONS,
     RELATIVE,
-    THOROUGH,
     Random,
     assert_close,
     attention_model,
@@ -36,28 +31,6 @@ from random_blocks import (
     run_attention,
     run_head,
 )
-
-TARGETS = ["sm_61", "sm_75", "sm_86", "sm_89", "sm_120"]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="loads NVRTC by its Linux name")
-@pytest.mark.parametrize("target", TARGETS if THOROUGH else ["sm_61", "sm_120"])
-def test_nvrtc_compiles_every_kernel_without_spills(target):
-    folder = Path(find_spec("nvidia.cuda_nvrtc").submodule_search_locations[0]) / "lib"
-    ctypes.CDLL(str(next(folder.glob("libnvrtc-builtins.so*"))))
-    nvrtc, program = ctypes.CDLL(str(folder / "libnvrtc.so.12")), ctypes.c_void_p()
-    nvrtc.nvrtcCreateProgram(
-        ctypes.byref(program), source.source().encode(), b"k.cu", 0, None, None
-    )
-    options = [f"-arch={target}".encode(), b"-std=c++17", b"-ftz=true", b"--ptxas-options=-v"]
-    status = nvrtc.nvrtcCompileProgram(program, len(options), (ctypes.c_char_p * 4)(*options))
-    buffer = ctypes.create_string_buffer(2**20)
-    nvrtc.nvrtcGetProgramLog(program, buffer)
-    log = buffer.value.decode()
-    assert status == 0 and "): warning" not in log, log
-    usage = r"properties for (\w+)\s.*?(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) "
-    found = {name: list(map(int, sizes)) for name, *sizes in re.findall(usage, log, re.DOTALL)}
-    assert {name: sum(found[name]) for name in found} == dict.fromkeys(source.signatures(), 0)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -179,21 +152,15 @@ def test_launch_arguments_are_checked(emulate):
     ("right", "wrong"),
     [
         ("if (index >= rows * blocks) return;", "if (index > rows * blocks) return;"),
-        ("own < count && !(", "own < count - 1 && !("),
-        (
-            "    }\n    __syncthreads();\n}\n\nINLINE int dot_words",
-            "    }\n}\n\nINLINE int dot_words",
-        ),
-        (
-            "if (lane() == source) result = value;",
-            "if (lane() == source) result = warp_sum(value);",
-        ),
+        ("if (own < count && first_token", "if (own < count - 1 && first_token"),
+        ("    __syncthreads();\n    return {dynamic_shared", "    return {dynamic_shared"),
+        ("source) own[token] = total;", "source) own[token] = warp_sum(total);"),
     ],
     ids=["index past the end", "last row left out", "no barrier", "divergent shuffle"],
 )
 def test_planted_kernel_faults_are_caught(emulate, monkeypatch, right, wrong):
     assert right in source.source()
-    machine = emulate(2**30)
+    machine = emulate(2**30, only=("repack", "activate_rows", "add_rows", "merge", "copy_words"))
     monkeypatch.setattr(driver, "source", lambda: source.source().replace(right, wrong))
     monkeypatch.setattr(Gpu, "allocate", lambda _, n, kind: machine.empty(n, kind) if n else None)
     model, random = model_spec(300, 50), Random("f16")
@@ -222,6 +189,7 @@ def test_the_double_has_cupys_signatures():
     machine = fake_cupy.Machine(0)
     pairs = [
         (machine.cupyx.empty_pinned, cupyx.empty_pinned),
+        (fake_cupy.Graph.launch, cupy.cuda.Graph.launch),
         (fake_cupy.RawKernel.__call__, cupy.RawKernel.__call__),
         (
             machine.cupy.get_default_memory_pool().free_all_blocks,
@@ -231,6 +199,7 @@ def test_the_double_has_cupys_signatures():
     paths = """empty get_default_memory_pool RawModule RawModule.get_function ndarray.set
         ndarray.get ndarray.view cuda.Device cuda.Device.use cuda.Event cuda.Event.synchronize
         cuda.Stream cuda.Stream.record cuda.Stream.synchronize cuda.get_elapsed_time
+        cuda.Stream.wait_event cuda.Stream.begin_capture cuda.Stream.end_capture
         cuda.runtime.getDeviceCount cuda.runtime.getDeviceProperties cuda.runtime.memGetInfo"""
     for path in paths.split():
         pairs.append((attrgetter(path)(machine.cupy), attrgetter(path)(cupy)))

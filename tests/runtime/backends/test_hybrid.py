@@ -15,7 +15,7 @@ from hotcold.runtime import Devices, Engine, HotcoldError
 from hotcold.runtime.backends.cpu.backend import CpuBackend, CpuFeedForward
 from hotcold.runtime.backends.gpu import driver
 from hotcold.runtime.backends.gpu.hybrid import HybridBackend
-from hotcold.runtime.backends.gpu.workspace import Workspace
+from hotcold.runtime.backends.gpu.uploading import Uploader
 from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
 from hotcold.runtime.loading import building, placements
@@ -24,12 +24,13 @@ from hotcold.runtime.placement.gpu_memory import SLACK, scratch_bytes
 from hotcold.solver.cost import Choice, Cut, vram_by_gpu
 from hotcold.solver.hardware import MIB, PROFILES
 from placed import CONTEXT, assert_same_logits, budget, load, logits_of
+from random_blocks import IN_FLOAT
 from same_weights import SameWeights, assert_computes_the_same, recorded
 
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 @pytest.mark.parametrize("shares", [(0,), (0.08,), (0.3,), (0.6,), (1,), (0.3, 0.3), (0.7, 0.7)])
-def test_every_budget_gives_the_cpus_logits(gpus, prepared, hardware, name, shares):
+def test_every_budget_gives_the_cpus_logits(gpus, in_float, prepared, hardware, name, shares):
     gpus(len(shares))
     bundle = Bundle(prepared(name).bundle)
     # Placed for time, the hot part of the model could fit the first of two roomy GPUs.
@@ -38,6 +39,23 @@ def test_every_budget_gives_the_cpus_logits(gpus, prepared, hardware, name, shar
     used = loaded.model.backend.workspaces if loaded.placement else []
     assert len(used) == np.count_nonzero(shares)
     assert_same_logits(bundle, loaded.model)
+
+
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+@pytest.mark.parametrize("share", [0.3, 1])
+def test_prompts_on_tensor_cores_give_the_cpus_logits(gpus, prepared, hardware, name, share):
+    """Decoding densely afterwards, so that no neuron can be tipped over its threshold."""
+
+    def logits(model):
+        model.start(cache := model.new_cache(), tokens[::-1])
+        return np.array([model.prefill(cache, tokens), model.decode(cache, 5, dense=True)])
+
+    gpus()
+    bundle, tokens = Bundle(prepared(name).bundle), list(range(3, 73))
+    model = load(bundle, hardware, budget(bundle, hardware, share)).model
+    got, wanted = logits(model), logits(load_model(bundle, CONTEXT))
+    assert "prefill" in model.backend.fast
+    assert np.linalg.norm(got - wanted) < 0.004 * np.linalg.norm(wanted)
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +73,9 @@ def quantised(prepared, tmp_path_factory):
 
 @pytest.mark.parametrize("weights", ["q8_0", "q4_0", "mxfp4", "nl2"])
 @pytest.mark.parametrize("share", [0, 0.2, 0.7, 1])
-def test_quantised_bundles_compute_as_transformers(gpus, quantised, hardware, weights, share):
+def test_quantised_bundles_compute_as_transformers(
+    gpus, in_float, quantised, hardware, weights, share
+):
     gpus()
     bundle = quantised(weights)
     loaded = load(bundle, hardware, budget(bundle, hardware, share))
@@ -79,8 +99,8 @@ def test_a_prompt_of_several_chunks_streams_its_cold_weights(
     gpus, prepared, hardware, monkeypatch, name
 ):
     gpus()
-    bundle, streamed, real = Bundle(prepared(name).bundle), [], Workspace.stream
-    monkeypatch.setattr(Workspace, "stream", lambda *a: streamed.append(1) or real(*a))
+    bundle, streamed, real = Bundle(prepared(name).bundle), [], Uploader.stream
+    monkeypatch.setattr(Uploader, "stream", lambda *a: streamed.append(1) or real(*a))
     model = load(bundle, hardware, budget(bundle, hardware, 0.3)).model
     assert_same_logits(bundle, model, prompt_tokens=200)
     assert streamed
@@ -117,7 +137,7 @@ def test_the_driver_sees_no_more_than_the_planned_memory(prepared, hardware):
 )
 def test_decoding_allocates_nothing_and_transfers_once_each_way(emulate, bundle, choice, transfers):
     machine, opened = emulate(2**30), Bundle(bundle)
-    model = placed(opened, choice)
+    model = placed(opened, choice, IN_FLOAT - {"graphs"})
     cache = model.new_cache()
     model.prefill(cache, [5])
     machine.counts.clear()
@@ -125,15 +145,15 @@ def test_decoding_allocates_nothing_and_transfers_once_each_way(emulate, bundle,
     ends = choice != "led by the CPU"  # the token goes up, and the logits come down
     assert machine.counts["uploads"] == machine.counts["downloads"] == 2 * transfers + ends
     assert machine.counts["allocations"] == 0
-    assert machine.counts["launches"] <= 2 * 8 + 1
+    assert machine.counts["launches"] <= 2 * 9 + 1
 
 
-def placed(bundle, choice):
+def placed(bundle, choice, fast=IN_FLOAT - {"streaming"}):
     count, on_gpu = 330 if choice == "whole" else 100, choice != "led by the CPU"
     choices = [Choice(on_gpu, Cut(count, count))] * 2 + [Choice(on_gpu)]
     planned = {0: scratch_bytes(bundle.spec, CONTEXT) + 2 * MIB}
     cpu = CpuBackend(bundle.spec, CONTEXT, 2)
-    return Model(bundle.weights, HybridBackend(cpu, choices, planned, PROFILES["rtx3060"]))
+    return Model(bundle.weights, HybridBackend(cpu, choices, planned, PROFILES["rtx3060"], fast))
 
 
 @pytest.mark.parametrize("choice", ["led by the GPU", "led by the CPU"])
@@ -154,9 +174,9 @@ def test_hot_neurons_are_in_flight_while_the_cpu_computes(emulate, bundle, monke
 @pytest.mark.parametrize(
     ("choice", "event", "prompt_tokens"),
     [
-        ("led by the GPU", "_downloaded", 7),
-        ("led by the CPU", "_downloaded", 7),
-        ("whole", "_uploaded", 200),
+        ("led by the GPU", "downloaded", 7),
+        ("led by the CPU", "downloaded", 7),
+        ("whole", "uploaded", 200),
     ],
 )
 def test_a_dropped_wait_is_caught(emulate, bundle, choice, event, prompt_tokens):
@@ -164,12 +184,12 @@ def test_a_dropped_wait_is_caught(emulate, bundle, choice, event, prompt_tokens)
     opened = Bundle(bundle)
     assert_same_logits(opened, placed(opened, choice), prompt_tokens)
     faulty = placed(opened, choice)
-    getattr(faulty.backend.workspaces[0], event).synchronize = lambda: None
+    getattr(faulty.backend.workspaces[0].bus, event).synchronize = lambda: None
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         assert_same_logits(opened, faulty, prompt_tokens)
 
 
-def test_eval_on_a_gpu_agrees_with_the_cpu(gpus, prepared, tmp_path, hardware):
+def test_eval_on_a_gpu_agrees_with_the_cpu(gpus, in_float, prepared, tmp_path, hardware):
     """In some texts, float noise tips a neuron over its threshold. Others must agree closely."""
     gpus()
     folder = prepared("opt").bundle

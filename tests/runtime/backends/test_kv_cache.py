@@ -9,6 +9,7 @@ from hotcold.runtime.backends.cpu.backend import CpuBackend
 from hotcold.runtime.backends.twin import in_eight_bits
 from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.loading.building import load
+from hotcold.runtime.placement.gpu_memory import SLACK
 from hotcold.runtime.placement.layout import Layout
 from hotcold.solver.cost import all_in_ram
 from hotcold.solver.hardware import PROFILES
@@ -72,10 +73,12 @@ def test_another_format_is_refused(llama):
         Engine(llama.folder, devices=Devices(kv="q4_0"))
 
 
-def test_a_gpu_keeps_float16_beside_it(gpus, llama):
+def test_a_gpu_has_the_same_cache_in_the_bytes_that_it_is_charged(gpus, in_float, llama):
     gpus()
-    on_cpu = load(llama, 64, 1, Devices(device="cpu")).model
+    on_cpu = load(llama, 64, 1, Devices(device="cpu", kv="q8_0")).model
     loaded = load(llama, 64, 1, Devices(device="cuda", vram_budget="2GiB", kv="q8_0"))
     assert all(choice.dense_on_gpu for choice in loaded.placement.choices)
     wanted, found = (m.prefill(m.new_cache(), list(range(3, 13))) for m in (on_cpu, loaded.model))
     np.testing.assert_allclose(found, wanted, atol=0.01 * wanted.std())
+    gpu = loaded.model.backend.workspaces[0].gpu
+    assert gpu._memory.nbytes - gpu.used_bytes < 8 * SLACK

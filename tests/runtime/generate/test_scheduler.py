@@ -11,7 +11,7 @@ from hotcold.runtime.generate.generation import Completion, Job, Token
 from hotcold.runtime.generate.prompt_caching import PromptCaching
 from hotcold.runtime.generate.runner import Runner
 from hotcold.runtime.generate.sampling import BANNED
-from hotcold.runtime.generate.scheduler import PIECE
+from hotcold.runtime.model.batch import PIECE
 
 ENDLESS = Sampling(logit_bias={1: BANNED})
 

@@ -1,6 +1,7 @@
-// Enough of CUDA to run the kernels' own source on the host. Each thread of a block is a fiber,
-// which runs until it meets a shuffle or a barrier. Warps run one after another, so a missing
-// barrier shows as a wrong result, and a shuffle that not all lanes reach is reported.
+// Enough of CUDA and HIP to run the kernels' own source on the host. Each thread of a block is a
+// fiber, which runs until it meets its warp's other lanes or a barrier. Warps run in turn,
+// so a missing barrier shows as a wrong result, and a shuffle that not all lanes reach is reported.
+// WAVE is how many lanes run together: 32, or 64 as on AMD's CDNA.
 
 #include <algorithm>
 #include <cmath>
@@ -10,14 +11,16 @@
 #include <ucontext.h>
 #include <utility>
 
-#define KERNEL
+#define KERNEL inline
 #define INLINE inline
 #define __shared__ static
+#define __expf expf
 using std::max, std::min;
 
 struct Index { int x, y; };
 static Index threadIdx, blockIdx, gridDim;
 
+struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
 static uint4 dynamic_shared[4096];
@@ -30,12 +33,7 @@ template <class To, class From> To same_bits(From from) {
 inline int __float_as_int(float value) { return same_bits<int>(value); }
 inline float __int_as_float(int value) { return same_bits<float>(value); }
 inline int __ffs(unsigned value) { return __builtin_ffs(value); }
-inline float from_half(unsigned short bits) { return same_bits<_Float16>(bits); }
-inline unsigned short to_half(float value) { return same_bits<unsigned short>((_Float16)value); }
-inline int dot_bytes(unsigned a, unsigned b, int sum) {
-    for (int shift = 0; shift < 32; shift += 8) sum += (int8_t)(a >> shift) * (int8_t)(b >> shift);
-    return sum;
-}
+inline int __popc(unsigned value) { return __builtin_popcount(value); }
 
 namespace fibers {
 
@@ -44,7 +42,8 @@ enum State { READY, AT_SHUFFLE, AT_BARRIER, DONE };
 
 alignas(64) static char stacks[COUNT][STACK + 64];
 static State states[COUNT];
-static unsigned offered[32], published[32];
+struct Offer { unsigned words[6]; };
+static Offer offered[WAVE], published[WAVE];
 static std::function<void()> kernel;
 static void start();
 
@@ -84,24 +83,36 @@ static void start() {
     pause_at(DONE);
 }
 
-// Until every lane is at a barrier or done. False if only some lanes reach a shuffle.
-static bool run_warp(int first) {
-    for (;;) {
-        for (threadIdx.x = first; threadIdx.x < first + 32; threadIdx.x++)
+// Until every lane is at a barrier or done. False if only some of 32 lanes reach a shuffle.
+// The halves of a wide wave may have taken different branches, and then see each other's offers.
+static bool run_wave(int first) {
+    for (bool exchanged = true; exchanged;) {
+        for (threadIdx.x = first; threadIdx.x < first + WAVE; threadIdx.x++)
             if (states[threadIdx.x] == READY) switch_stack(&scheduler, &contexts[threadIdx.x]);
-        int shuffling = std::count(states + first, states + first + 32, AT_SHUFFLE);
-        if (shuffling < 32) return shuffling == 0;
-        std::copy_n(offered, 32, published);
-        std::fill_n(states + first, 32, READY);
+        std::copy_n(offered, WAVE, published);
+        exchanged = false;
+        for (State* half = states + first; half < states + first + WAVE; half += 32) {
+            int shuffling = std::count(half, half + 32, AT_SHUFFLE);
+            if (shuffling % 32) return false;
+            if (shuffling) std::fill_n(half, 32, READY), exchanged = true;
+        }
     }
+    return true;
+}
+
+// What each lane of the wave has offered.
+inline const Offer* exchange(Offer own) {
+    offered[threadIdx.x % WAVE] = own;
+    pause_at(AT_SHUFFLE);
+    return published;
 }
 
 static const char* run_block(int shared_bytes) {
     std::memset(dynamic_shared, 0xff, shared_bytes + 1024);
     for (int i = 0; i < COUNT; i++) prepare(&contexts[i], stacks[i]), states[i] = READY;
     for (;;) {
-        for (int first = 0; first < COUNT; first += 32)
-            if (!run_warp(first)) return "only some lanes of a warp reached a shuffle";
+        for (int first = 0; first < COUNT; first += WAVE)
+            if (!run_wave(first)) return "only some lanes of a warp reached a shuffle";
         int waiting = std::count(states, states + COUNT, AT_BARRIER);
         if (waiting == 0) break;
         if (waiting < COUNT) return "only some threads reached a barrier";
@@ -133,22 +144,11 @@ template <class... Parameters> auto indices(void (*)(Parameters...)) {
 
 inline void __syncthreads() { fibers::pause_at(fibers::AT_BARRIER); }
 
-template <class T> T __shfl_sync(unsigned, T value, int lane) {
-    fibers::offered[threadIdx.x % 32] = same_bits<unsigned>(value);
-    fibers::pause_at(fibers::AT_SHUFFLE);
-    return same_bits<T>(fibers::published[lane]);
-}
-
-template <class T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
-    return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
-}
-
-inline unsigned __ballot_sync(unsigned mask, bool vote) {
-    __shfl_sync(mask, (int)vote, 0);
-    unsigned votes = 0;
-    for (int lane = 0; lane < 32; lane++) votes |= (unsigned)(fibers::published[lane] != 0) << lane;
-    return votes;
-}
+#ifdef __HIP__
+#include "amd_instructions.h"
+#else
+#include "nvidia_instructions.h"
+#endif
 
 #define EXPORT(name)                                                                              \
     extern "C" const char* launch_##name(int x, int y, int shared, void** arguments,              \

@@ -5,18 +5,29 @@ Work on a stream happens only when something waits for it, so a missing wait giv
 """
 
 import ctypes
+import hashlib
+import os
 import re
 import subprocess
-import tempfile
 import time
 from collections import Counter, deque
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+from hotcold.runtime.system.files import cache_root
 
 GUARD, GUARD_BYTE = 4096, 0x7F
+BUILT = cache_root() / "emulator"
+KINDS = {
+    "ampere": "-DWAVE=32 -DTENSOR_CORES=800",
+    "turing": "-DWAVE=32 -DTENSOR_CORES=750",
+    "pascal": "-DWAVE=32",
+    "wave64": "-DWAVE=64 -D__HIP__ -D__gfx90a__",
+}
+# A card faults on a wide load that is not aligned, where a CPU mostly does not.
+CHECKS = "-fsanitize=alignment -fno-sanitize-recover" if os.environ.get("HOTCOLD_TEST_ALL") else ""
 
 
 class KernelFault(Exception):
@@ -28,14 +39,22 @@ class OutOfMemoryError(MemoryError):
 
 
 @cache
-def build(code):
-    exports = "".join(f"EXPORT({name})\n" for name in re.findall(r"^KERNEL void (\w+)", code, re.M))
-    header = Path(__file__).parent / "cuda_on_host.h"
-    with tempfile.TemporaryDirectory() as folder:
-        flags = "-std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -fcf-protection=none -x c++ -"
-        command = ["g++", "-include", header, *flags.split(), "-o", f"{folder}/kernels.so"]
+def build(code, kind, only=None):
+    """`only` names the kernels that will be launched, which is quicker."""
+    names = only or re.findall(r"^KERNEL void (\w+)", code, re.M)
+    exports = "".join(f"EXPORT({name})\n" for name in names)
+    here = Path(__file__).parent
+    flags = f"{KINDS[kind]} {CHECKS} -std=c++17 -O1 -shared -fPIC -fvisibility-inlines-hidden"
+    flags += " -fno-strict-aliasing -fcf-protection=none -x c++ -"
+    everything = code + exports + flags + "".join(map(Path.read_text, sorted(here.glob("*.h"))))
+    library = BUILT / f"{hashlib.sha256(everything.encode()).hexdigest()[:24]}.so"
+    if not library.exists():
+        BUILT.mkdir(parents=True, exist_ok=True)
+        partial_file = library.with_suffix(f".{os.getpid()}")
+        command = ["g++", "-include", here / "cuda_on_host.h", *flags.split(), "-o", partial_file]
         subprocess.run(command, input=f"{code}\n{exports}", text=True, check=True)
-        return ctypes.CDLL(f"{folder}/kernels.so")
+        partial_file.replace(library)
+    return ctypes.CDLL(library)
 
 
 class Event:
@@ -44,6 +63,7 @@ class Event:
 
     def synchronize(self):
         if self.stream:
+            self.stream._call()
             self.stream._run_until(self.place)
 
 
@@ -109,6 +129,18 @@ class ndarray:
         assert (host.dtype, host.shape) == (self.dtype, self._values.shape)
         assert host.flags.c_contiguous and self.flags.c_contiguous
         assert stream._device == self.device.id == self._machine.current
+        stream._call()
+
+
+class Graph:
+    def __init__(self, work):
+        self._work = work
+
+    def launch(self, stream=None):
+        assert stream._device == stream.machine.current
+        stream._call()
+        stream.machine.counts["graphs"] += 1
+        stream._queue.extend(self._work)
 
 
 class Stream:
@@ -117,19 +149,40 @@ class Stream:
     def __init__(self, null=False, non_blocking=False):
         assert non_blocking
         self._device, self._queue, self._done = self.machine.current, deque(), 0
+        self._captured = None
         self.machine.streams.append(self)
+
+    def _call(self):
+        assert self._captured is None, "only kernels can be captured"
+        self.machine.counts["calls"] += 1
 
     @property
     def done(self):
+        self._call()
         return not self._queue
 
     def record(self, event=None):
         assert self._device == self.machine.current
+        self._call()
         self._queue.append(lambda: setattr(event, "time", time.perf_counter()))
         event.stream, event.place = self, self._done + len(self._queue)
         return event
 
+    def wait_event(self, event):
+        self._call()
+        if event.stream:  # for its latest record so far
+            self._queue.append(partial(event.stream._run_until, event.place))
+
+    def begin_capture(self, mode=None):
+        self._call()
+        self._captured = []
+
+    def end_capture(self):
+        graph, self._captured = Graph(self._captured), None
+        return graph
+
     def synchronize(self):
+        self._call()
         self._run_until(self._done + len(self._queue))
 
     def _run_until(self, place):
@@ -141,35 +194,41 @@ class Stream:
 
 class RawKernel:
     def __init__(self, machine, library, name):
-        self.machine, self.name, self.launch = machine, name, getattr(library, f"launch_{name}")
-        self.launch.restype = ctypes.c_char_p
+        self.machine, self.library, self.name = machine, library, name
 
     def __call__(self, grid, block, args, **kwargs):
         stream, shared = kwargs.pop("stream"), kwargs.pop("shared_mem")
         assert not kwargs and block == (256,) and shared <= 48 * 1024
         assert stream._device == self.machine.current
         values = [np.array(self._as_passed(argument)) for argument in args]
-        self.machine.counts["launches"] += 1
+        launch = getattr(self.library, f"launch_{self.name}")
+        launch.restype = ctypes.c_char_p
+        assert (*grid, 1)[1] < 2**16
+        self.machine.counts.update(["launches", self.name])
 
         def run():
             pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
             sizes = (ctypes.c_int * len(values))(*(value.nbytes for value in values))
-            if fault := self.launch(*(*grid, 1)[:2], shared, pointers, sizes, len(values)):
+            if fault := launch(*(*grid, 1)[:2], shared, pointers, sizes, len(values)):
                 raise KernelFault(f"{self.name}: {fault.decode()}")
 
-        stream._queue.append(run)
+        if stream._captured is None:
+            stream._call()
+        (stream._queue if stream._captured is None else stream._captured).append(run)
 
     def _as_passed(self, argument):
         """As CuPy would: unchecked, and a Python number as 64 bits."""
         if isinstance(argument, ndarray):
             return np.uint64(argument._values.ctypes.data)
+        if isinstance(argument, np.uint64):
+            assert any(0 <= int(argument) - p.ctypes.data < p.nbytes for p in self.machine.pinned)
         return np.uint64(0) if argument is None else argument
 
 
 class Machine:
     """Has `cupy` and `cupyx`, as `driver.load` returns them."""
 
-    def __init__(self, *free_bytes):
+    def __init__(self, *free_bytes, kind="ampere", only=None):
         self.free, self.current = list(free_bytes), 0
         self.allocated, self.counts = Counter(), Counter()
         self.blocks, self.pinned, self.streams = [], [], []
@@ -177,6 +236,7 @@ class Machine:
             "name": b"Emulated RTX 4090",
             "major": 8,
             "minor": 9,
+            "multiProcessorCount": 2,
             "memoryClockRate": 10_501_000,
             "memoryBusWidth": 384,
         }
@@ -196,7 +256,7 @@ class Machine:
 
         class RawModule:
             def __init__(self, code=None, *, path=None, options=()):
-                self.library, machine.options = build(code), options
+                self.library, machine.options = build(code, kind, only), options
 
             def get_function(self, name):
                 return RawKernel(machine, self.library, name)
@@ -204,7 +264,7 @@ class Machine:
         runtime = SimpleNamespace(
             getDeviceCount=lambda: len(self.free),
             getDeviceProperties=lambda device: self.properties,
-            is_hip=False,
+            is_hip=kind == "wave64",
             driverGetVersion=lambda: 13000,
             runtimeGetVersion=lambda: 13000,
             memGetInfo=lambda: (self.free[self.current], self.free[self.current]),
@@ -242,7 +302,7 @@ class Machine:
 
     def empty_pinned(self, shape, dtype=float):
         self.counts["allocations"] += 1
-        self.pinned.append(np.full(shape, np.nan, dtype))
+        self.pinned.append(np.full(shape * np.dtype(dtype).itemsize, 0xFF, np.uint8).view(dtype))
         return self.pinned[-1]
 
     def check_guards(self):

@@ -1,167 +1,176 @@
-// Attention. The cache is [keys or values][KV head][position][head size in whole blocks], float16.
-// It is a ring of `capacity` positions, which only a windowed layer ever goes round.
-// A token's row of `qkv` is its queries, any keys and values of its own, and last any gates.
-// The chunk's first position is read from device memory, so that a token's launches never change.
+// Attention without tensor cores: a running softmax over a share of the positions.
 
-constexpr int WIDEST_HEAD = 512, CAUSAL = -1;
-
-struct Heads {
-    const float *qkv, *rotary;
-    u16* cache;
-    int stride, heads, kv_heads, size, rotated, capacity, position;
-
-    // Value `i` of one of this block's token's heads, counting queries, then keys, then values.
-    INLINE float at(int head, int i) const {
-        const float* values = qkv + blockIdx.y * stride + head * size;
-        if (i >= rotated || head >= heads + kv_heads) return values[i];
-        int half = rotated / 2, pair = i % half;
-        const float* table = rotary + position * rotated;
-        float cosine = table[pair], sine = table[half + pair];
-        return values[i] * cosine + (i < half ? -values[i + half] : values[pair]) * sine;
-    }
-
-    // `index` counts the keys' heads, then the values'.
-    INLINE u16* cached(int index, int where) const {
-        return cache + ((long long)index * capacity + where % capacity) * blocks_in(size) * BLOCK;
-    }
-
-    INLINE void store(int kv_head) const {
-        for (int i = threadIdx.x; i < 2 * size; i += THREADS) {
-            int index = kv_head + i / size * kv_heads;
-            float value = at(heads + index, i % size);
-            cached(index, position)[i % size] =
-                to_half(fabsf(value) > 65504 ? copysignf(65504, value) : value);
-        }
-    }
-};
-
-// In place, in runs as long as their gains. Those with no gain have no runs.
-// The grid is (the queries', the keys' and then the values' runs, tokens).
-KERNEL void normalize_heads(float* qkv, int stride, int query_rows, int key_rows, int preparation,
-                            float epsilon, const float* query_gain, const float* query_bias,
-                            int query_run, const float* key_gain, const float* key_bias,
-                            int key_run, const float* value_gain, const float* value_bias,
-                            int value_run) {
-    int index = blockIdx.x, run = query_run;
-    int queries = query_gain ? query_rows / query_run : 0, keys = key_gain ? key_rows / key_run : 0;
-    const float *gain = query_gain, *bias = query_bias;
-    float* values = qkv + blockIdx.y * stride;
-    if (index >= queries + keys) {
-        index -= queries + keys, values += query_rows + key_rows;
-        gain = value_gain, bias = value_bias, run = value_run;
-    } else if (index >= queries) {
-        index -= queries, values += query_rows;
-        gain = key_gain, bias = key_bias, run = key_run;
-    }
-    values += index * run;
-    Input input = read_input(values, run, preparation, gain, bias, epsilon);
-    for (int i = threadIdx.x; i < run; i += THREADS) values[i] = input[i];
-}
-
-// The grid is (KV heads, tokens).
-KERNEL void store_heads(const float* qkv, const float* rotary, u16* cache, int stride, int heads,
-                        int kv_heads, int size, int rotated, int capacity, const float* start) {
-    int position = (int)*start + (int)blockIdx.y;
-    Heads all = {qkv, rotary, cache, stride, heads, kv_heads, size, rotated, capacity, position};
-    all.store(blockIdx.x);
-}
-
-// The first `count` values of each cached head. The grid is (runs of values, keys' and values' heads).
-KERNEL void copy_heads(const u16* source, u16* target, int head_stride, int count) {
-    int i = blockIdx.x * THREADS + threadIdx.x;
-    long long place = (long long)blockIdx.y * head_stride + i;
-    if (i < count) target[place] = source[place];
-}
-
-// From the product of a query and a key to their score.
-struct Scoring {
-    float scale, cap;
-    const float* position_bias;
-    int reach;
-
-    INLINE float score(float product, int head, int distance) const {
-        int place = head * (2 * reach + 1) + reach + min(max(distance, -reach), reach);
-        return (cap ? cap * tanhf(product / cap) : product) + bias_at(position_bias, place);
-    }
-};
-
-// What each warp has made of its share of positions.
-struct Shares {
-    float mixes[WARPS][WIDEST_HEAD], tops[WARPS], totals[WARPS];
-};
-
-// A running softmax over positions `oldest` to `length`, for heads up to PER_LANE * WARP wide.
-template <int PER_LANE, int ROWS>
-INLINE void mix_positions(const Heads& all, const Scoring& scoring, int head, int kv_head,
-                          int oldest, int length, Shares& shares) {
-    float query[PER_LANE], mix[PER_LANE] = {}, top = -3e38f, total = 0;
-#pragma unroll
-    for (int k = 0; k < PER_LANE; k++) {
-        int column = k * WARP + lane();
-        query[k] = column < all.size ? all.at(head, column) * scoring.scale : 0.0f;
-    }
-    for (int first = oldest + warp() * ROWS; first < length; first += WARPS * ROWS) {
-        float products[ROWS] = {}, values[ROWS][PER_LANE] = {};
-#pragma unroll
-        for (int i = 0; i < ROWS * PER_LANE; i++) {
-            int row = i / PER_LANE, k = i % PER_LANE, column = k * WARP + lane();
-            if (first + row >= length || column >= all.size) continue;
-            products[row] += query[k] * from_half(all.cached(kv_head, first + row)[column]);
-            values[row][k] = from_half(all.cached(all.kv_heads + kv_head, first + row)[column]);
-        }
-#pragma unroll
-        for (int row = 0; row < ROWS; row++) {
-            if (first + row >= length) continue;
-            float score = scoring.score(warp_sum(products[row]), head, first + row - all.position);
-            float new_top = fmaxf(top, score);
-            float fade = expf(top - new_top), share = expf(score - new_top);
-            top = new_top;
-            total = total * fade + share;
-#pragma unroll
-            for (int k = 0; k < PER_LANE; k++) mix[k] = mix[k] * fade + share * values[row][k];
-        }
-    }
-#pragma unroll
-    for (int k = 0; k < PER_LANE; k++) shares.mixes[warp()][k * WARP + lane()] = mix[k];
-    if (lane() == 0) shares.tops[warp()] = top, shares.totals[warp()] = total;
-}
-
-// The grid is (heads, tokens).
-// With `store`, for one token, the heads that share a KV head each write the same values first.
-KERNEL void attend(const float* qkv, const float* rotary, u16* cache, int stride, int heads,
-                   int kv_heads, int size, int rotated, int capacity, const float* start, int store,
-                   int visible, int window, float scale, float growth, int period, float cap,
-                   const float* position_bias, int reach, const float* sinks, int gated,
-                   float* output) {
-    __shared__ Shares shares;
-    int position = (int)*start + (int)blockIdx.y;
-    Heads all = {qkv, rotary, cache, stride, heads, kv_heads, size, rotated, capacity, position};
-    int head = blockIdx.x, kv_head = head / (heads / kv_heads);
-    if (store) all.store(kv_head);
+// The plain path. Each warp makes one part. The grid is (heads, tokens).
+KERNEL void attend(ATTENTION_PARAMETERS) {
+    Attention all = ATTENTION;
+    int head = blockIdx.x, token = blockIdx.y, kv_head = head / all.group();
+    all.store_newest(kv_head);
     __syncthreads();
 
-    float grown = scale * (1 + growth * log1pf((float)(position / period)));
-    Scoring scoring = {grown, cap, position_bias, reach};
-    int length = visible == CAUSAL ? position + 1 : visible;
-    int oldest = window ? max(0, length - window) : 0;
-    constexpr int PER_LANE = WIDEST_HEAD / WARP;
+    auto cached = [&](long long row, int k) {
+        long long i = row * all.width + k * WARP + lane();
+        if (k * WARP >= all.width) return 0.0f;
+        return eight_bit ? (signed char)cache[i] * all.scales()[row] : from_half(((u16*)cache)[i]);
+    };
+    Head<> query = all.read<WIDEST_HEAD>(token, head), mix = {};
+    float top = LOWEST, total = 0, grown = all.scale_at(token);
+    for (int position = all.oldest(token) + warp(); position < all.end(token); position += WARPS) {
+        long long key = all.row(kv_head, position), value = all.row(kv_heads + kv_head, position);
+        float product = 0;
+#pragma unroll
+        for (int k = 0; k < mix.PER_LANE; k++) product += query.values[k] * cached(key, k);
+        float score = all.score(warp_sum(product) * grown, token, head, position);
+        float new_top = fmaxf(top, score), fade = expf(top - new_top),
+              share = expf(score - new_top);
+        top = new_top, total = total * fade + share;
+#pragma unroll
+        for (int k = 0; k < mix.PER_LANE; k++)
+            mix.values[k] = mix.values[k] * fade + share * cached(value, k);
+    }
+    float* partial = all.partial(token, head, warp());
+#pragma unroll
+    for (int k = 0; k < mix.PER_LANE; k++)
+        if (k * WARP < all.width) partial[k * WARP + lane()] = mix.values[k];
+    if (lane() == 0) partial[all.width] = top, partial[all.width + 1] = total;
+}
+
+constexpr int MOST_SPLITS = 32;
+
+// A team of lanes takes a position, each lane PIECES times eight of its columns, for 4 / PIECES
+// queries of one KV head.
+template <int PIECES>
+struct Teams {
+    static constexpr int QUERIES = 4 / PIECES, COLUMNS = 8 * PIECES;
+    float queries[QUERIES][COLUMNS * WARP];
+    float mixes[QUERIES][COLUMNS][THREADS + 4];  // 4 more, so that a column's lie in other banks
+    float tops[QUERIES][THREADS / 4], totals[QUERIES][THREADS / 4];
+};
+
+template <bool EIGHT_BIT, int PIECES>
+INLINE void mix_by_teams(const Attention& all, int kv_head, int first_head, int begin, int end,
+                         int lanes, Teams<PIECES>& shared) {
+    constexpr int QUERIES = Teams<PIECES>::QUERIES, COLUMNS = 8 * PIECES, ROWS = 2 / PIECES;
+    int team = threadIdx.x / lanes, teams = THREADS / lanes, wanted = threadIdx.x % lanes * COLUMNS;
+    int column = min(wanted, all.width - COLUMNS);  // spare lanes load too, so that none branches
+    float query[QUERIES][COLUMNS], mix[QUERIES][COLUMNS] = {}, top[QUERIES], total[QUERIES] = {};
+#pragma unroll
+    for (int q = 0; q < QUERIES; q++) {
+        top[q] = LOWEST;
+#pragma unroll
+        for (int k = 0; k < COLUMNS; k++) query[q][k] = shared.queries[q][wanted + k];
+    }
+
+#pragma unroll 1
+    for (int first = begin + team; first - team < end; first += ROWS * teams) {
+        long long rows[ROWS];
+        Cached<EIGHT_BIT> keys[ROWS][PIECES], values[ROWS][PIECES];
+#pragma unroll
+        for (int r = 0; r < ROWS; r++) rows[r] = all.row(kv_head, min(first + r * teams, end - 1));
+#pragma unroll
+        for (int i = 0; i < ROWS * PIECES; i++) {
+            int r = i / PIECES, p = i % PIECES;
+            keys[r][p].fetch(all, rows[r], column + 8 * p);
+            values[r][p].fetch(all, rows[r] + all.kv_heads * all.capacity, column + 8 * p);
+        }
+        float scores[ROWS][QUERIES] = {};
+#pragma unroll
+        for (int i = 0; i < ROWS * COLUMNS; i++) {
+            int r = i / COLUMNS, k = i % COLUMNS;
+#pragma unroll
+            for (int q = 0; q < QUERIES; q++) scores[r][q] += query[q][k] * keys[r][k / 8][k % 8];
+        }
+#pragma unroll 1
+        for (int bit = 1; bit < lanes; bit *= 2) {
+#pragma unroll
+            for (int i = 0; i < ROWS * QUERIES; i++)
+                scores[i / QUERIES][i % QUERIES] +=
+                    from_across(scores[i / QUERIES][i % QUERIES], bit);
+        }
+#pragma unroll
+        for (int q = 0; q < QUERIES; q++) {
+            float new_top = top[q];
+#pragma unroll
+            for (int r = 0; r < ROWS; r++) {
+                int head = min(first_head + q, all.heads - 1), position = first + r * teams;
+                scores[r][q] = all.score(scores[r][q] * keys[r][0].scale, 0, head, position);
+                if (position < end) new_top = fmaxf(new_top, scores[r][q]);
+            }
+            float fade = __expf(top[q] - new_top);
+            top[q] = new_top, total[q] *= fade;
+#pragma unroll
+            for (int k = 0; k < COLUMNS; k++) mix[q][k] *= fade;
+#pragma unroll
+            for (int r = 0; r < ROWS; r++) {
+                float share = first + r * teams < end ? __expf(scores[r][q] - new_top) : 0.0f;
+                total[q] += share, scores[r][q] = share * values[r][0].scale;
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < ROWS * COLUMNS; i++) {
+            int r = i / COLUMNS, k = i % COLUMNS;
+#pragma unroll
+            for (int q = 0; q < QUERIES; q++) mix[q][k] += scores[r][q] * values[r][k / 8][k % 8];
+        }
+    }
+
+#pragma unroll
+    for (int q = 0; q < QUERIES; q++) {
+#pragma unroll
+        for (int k = 0; k < COLUMNS; k++) shared.mixes[q][k][threadIdx.x] = mix[q][k];
+        if (wanted == 0) shared.tops[q][team] = top[q], shared.totals[q][team] = total[q];
+    }
+}
+
+template <int PIECES>
+INLINE void attend_by_teams(const Attention& all) {
+    constexpr int QUERIES = Teams<PIECES>::QUERIES, COLUMNS = 8 * PIECES;
+    static_assert(sizeof(Teams<PIECES>) <= ATTEND_SPLIT_BYTES, "");
+    Teams<PIECES>& shared = *(Teams<PIECES>*)dynamic_shared;
+    int runs = divide_up(all.group(), QUERIES), kv_head = blockIdx.y / runs;
+    int first_head = kv_head * all.group() + blockIdx.y % runs * QUERIES;
+    int heads = min(QUERIES, (kv_head + 1) * all.group() - first_head);
+    int span = max(all.span, divide_up(all.end(0) - all.oldest(0), MOST_SPLITS));
+    int begin = all.oldest(0) + blockIdx.x * span, end = min(begin + span, all.end(0));
+    int lanes = 4;
+    while (lanes * COLUMNS < all.width) lanes *= 2;
+    int teams = begin < end ? THREADS / lanes : 0;
+
+    if (teams) {
+        if (end == all.end(0)) all.store_newest(kv_head);
+        if (warp() < QUERIES) {
+            Head<COLUMNS * WARP> query =
+                all.read<COLUMNS * WARP>(0, first_head + min(warp(), heads - 1));
+#pragma unroll
+            for (int k = 0; k < COLUMNS; k++)
+                shared.queries[warp()][k * WARP + lane()] = query.values[k] * all.scale_at(0);
+        }
+        __syncthreads();
+        if (all.eight_bit)
+            mix_by_teams<true>(all, kv_head, first_head, begin, end, lanes, shared);
+        else
+            mix_by_teams<false>(all, kv_head, first_head, begin, end, lanes, shared);
+        __syncthreads();
+    }
+    for (int i = threadIdx.x; i < heads * all.width; i += THREADS) {
+        int q = i / all.width, column = i % all.width;
+        float top = LOWEST, total = 0, mix = 0;
+        for (int team = 0; team < teams; team++) top = fmaxf(top, shared.tops[q][team]);
+        for (int team = 0; team < teams; team++) {
+            float fade = __expf(shared.tops[q][team] - top);
+            total += fade * shared.totals[q][team];
+            mix += fade * shared.mixes[q][column % COLUMNS][team * lanes + column / COLUMNS];
+        }
+        float* partial = all.partial(0, first_head + q, blockIdx.x);
+        partial[column] = mix;
+        if (column == 0) partial[all.width] = top, partial[all.width + 1] = total;
+    }
+}
+
+// One decoded token. A block makes one part, from `span` positions or more, for up to four queries
+// that share its keys and values. The grid is (parts, KV heads times runs of their queries).
+KERNEL void attend_split(ATTENTION_PARAMETERS) {
     if (size <= WIDEST_HEAD / 2)
-        mix_positions<PER_LANE / 2, IN_FLIGHT>(all, scoring, head, kv_head, oldest, length, shares);
-    else  // the registers hold half as many rows
-        mix_positions<PER_LANE, IN_FLIGHT / 2>(all, scoring, head, kv_head, oldest, length, shares);
-    __syncthreads();
-
-    const float* gates = qkv + (blockIdx.y + 1) * stride - (heads - head) * size;
-    for (int i = threadIdx.x; i < size; i += THREADS) {
-        float top = sinks ? sinks[head] : -3e38f;
-        for (int w = 0; w < WARPS; w++) top = fmaxf(top, shares.tops[w]);
-        float mixed = 0, total = sinks ? expf(sinks[head] - top) : 0.0f;
-        for (int w = 0; w < WARPS; w++) {
-            float fade = expf(shares.tops[w] - top);
-            mixed += fade * shares.mixes[w][i];
-            total += fade * shares.totals[w];
-        }
-        float gate = gated ? sigmoid(gates[i]) : 1.0f;
-        output[(blockIdx.y * heads + head) * size + i] = gate * mixed / total;
-    }
+        attend_by_teams<1>(ATTENTION);
+    else
+        attend_by_teams<2>(ATTENTION);
 }

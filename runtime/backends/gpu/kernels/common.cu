@@ -1,59 +1,38 @@
-// What all kernels share. NVRTC compiles the files as one, this first, without any header.
+// What all kernels share.
 
-typedef unsigned char u8;
-typedef unsigned short u16;
-typedef unsigned int u32;
-
-constexpr int WARP = 32, WARPS = 8, THREADS = WARP * WARPS, BLOCK = 32;
+constexpr int BLOCK = 32;
 constexpr int IN_FLIGHT = 4;  // rows that a warp loads before it uses any, to hide the latency
-constexpr u32 ALL_LANES = 0xffffffffu;
 
 enum Format { F16, Q8_0, Q4_0, Q3, MXFP4, NL4, NL3, NL2 };
 enum Activation { RELU, FATRELU, DRELU, RELU2, SILU, GELU, GELU_TANH, CLAMPED };
 enum Preparation { PLAIN, RECTIFIED, RMS_NORM, LAYER_NORM };
 
-#ifdef __CUDA_ARCH__
-#define KERNEL extern "C" __global__ __launch_bounds__(THREADS, 2)  // 2: room for 128 registers
-#define INLINE __device__ __forceinline__
-
-extern __shared__ uint4 dynamic_shared[];
-
-INLINE float from_half(u16 bits) {
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-    return value;
-}
-
-INLINE u16 to_half(float value) {
-    u16 bits;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-    return bits;
-}
-
-INLINE int dot_bytes(u32 a, u32 b, int sum) {
-    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
-    return sum;
-}
-
-// Byte i is the one of `low` and `high`'s eight that nibble i of `choices` names, from 0 to 7.
-INLINE u32 choose_bytes(u32 low, u32 high, u32 choices) { return __byte_perm(low, high, choices); }
-#else
-INLINE u32 choose_bytes(u32 low, u32 high, u32 choices) {
-    u32 chosen = 0;
-    for (int i = 0; i < 4; i++, choices >>= 4)
-        chosen |= ((choices & 4 ? high : low) >> 8 * (choices & 3) & 255) << 8 * i;
-    return chosen;
-}
-#endif
-
-INLINE int lane() { return threadIdx.x % WARP; }
-INLINE int warp() { return threadIdx.x / WARP; }
-INLINE int blocks_in(int width) { return (width + BLOCK - 1) / BLOCK; }
+INLINE int divide_up(int count, int size) { return (count + size - 1) / size; }
+INLINE int blocks_in(int width) { return divide_up(width, BLOCK); }
 INLINE float bias_at(const float* bias, int index) { return bias ? bias[index] : 0.0f; }
+INLINE u32 word_of(uint4 p, int i) { return i == 0 ? p.x : i == 1 ? p.y : i == 2 ? p.z : p.w; }
+// A word at a time, or clang leaves what is fetched in a branch in memory. It is still one load.
+INLINE uint4 load(const uint4* piece) { return make_uint4(piece->x, piece->y, piece->z, piece->w); }
+
+INLINE float float_of(uint4 piece, int i) { return __int_as_float(word_of(piece, i)); }
+INLINE float half_of(u32 word, int i) { return from_half((u16)(word >> 16 * i)); }
+INLINE u32 to_halves(float low, float high) { return to_half(low) | (u32)to_half(high) << 16; }
+
+INLINE uint4 to_halves(const float* v) {
+    return make_uint4(to_halves(v[0], v[1]), to_halves(v[2], v[3]), to_halves(v[4], v[5]),
+                      to_halves(v[6], v[7]));
+}
+
+// A signed byte, put into the mantissa of 2 ^ 23: many cards convert at a quarter of that speed.
+INLINE float byte_of(u32 word, int i) {
+    return __int_as_float(choose_bytes(word ^ 0x80808080u, 0x4b000000, 0x7440 + i)) - 8388736.0f;
+}
+
+// Sizes compare as integers, so that a NaN is not lost.
+INLINE int size_bits(float value) { return __float_as_int(value) & 0x7fffffff; }
 
 INLINE float warp_sum(float value) {
-    for (int distance = WARP / 2; distance; distance /= 2)
-        value += __shfl_xor_sync(ALL_LANES, value, distance);
+    for (int distance = WARP / 2; distance; distance /= 2) value += from_across(value, distance);
     return value;
 }
 
@@ -87,52 +66,4 @@ INLINE float activate(int activation, float threshold, float x) {
 INLINE float up_factor(int activation, float threshold, float up) {
     if (activation == CLAMPED) return 1 + (up < -threshold ? -threshold : at_most(up, threshold));
     return activation == DRELU && up <= 0 ? -0.0f : up;
-}
-
-// A vector as a matrix will see it: normalised or rectified, and zero past its width.
-struct Input {
-    const float *values, *gain, *bias;
-    int width, preparation;
-    float mean, factor;
-
-    INLINE float operator[](int i) const {
-        if (i >= width) return 0;
-        if (preparation == PLAIN) return values[i];
-        if (preparation == RECTIFIED) return rectify(values[i]);
-        return (values[i] - mean) * factor * gain[i] + bias_at(bias, i);
-    }
-
-    // Rounds values 4 * quad to 4 * quad + 3 to 8 bits, and returns their block's step. The whole
-    // warp calls this, on neighbouring quads. Sizes compare as integers, so that a NaN is not lost.
-    INLINE float round_four(int quad, float* levels) const {
-        int largest = 1 << 27;
-#pragma unroll
-        for (int k = 0; k < 4; k++) {
-            levels[k] = (*this)[4 * quad + k];
-            largest = max(largest, __float_as_int(levels[k]) & 0x7fffffff);
-        }
-        for (int distance = 4; distance; distance /= 2)
-            largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
-        float step = __int_as_float(largest) / 127;
-#pragma unroll
-        for (int k = 0; k < 4; k++) levels[k] = rintf(levels[k] / step);
-        return step;
-    }
-};
-
-// Every thread of the block must call this.
-INLINE Input read_input(const float* values, int width, int preparation, const float* gain,
-                        const float* bias, float epsilon) {
-    Input input = {values, gain, bias, width, preparation, 0.0f, 1.0f};
-    float sum = 0, squares = 0;
-    if (preparation == LAYER_NORM) {
-        for (int i = threadIdx.x; i < width; i += THREADS) sum += values[i];
-        input.mean = block_sum(sum) / width;
-    }
-    if (preparation >= RMS_NORM) {
-        for (int i = threadIdx.x; i < width; i += THREADS)
-            squares += (values[i] - input.mean) * (values[i] - input.mean);
-        input.factor = 1 / sqrtf(block_sum(squares) / width + epsilon);
-    }
-    return input;
 }

@@ -4,10 +4,8 @@ enum Weighting { SOFTMAX, NORMALIZED_SOFTMAX, NORMALIZED_SIGMOID };
 
 // The router's logits, a warp for each of its rows. The grid is (groups of rows, tokens).
 // `scores` is [tokens][logits, then the merits by which experts are chosen][rows].
-KERNEL void score_experts(const float* values, int width, int preparation, const float* gain,
-                          const float* norm_bias, float epsilon, const float* router,
-                          const float* bias, int rows, const float* choice_bias, int experts,
-                          float* scores) {
+KERNEL void score_experts(INPUT_PARAMETERS, const float* router, const float* bias, int rows,
+                          const float* choice_bias, int experts, float* scores) {
     Input input =
         read_input(values + blockIdx.y * width, width, preparation, gain, norm_bias, epsilon);
     int row = blockIdx.x * WARPS + warp();
@@ -63,21 +61,24 @@ KERNEL void add_expert_biases(float* hidden, int stride, int width, const float*
     hidden[blockIdx.y * stride + i] += total;
 }
 
-INLINE int count_routed(const float* weights, int count, int stride) {
+INLINE int count_routed(const float* weights, int count) {
     int found = 0;
-    for (int i = 0; i < count; i++) found += weights[i * stride] > 0;
+    for (int i = 0; i < count; i++) found += weights[i] > 0;
     return found;
 }
 
-// Between values for all the neurons and for one token's experts alone, which are [slots, width]:
-// only those cross the bus. `members` is as for `multiply_experts`. The grid is (runs, slots).
+// Between values for all the neurons and for each token's experts alone, which are [tokens, slots,
+// width]: only those cross the bus. `members` lists the neurons, ascending, as [experts, width].
+// The grid is (runs, tokens times slots).
 KERNEL void pack_routed(float* all, float* packed, int unpack, const int* members, int width,
-                        const float* routing, int experts) {
+                        const float* routing, int experts, int slots) {
     __shared__ int found;
+    int token = blockIdx.y / slots, slot = blockIdx.y % slots;
+    routing += token * experts, all += token * experts * width;
     if (threadIdx.x == 0) found = -1;
     __syncthreads();
     for (int expert = threadIdx.x; expert < experts; expert += THREADS)
-        if (routing[expert] > 0 && count_routed(routing, expert, 1) == blockIdx.y) found = expert;
+        if (routing[expert] > 0 && count_routed(routing, expert) == slot) found = expert;
     __syncthreads();
     int i = blockIdx.x * THREADS + threadIdx.x;
     if (found < 0 || i >= width) return;
@@ -88,64 +89,22 @@ KERNEL void pack_routed(float* all, float* packed, int unpack, const int* member
         listed = spread;
 }
 
-INLINE int count_below(const int* ascending, int count, int limit) {
-    int low = 0;
-    while (low < count) {
-        int middle = (low + count) / 2;
-        if (ascending[middle] < limit)
-            low = middle + 1;
-        else
-            count = middle;
-    }
-    return low;
-}
-
-// One expert's neurons, and a tile of its tokens.
-struct Gathered {
-    const int *neurons, *inputs, *outputs;
-    const float* factors;
-    int first;
-
-    INLINE int row(int index) const { return neurons[index] - first; }
-    INLINE int input(int token) const { return inputs[token]; }
-    INLINE int output(int token) const { return outputs[token]; }
-    INLINE float factor(int token) const { return factors[token]; }
-};
-
-// As `multiply`, for each expert with its own tokens. The matrix and any bias hold the layer's
-// neurons `first` to `stop`, and `members` lists all of them, ascending, as [experts, width].
-//
-// A token has a slot for each of its experts. Activations are [slots, tokens, width], and the
-// weighted results of the `transposed` product are [slots, tokens, hidden], for `merge` to add.
-// The grid is (experts times tiles of columns, tiles of tokens).
-KERNEL void multiply_experts(const float* inputs, int tokens, int hidden, const u8* payload,
-                             const u8* scales, int format, const float* bias, int first, int stop,
-                             const int* members, int experts, int width, const float* routing,
-                             int transposed, int outcome, int activation,
-                             float activation_threshold, float* outputs) {
-    __shared__ int input_of[TILE], output_of[TILE];
-    __shared__ float factor_of[TILE];
-    int expert = blockIdx.x % experts, first_column = blockIdx.x / experts * TILE;
-    members += expert * width;
-    int skipped = count_below(members, width, first);
-    int neurons = count_below(members, width, stop) - skipped;
-    int columns = transposed ? hidden : neurons, first_token = blockIdx.y * TILE;
-    if (first_column >= columns || (outcome == ADD && !neurons)) return;
-    int own_tokens = count_routed(routing + expert, tokens, experts) - first_token;
-    if (own_tokens <= 0) return;
-
-    for (int token = threadIdx.x; token < tokens; token += THREADS) {
-        float weight = routing[token * experts + expert];
-        int place = weight > 0 ? count_routed(routing + expert, token, experts) - first_token : -1;
-        if (place < 0 || place >= TILE) continue;
-        int slot = count_routed(routing + token * experts, expert, 1) * tokens + token;
-        input_of[place] = transposed ? slot * width : token * hidden;
-        output_of[place] = slot * (transposed ? hidden : width);
-        factor_of[place] = transposed ? weight : 1.0f;
+// A block for each expert. A token has a slot for each of its experts, and a visit is
+// slot * tokens + token. `visits` is [experts][how many, then room for one from each token].
+KERNEL void list_visits(const float* routing, int tokens, int* visits) {
+    int expert = blockIdx.x, experts = gridDim.x;
+    visits += expert * (tokens + 1);
+    if (warp() == 0) {
+        int count = 0;
+        for (int token = lane(); token - lane() < tokens; token += WARP) {
+            bool routed = token < tokens && routing[token * experts + expert] > 0;
+            u32 all = votes(routed);
+            if (routed) visits[1 + count + __popc(all & ((1u << lane()) - 1))] = token;
+            count += __popc(all);
+        }
+        if (lane() == 0) visits[0] = count;
     }
     __syncthreads();
-    Gathered places = {members + skipped, input_of, output_of, factor_of, first};
-    multiply_tile(places, inputs, own_tokens, transposed ? neurons : hidden,
-                  {payload, scales, format, blocks_in(hidden)}, bias, first_column, columns,
-                  transposed, outcome, activation, activation_threshold, outputs);
+    for (int i = 1 + threadIdx.x; i <= visits[0]; i += THREADS)
+        visits[i] += tokens * count_routed(routing + visits[i] * experts, expert);
 }

@@ -34,7 +34,7 @@ KERNEL void convolve(float* inputs, int stride, int tokens, int channels, int ta
 
 INLINE float key_sum(float value) {
     for (int distance = KEY_LANES / 2; distance; distance /= 2)
-        value += __shfl_xor_sync(ALL_LANES, value, distance);
+        value += from_across(value, distance);
     return value;
 }
 
@@ -104,9 +104,4 @@ KERNEL void gate_outputs(float* outputs, int stride, int run, const float* gates
     }
     float factor = 1 / sqrtf(block_sum(squares) / run + epsilon);
     for (int i = threadIdx.x; i < run; i += THREADS) outputs[i] *= factor * gain[i];
-}
-
-KERNEL void copy_floats(const float* source, float* target, int count) {
-    int i = blockIdx.x * THREADS + threadIdx.x;
-    if (i < count) target[i] = source[i];
 }

@@ -1,126 +1,171 @@
-// Many tokens: tiled matrix products in float, on weights that are expanded as a tile is loaded.
+// A prompt's matrix products: where a block's tile lies, what becomes of it, and the plain path.
+//
+// The matrix's rows `first` to `stop` are multiplied by packed inputs. If it is `transposed`, they
+// are instead added up, each times a float of the inputs.
+// With `visits`, each expert does that for its own tokens and neurons. The matrix and any bias then
+// begin at the layer's neuron `first`, and `members` is as for `pack_routed`. Activations are
+// [visit, stride], and the weighted results of the `transposed` product [visit, width].
+// The grid is (any number that share the tiles of tokens, tiles of columns times experts).
 
-constexpr int TILE = 64;  // tokens and columns of a block; a thread has four by four of them
+constexpr int TILE = 64, TILE_COLUMNS = 128;
 
 enum Outcome { SET, ADD, ACTIVATE, MULTIPLY };
 
-// Normalises a token for each block, and rounds it as one-token kernels do for this format.
-// `output` may be `values`.
-KERNEL void prepare(const float* values, int width, int preparation, const float* gain,
-                    const float* norm_bias, float epsilon, int stride, int format, float* output,
-                    int output_stride) {
-    Input input =
-        read_input(values + blockIdx.x * stride, width, preparation, gain, norm_bias, epsilon);
-    output += blockIdx.x * output_stride;
-    if (format == F16) {
-        for (int i = threadIdx.x; i < width; i += THREADS) output[i] = input[i];
-        return;
-    }
-    for (int quad = threadIdx.x; 4 * (quad - lane()) < width; quad += THREADS) {
-        float levels[4], step = input.round_four(quad, levels);
-#pragma unroll
-        for (int k = 0; k < 4; k++)
-            if (4 * quad + k < width) output[4 * quad + k] = levels[k] * step;
-    }
-}
+#define PRODUCT_PARAMETERS                                                                  \
+    const float* inputs, int input_stride, int tokens, const u8* payload, const u8* scales, \
+        int format, int width, const float* bias, int first, int stop, int transposed,      \
+        int outcome, int activation, float threshold, float* outputs, int output_stride,    \
+        const int* visits, const int* members, int experts, int expert_width, const float* routing
+#define PRODUCT                                                                                  \
+    inputs, input_stride, tokens, payload, scales, format, width, bias, first, stop, transposed, \
+        outcome, activation, threshold, outputs, output_stride, visits, members, experts,        \
+        expert_width, routing
 
-// Weights 8 * eighth to 8 * eighth + 7 of a row.
-INLINE void load_eight(const Matrix& matrix, int row, int eighth, float* weights) {
-    int format = matrix.format;
-    uint4 piece = matrix.piece(row, eighth * pieces_per_block(format) / 4);
-    float scale = matrix.scale(row, eighth / 4);
-    u32 words[] = {piece.x, piece.y, piece.z, piece.w};
-    u32 pair[] = {eighth % 2 ? piece.z : piece.x, eighth % 2 ? piece.w : piece.y};
-    bool high = eighth / 2 % 2;
-    if (has_table(format))
-        for (int i = 0; i < 2; i++) pair[i] = table_levels(format, pair[i], high);
-#pragma unroll
-    for (int k = 0; k < 8; k++) {
-        if (format == F16)
-            weights[k] = level(F16, words[k / 2], k % 2);
-        else if (format == Q8_0 || has_table(format))
-            weights[k] = scale * level(Q8_0, pair[k / 4], k % 4);
-        else
-            weights[k] = scale * level(Q4_0, pair[k / 4] >> 4 * high, k % 4);
+// Past its edges a tile repeats its last token, column or row, so that no load needs a branch.
+struct Tile {
+    Matrix matrix;
+    const float* inputs;
+    const int *input_of, *neurons;
+    int first_neuron, transposed, tokens, depth, first_column, stop;
+
+    INLINE int row(int index) const { return neurons ? neurons[index] - first_neuron : index; }
+    INLINE const float* input(int token) const { return inputs + input_of[min(token, tokens - 1)]; }
+
+    // The weights from `column` of the tile and `level` of its depth on: along the columns if it is
+    // transposed, and else along the depth.
+    template <int PIECES>
+    INLINE void fetch(Stored<PIECES>& stored, int column, int level) const {
+        column = min(first_column + column, stop - 1), level = min(level, depth - 1);
+        stored.fetch(matrix, row(transposed ? level : column),
+                     (transposed ? column : level) / BLOCK);
     }
-}
-
-// Where a tile finds the matrix's rows, and each of its tokens' inputs and outputs.
-struct InOrder {
-    int first_token, input_stride, output_stride;
-
-    INLINE int row(int index) const { return index; }
-    INLINE int input(int token) const { return (first_token + token) * input_stride; }
-    INLINE int output(int token) const { return (first_token + token) * output_stride; }
-    INLINE float factor(int) const { return 1.0f; }
 };
 
-// A block's tile: up to TILE of `tokens`, and as many columns from `first_column` to `stop`.
-template <class Places>
-INLINE void multiply_tile(const Places& places, const float* inputs, int tokens, int depth,
-                          const Matrix& matrix, const float* bias, int first_column, int stop,
-                          int transposed, int outcome, int activation, float activation_threshold,
-                          float* outputs) {
-    __shared__ float input_tile[BLOCK][TILE + 1], weight_tile[BLOCK][TILE + 1];
-    int own_token = threadIdx.x / 16, own_column = threadIdx.x % 16;
-    float totals[4][4] = {};
+using Results = float[TILE][TILE_COLUMNS + 8];  // they take the place of a tile's operands
 
-    for (int start = 0; start < depth; start += BLOCK) {
-        for (int token = warp(); token < TILE; token += WARPS) {
-            bool inside = token < tokens && start + lane() < depth;
-            input_tile[lane()][token] = inside ? inputs[places.input(token) + start + lane()] : 0;
-        }
-        int k = transposed ? threadIdx.x / 8 : threadIdx.x % 4 * 8;
-        int column = transposed ? threadIdx.x % 8 * 8 : threadIdx.x / 4;
-        float weights[8] = {};
-        if (first_column + column < stop && start + k < depth) {
-            if (transposed)
-                load_eight(matrix, places.row(start + k), (first_column + column) / 8, weights);
-            else
-                load_eight(matrix, places.row(first_column + column), (start + k) / 8, weights);
-        }
-#pragma unroll
-        for (int i = 0; i < 8; i++)
-            weight_tile[transposed ? k : k + i][transposed ? column + i : column] = weights[i];
-        __syncthreads();
-
-#pragma unroll 4
-        for (int k = 0; k < BLOCK; k++) {
-#pragma unroll
-            for (int i = 0; i < 16; i++)
-                totals[i / 4][i % 4] +=
-                    input_tile[k][own_token + i / 4 * 16] * weight_tile[k][own_column + i % 4 * 16];
-        }
-        __syncthreads();
-    }
-
-#pragma unroll
-    for (int i = 0; i < 16; i++) {
-        int token = own_token + i / 4 * 16, column = first_column + own_column + i % 4 * 16;
-        if (token >= tokens || column >= stop) continue;
-        float value = totals[i / 4][i % 4] * places.factor(token);
-        if (bias) value += bias[places.row(column)];
-        float& output = outputs[places.output(token) + column];
-        if (outcome == SET)
-            output = value;
-        else if (outcome == ADD)
-            output += value;
-        else if (outcome == ACTIVATE)
-            output = activate(activation, activation_threshold, value);
+INLINE int count_below(const int* ascending, int count, int limit) {
+    int low = 0;
+    while (low < count) {
+        int middle = (low + count) / 2;
+        if (ascending[middle] < limit)
+            low = middle + 1;
         else
-            output *= up_factor(activation, activation_threshold, value);
+            count = middle;
+    }
+    return low;
+}
+
+// `Method` is the shared memory in which its `multiply` leaves a tile's Results.
+template <class Method>
+INLINE void multiply_by(PRODUCT_PARAMETERS) {
+    static_assert(sizeof(Method) <= sizeof(Results) && sizeof(Results) == MULTIPLY_BYTES, "");
+    __shared__ int input_of[TILE], output_of[TILE];
+    __shared__ float factor_of[TILE];
+#pragma unroll 1
+    for (int done = blockIdx.x * TILE;; done += gridDim.x * TILE) {
+        // All worked out again for each tile, since no registers are left to keep it.
+        int expert = blockIdx.y % experts, own_tokens = tokens, first_row = first, stop_row = stop;
+        const int *own_visits = visits, *neurons = members;
+        if (visits) {
+            own_visits += expert * (tokens + 1), neurons += expert * expert_width;
+            if (done >= (own_tokens = *own_visits++)) return;
+            int skipped = count_below(neurons, expert_width, first);
+            first_row = 0, stop_row = count_below(neurons, expert_width, stop) - skipped;
+            neurons += skipped;
+        }
+        int first_column = blockIdx.y / experts * TILE_COLUMNS + (transposed ? 0 : first_row);
+        Matrix matrix = {payload, scales, format, blocks_in(width)};
+        int depth = transposed ? stop_row : width, columns = transposed ? width : stop_row;
+        Tile tile = {matrix, inputs, input_of, neurons, first, transposed,
+                     min(TILE, own_tokens - done), depth, first_column, columns};
+        if (tile.tokens <= 0 || first_column >= columns || (outcome == ADD && !depth)) return;
+
+        if ((int)threadIdx.x < tile.tokens) {
+            int visit = visits ? own_visits[done + threadIdx.x] : done + threadIdx.x;
+            int token = visit % tokens;
+            input_of[threadIdx.x] = (transposed ? visit : token) * input_stride;
+            output_of[threadIdx.x] = visit * output_stride;
+            factor_of[threadIdx.x] = visits && transposed ? routing[token * experts + expert] : 1;
+        }
+        __syncthreads();
+        Results& results = *(Results*)dynamic_shared;
+        ((Method*)dynamic_shared)->multiply(tile, results);
+        __syncthreads();
+
+        int own = threadIdx.x % TILE_COLUMNS, column = first_column + own;
+        int count = column < tile.stop ? tile.tokens : 0;
+        float added = bias && count ? bias[tile.row(column)] : 0.0f;
+#pragma unroll 1
+        for (int run = threadIdx.x / TILE_COLUMNS * 8; run < count;
+             run += 8 * THREADS / TILE_COLUMNS) {
+            float before[8] = {};
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                if (outcome == ADD || outcome == MULTIPLY)
+                    before[i] = outputs[output_of[min(run + i, count - 1)] + column];
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                if (run + i >= count) continue;
+                float value = results[run + i][own] * factor_of[run + i] + added;
+                if (outcome == ADD) value += before[i];
+                if (outcome == ACTIVATE) value = activate(activation, threshold, value);
+                if (outcome == MULTIPLY)
+                    value = before[i] * up_factor(activation, threshold, value);
+                outputs[output_of[run + i] + column] = value;
+            }
+        }
+        __syncthreads();
     }
 }
 
-// outputs[tokens, first:stop] from inputs[tokens, depth] and the matrix's rows first to stop, or
-// if `transposed` its first `depth` rows. The grid is (tiles of columns, tiles of tokens).
-KERNEL void multiply(const float* inputs, int input_stride, int tokens, int depth,
-                     const u8* payload, const u8* scales, int format, const float* bias, int first,
-                     int stop, int transposed, int outcome, int activation,
-                     float activation_threshold, float* outputs, int output_stride) {
-    int first_token = blockIdx.y * TILE;
-    multiply_tile(InOrder{first_token, input_stride, output_stride}, inputs, tokens - first_token,
-                  depth, {payload, scales, format, blocks_in(transposed ? stop : depth)}, bias,
-                  first + blockIdx.x * TILE, stop, transposed, outcome, activation,
-                  activation_threshold, outputs);
-}
+// The plain path, in float. A thread has four tokens and eight columns.
+struct InFloats {
+    float inputs[BLOCK][TILE + 1], weights[BLOCK][TILE_COLUMNS + 1];
+
+    INLINE static float input(const Tile& tile, int token, int level) {
+        const float* values = tile.input(token);
+        if (level >= tile.depth) return 0;
+        if (tile.transposed || tile.matrix.format == F16) return values[level];
+        const uint4* packed = (const uint4*)values;
+        int blocks = tile.matrix.blocks, block = level / BLOCK;
+        signed char byte =
+            ((const signed char*)(packed + level / 16 % 2 * blocks + block))[level % 16];
+        return byte * steps_of(packed, blocks)[block];
+    }
+
+    INLINE void multiply(const Tile& tile, Results& results) {
+        int own_token = threadIdx.x / 16, own_column = threadIdx.x % 16;
+        float totals[4][8] = {};
+        for (int start = 0; start < tile.depth; start += BLOCK) {
+            for (int token = warp(); token < TILE; token += WARPS)
+                inputs[lane()][token] = input(tile, token, start + lane());
+            if (threadIdx.x < TILE_COLUMNS) {
+                int k = tile.transposed ? threadIdx.x / 4 : 0;
+                int column = tile.transposed ? threadIdx.x % 4 * BLOCK : threadIdx.x;
+                Stored<4> stored = {};
+                float expanded[BLOCK];
+                tile.fetch(stored, column, start + k);
+                stored.expand(tile.matrix, false, expanded),
+                    stored.expand(tile.matrix, true, expanded + 16);
+#pragma unroll
+                for (int i = 0; i < BLOCK; i++)
+                    weights[tile.transposed ? k : i][tile.transposed ? column + i : column] =
+                        expanded[i];
+            }
+            __syncthreads();
+#pragma unroll 4
+            for (int k = 0; k < BLOCK && own_token < tile.tokens; k++) {
+#pragma unroll
+                for (int i = 0; i < 32; i++)
+                    totals[i / 8][i % 8] +=
+                        inputs[k][own_token + i / 8 * 16] * weights[k][own_column + i % 8 * 16];
+            }
+            __syncthreads();
+        }
+#pragma unroll
+        for (int i = 0; i < 32; i++)
+            results[own_token + i / 8 * 16][own_column + i % 8 * 16] = totals[i / 8][i % 8];
+    }
+};
+
+KERNEL void multiply_floats(PRODUCT_PARAMETERS) { multiply_by<InFloats>(PRODUCT); }

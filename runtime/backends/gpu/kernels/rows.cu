@@ -24,8 +24,21 @@ KERNEL void merge(float* hidden, int stride, int width, int keep, const float* b
     int i = blockIdx.x * THREADS + threadIdx.x;
     if (i >= width) return;
     float total = bias_at(bias, i);
+#pragma unroll 8
     for (int portion = 0; portion < portions; portion++)
         total += sums[(portion * gridDim.y + blockIdx.y) * width + i];
     float& value = hidden[blockIdx.y * stride + i];
     value = keep ? value + total : total;
+}
+
+// Runs of `count` words, `stride` apart. Either side may be the host's pinned memory.
+KERNEL void copy_words(const float* source, float* target, int count, int stride) {
+    int i = blockIdx.x * THREADS + threadIdx.x;
+    long long place = (long long)blockIdx.y * stride + i;
+    if (i < count) ((u32*)target)[place] = ((const u32*)source)[place];
+}
+
+KERNEL void scatter_words(const int* words, const int* targets, int count, int* output) {
+    int i = blockIdx.x * THREADS + threadIdx.x;
+    if (i < count) output[targets[i]] = words[i];
 }
