@@ -32,8 +32,10 @@ _OPTIONS = {
     "error_model": "numpy",
 }
 
+# Inlined, since a call would reach one copy in the process that compiles and another in those that
+# load the cache, and LLVM groups each copy's sums differently.
 helper: Callable[[Any], Any] = numba.njit(
-    no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS
+    no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS
 )
 _SOURCES = (
     "jit/*.py",

@@ -1,10 +1,13 @@
 """Mixtures of experts on the CPU backend, against its NumPy twin."""
 
+import re
 from dataclasses import replace
 
+import numba
 import numpy as np
 import pytest
 from hotcold.runtime.backends.cpu.backend import CpuBackend
+from hotcold.runtime.backends.cpu.experts import route_token
 from hotcold.runtime.backends.twin import routing_weights
 from hotcold.runtime.model.batch import Batch
 from hotcold.runtime.model.forward import Model
@@ -181,3 +184,17 @@ def test_batches_threads_and_cut_prompts_change_no_bit(format, early, dense):
         ]
         appended = {cache: [token] for cache, token in zip(together, tokens, strict=True)}
         assert np.array_equal(other.forward(Batch.decode(appended, dense)), wanted)
+
+
+def test_no_helper_is_left_as_a_call():
+    """Or the process that compiles the kernels adds in another order than those that load them."""
+    kinds = (numba.int64 if k is int else numba.from_dtype(k) for k in route_token.parameters)
+    code = numba.cfunc(numba.void(*kinds), **route_token.options)(
+        route_token.function
+    ).inspect_llvm()
+    assert "route_token" in code
+    assert not [
+        name
+        for name in re.findall(r"call .*@(_ZN\S*hotcold\w+)", code)
+        if "route_token" not in name
+    ]
