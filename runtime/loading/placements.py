@@ -80,7 +80,12 @@ class Chooser:
             return None
         if self.objective != "time" or self.devices.reset_gpu_index:
             return None
-        fits = self._fits(placement, free_vram) and self._fits(placement, placement.vram_budgets)
+        # One from an earlier release was charged for smaller buffers, and keeps its neurons.
+        as_solved = self.vram_needed(self.bundle.placement)
+        allowed = tuple(
+            max(size, as_solved.get(i, 0)) for i, size in enumerate(placement.vram_budgets)
+        )
+        fits = self._fits(placement, free_vram) and self._fits(placement, allowed)
         return placement if fits else None
 
     def solved(self, vram: tuple[int, ...], hardware: Hardware) -> Placement:
