@@ -163,7 +163,8 @@ class Router:
     def members(self, neurons: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
         """Places in `neurons`, listed by expert. Expert e's are from starts[e] to starts[e + 1]."""
         expert_of = self.expert_of[neurons]
-        places = np.argsort(expert_of, kind="stable")
+        # NumPy sorts short integers by radix.
+        places = np.argsort(expert_of.astype(np.min_scalar_type(self.experts.count)), kind="stable")
         starts = np.searchsorted(expert_of[places], np.arange(self.experts.count + 1))
         return places.astype(np.int32), starts.astype(np.int32)
 

@@ -1,13 +1,13 @@
 """Lets a GPU's hot neurons follow the conversation, by the policy of `HotSet`.
 
-A round takes a few decoding steps, none of which waits for it: a thread gathers the rows, they
-cross the bus into a slot of the ring that prompts use, and then they are put in place between two
-tokens. The steps are counted, not timed, so the same requests always give the same placements.
+A round takes four decoding steps: a thread has two to gather the rows, they cross the bus during
+the third, and then they are put in place between two tokens. The steps are counted, not timed, so
+that the same requests give the same placements. A step waits only if the work is late.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -21,7 +21,7 @@ from .card import DeviceArray
 from .hot_neurons import HotNeurons
 from .movable import Changes, Movable
 from .source import THREADS
-from .uploading import DeviceMatrix
+from .uploading import DeviceMatrix, Slot
 from .workspace import Workspace
 
 _COPY_COST = 1.0  # the bus is about as quick as the CPU's own reading, and the copy is overlapped
@@ -93,11 +93,13 @@ class Swapper:
         self.followers: list[Follower] = []
         self._steps = self._round_first = 0
         self._round: Iterator[None] = iter(())
+        self._half_done: Callable[[], None] | None = None
 
     def before(self, batch: Batch) -> None:
         if not self.followers:
             return
         self._work.gpu.use()
+        self._complete()
         for follower in self.followers:
             follower.catch_up()
         if batch.mode == "prefill":  # it needs the ring
@@ -109,6 +111,7 @@ class Swapper:
 
     def start_afresh(self) -> None:
         self._work.gpu.use()
+        self._complete()
         _finish(self._round)
         self._steps = self._round_first = 0
         for follower in self.followers:
@@ -136,13 +139,24 @@ class Swapper:
             return
         uploader, gathering = self._work.uploader, _gatherer.submit(_gather, moves)
         yield
+        yield
         changes, parcel, starts = gathering.result()
         slot = uploader.send(parcel)
         self._traffic.slow_bytes += parcel.nbytes
         yield
+        self._half_done = partial(self._put_in_place, changes, slot, starts)
+        self._complete()
+
+    def _complete(self) -> None:
+        """If it is interrupted, the two devices disagree. So it is done again before any pass."""
+        if self._half_done:
+            self._half_done()
+            self._half_done = None
+
+    def _put_in_place(self, changes: Changes, slot: Slot, starts: list[list[int]]) -> None:
         for array, places, contents in changes.on_host:
             array[places] = contents
-        with uploader.arrived(slot) as staged:
+        with self._work.uploader.arrived(slot) as staged:
             for (table, places, _), (listed, rows) in zip(changes.on_gpu, starts, strict=True):
                 targets = staged[listed:][: 4 * len(places)].view(np.int32)
                 self._put(table, staged[rows:], len(places), targets)

@@ -30,6 +30,7 @@ from . import driver
 from .adapting import Swapper
 from .attention import GpuAttention
 from .card import Gpu
+from .graphs import has_graphs
 from .head import GpuHead
 from .hidden import HiddenStates
 from .mixers import GpuMixer
@@ -58,7 +59,7 @@ class HybridBackend:
         if not keeps_together(choices, lenders(cpu.spec)):
             raise ValueError(APART)
         self.cpu, self.choices, self.hardware, self.context = cpu, choices, hardware, cpu.context
-        self.fast = fast - {"graphs"} if driver.load().cupy.cuda.runtime.is_hip else fast
+        self.fast = fast if has_graphs(driver.load().cupy.cuda.runtime) else fast - {"graphs"}
         self.workspaces = {
             index: Workspace(Gpu(index, size, self.fast), cpu.spec, cpu.context)
             for index, size in planned.items()

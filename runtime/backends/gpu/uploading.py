@@ -35,7 +35,7 @@ class DeviceMatrix:
         return self.payload, self.scales, FORMATS.index(self.format)
 
 
-class _Slot:
+class Slot:
     def __init__(self, gpu: Gpu, staging: DeviceArray) -> None:
         self.staging, self.pinned = staging, gpu.cupyx.empty_pinned(staging.nbytes, np.uint8)
         self.filled, self.free = gpu.event(), gpu.event()  # of `staging`
@@ -47,7 +47,7 @@ class Uploader:
         self._streamed = buffers["streamed_payload"], buffers["streamed_scales"]
         self.run_bytes = size = self._staging.nbytes // RING
         if "streaming" in gpu.fast:
-            self.slots = [_Slot(gpu, self._staging[i * size :][:size]) for i in range(RING)]
+            self.slots = [Slot(gpu, self._staging[i * size :][:size]) for i in range(RING)]
             self._ring, self._copying = cycle(self.slots), gpu.cupy.cuda.Stream(non_blocking=True)
 
     def run_rows(self, matrix: Matrix) -> int:
@@ -76,7 +76,7 @@ class Uploader:
 
         return self._gpu.once(matrix.data[:rows], upload)
 
-    def send(self, rows: np.ndarray) -> _Slot:
+    def send(self, rows: np.ndarray) -> Slot:
         """Starts bytes on their way, behind nothing but the slot's last use."""
         slot = next(self._ring)
         slot.filled.synchronize()  # its last run has left the pinned memory
@@ -89,7 +89,7 @@ class Uploader:
         return slot
 
     @contextmanager
-    def arrived(self, slot: _Slot) -> Iterator[DeviceArray]:
+    def arrived(self, slot: Slot) -> Iterator[DeviceArray]:
         """What was sent, for launches made meanwhile."""
         self._gpu.stream.wait_event(slot.filled)
         yield slot.staging

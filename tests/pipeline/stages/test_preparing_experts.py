@@ -131,7 +131,7 @@ def test_runs_of_one_experts_neurons_are_stored_hottest_first(made):
     assert_logits_match(load_model(bundle, CONTEXT), variants.make_model("turbosparse-mixtral"), 30)
 
 
-def test_a_gpu_takes_the_hottest_runs(gpus, made, hardware):
+def test_a_gpu_takes_the_hottest_runs(gpus, in_float, made, hardware):
     gpus()
     bundle = Bundle(made("turbosparse-mixtral").bundle)
     assert_same_logits(bundle, load(bundle, hardware, budget(bundle, hardware, 0.5)).model)

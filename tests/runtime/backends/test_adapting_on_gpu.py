@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 import pytest
 from hotcold.runtime.backends.cpu.backend import CpuBackend
+from hotcold.runtime.backends.gpu.adapting import Swapper
 from hotcold.runtime.backends.gpu.hybrid import HybridBackend
 from hotcold.runtime.backends.twin import ReferenceBackend
 from hotcold.runtime.model.forward import Model, watching
@@ -85,7 +86,7 @@ def test_a_streamed_prompt_alone_moves_its_experts(gpus):
     gpus()
     model = placed(experts("f16"), True)
     model.prefill(cache := model.new_cache(), range(100))
-    for token in range(3):
+    for token in range(4):
         model.decode(cache, token)
     first = model.backend.swappers[0].followers[0]  # so small a ring has room for one swap a round
     assert (first.movable.place_of[-40:] < 50).sum() == 20
@@ -105,3 +106,17 @@ def test_the_misses_are_the_rows_that_the_cpu_was_given(gpus):
 
     model.decode(model.new_cache(), 1, intercept=watching(note))
     assert model.backend.traffic["ram"].missed_bytes == sum(counted) > 0
+
+
+def test_an_interrupted_swap_is_completed_before_the_next_token(gpus, monkeypatch):
+    def interrupt(*_):
+        monkeypatch.setattr(Swapper, "_put", put)
+        raise KeyboardInterrupt
+
+    gpus()
+    weights, put = experts("f16"), Swapper._put
+    monkeypatch.setattr(Swapper, "_put", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        converse(model := placed(weights, True), 9)
+    twin = Model(weights, ReferenceBackend(weights.spec, CONTEXT))
+    np.testing.assert_allclose(converse(model, 1), converse(twin, 1), atol=0.01)

@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+from emulator import fake_cupy
 from hotcold.runtime.backends.cpu.backend import CpuBackend
+from hotcold.runtime.backends.gpu import graphs
 from hotcold.runtime.backends.gpu.hybrid import HybridBackend
 from hotcold.runtime.backends.gpu.paths import ALL_FAST
 from hotcold.runtime.backends.twin import ReferenceBackend
@@ -15,7 +17,7 @@ from placed import HARDWARE
 from random_blocks import CONTEXT, IN_FLOAT, Random, assert_close
 from random_experts import expert_model, mixture
 
-SPEC = mixture(40, 50, count=4, layers=2)
+SPEC = mixture(40, 50, count=4, layers=2, shared=1)  # the shared one is routed for sure
 WHOLE, SPLIT, CPU_LED = (
     Choice(True, Cut(200, 200)),
     Choice(True, Cut(70, 120)),
@@ -127,3 +129,22 @@ def test_each_wait_in_the_ring_is_needed(emulate, dropped):
     for each in model, plain:
         each.prefill(each.new_cache(), PROMPT[:20])
     assert np.array_equal(model.backend.read(), plain.backend.read()) == (dropped is None)
+
+
+@pytest.mark.parametrize("trouble", ["refused", "too many"])
+def test_graphs_that_cannot_be_kept_change_nothing(emulate, monkeypatch, capsys, trouble):
+    def refuse(work):
+        raise RuntimeError("out of memory")
+
+    machine = emulate(2**30)
+    wanted = streams(placed(SPLIT, WHOLE), together=False)
+    if trouble == "refused":
+        monkeypatch.setattr(fake_cupy, "Graph", refuse)
+    monkeypatch.setattr(graphs, "MOST_CAPTURED", 30)
+    machine.counts.clear()
+    model = placed(SPLIT, WHOLE)
+    assert np.array_equal(streams(model, together=False), wanted)
+    kept = model.backend.workspaces[0].gpu._graphs._seen.items()
+    assert sum(len(run) for run, graph in kept if graph) <= 30
+    assert capsys.readouterr().err.count("graphs are off") == (trouble == "refused")
+    assert bool(machine.counts["graphs"]) == (trouble == "too many")

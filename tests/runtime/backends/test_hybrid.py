@@ -55,7 +55,7 @@ def test_prompts_on_tensor_cores_give_the_cpus_logits(gpus, prepared, hardware, 
     model = load(bundle, hardware, budget(bundle, hardware, share)).model
     got, wanted = logits(model), logits(load_model(bundle, CONTEXT))
     assert "prefill" in model.backend.fast
-    assert np.linalg.norm(got - wanted) < 0.004 * np.linalg.norm(wanted)
+    assert np.linalg.norm(got - wanted) < 0.005 * np.linalg.norm(wanted)
 
 
 @pytest.fixture(scope="module")

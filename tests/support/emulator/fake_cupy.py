@@ -178,8 +178,8 @@ class Stream:
         self._captured = []
 
     def end_capture(self):
-        graph, self._captured = Graph(self._captured), None
-        return graph
+        work, self._captured = self._captured, None
+        return Graph(work)
 
     def synchronize(self):
         self._call()
