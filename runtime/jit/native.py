@@ -43,6 +43,7 @@ _SOURCES = (
     "backends/disk/reading.py",
     "model/formats.py",
     "model/batch.py",
+    "model/blocks.py",
     "model/kv.py",
     "model/mixers.py",
 )
