@@ -133,12 +133,13 @@ def chat(
 
     messages = opening = [Turn("system", system)] if system is not None else []
     for text in _typed_messages() if prompt is None else [prompt]:
-        if text.strip() in ("/exit", "/quit"):
+        order = text.strip() if prompt is None else None
+        if order in ("/exit", "/quit"):
             break
-        if text.strip() == "/clear":
+        if order == "/clear":
             messages = opening
             notify("The conversation is forgotten.")
-        elif text.strip() == "/help":
+        elif order == "/help":
             notify(_HELP)
         elif text.strip():
             try:

@@ -9,11 +9,12 @@ from .. import runtime
 from ..pipeline.workdir import WORK
 from ..runtime.bundle import store
 from ..runtime.bundle.reader import is_bundle
+from ..runtime.system.files import user_path
 
 
 def folder(given: str) -> Path:
     """A stored model's, unless a bundle or a work folder has that path."""
-    path = Path(given).expanduser()
+    path = user_path(given)
     if is_bundle(path) or (path / WORK).is_file():
         return path
     entry = store.find(given) or next(iter(store.made_from(given)), None)

@@ -8,6 +8,7 @@ from ...runtime.bundle.reader import Bundle, is_bundle
 from ...runtime.bundle.store import Entry
 from ...runtime.loading.placements import Devices
 from ...runtime.system.errors import HotcoldError
+from ...runtime.system.files import user_path
 
 
 def ready_bundle(
@@ -21,7 +22,7 @@ def ready_bundle(
     threads: int | None = None,
 ) -> Path:
     """If none is stored, a dense one is made that suits `devices`, `context` and `threads`."""
-    name, path = None if name is None else store.check_name(name), Path(model).expanduser()
+    name, path = None if name is None else store.check_name(name), user_path(model)
     if not model.strip():
         raise HotcoldError("Name a model, as in `hotcold run HuggingFaceTB/SmolLM2-1.7B-Instruct`.")
     if is_bundle(path) and not (path / "config.json").is_file():
@@ -51,6 +52,8 @@ def ready_bundle(
 
 def stored(model: str) -> Entry:
     """By its name, or by what it was made from."""
+    if not model.strip():  # as a path, it would be the current folder
+        raise HotcoldError("The name is empty. `hotcold list` shows the stored models.")
     if entry := store.find(model):
         return entry
     if len(made := store.made_from(_source(model))) > 1:
@@ -63,7 +66,7 @@ def stored(model: str) -> Entry:
 
 def _source(model: str) -> str:
     """A whole path, even one that is gone since it was stored. Anything else is for the hub."""
-    path = Path(model).expanduser()
+    path = user_path(model)
     # A file is not resolved, since the hub's cache links each to a nameless blob.
     whole = str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
     return whole if path.exists() or store.made_from(whole) else model

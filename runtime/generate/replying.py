@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from ..text.replies.asking import Asking
 
 
+class CannotContinue(HotcoldError):
+    """The last message is not the beginning of anything that the grammar allows."""
+
+
 def reply_job(job: Job, asking: "Asking") -> Job:
     """With its prompt, and ending where its turn does. It keeps its constraint."""
     chat, constraint = asking.chat, job.constraint
@@ -83,7 +87,7 @@ def _pass_over(answer: "Constraint", grammars: "Grammars", begun: str) -> None:
         for token in grammars.vocabulary().spell(begun.encode()) if begun else ():
             answer.advance(token)
     except HotcoldError:
-        raise HotcoldError(
+        raise CannotContinue(
             "The message to continue does not fit the grammar or schema. Change one of them."
         ) from None
 

@@ -17,6 +17,7 @@ class Api:
     routes: Callable[[Models], APIRouter]
     root: str = ""  # at this path and below it, every error is in its shape
     error: ErrorShape = Refusal.body
+    chat: str = "/v1/chat/completions"  # where a lost client is sent
 
 
 class Translation:

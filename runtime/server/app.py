@@ -9,18 +9,19 @@ from starlette.types import ASGIApp
 
 from ..system.errors import HotcoldError
 from . import chat_page, llama_api, messages_api, ollama_api, openai_api, responses_api
+from .api import Api
 from .models import Models
-from .wire import ErrorShape, Refusal, json_response
+from .wire import Refusal, json_response
 
 _APIS = (openai_api.API, llama_api.API, responses_api.API, messages_api.API, ollama_api.API)
 _HEALTH = ("/health", "/v1/health")
 OPEN_PATHS = {*chat_page.PATHS, *_HEALTH}  # they need no key
 
 
-def error_shape(path: str) -> ErrorShape:
-    """Of the API with the longest root that the path is under."""
+def api_at(path: str) -> Api:
+    """The one with the longest root that the path is under."""
     above = (api for api in _APIS if f"{path}/".startswith(f"{api.root}/") or not api.root)
-    return max(above, key=lambda api: len(api.root)).error
+    return max(above, key=lambda api: len(api.root))
 
 
 def make_app(models: Models) -> ASGIApp:
@@ -47,8 +48,9 @@ def make_app(models: Models) -> ASGIApp:
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
-        asked = f"{request.method} {quote(request.scope['path'][:80])}"
-        message = f"There is no {asked} here. A chat is a POST to /v1/chat/completions."
+        path = request.scope["path"]
+        asked = f"{request.method} {quote(path[:80])}"
+        message = f"There is no {asked} here. A chat is a POST to {api_at(path).chat}."
         response = Refusal(message, error.status_code).response(request.scope)
         response.headers.update(error.headers or {})
         return response

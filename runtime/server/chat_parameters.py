@@ -136,6 +136,7 @@ class ChatParameters(Parameters, kw_only=True):
             reasoning_effort=None if effort == "none" else effort,
             reasoning_budget=self._budget(),
             continuing=self._continuing(),
+            may_begin_anew=not (self.continue_final_message or self.messages[-1].prefix),
         )
         return self._request([asked], job)
 

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .app import OPEN_PATHS, error_shape, make_app
+from .app import OPEN_PATHS, api_at, make_app
 from .chat_page import MARKDOWN
 from .connections import LARGEST_HEAD
 from .models import Models
@@ -58,7 +58,7 @@ class Guard:
             status = message.get("status", status)
             await send(message)
 
-        scope["error_shape"] = error_shape(scope["path"])
+        scope["error_shape"] = api_at(scope["path"]).error
         models, refusal = self.models, self._refusal(scope)
         if models is None:
             loading = Refusal("The model is loading. Try again shortly.", 503, code="loading")

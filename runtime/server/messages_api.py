@@ -162,4 +162,4 @@ def _routes(models: Models) -> APIRouter:
     return router
 
 
-API = Api(_routes, _ROOT, _error)
+API = Api(_routes, _ROOT, _error, chat=_ROOT)

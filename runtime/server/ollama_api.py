@@ -259,4 +259,4 @@ def _routes(models: Models) -> APIRouter:
     return router
 
 
-API = Api(_routes, "/api", _error)
+API = Api(_routes, "/api", _error, chat="/api/chat")

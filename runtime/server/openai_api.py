@@ -182,7 +182,8 @@ def _routes(models: Models) -> APIRouter:
 
     @router.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        if (offer := models.offer(name)).name != name:
+        offer = models.offer(name)
+        if offer.name.lower() not in (name.lower(), name.lower().removesuffix(":latest")):
             message = f"The model here is named {offer.name}. Ask for that."
             raise Refusal(message, 404, "model", "model_not_found")
         return json_response(card(offer))

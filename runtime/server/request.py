@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ..generate.generation import Job
 from ..generate.replying import reply_constraint, reply_job
@@ -64,6 +64,12 @@ class Request:
             asking = Asking(chat, asked, runner.context, self._formatted)
             return reply_constraint(runner, asking, self.grammar, self.schema, cancelled)
         return runner.constraint(self.grammar, self.schema, cancelled)
+
+    def begun_anew(self) -> "Request":
+        """With a new turn after its last message, unless it insists on continuing that."""
+        (asked,) = self.prompts
+        assert isinstance(asked, Conversation)
+        return replace(self, prompts=[structs.replace(asked, continuing=not asked.may_begin_anew)])
 
     def count_tokens(self, runner: Runner, chat: ChatFormat) -> int:
         """Of a conversation's prompt, even one that the context has no room for."""

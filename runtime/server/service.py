@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..generate.generation import Event, Generation, Job
+from ..generate.replying import CannotContinue
 from ..generate.runner import Runner
 from ..system.errors import BundleChanged
 from ..text.chat_format import ChatFormat
@@ -42,7 +43,8 @@ class Service:
     async def prepare(self, visit: Visit, read: Callable[[bytearray, Runner], Request]) -> Reply:
         def parse() -> Request:
             """Again for each stage, as a parsed body can be thirty times too large to queue."""
-            return read(visit.body, self.runner)
+            request = read(visit.body, self.runner)
+            return request.begun_anew() if anew else request
 
         def survey() -> tuple[int, bool]:
             request = parse()
@@ -57,13 +59,17 @@ class Service:
             request = replace(request, job=job)
             return request.prepare(self.runner, self.chat_format, self.name, visit)
 
-        constraint = None
+        constraint, anew = None, False
         count, constrained = await self.prompts.run(visit, survey)
         self._check_room(count)
         self._preparing += count
         try:
             if constrained:
-                constraint = await self._grammars.run(visit, constrain, large=False)
+                try:
+                    constraint = await self._grammars.run(visit, constrain, large=False)
+                except CannotContinue:  # as when a finished conversation is to be summed up in JSON
+                    anew = True
+                    constraint = await self._grammars.run(visit, constrain, large=False)
             reply = await self.prompts.run(visit, prepare)
         finally:
             self._preparing -= count

@@ -80,25 +80,22 @@ class Envelope(msgspec.Struct):
 
 
 def envelope_of(body: bytearray) -> Envelope:
-    """Whatever is wrong with the body is left for its API to name."""
-    try:
-        given = _decode(body, Envelope)
-    except (ValueError, msgspec.DecodeError, RecursionError):
-        return Envelope(stream=False)
+    """What is wrong with a field is left for its API to name."""
+    given = _decode(body, Envelope)
     stream = None if given.stream is None else given.stream is True
     return Envelope(given.model if isinstance(given.model, str) else None, stream)
 
 
 def _decode(body: bytearray, kind: type[T]) -> T:
-    return msgspec.json.decode(body.decode(json.detect_encoding(body)), type=kind)
+    try:
+        return msgspec.json.decode(body.decode(json.detect_encoding(body)), type=kind)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise Refusal(f"The body is not a JSON object ({first_line(error)}). Send one.") from None
 
 
 def fields_of(body: bytearray) -> dict[str, Any]:
     """A null counts as left out."""
-    try:
-        fields = _decode(body, dict[str, Any])
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise Refusal(f"The body is not a JSON object ({first_line(error)}). Send one.") from None
+    fields = _decode(body, dict[str, Any])
     return {name: value for name, value in fields.items() if value is not None}
 
 

@@ -80,3 +80,13 @@ def cache_root() -> Path:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def user_path(given: str) -> Path:
+    """With a leading ~ or ~USER as that home folder."""
+    try:
+        return Path(given).expanduser()
+    except RuntimeError:
+        raise HotcoldError(
+            f"{given} names a home folder that is not known. Give the whole path."
+        ) from None

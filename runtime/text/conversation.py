@@ -57,6 +57,7 @@ class Conversation(Struct, frozen=True):
     reasoning_effort: str | None = None  # such as "low", for the templates that read it
     reasoning_budget: int | None = None  # tokens, after which the reasoning is ended
     continuing: bool = False  # the reply goes on with the last message, an assistant's
+    may_begin_anew: bool = False  # if that message does not fit the reply's grammar
 
     def __post_init__(self) -> None:
         names = Counter(tool.name for tool in self.tools)

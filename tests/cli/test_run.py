@@ -135,6 +135,19 @@ def test_bad_input_is_refused_before_anything_is_stored(hotcold, model, argument
     assert store.names() == []
 
 
+def test_odd_names_are_refused_and_remove_nothing(hotcold, bundle, monkeypatch):
+    store.add("kept", bundle)
+    monkeypatch.chdir(bundle)
+    hotcold("rm", "").assert_refused("empty")
+    for command in ("rm", "run", "inspect"):
+        hotcold(command, "~no-such-user/model").assert_refused("home folder")
+    assert store.names() == ["kept"]
+
+
+def test_a_prompt_that_spells_a_command_is_answered(hotcold, bundle):
+    assert "tokens/s" in hotcold("run", bundle, "/exit", *ASK[1:]).err
+
+
 def test_an_interrupted_first_run_is_shown_and_resumed(hotcold, model, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

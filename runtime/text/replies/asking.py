@@ -153,7 +153,7 @@ class Asking:
             return rendered(turns, True)
         *earlier, last = turns
         if self._within is None:
-            return rendered(earlier, True)
+            return rendered(earlier or turns, True)
         # Templates trim a message and close it, so they write only what comes before its text.
         field = "content" if self._within == "answer" else "reasoning"
         before, found, _ = rendered([*earlier, replace(last, **{field: _PLACE})], False).partition(

@@ -142,6 +142,29 @@ def test_the_three_spellings_of_continuing(client, model):
     assert model.prompts[-1].endswith("It is</t><t>assistant:")
 
 
+def test_a_final_message_outside_the_schema_gets_a_new_turn_unless_it_is_a_prefix(client, model):
+    def ask(content, **more):
+        last = {"role": "assistant", "content": content, **more}
+        return client(CHAT, {"messages": [*HELLO, last], "json_schema": {"const": [1, 2]}})
+
+    model.script = "[1,2]"
+    assert json.loads(ask("Hello").json["choices"][0]["message"]["content"]) == [1, 2]
+    assert model.prompts[-1].endswith("Hello</t><t>assistant:")
+    assert "does not fit" in ask("Hello", prefix=True).error(400)["message"]
+    model.script = "2]"
+    assert json.loads("[1," + ask("[1,").json["choices"][0]["message"]["content"]) == [1, 2]
+
+
+def test_a_lone_empty_assistant_message_gets_a_new_turn(client, model):
+    assert client(CHAT, {"messages": [{"role": "assistant", "content": ""}]}).status == 200
+    assert model.prompts[-1].endswith("<t>assistant:</t><t>assistant:")
+
+
+@pytest.mark.parametrize("chat", [CHAT, "/v1/messages", "/api/chat"])
+def test_a_lost_client_is_sent_to_its_own_api(client, chat):
+    assert f"POST to {chat}." in client(f"{chat}/lost").text
+
+
 def called(arguments):
     return [
         {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}

@@ -107,6 +107,19 @@ def test_only_stored_names_are_found(room_for, folder):
         assert not loaded(client)
 
 
+def test_a_model_is_described_under_each_spelling_of_its_name(room_for):
+    with room_for(1) as client:
+        assert {client(f"/v1/models/{name}").json["id"] for name in ("A", "a:latest")} == {"a"}
+
+
+def test_a_broken_body_is_named_as_such_and_loads_nothing(room_for):
+    with room_for(1) as client:
+        for path in (COMPLETIONS, "/v1/responses", "/v1/messages", "/v1/messages/count_tokens"):
+            answer = client(path, b'{"model": "a", ')
+            assert answer.status == 400 and "not a JSON object" in answer.text
+        assert not loaded(client)
+
+
 def test_the_model_unused_for_longest_makes_room(room_for):
     with room_for(2) as client:
         assert ask(client, "a").status == ask(client, "b").status == 200
