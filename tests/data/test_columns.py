@@ -216,7 +216,7 @@ def test_prompts_come_from_every_kind_of_table(kind, column):
 @pytest.mark.parametrize(
     ("name", "content", "expected"),
     [
-        ("a.txt.gz", gzip.compress(b'one\r\n\r\n {"two"}\r\n'), ["one", ' {"two"}']),
+        ("a.txt.gz", gzip.compress(b'one\r\n\r\n {"two"}\r\n', mtime=0), ["one", ' {"two"}']),
         ("a.jsonl", '{"text": "a", "prompt": "b", "answer": "c"}\n""\n"d"', ["b", "", "d"]),
         ("a.json", '{"prompt": "a", "examples": ["b"]}', ["a"]),
         ("a.csv", 'Where is it?\n"Here, or there"\n', ["Where is it?", "Here, or there"]),
