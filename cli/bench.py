@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from ..runtime.placement.budget import show_size
-from ..runtime.system.files import write_json
+from ..runtime.system.files import user_path, write_json
 from . import options, show
 
 
@@ -93,7 +93,7 @@ def hardware(
     check_output(output)
     profile = measure_machine(threads)
     if output:
-        write_json(output.expanduser(), profile)
+        write_json(user_path(output), profile)
     show.as_json(profile)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Context, Option
 
 from ..runtime.system.errors import HotcoldError, first_line
+from ..runtime.system.files import user_path
 
 if TYPE_CHECKING:
     from ..runtime.generate.sampling import Sampling
@@ -103,7 +104,7 @@ def chat_template(value: str | None) -> str | None:
     from ..pipeline.sources.tokenizing.templates import template_in
     from ..runtime.text.chat_format import NAMED
 
-    if value is None or value in NAMED or "{{" in value or not Path(value).expanduser().exists():
+    if value is None or value in NAMED or "{{" in value or not user_path(value).exists():
         return value
     text = read_text(Path(value))
     if not value.lower().endswith(".json"):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..runtime.system.errors import HotcoldError
+from ..runtime.system.files import user_path
 from .columns import choose, named_columns, sampled
 from .decoding import check_encoding, open_text
 from .local_files import check_kind, is_table, table_values
@@ -31,7 +32,7 @@ def read_prompts(path: Path, columns: Sequence[str] = (), encoding: str | None =
     with naming(reading.name):
         check_kind(path)
         if is_table(path):
-            with closing(table_values(path.expanduser(), reading)) as values:
+            with closing(table_values(user_path(path), reading)) as values:
                 prompts = list(_from_table(values, reading))
         elif reading.columns:
             raise HotcoldError("plain text has no columns; leave out --column")
@@ -43,7 +44,7 @@ def read_prompts(path: Path, columns: Sequence[str] = (), encoding: str | None =
 
 
 def _whole_text(reading: Reading) -> str:
-    with open_text(Path(reading.name).expanduser(), reading) as file:
+    with open_text(user_path(reading.name), reading) as file:
         if len(text := file.read(MAX_CHARS + 1)) > MAX_CHARS:
             raise HotcoldError(TOO_MUCH)
     return text

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from ..runtime.system.errors import HotcoldError, first_line
+from ..runtime.system.files import user_path
 from .columns import documents
 from .decoding import check_encoding
 from .local_files import SUPPORTED, UNSUPPORTED, EmptyFileError, check_file, kind_of, read_file
@@ -38,7 +39,7 @@ def check_source(source: str, encoding: str | None = None) -> None:
     with naming(source):
         if _hub_name(source):
             return
-        path = Path(source).expanduser()
+        path = user_path(source)
         if not source or not path.exists():
             raise HotcoldError(
                 "no such file or folder; check the path, or name a hub dataset as owner/name"
@@ -71,7 +72,7 @@ def read_source(source: Source | str, quiet: bool = False) -> Iterator[Document]
     check_source(source.name, source.encoding)
     reading = Reading(source.name, source.columns, source.encoding, quiet)
     with naming(source.name):
-        path = Path(source.name).expanduser()
+        path = user_path(source.name)
         if hub := _hub_name(source.name):
             found = documents(_hub_records(hub["name"], hub["config"], hub["split"]), reading)
         else:

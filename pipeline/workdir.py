@@ -19,7 +19,7 @@ from ..runtime.model.shortcuts import NO_SHORTCUTS, Shortcuts
 from ..runtime.model.spec import ModelSpec
 from ..runtime.placement.layout import Layout
 from ..runtime.system.errors import HotcoldError, NewerFormat, first_line
-from ..runtime.system.files import Record, read_json, write_json
+from ..runtime.system.files import Record, read_json, user_path, write_json
 from ..runtime.system.progress import notify
 from ..runtime.system.tensor_files import copy_tensors
 from ..runtime.text.settings import TEXT_FILES, TOKENIZER, TextSettings
@@ -208,7 +208,7 @@ def kept_revision(folder: Path, model: str) -> str | None:
 class Work:
     def __init__(self, folder: str | Path, checkpoint: "Checkpoint | None" = None) -> None:
         """`checkpoint` is its own, if that is open already."""
-        self.folder = Path(folder).expanduser()
+        self.folder = user_path(folder)
         if not (self.folder / WORK).is_file():
             beside = work_beside(self.folder)
             remedy = "Make one with `hotcold trace MODEL -w WORK` first."

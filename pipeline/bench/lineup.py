@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...runtime.system.errors import HotcoldError
+from ...runtime.system.files import user_path
 
 LIBRARY, PROGRAM = "llama.cpp", "llama-bench"  # the two ways to run a GGUF file
 _NAMED = (LIBRARY, "transformers", "powerinfer")
@@ -60,7 +61,7 @@ def line_up(
 
 
 def _files(ggufs: Sequence[Path]) -> list[Peer]:
-    paths = dict.fromkeys(path.expanduser().absolute() for path in ggufs)
+    paths = dict.fromkeys(user_path(path).absolute() for path in ggufs)
     if missing := [path for path in paths if not path.is_file()]:
         raise HotcoldError(f"There is no file at {missing[0]}. Give --gguf a GGUF file.")
     return [Peer(f"{LIBRARY}:{path.stem}", LIBRARY, gguf=path) for path in paths]
@@ -74,7 +75,7 @@ def _programs(options: Sequence[str]) -> dict[str, Path]:
                 f"{option!r} is not NAME=PROGRAM, with a NAME of letters, digits and _.+- only. "
                 "Write it as in --llama-bench ik=build/bin/llama-bench."
             )
-        name, program = match[1], Path(match[2]).expanduser()
+        name, program = match[1], user_path(match[2])
         if name in programs or name in _NAMED[1:] or name.startswith("hotcold"):
             raise HotcoldError(f"The name {name!r} is taken. Give this --llama-bench another.")
         if not (found := shutil.which(program.absolute()) or shutil.which(program)):

@@ -26,6 +26,7 @@ from ...runtime.placement.budget import find_hardware
 from ...runtime.placement.gpu_memory import SLACK, scratch_bytes
 from ...runtime.system.disk_speed import disk_speed
 from ...runtime.system.errors import HotcoldError
+from ...runtime.system.files import user_path
 from ...runtime.system.progress import notify
 from ...solver.cost import Choice, Cut
 from ...solver.hardware import DEFAULT_PROFILE, MIB, PROFILES, Hardware
@@ -37,7 +38,7 @@ _LAZY_BYTES = 32 * MIB  # for what the driver loads only on first use
 
 
 def check_output(path: Path | None) -> None:
-    if path and path.expanduser().exists():
+    if path and user_path(path).exists():
         try:
             find_hardware(str(path))
         except HotcoldError:

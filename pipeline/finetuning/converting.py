@@ -11,7 +11,7 @@ from ...data.sources import Source, Sources, checked_sources
 from ...runtime.model.spec import ModelSpec
 from ...runtime.placement.budget import show_size
 from ...runtime.system.errors import HotcoldError
-from ...runtime.system.files import read_json, write_json
+from ...runtime.system.files import read_json, user_path, write_json
 from ...runtime.system.progress import notify
 from ..float_model import choose_device
 from ..sources.checkpoint import Checkpoint
@@ -51,7 +51,7 @@ def finetune(
     device: str = "auto",
 ) -> Converted | None:
     """Convert `model` into the folder `output`. Only the main process gets the record."""
-    folder, sources = Path(output).expanduser(), checked_sources(data, column, encoding)
+    folder, sources = user_path(output), checked_sources(data, column, encoding)
     training = Training(
         learning_rate=_LEARNING_RATE if learning_rate is None else learning_rate,
         l1=_L1 if l1 is None else l1,

@@ -15,6 +15,7 @@ from transformers import DynamicCache
 
 from ...data.sources import Document, Source
 from ...runtime.system.errors import HotcoldError
+from ...runtime.system.files import user_path
 from ...runtime.system.progress import progress
 from ...runtime.text.chat_template import ChatTemplateError
 from ...runtime.text.tokenizer import Tokenizer
@@ -64,7 +65,7 @@ def draw(sources: Sequence[Source], tokens: int, quiet: bool = False) -> dict[st
     drawn = (draw_documents(sources, read, quiet) if sources else []) + draw_documents([], read)
     # The record may be published, so it has no local paths.
     names = [source.name for source in sources]
-    names = [Path(n).name or n if Path(n).expanduser().exists() else n for n in names]
+    names = [Path(n).name or n if user_path(n).exists() else n for n in names]
     names = [f"{name} ({i + 1})" if names.count(name) > 1 else name for i, name in enumerate(names)]
     return dict(zip([*names, BUILT_IN], drawn, strict=True))
 

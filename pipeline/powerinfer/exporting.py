@@ -22,7 +22,7 @@ from ...runtime.model.selector import FEATURES, SCORES
 from ...runtime.model.spec import EMBEDDING, HEAD, SHARED, ModelSpec
 from ...runtime.model.weights import Matrix, Tensors
 from ...runtime.system.errors import HotcoldError
-from ...runtime.system.files import read_json, sha256, write_bytes, write_json
+from ...runtime.system.files import read_json, sha256, user_path, write_bytes, write_json
 from ...runtime.system.progress import notify, progress, track
 from ..calibration.samples import in_shards
 from ..estimates import FITTING_SHARDS, bundle_bytes, is_calibrated, predictor_bytes, work_bytes
@@ -74,7 +74,7 @@ def export(
         raise HotcoldError(f"{format!r} is not a format that can be exported. Choose powerinfer.")
     if not 0 < recall <= 1:
         raise HotcoldError(f"{recall} is not a recall. Give a share such as 0.97.")
-    opened, output = _find_work(Path(work).expanduser()), Path(output).expanduser()
+    opened, output = _find_work(user_path(work)), user_path(output)
     spec, chosen_device = opened.spec, choose_device(device)
     family, vocabulary = powerinfer_family(spec), Vocabulary(opened.tokenizer)
     chosen = check_weights(weights) or ("f16" if default_weights(spec) == "q8_0" else "q4_0")

@@ -13,6 +13,7 @@ from ...runtime.model.selector import FEATURES, KEPT, SCORES, SELECTED, THRESHOL
 from ...runtime.model.spec import ModelSpec
 from ...runtime.placement.budget import Budget, place
 from ...runtime.system.errors import HotcoldError
+from ...runtime.system.files import user_path
 from ...runtime.system.progress import notify, track
 from ..quantizing.quantizer import Arrays, Quantizer
 from ..sources.checkpoint import Checkpoint
@@ -52,7 +53,7 @@ def import_model(
     slots: int = 1,
 ) -> Imported:
     """`model` is a PowerInfer GGUF file or its folder, or with `predictors` a checkpoint."""
-    output, wanted = Path(output).expanduser(), check_uncalibrated_weights(weights)
+    output, wanted = user_path(output), check_uncalibrated_weights(weights)
     budget = Budget.parse(vram_budget, ram_budget, hardware, context, slots)
     check_ours(output, "bundle", MANIFEST)
     _check_threshold(threshold or 0)
@@ -63,7 +64,7 @@ def import_model(
             raise HotcoldError(
                 "--revision is for a hub checkpoint, with --predictors. Leave it out."
             )
-        selecting = GgufModel(_find_file(Path(model).expanduser()), activation)
+        selecting = GgufModel(_find_file(user_path(model)), activation)
         quantizer = Quantizer(selecting, wanted or selecting.weights, prequantized=selecting)
         beside = selecting.file.path.parent / COUNTS
         for caution in selecting.cautions():
@@ -127,9 +128,9 @@ def _find_file(path: Path) -> Path:
 
 
 def _checked_folder(given: str | Path | None) -> Path | None:
-    if given is not None and not Path(given).expanduser().is_dir():
+    if given is not None and not user_path(given).is_dir():
         raise HotcoldError(f"{given} is not a folder. Download it first, or check the path.")
-    return None if given is None else Path(given).expanduser()
+    return None if given is None else user_path(given)
 
 
 def _check_threshold(threshold: float) -> None:

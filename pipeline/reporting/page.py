@@ -11,7 +11,7 @@ from ...runtime.bundle.reader import Bundle
 from ...runtime.placement.budget import Budget, place, show_size
 from ...runtime.placement.stored import Placement
 from ...runtime.system.errors import HotcoldError
-from ...runtime.system.files import write_bytes
+from ...runtime.system.files import user_path, write_bytes
 from .charts import draw_all
 from .findings import Findings
 
@@ -34,7 +34,7 @@ def report(
     """
     opened = Bundle(bundle)
     stem = entry.name if (entry := store.holding(opened.folder)) else opened.folder.resolve()
-    path = Path(output).expanduser() if output else Path(f"{stem}.html")
+    path = user_path(output) if output else Path(f"{stem}.html")
     _check_ours(path)
     placement = _placement(opened, vram_budget, ram_budget, hardware, context, slots)
     findings = Findings(opened.manifest, opened.layout, placement)

@@ -16,6 +16,7 @@ from ...runtime.model.blocks import DOWN, GATE, ROUTER, UP
 from ...runtime.model.mixers import LAYER_TABLE
 from ...runtime.model.spec import EMBEDDING, HEAD, SHARED
 from ...runtime.system.errors import HotcoldError
+from ...runtime.system.files import user_path
 from ...runtime.system.progress import notify
 from ...runtime.text.settings import CHAT_TEMPLATE, TextSettings
 from ..estimates import streams_experts, streams_table
@@ -79,7 +80,7 @@ class Checkpoint:
             self.name, self.location = gguf.name, gguf.location
         else:
             self.folder = folder = find_model(model, activation, revision)
-            local = Path(model).expanduser().resolve() == folder
+            local = user_path(model).resolve() == folder
             self.name, self.location = (folder.name, str(folder)) if local else (model, model)
             self.commit = commit_of(folder)
         self.config = read_settings(self.folder / "config.json")

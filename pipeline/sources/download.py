@@ -10,6 +10,7 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from ...runtime.system.errors import HotcoldError, first_line
+from ...runtime.system.files import user_path
 from ...runtime.system.progress import notify
 from ..storage.free_space import check_disk
 from ..storage.staging import MARKER
@@ -94,7 +95,7 @@ def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
 
 
 def _local_folder(model: str, revision: str | None) -> Path | None:
-    folder = Path(model).expanduser()
+    folder = user_path(model)
     # Our own output, as in `prepare NAME -o NAME`, must not hide the hub's NAME.
     is_output = (folder / MARKER).exists() and not (folder / "config.json").exists()
     if folder.is_dir() and not (is_output and HUB_NAME.fullmatch(model)):

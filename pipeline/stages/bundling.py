@@ -17,7 +17,7 @@ from ...runtime.model.selector import KEPT, SELECTED
 from ...runtime.placement.layout import Layout
 from ...runtime.placement.stored import Placement, read_placement
 from ...runtime.system.errors import HotcoldError, NewerFormat
-from ...runtime.system.files import read_json, write_json
+from ...runtime.system.files import read_json, user_path, write_json
 from ...runtime.system.progress import notify, track
 from ...runtime.system.tensor_files import write_tensors
 from ...runtime.text.settings import TEXT_FILES
@@ -40,7 +40,7 @@ from .tracing import mend_trace
 
 def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Manifest:
     """Write the model that `work` has traced, trained and solved into the folder `output`."""
-    opened, output, chosen_device = Work(work), Path(output).expanduser(), choose_device(device)
+    opened, output, chosen_device = Work(work), user_path(output), choose_device(device)
     with opened.locked(), torch.no_grad():
         placement, trained = _current_placement(opened), opened.trained()
         weights, wanted = placement.weights, fingerprint(trained.for_hashing(), placement.weights)

@@ -14,6 +14,7 @@ from ...runtime.placement.budget import Budget, check_objective, place
 from ...runtime.placement.layout import Layout
 from ...runtime.placement.stored import Placement, choose_context
 from ...runtime.system.errors import HotcoldError
+from ...runtime.system.files import user_path
 from ...runtime.system.progress import notify
 from ..estimates import bundle_bytes, check_tokens, default_tokens, work_bytes
 from ..float_model import choose_device
@@ -68,8 +69,8 @@ def prepare(
 
     The text, tokens, revision, KL budget and weights, if left out, stay as that work was made.
     """
-    output = Path(output).expanduser()
-    work = Path(work).expanduser() if work else work_beside(output)
+    output = user_path(output)
+    work = user_path(work) if work else work_beside(output)
 
     # What the later stages would refuse is refused now, before the slow ones.
     if work.resolve().is_relative_to(output.resolve()):

@@ -13,7 +13,7 @@ from ...runtime.bundle.manifest import BUNDLE_VERSION, MANIFEST, Manifest, part_
 from ...runtime.bundle.reader import REMEDY, Bundle, is_bundle
 from ...runtime.model.spec import SHARED
 from ...runtime.system.errors import HotcoldError
-from ...runtime.system.files import atomic, read_json, sha256, write_json
+from ...runtime.system.files import atomic, read_json, sha256, user_path, write_json
 from ...runtime.text.settings import TEXT_FILES
 from ..quantizing.quantizer import Source, text_files
 from ..sources.checkpoint import Checkpoint
@@ -25,7 +25,7 @@ def refresh(
     bundle: str | Path, model: str | Path | None = None, *, revision: str | None = None
 ) -> list[str]:
     """Returns what has changed. Without `model`, the one that the bundle was made from."""
-    folder = Path(bundle).expanduser()
+    folder = user_path(bundle)
     if not is_bundle(folder):
         Bundle(folder)  # which says why not
     with claim(folder, "bundle", MANIFEST):

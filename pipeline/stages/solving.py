@@ -12,7 +12,7 @@ from ...runtime.placement.explaining import baseline_speeds, describe
 from ...runtime.placement.layout import Layout
 from ...runtime.placement.stored import Placement
 from ...runtime.system.errors import HotcoldError
-from ...runtime.system.files import write_json
+from ...runtime.system.files import user_path, write_json
 from ...runtime.system.progress import notify, track
 from ...solver.strategies import Objective
 from ..storage.staging import claim
@@ -50,7 +50,7 @@ def solve(
 ) -> dict[str, Any]:
     """Store a placement in `folder`, a work folder or a bundle, and return its description."""
     budget = Budget.parse(vram_budget, ram_budget, hardware, context, slots, kv)
-    format, folder = check_weights(weights), Path(folder).expanduser()
+    format, folder = check_weights(weights), user_path(folder)
     aim = check_objective(objective)
     if is_bundle(folder):
         return _solve_bundle(Bundle(folder), format, budget, aim)
@@ -76,7 +76,7 @@ def compare(
     folder: Path, budgets: list[Budget], formats: list[str], objective: str
 ) -> list[dict[str, Any]]:
     """Every budget in every format. Stores nothing."""
-    folder, aim = folder.expanduser(), check_objective(objective)
+    folder, aim = user_path(folder), check_objective(objective)
     bundle = Bundle(folder) if is_bundle(folder) else None
     if bundle:
         layout = bundle.layout

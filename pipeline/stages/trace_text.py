@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from ...data.sources import Document, Source
-from ...runtime.system.files import Record
+from ...runtime.system.files import Record, user_path
 from ...runtime.system.progress import notify
 from ..calibration.samples import WINDOW
 from ..calibration.splits import draw_documents
@@ -53,7 +53,7 @@ def recognized_text(
 
 
 def with_full_paths(sources: list[Source]) -> list[Source]:
-    paths = (Path(source.name).expanduser() for source in sources)
+    paths = (user_path(source.name) for source in sources)
     return [
         msgspec.structs.replace(source, name=str(path.absolute())) if path.exists() else source
         for source, path in zip(sources, paths, strict=True)

@@ -9,7 +9,7 @@ import torch
 from ...data import traces
 from ...data.sources import Source, Sources, checked_sources
 from ...runtime.system.errors import HotcoldError, NewerFormat
-from ...runtime.system.files import sha256
+from ...runtime.system.files import sha256, user_path
 from ...runtime.system.progress import notify
 from ..calibration.samples import WINDOW, Author
 from ..calibration.splits import draw_documents, make_splits
@@ -64,7 +64,7 @@ def trace(
     """
     sources = with_full_paths(checked_sources(data, column, encoding))
     check_tokens(tokens)
-    folder, processes = Path(work).expanduser(), Processes(choose_device(device))
+    folder, processes = user_path(work), Processes(choose_device(device))
     check_ours(folder, KIND, WORK)
     checkpoint = Checkpoint(str(model), activation, revision or kept_revision(folder, str(model)))
     if not processes.is_main:

@@ -15,7 +15,7 @@ from ..model.weights import Matrix, ModelWeights, Tensors
 from ..placement.layout import Layout
 from ..placement.stored import Placement, read_placement
 from ..system.errors import HotcoldError, first_line
-from ..system.files import read_json, sha256
+from ..system.files import read_json, sha256, user_path
 from ..system.tensor_files import TensorFile
 from ..text.settings import TEXT_FILES
 from ..text.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ def is_bundle(folder: Path) -> bool:
 
 class Bundle:
     def __init__(self, folder: str | Path) -> None:
-        self.folder = Path(folder).expanduser()
+        self.folder = user_path(folder)
         if not self.folder.exists():
             raise HotcoldError(
                 f"There is no bundle at {self.folder}. "

@@ -20,7 +20,7 @@ import platformdirs
 from msgspec import Meta
 
 from ..system.errors import HotcoldError
-from ..system.files import Record, read_json, write_json
+from ..system.files import Record, read_json, user_path, write_json
 from ..system.locks import LOCK, exclusive
 from ..system.progress import track
 from .manifest import BUNDLE_VERSION, MANIFEST, PLACEMENT, Manifest
@@ -52,7 +52,7 @@ class Entry:
 
 def root() -> Path:
     home = os.environ.get("HOTCOLD_HOME") or platformdirs.user_data_dir("hotcold", appauthor=False)
-    return Path(home).expanduser().absolute() / "models"
+    return user_path(home).absolute() / "models"
 
 
 def names() -> list[str]:

@@ -13,6 +13,7 @@ from ..jit.target import FEATURES
 from ..loading.building import Loaded
 from ..placement.budget import parse_size
 from ..system.errors import HotcoldError
+from ..system.files import user_path
 from .prompt_cache import PromptCache
 from .tiers import DiskTier, RamTier, Tier, private_folder
 
@@ -34,7 +35,7 @@ class PromptCaching:
         if disk is not None and folder is None:
             raise HotcoldError("--prompt-cache-size bounds a folder. Give --prompt-cache DIR too.")
         caching = PromptCaching(
-            None if folder is None else Path(folder).expanduser().absolute(),
+            None if folder is None else user_path(folder).absolute(),
             _USUAL_DISK if disk is None else parse_size(disk, "size for the prompt cache"),
             None if ram is None else parse_size(ram, "size for the prompt cache"),
         )

@@ -3,7 +3,6 @@
 import json
 import re
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import get_args
 
 import msgspec
@@ -15,7 +14,7 @@ from ...solver.strategies import Objective, least_ram, solve
 from ..model.kv import Kv, check_kv
 from ..model.precision import Weights
 from ..system.errors import HotcoldError, first_line
-from ..system.files import check_version
+from ..system.files import check_version, user_path
 from ..system.ram import ram_at_hand
 from .layout import SHORT_CONTEXT, Layout
 from .stored import Placement, choose_context
@@ -64,7 +63,7 @@ class _Profile(msgspec.Struct):
 def find_hardware(name: str) -> Hardware:
     if profile := PROFILES.get(name.lower()):
         return profile
-    path = Path(name).expanduser()
+    path = user_path(name)
     if not path.is_file():
         raise HotcoldError(
             f"{name!r} is neither a hardware profile nor a file. Choose from {', '.join(PROFILES)}."

@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 
 from .errors import HotcoldError
-from .files import cache_root
+from .files import cache_root, user_path
 
 
 def disk_folder() -> Path:
-    return Path(os.environ.get("HOTCOLD_DISK") or cache_root() / "neurons").expanduser()
+    return user_path(os.environ.get("HOTCOLD_DISK") or cache_root() / "neurons")
 
 
 def cannot_write(reason: str | None) -> HotcoldError:

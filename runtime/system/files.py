@@ -82,7 +82,7 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def user_path(given: str) -> Path:
+def user_path(given: str | Path) -> Path:
     """With a leading ~ or ~USER as that home folder."""
     try:
         return Path(given).expanduser()

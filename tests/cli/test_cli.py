@@ -200,3 +200,8 @@ def test_a_newer_format_is_refused_by_name(hotcold, bundle, work):
     edit_json("manifest.json", lambda manifest: manifest.update(version=newer, novelty=1))(bundle)
     hotcold("inspect", bundle).assert_refused(f"version {newer}", "Upgrade")
     hotcold("bundle", work, "-o", bundle).assert_refused(f"version {newer}")
+
+
+@pytest.mark.parametrize("command", ["plan", "inspect", "train", "solve"])
+def test_an_unknown_users_home_is_named(hotcold, command):
+    hotcold(command, "~no-such-user/x").assert_refused("home folder that is not known")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ....runtime.system.errors import HotcoldError
+from ....runtime.system.files import user_path
 from ...storage.free_space import check_disk
 from ..families import describe
 from .contents import split_names
@@ -23,7 +24,7 @@ class Found:
 
 def names_gguf(model: str) -> bool:
     """Some programs keep GGUF files under names with no suffix."""
-    path = Path(model).expanduser()
+    path = user_path(model)
     if path.is_dir():
         return False
     if path.suffix.lower() == ".gguf" or _is_on_hub(model):
@@ -67,7 +68,7 @@ def _opened(paths: list[Path]) -> GgufModel:
 
 
 def _local_paths(model: str, revision: str | None) -> list[Path]:
-    given = Path(model).expanduser()
+    given = user_path(model)
     if not given.is_file():
         raise HotcoldError(
             f"{model} is not a file. Check the path, or name a file on the hub as in "
