@@ -15,7 +15,7 @@ from placed import budget
 def test_its_figures_are_the_solvers(hotcold, prepared, hardware, tmp_path, name):
     made, path = prepared(name), tmp_path / "page.html"
     bundle = Bundle(made.bundle)
-    (vram,) = budget(bundle, hardware, 0.6)
+    (vram,) = budget(bundle, hardware, 0.7)
     planned = ("--hardware", hardware, "--vram-budget", f"{vram}B", "--json")
     report = hotcold("report", made.bundle, "-o", path, *planned).json
     middle, last = report["vram_budgets"][5], report["vram_budgets"][-1]

@@ -89,7 +89,7 @@ def test_prepared_bundles(gpus, saved, tmp_path, texts, hardware, name):
 
 
 @pytest.mark.parametrize("name", ["mixed-layers", "granite-4-shared"])
-def test_unlike_and_shared_ffns_anywhere(gpus, saved, tmp_path, texts, hardware, name):
+def test_unlike_and_shared_ffns_anywhere(gpus, in_float, saved, tmp_path, texts, hardware, name):
     folder = shutil.copytree(saved(name), tmp_path / "model")
     tiny.make_tokenizer(name).save_pretrained(folder)
     options = {"data": texts[0], "tokens": 1000, "weights": "f16", "max_kl": 0.002}

@@ -98,7 +98,7 @@ def test_the_solver_is_charged_for_the_copies(skipping):
 
 @DECODERS
 @pytest.mark.parametrize("gates_on_disk", [False, True])
-def test_every_tier_skips_alike(skipping, gpus, name, gates_on_disk):
+def test_every_tier_skips_alike(skipping, gpus, in_float, name, gates_on_disk):
     bundle = Bundle(skipping(name).bundle)
     neurons = bundle.spec.ffns[0].neurons
     spill = Spill(neurons * 2 // 3, gates_on_disk, 9)

@@ -10,6 +10,7 @@ from hotcold.runtime import Devices
 from hotcold.runtime.generate import scheduler
 from hotcold.runtime.generate.prefill import TAIL
 from hotcold.runtime.generate.prompt_cache import PAGE
+from hotcold.runtime.model.batch import PIECE
 from hotcold.runtime.placement.budget import parse_size
 from prompt_caches import CONTEXT, KINDS, afresh, entries, job, run, start, tokens
 from random_blocks import THOROUGH
@@ -102,7 +103,7 @@ def test_and_learns_where_unmarked_prompts_part(bundles, fresh, kind):
     prompts = [TEXT[:330] + tokens(seed, 230) for seed in range(1, 4)]
     assert run(start(bundles(kind)), *prompts) == (fresh(kind)(*prompts), [0, 2 * PAGE, 330])
     together = run(start(bundles(kind), slots=3), *prompts)[1]
-    assert min(together[1:]) >= 330 - scheduler.PIECE
+    assert min(together[1:]) >= 330 - PIECE
 
 
 @pytest.mark.parametrize("kind", KINDS)
