@@ -17,7 +17,7 @@ from .spill import Section, Spill, sections
 # ahead in vain: by the time for this many bytes, but at least half its own.
 JUMP_BYTES = 1152
 _CACHED_ROW_BYTES = 512  # a model with shorter rows mostly stays in the processor's cache
-SPILL_SECONDS = 350e-6  # planning a layer's reads from the disk, and waiting for the first
+SPILL_SECONDS = 530e-6  # planning a layer's reads from the disk, and waiting for the first
 _ISSUING_SECONDS = 2e-6  # taken from computing, for each unit that is read
 _KNOTS = 1024  # at which a layer's costs on the disk are kept
 
