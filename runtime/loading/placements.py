@@ -24,7 +24,7 @@ from ..system.errors import HotcoldError
 from ..system.files import cache_root, write_json
 from ..system.ram import ram_at_hand
 
-_COST_MODEL = 3  # raise this when prices change, so that cached placements are solved again
+_COST_MODEL = 4  # raise this when prices change, so that cached placements are solved again
 
 
 @dataclass(frozen=True, kw_only=True)
