@@ -86,7 +86,10 @@ def for_amd(code, target):
     command = [CLANG, f"--offload-arch={target}", "-include", header, *flags.split()]
     listing = subprocess.check_output(command, input=code, text=True)
     each = r"^(\w+): +; @\1$(.*?); NumVgprs: (\d+).*?; ScratchSize: (\d+)"
-    return {
-        name: Kernel(int(registers), int(scratch), [line.strip() for line in body.splitlines()])
-        for name, body, registers, scratch in re.findall(each, listing, re.M | re.S)
-    }
+    kernels = {}
+    for name, body, registers, scratch in re.findall(each, listing, re.M | re.S):
+        # A frame is also reserved, and never used, when scalars are kept in a vector's lanes.
+        used = re.search(r"\b(scratch|buffer)_(load|store)", body)
+        lines = [line.strip() for line in body.splitlines()]
+        kernels[name] = Kernel(int(registers), int(scratch) if used else 0, lines)
+    return kernels

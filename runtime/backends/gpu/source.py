@@ -12,7 +12,7 @@ PREPARATIONS = ("plain", "rectified", "rms", "layer")
 WEIGHTINGS = ("softmax", "normalized-softmax", "normalized-sigmoid")
 SET, ADD, ACTIVATE, MULTIPLY = range(4)
 # Dynamic shared memory: the kernels assert that theirs fits.
-SHARED_BYTES = {"multiply": 34_816, "attend_split": 39_424, "attend_tiles": 45_824}
+SHARED_BYTES = {"multiply": 34_816, "attend_split": 39_424, "attend_tiles": 45_840}
 
 _FILES = """instructions common inputs formats fragments decode down prompt prompt_tiles rows heads
     attention attention_tiles experts mixers"""

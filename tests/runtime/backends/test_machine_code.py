@@ -91,6 +91,8 @@ def test_the_checks_tell_a_poor_kernel(target):
 @pytest.mark.skipif(not machine_code.CLANG, reason="needs clang 15 or later")
 @pytest.mark.parametrize("architecture", AMD)
 def test_they_build_as_hip(architecture):
+    if (architecture, machine_code.CLANG) == ("gfx1100", "clang-15"):
+        pytest.skip("clang 15 gives RDNA3 only half of its registers")
     kernels = machine_code.for_amd(source(), architecture)
     assert {name: own.spilled_bytes for name, own in kernels.items()} == dict.fromkeys(
         signatures(), 0

@@ -7,7 +7,7 @@ struct AttentionTiles {
     static constexpr int SIDE = 8192 / WIDEST, STRIDE = WIDEST / 8 + 1,
                          SHARES_STRIDE = SIDE / 16 + 1;
     uint4 queries[SIDE][STRIDE], cached[SIDE][STRIDE], shares[WARPS][16][SHARES_STRIDE];
-    int token_of[SIDE], head_of[SIDE];
+    int token_of[SIDE], head_of[SIDE], first_part;  // no registers are left for these
     float scale_of[SIDE];
 
     // Positions outside `oldest` to `end` may never have been written, so the nearest stands in.
@@ -27,7 +27,7 @@ struct AttentionTiles {
             float values[8];
 #pragma unroll
             for (int k = 0; k < 8; k++) values[k] = within_half(loaded[i][k] * loaded[i].scale);
-            cached[row + i * APART][piece] = EIGHT_BIT ? to_halves(values) : loaded[i].piece;
+            cached[row + i * APART][piece] = EIGHT_BIT ? to_halves(values) : ::load(&loaded[i].piece);
         }
     }
 
@@ -67,6 +67,7 @@ INLINE void attend_by_tiles(const Attention& all) {
         for (int k = 0; k < query.PER_LANE; k++)
             ((u16*)tiles.queries[row])[k * WARP + lane()] = to_half(within_half(query.values[k]));
     }
+    if (threadIdx.x == 0) tiles.first_part = 2 * span;
     __syncthreads();
 
     float mixes[4][1][4][4] = {}, top[2] = {LOWEST, LOWEST}, total[2] = {};
@@ -130,7 +131,7 @@ INLINE void attend_by_tiles(const Attention& all) {
         for (int bit = 1; bit < 4; bit *= 2) total[r] += from_across(total[r], bit);
         int row = own_row + fragment_row(0, 2 * r);
         if (first_row + row > last_row) continue;
-        float* partial = all.partial(tiles.token_of[row], tiles.head_of[row], 2 * span + half);
+        float* partial = all.partial(tiles.token_of[row], tiles.head_of[row], tiles.first_part + half);
 #pragma unroll
         for (int i = 0; i < 32; i++) {
             int column = own_column + fragment_column(i / 2, i % 2);

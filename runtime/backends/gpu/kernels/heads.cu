@@ -151,7 +151,7 @@ struct Cached {
             uint2 bytes = ((const uint2*)all.cache)[place];
             piece.x = bytes.x, piece.y = bytes.y, scale = all.scales()[row];
         } else {
-            piece = ((const uint4*)all.cache)[place], scale = 1;
+            piece = load((const uint4*)all.cache + place), scale = 1;
         }
     }
 
