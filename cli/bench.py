@@ -156,7 +156,9 @@ def show_report(report: dict[str, Any]) -> None:
 
 def _show_quality(results: list[dict[str, Any]]) -> None:
     headings = (
-        f"{Path(one['data']).name}, {one['tokens']:,} tokens" for one in results[0]["quality"]
+        f"{Path(one['data']).name}, {one['tokens']:,} tokens\n"
+        f"({show.text_label(one['text_fingerprint'])})"
+        for one in results[0]["quality"]
     )
     rows = (
         (

@@ -64,9 +64,14 @@ def trained(result: Trained) -> None:
         print(f"Mixed weights: {len(result.narrowed)} matrices take fewer bits than at {wide}.")
         what = f"KL added to the dense {wide} model's"
     kl = _kl(result.kl, result.kl_interval)
-    print(f"{what}: {kl} on the tuning text (budget {result.max_kl:g}).")
+    # A budget of 0 skips nothing, and so is measured on no text.
+    text = f", {text_label(result.text_fingerprint)}" if result.max_kl else ""
+    print(f"{what}: {kl} on the tuning text (budget {result.max_kl:g}{text}).")
     if other := result.held_out:
-        print(f"On {other.tokens:,} positions of other text: {_kl(other.kl, other.kl_interval)}.")
+        print(
+            f"On {other.tokens:,} positions of other text ({text_label(other.text_fingerprint)}): "
+            f"{_kl(other.kl, other.kl_interval)}."
+        )
     print(
         f"Estimated speed-up on a CPU: {result.speedup:.2f}x, of which skipping gives "
         f"{result.sparsity_speedup:.2f}x."
@@ -77,6 +82,10 @@ def trained(result: Trained) -> None:
 
 def _kl(kl: float, interval: tuple[float, float] | None) -> str:
     return f"{kl:.4f}" + (f" (95%: {interval[0]:.4f} to {interval[1]:.4f})" if interval else "")
+
+
+def text_label(fingerprint: str | None) -> str:
+    return f"text fingerprint {fingerprint or 'not recorded'}"
 
 
 def _shortcuts(shortcuts: Shortcuts) -> None:
@@ -202,7 +211,8 @@ def bundled(manifest: Manifest, folder: object) -> None:
     if measured := manifest.against_float:
         print(
             f"{what}: {_kl(measured.kl, measured.kl_interval)}. Top-1 agreement "
-            f"{measured.top1_agreement:.1%}, on {measured.tokens:,} held-out tokens."
+            f"{measured.top1_agreement:.1%}, on {measured.tokens:,} held-out tokens "
+            f"({text_label(measured.text_fingerprint)})."
         )
 
 
@@ -274,7 +284,13 @@ def evaluation(result: Evaluation) -> None:
         ("FFN bytes read", f"{result.ffn_bytes_share:.1%}, predictors included"),
         ("MB read for a token", f"{read:,.1f} (dense {dense:,.1f})"),
     )
-    table(("Sparse against dense", f"{result.tokens:,} tokens"), rows)
+    table(
+        (
+            "Sparse against dense",
+            f"{result.tokens:,} tokens ({text_label(result.text_fingerprint)})",
+        ),
+        rows,
+    )
     if result.total_kl is not None:
         totals = (
             ("Total KL", _kl(result.total_kl, result.total_kl_interval)),

@@ -78,6 +78,7 @@ class Measured(Record, frozen=True, kw_only=True):
     kl: float
     kl_interval: tuple[float, float] | None  # 95%, if the text has enough samples for one
     tokens: int
+    text_fingerprint: str | None = None
 
     @property
     def at_most(self) -> float:
@@ -93,6 +94,7 @@ class Trained(Stage, frozen=True, kw_only=True):
     speedup: float = 1  # estimated, over the dense model with nothing narrowed
     sparsity_speedup: float = 1  # how much of that comes from skipping and screening
     kl_interval: tuple[float, float] | None = None
+    text_fingerprint: str | None = None  # of the tuning text
     held_out: Measured | None = None  # the same on other text
     shortcuts: Shortcuts = NO_SHORTCUTS
     uneven_levels: bool = False  # whether few bits mean nl4 and nl3, or else q4_0 and q3
@@ -106,7 +108,7 @@ class Trained(Stage, frozen=True, kw_only=True):
         fields = to_builtins(self)
         for layer in fields["layers"]:
             del layer["summed"]
-        del fields["kl_interval"], fields["held_out"]
+        del fields["kl_interval"], fields["text_fingerprint"], fields["held_out"]
         if self.shortcuts == NO_SHORTCUTS:
             del fields["shortcuts"]
         if self.narrowed is None or not self.uneven_levels:

@@ -25,7 +25,7 @@ Mark = dict[str, Any]
 
 def engine_marks(worker: Worker, exams: list[Exam]) -> list[Mark]:
     found = ((exam, _mark(worker, exam)) for exam in exams)
-    return [{"data": exam.source} | mark for exam, mark in found if mark]
+    return [exam.label | mark for exam, mark in found if mark]
 
 
 def file_marks(folder: Path, job: Job, exams: list[Exam], label: str) -> list[Mark]:
@@ -46,7 +46,7 @@ def file_marks(folder: Path, job: Job, exams: list[Exam], label: str) -> list[Ma
         except HotcoldError as error:  # its timings still stand
             notify(f"{label} is not scored. {error}")
             return []
-    return [{"data": exam.source} | _kept(path) for exam, path in zip(exams, paths, strict=True)]
+    return [exam.label | _kept(path) for exam, path in zip(exams, paths, strict=True)]
 
 
 def _mark(worker: Worker, exam: Exam) -> Mark:

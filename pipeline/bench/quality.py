@@ -14,7 +14,7 @@ from ...runtime.engine import load_model
 from ...runtime.system.files import atomic
 from ...runtime.system.progress import progress
 from ..evaluation.against_dense import scoring_context, scoring_samples
-from ..evaluation.scoring import Comparison
+from ..evaluation.scoring import Comparison, text_fingerprint
 from ..storage.staging import fingerprint
 
 if TYPE_CHECKING:
@@ -28,6 +28,10 @@ class Exam:
     source: str
     samples: list[Sample]
     path: Path
+
+    @property
+    def label(self) -> dict[str, str]:
+        return {"data": self.source, "text_fingerprint": text_fingerprint(self.samples)}
 
     def mark(self, logits: Iterable[tuple[int, int, np.ndarray]]) -> Comparison:
         """Takes (sample, scored position, logits) in any order."""

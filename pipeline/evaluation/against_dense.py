@@ -32,7 +32,7 @@ from ..calibration.samples import (
 from ..estimates import SCORED_TOKENS
 from ..workdir import Work
 from .intervals import Interval
-from .scoring import Comparison, scored_logits
+from .scoring import Comparison, scored_logits, text_fingerprint
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ class Evaluation:
     # Of weights and of the KV cache:
     bytes_per_token: float = 0
     dense_bytes_per_token: float = 0
+    text_fingerprint: str | None = None
 
 
 def evaluate(
@@ -161,6 +162,7 @@ def compare_with_dense(
         kl_interval=sparsity.kl_interval,
         bytes_per_token=probe.bytes["sparse"] / sparsity.tokens,
         dense_bytes_per_token=probe.bytes["dense"] / sparsity.tokens,
+        text_fingerprint=text_fingerprint(samples),
     )
     if not total.tokens:
         return result

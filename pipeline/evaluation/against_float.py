@@ -22,7 +22,7 @@ from ..estimates import MOST_MAPPED, streams_experts
 from ..float_model import FloatModel, scored_rows
 from ..sources.checkpoint import Checkpoint
 from .against_dense import scoring_context
-from .scoring import SAMPLES_AT_ONCE, Comparison, scored_together
+from .scoring import SAMPLES_AT_ONCE, Comparison, scored_together, text_fingerprint
 
 
 def open_reference(model: str, manifest: Manifest) -> Checkpoint:
@@ -95,4 +95,5 @@ def compare_with_float(
         top1_agreement=comparison.top1_agreement,
         tokens=comparison.tokens,
         kl_interval=comparison.kl_interval,
+        text_fingerprint=text_fingerprint(samples),
     )

@@ -12,9 +12,15 @@ from ...runtime.generate.sampling import log_softmax
 from ...runtime.model.batch import Batch
 from ...runtime.model.cache import Cache
 from ...runtime.model.forward import Intercept, Model
+from ..storage.staging import fingerprint
 from .intervals import Interval, mean_interval
 
 SAMPLES_AT_ONCE = 3
+
+
+def text_fingerprint(samples: list[Sample]) -> str:
+    """Two figures can be compared only if they share this. It covers which tokens are scored."""
+    return fingerprint([(each.tokens, each.prompt, each.source) for each in samples])[:8]
 
 
 def _prefill(

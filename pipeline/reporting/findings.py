@@ -80,7 +80,8 @@ class Findings:
         if measured := self.manifest.against_float:
             lines.append(
                 f"Its measured KL from the float model is {measured.kl:.4f}, and it picks the "
-                f"same token {measured.top1_agreement:.1%} of the time."
+                f"same token {measured.top1_agreement:.1%} of the time "
+                f"(text fingerprint {measured.text_fingerprint or 'not recorded'})."
             )
         return lines
 

@@ -35,6 +35,7 @@ from ..storage.staging import check_ours, claim, drop_unfinished, fingerprint, s
 from ..workdir import SOLVED, Stage, Work, read_record
 from .refreshing import take_settings
 from .solving import whole_layout
+from .trace_text import calibration_of
 from .tracing import mend_trace
 
 
@@ -60,7 +61,12 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
             samples = traces.read_samples(opened.trace_folder, "test")
             measured = compare_with_float(Bundle(folder), opened.checkpoint, samples, chosen_device)
             recalls = [layer.recall for layer in trained.layers]
-            return msgspec.structs.replace(manifest, recalls=recalls, against_float=measured)
+            return msgspec.structs.replace(
+                manifest,
+                recalls=recalls,
+                calibration=calibration_of(opened),
+                against_float=measured,
+            )
 
         identity, size = opened.origin.identity, bundle_bytes(opened.spec, weights)
         return _write(output, identity, wanted, size, placement, fill, lambda: opened.checkpoint)

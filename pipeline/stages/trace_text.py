@@ -5,12 +5,13 @@ from pathlib import Path
 import msgspec
 
 from ...data.sources import Document, Source
+from ...runtime.bundle.manifest import Calibration
 from ...runtime.system.files import Record, user_path
 from ...runtime.system.progress import notify
 from ..calibration.samples import WINDOW
 from ..calibration.splits import draw_documents
 from ..storage.staging import fingerprint, unfinished
-from ..workdir import LEFT_OUT, STAGE, Origin, Traced, whole_record
+from ..workdir import LEFT_OUT, STAGE, Origin, Traced, Work, whole_record
 
 TRACE_TEXT = "text.json"
 
@@ -39,6 +40,22 @@ def recorded_text(trace_folder: Path) -> TraceText | None:
     return whole_record(folder / TRACE_TEXT, TraceText) or whole_record(
         trace_folder / TRACE_TEXT, TraceText
     )
+
+
+def calibration_of(work: Work) -> Calibration:
+    """For its bundle, which may be shared, and so is given no whole path."""
+    text = recorded_text(work.trace_folder)
+    return Calibration(
+        sources=[short_name(source) for source in text.sources] if text else None,
+        tokens=work.traced().tokens,
+        max_kl=work.trained().max_kl,
+    )
+
+
+def short_name(source: Source) -> str:
+    """Of a source that has its full path, unless it is on the hub."""
+    path = Path(source.name)
+    return path.name if path.is_absolute() else source.name
 
 
 def recognized_text(

@@ -113,6 +113,7 @@ def train(
                 layers=layers,
                 narrowed=sorted(tuned.plan.narrowed) if mixed else None,
                 kl_interval=tuned.tuning.kl_interval if tuned.tuning else None,
+                text_fingerprint=tuned.tuning.text_fingerprint if tuned.tuning else None,
                 held_out=tuned.held_out,
                 shortcuts=tuned.shortcuts,
                 uneven_levels=uneven,

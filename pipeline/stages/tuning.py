@@ -17,6 +17,7 @@ from ...runtime.model.shortcuts import NO_SHORTCUTS, Shortcuts
 from ...runtime.model.spec import HEAD, SHARED, ModelSpec
 from ...runtime.system.progress import notify
 from ..estimates import coarse_candidates, shortlists
+from ..evaluation.scoring import text_fingerprint
 from ..float_model import FloatModel, rough_products
 from ..quantizing import sensitivity
 from ..workdir import Measured, Work
@@ -86,7 +87,10 @@ class _Added:
             if plan is not self.exact or self.skipping.screen:
                 added = self.passes.of_plan(plan, self.skipping) - self._baseline
             self.found[plan] = Measured(
-                kl=added.kl, kl_interval=added.interval, tokens=sum(added.counts)
+                kl=added.kl,
+                kl_interval=added.interval,
+                tokens=sum(added.counts),
+                text_fingerprint=text_fingerprint(self.passes.samples),
             )
         return self.found[plan]
 

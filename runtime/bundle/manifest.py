@@ -25,6 +25,15 @@ class FloatComparison(Record, frozen=True, kw_only=True):
     top1_agreement: float
     tokens: int
     kl_interval: tuple[float, float] | None = None  # 95%
+    text_fingerprint: str | None = None
+
+
+class Calibration(Record, frozen=True, kw_only=True):
+    """What the selectors were fitted on, and tuned to."""
+
+    sources: list[str] | None  # hub names, or paths' last parts; empty for the built-in text
+    tokens: int
+    max_kl: float
 
 
 class File(Record, frozen=True, kw_only=True):
@@ -51,6 +60,7 @@ class Manifest(Record, frozen=True, kw_only=True):
     shortcuts: Shortcuts = NO_SHORTCUTS
     recalls: list[float] | None = None  # theirs, if they were fitted here
     files: dict[str, File]
+    calibration: Calibration | None = None
     against_float: FloatComparison | None = None
     # If the checkpoint was quantised: the share of its matrices' weights that are stored exactly
     exact_share: Annotated[float, Meta(ge=0, le=1)] | UnsetType = UNSET
