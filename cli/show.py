@@ -57,7 +57,7 @@ def trained(result: Trained) -> None:
 
     headings = ("FFN", "Selector", "Selected", "Kept", "Summed", "Recall", "Est. FFN time")
     table(headings, starmap(row, enumerate(result.layers)))
-    _shortcuts(result.shortcuts)
+    shortcuts_taken(result.shortcuts)
     what = "KL from the dense model"
     if result.narrowed is not None:
         wide = result.mix.formats[0]
@@ -88,7 +88,7 @@ def text_label(fingerprint: str | None) -> str:
     return f"text fingerprint {fingerprint or 'not recorded'}"
 
 
-def _shortcuts(shortcuts: Shortcuts) -> None:
+def shortcuts_taken(shortcuts: Shortcuts) -> None:
     if shortcuts.shortlist:
         print(f"The head is screened, and its best {shortcuts.shortlist:,} rows are then exact.")
     if count := len(shortcuts.coarse):
@@ -97,7 +97,7 @@ def _shortcuts(shortcuts: Shortcuts) -> None:
 
 def outlook(plan: dict[str, Any]) -> None:
     model, sizes = plan["spec"], plan["bundle_bytes"]
-    print(f"{plan['model']} is supported ({plan['family']}). {_model_facts(model)}")
+    print(f"{plan['model']} is supported ({plan['family']}). {model_facts(model)}")
     print("\nAll that follows is estimated from its config.\n")
     minutes = max(1, round(plan["prepare_seconds"] / 60))
     rows = [
@@ -216,7 +216,7 @@ def bundled(manifest: Manifest, folder: object) -> None:
         )
 
 
-def _model_facts(model: ModelSpec) -> str:
+def model_facts(model: ModelSpec) -> str:
     encoder = f"{len(model.encoder)} dense encoder layers and " if model.has_encoder else ""
     kinds = Counter(map(_ffn_facts, model.ffns))
     alike = list(kinds.values()) == [len(model.decoder)]
@@ -240,11 +240,11 @@ def _ffn_facts(ffn: FeedForwardSpec) -> str:
 
 
 def layers(model: ModelSpec, facts: list[dict[str, Any]], shortcuts: Shortcuts) -> None:
-    print(_model_facts(model), end="\n\n")
+    print(model_facts(model), end="\n\n")
     indices = (index for index, layer in enumerate(model.decoder) if layer.ffn)
     rows = (_layer_row(i, *layer.values()) for i, layer in zip(indices, facts, strict=True))
     table(("Layer", "Selector", "Selected", "Kept", "Summed"), rows)
-    _shortcuts(shortcuts)
+    shortcuts_taken(shortcuts)
 
 
 def prepared(result: Prepared) -> None:

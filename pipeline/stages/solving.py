@@ -57,7 +57,7 @@ def solve(
     work = Work(folder)
     with work.locked():
         layout = whole_layout(work)
-        placement = place(layout, _weights_for(work, format), budget, aim)
+        placement = place(layout, weights_for(work, format), budget, aim)
         write_record(folder / PLACEMENT, placement)
         write_record(folder / SOLVED, Stage(fingerprint=work.trained().fingerprint))
     return with_baselines(layout, placement)
@@ -84,14 +84,14 @@ def compare(
         with (work := Work(folder)).locked():
             layout = whole_layout(work)
     chosen = [
-        format or bundle.manifest.weights if bundle else _weights_for(work, format)
+        format or bundle.manifest.weights if bundle else weights_for(work, format)
         for format in [check_weights(name) for name in formats] or [None]
     ]
     pairs = track(product(chosen, budgets), "Solving")
     return [with_baselines(layout, place(layout, format, budget, aim)) for format, budget in pairs]
 
 
-def _weights_for(work: Work, wanted: Weights | None) -> Weights:
+def weights_for(work: Work, wanted: Weights | None) -> Weights:
     if work.trained().narrowed is not None:
         return wanted or "mixed"
     if wanted == "mixed":
