@@ -115,28 +115,32 @@ def _as_lists(rows: np.ndarray) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])
 
 
-def _rows(
-    folder: Path, layer: int, shard: int, *columns: str, first: bool = False
-) -> list[np.ndarray]:
-    """Each as [tokens, values]. Position 0 always runs densely, so it comes only as `first`."""
+def _rows(folder: Path, layer: int, shard: int, *columns: str) -> list[np.ndarray]:
+    """Each as [tokens, values], after a mask of the tokens that are past position 0."""
     with _reading(shard_path(folder, layer, shard)) as file:
         table = file.read(["position", *columns])
-        wanted, found = (table["position"].to_numpy() == 0) == first, []
+        found = [table["position"].to_numpy() > 0]
         for name in columns:
             column = table[name].combine_chunks()
             values = column.flatten() if isinstance(column, pa.FixedSizeListArray) else column
-            found.append(values.to_numpy().reshape(len(table), -1)[wanted])
+            found.append(values.to_numpy().reshape(len(table), -1))
         return found
 
 
-def read_residuals(folder: Path, layer: int, shard: int, first: bool = False) -> np.ndarray:
-    halves, scales = _rows(folder, layer, shard, "input", "scale", first=first)
-    return halves * scales
+def read_residuals(folder: Path, layer: int, shard: int) -> np.ndarray:
+    """Without position 0, which always runs densely."""
+    return read_openings_and_rest(folder, layer, shard)[1]
+
+
+def read_openings_and_rest(folder: Path, layer: int, shard: int) -> tuple[np.ndarray, np.ndarray]:
+    """The residuals at position 0, and the others."""
+    later, halves, scales = _rows(folder, layer, shard, "input", "scale")
+    return halves[~later] * scales[~later], halves[later] * scales[later]
 
 
 def read_routes(folder: Path, layer: int, shard: int) -> Routes:
-    experts, weights = _rows(folder, layer, shard, "experts", "expert_weights")
-    return experts.astype(np.int64), weights
+    later, experts, weights = _rows(folder, layer, shard, "experts", "expert_weights")
+    return experts[later].astype(np.int64), weights[later]
 
 
 def read_frequencies(folder: Path) -> list[np.ndarray]:

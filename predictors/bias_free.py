@@ -5,9 +5,9 @@ cone, so some row `gauge` has gauge . p close to p's size. An ordinary predictor
 p / (gauge . p), where that product is 1, and each bias then becomes a multiple of that row.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 import torch
@@ -22,6 +22,7 @@ from .products import product
 from .routing import Routing
 
 _RIDGE = 1e-3
+_GAUGE_SHARDS = 4  # enough for one row. They wait in memory, so that each is read only once.
 _LEAST_GAUGE = 0.25  # of a residual's size, for the rare one outside the cone
 _OPENING_REPEATS = 4  # a sequence has one first token, and a miss there harms all the others
 _GAUGE_GAIN = 8  # a little above the largest of the other hidden units
@@ -43,18 +44,17 @@ def bias_free_width(spec: FeedForwardSpec) -> int:
 
 
 def fit_bias_free(
-    ffn: FeedForward,
-    shards: Callable[[], Iterator[Tensor]],
-    openings: Tensor,
-    recall: float,
-    scratch: Path,
+    ffn: FeedForward, shards: Iterator[tuple[Tensor, Tensor]], recall: float, scratch: Path
 ) -> BiasFree:
-    """From residuals: PowerInfer also predicts for the `openings`, at position 0.
+    """A shard is the residuals at position 0, for which PowerInfer also predicts, and the rest.
 
     Part of the first shard is held out, to set the threshold that gives `recall`.
     """
-    openings, remaining = openings.repeat(_OPENING_REPEATS, 1), shards()
-    gauge, first = _fit_gauge(chain([openings], shards())), next(remaining)
+    early = list(islice(shards, _GAUGE_SHARDS))
+    openings = torch.cat([own for own, _ in early]).repeat(_OPENING_REPEATS, 1)
+    first, *others = (rest for _, rest in early)
+    gauge = _fit_gauge([openings, first, *others])
+    later = (torch.cat([own.repeat(_OPENING_REPEATS, 1), rest]) for own, rest in shards)
     split = rows_to_fit(len(first))
     held_out, ranking = first[split:], Ranking(ffn, _inputs(first[split:]))
 
@@ -63,7 +63,7 @@ def fit_bias_free(
 
     examples = (
         (chunk / gauged(chunk), Routing.trivial(chunk), ranking.stakes(_inputs(chunk)))
-        for shard in chain([openings, first[:split]], remaining)
+        for shard in chain([openings, first[:split]], others, later)
         for chunk in shard.split(ROWS_AT_ONCE)
     )
     fitter = PredictorFitter(_with_norm_folded(ffn), examples, scratch)
@@ -93,7 +93,7 @@ def _sizes(residuals: Tensor) -> Tensor:
     return residuals.square().mean(1).sqrt().clamp(min=1e-20)
 
 
-def _fit_gauge(shards: Iterator[Tensor]) -> Tensor:
+def _fit_gauge(shards: list[Tensor]) -> Tensor:
     gram = total = torch.zeros(())
     for residuals in shards:
         directions = residuals / _sizes(residuals)[:, None]

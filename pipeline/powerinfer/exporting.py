@@ -161,10 +161,8 @@ class _Exporter:
         for layer, part in track(enumerate(self.spec.ffn_parts), "Fitting predictors"):
             if not is_whole(self.predictors.path(layer)):
                 ffn = FeedForward(self.spec.ffn(part), self.model.load(part))
-                openings = torch.cat(list(self._residuals(layer, first=True)))
                 with rough_products(self.spec):
-                    shards = partial(self._residuals, layer)
-                    found = fit_bias_free(ffn, shards, openings, recall, self.folder)
+                    found = fit_bias_free(ffn, self._residuals(layer), recall, self.folder)
                 self.predictors.write(layer, found.first, found.second)
                 seal(self.predictors.path(layer))
 
@@ -191,10 +189,11 @@ class _Exporter:
             kl=kl,
         )
 
-    def _residuals(self, layer: int, first: bool = False) -> Iterator[Tensor]:
+    def _residuals(self, layer: int) -> Iterator[tuple[Tensor, Tensor]]:
         for shard in range(min(FITTING_SHARDS, self.traced.shards)):
-            rows = traces.read_residuals(self.work.trace_folder, layer, shard, first)
-            yield torch.from_numpy(rows).to(self.model.device)
+            both = traces.read_openings_and_rest(self.work.trace_folder, layer, shard)
+            openings, rest = (torch.from_numpy(rows).to(self.model.device) for rows in both)
+            yield openings, rest
 
     def _write_gguf(
         self, path: Path, family: str, vocabulary: Vocabulary, weights: Weights
