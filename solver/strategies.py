@@ -31,6 +31,7 @@ BASELINES: dict[Objective, str] = {
     "attention": "attention on the GPU, FFNs on the CPU",
     "powerinfer": "PowerInfer's objective",
 }
+BaselineSpeeds = dict[Objective, float | None]  # estimated tokens/s; None if no plan was found
 
 CUTS_PER_SEGMENT = 32
 _CUTS_WITH_THREE_TIERS = 6  # for the GPU and for the disk, since every pair is a choice
@@ -49,15 +50,36 @@ def solve(
     time_limit: float = 20,
 ) -> Solution:
     """The least time is never more than a baseline's, even within the gap."""
+    if objective != "time":
+        return _solve_for(objective, problem, vram_budgets, ram_budget, gap, time_limit)
+    return solve_with_baselines(problem, vram_budgets, ram_budget, objective, gap, time_limit)[0]
+
+
+def solve_with_baselines(
+    problem: Problem,
+    vram_budgets: Sequence[int],
+    ram_budget: int | None = None,
+    objective: Objective = "time",
+    gap: float = 0.01,
+    time_limit: float = 20,
+) -> tuple[Solution, BaselineSpeeds]:
+    """Each objective is solved once."""
+
+    def seconds(plan: list[Choice]) -> float:
+        return total_cost(problem, plan).seconds
+
     arguments = (problem, vram_budgets, ram_budget, gap, time_limit)
     solution = _solve_for(objective, *arguments)
-    plans = [solution.choices]
-    for baseline in BASELINES if objective == "time" and any(vram_budgets) else ():
+    plans = {objective: solution.choices}
+    for baseline in BASELINES:
+        if baseline == objective or not any(vram_budgets):  # they differ in what the GPU gets
+            plans[baseline] = solution.choices
+            continue
         with suppress(DoesNotFit, OutOfTime):
-            plans.append(_solve_for(baseline, *arguments).choices)
-    return Solution(
-        min(plans, key=lambda plan: total_cost(problem, plan).seconds), solution.optimal
-    )
+            plans[baseline] = _solve_for(baseline, *arguments).choices
+    if objective == "time":
+        solution = Solution(min(plans.values(), key=seconds), solution.optimal)
+    return solution, {b: 1 / seconds(plans[b]) if b in plans else None for b in BASELINES}
 
 
 def least_ram(problem: Problem, vram_budgets: Sequence[int], objective: Objective = "time") -> int:

@@ -11,7 +11,7 @@ from ...runtime.bundle.manifest import MANIFEST, Manifest
 from ...runtime.model.precision import default_weights
 from ...runtime.model.selector import FEATURES, KEPT, SCORES, SELECTED, THRESHOLDS, Selector
 from ...runtime.model.spec import ModelSpec
-from ...runtime.placement.budget import Budget, place
+from ...runtime.placement.budget import Budget
 from ...runtime.system.errors import HotcoldError
 from ...runtime.system.files import user_path
 from ...runtime.system.progress import notify, track
@@ -20,7 +20,7 @@ from ..sources.checkpoint import Checkpoint
 from ..sources.download import read_config
 from ..sources.families import describe
 from ..stages.bundling import bundle_untraced, check_replaceable
-from ..stages.solving import check_uncalibrated_weights, with_baselines
+from ..stages.solving import check_uncalibrated_weights, place_and_describe
 from ..storage.staging import check_ours
 from ..workdir import layout_of
 from .gguf_model import SUFFIX, GgufModel
@@ -108,9 +108,9 @@ def import_model(
             )
         selectors.append(Selector(kind="predicted", width=width, input="residual"))
     layout = layout_of(spec, selectors, frequencies)
-    placement = place(layout, quantizer.weights, budget)
+    placement, plan = place_and_describe(layout, quantizer.weights, budget)
     manifest = bundle_untraced(quantizer, layout, arrays, digest.hexdigest(), output, placement)
-    return Imported(manifest, with_baselines(layout, placement))
+    return Imported(manifest, plan)
 
 
 def _find_file(path: Path) -> Path:

@@ -7,8 +7,14 @@ import numpy as np
 
 from ...runtime.bundle.manifest import Manifest
 from ...runtime.model.selector import Selector
-from ...runtime.placement.budget import WORTHWHILE_SPEEDUP, Budget, place, show_size
-from ...runtime.placement.explaining import baseline_speeds, planned_hit_rates
+from ...runtime.placement.budget import (
+    WORTHWHILE_SPEEDUP,
+    Budget,
+    place,
+    place_with_baselines,
+    show_size,
+)
+from ...runtime.placement.explaining import planned_hit_rates
 from ...runtime.placement.layout import Layout, stored_bytes
 from ...runtime.placement.stored import Placement
 from ...runtime.system.progress import track
@@ -156,9 +162,9 @@ class Findings:
         speeds: dict[str, list[float]] = {name: [] for name in (OURS, *BASELINES.values(), DENSE)}
         for vram in track(budgets, "Solving for each budget"):
             budget = replace(base, vram=(vram,))
-            ours = place(self.layout, placement.weights, budget)
+            ours, baselines = place_with_baselines(self.layout, placement.weights, budget)
             speeds[OURS].append(1 / total_cost(self.problem, ours.choices).seconds)
-            for name, speed in baseline_speeds(self.layout, ours).items():
+            for name, speed in baselines.items():
                 speeds[BASELINES[name]].append(speed or 0)
             plain = place(dense, placement.weights, budget, "layers")
             speeds[DENSE].append(1 / total_cost(self.dense_problem, plain.choices).seconds)

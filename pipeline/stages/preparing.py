@@ -10,7 +10,7 @@ from ...runtime.bundle.manifest import MANIFEST, PLACEMENT, Manifest
 from ...runtime.bundle.reader import is_bundle
 from ...runtime.model.precision import Weights, default_weights
 from ...runtime.model.spec import ModelSpec
-from ...runtime.placement.budget import Budget, check_objective, place
+from ...runtime.placement.budget import Budget, check_objective
 from ...runtime.placement.layout import Layout
 from ...runtime.placement.stored import Placement, choose_context
 from ...runtime.system.errors import HotcoldError
@@ -27,7 +27,7 @@ from ..storage.staging import check_ours, unfinished
 from ..workdir import LEFT_OUT, WORK, Traced, Trained, kept_revision, whole_record, work_beside
 from .bundling import bundle, bundle_dense, check_replaceable
 from .processes import is_launched
-from .solving import check_weights, solve, with_baselines
+from .solving import check_weights, place_and_describe, solve
 from .tracing import trace
 from .training import check_max_kl, train
 
@@ -107,10 +107,9 @@ def prepare(
         notify(f"{work} has no earlier work, so the bundle in {output} will be made anew.")
 
     if dense:
-        layout = Layout.dense(checkpoint.spec)
-        placed = place(layout, chosen, budget, aim)
+        placed, plan = place_and_describe(Layout.dense(checkpoint.spec), chosen, budget, aim)
         manifest = bundle_dense(checkpoint, output, placed)
-        return Prepared(output, None, None, None, with_baselines(layout, placed), manifest)
+        return Prepared(output, None, None, None, plan, manifest)
     traced = trace(
         model,
         work,

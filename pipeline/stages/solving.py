@@ -7,8 +7,8 @@ from typing import Any, get_args
 from ...runtime.bundle.manifest import MANIFEST, PLACEMENT
 from ...runtime.bundle.reader import Bundle, is_bundle
 from ...runtime.model.precision import Weights, default_weights
-from ...runtime.placement.budget import Budget, check_objective, place
-from ...runtime.placement.explaining import baseline_speeds, describe
+from ...runtime.placement.budget import Budget, check_objective, place_with_baselines
+from ...runtime.placement.explaining import describe
 from ...runtime.placement.layout import Layout
 from ...runtime.placement.stored import Placement
 from ...runtime.system.errors import HotcoldError
@@ -57,10 +57,10 @@ def solve(
     work = Work(folder)
     with work.locked():
         layout = whole_layout(work)
-        placement = place(layout, weights_for(work, format), budget, aim)
+        placement, plan = place_and_describe(layout, weights_for(work, format), budget, aim)
         write_record(folder / PLACEMENT, placement)
         write_record(folder / SOLVED, Stage(fingerprint=work.trained().fingerprint))
-    return with_baselines(layout, placement)
+    return plan
 
 
 def whole_layout(work: Work, device: str = "auto") -> Layout:
@@ -88,7 +88,7 @@ def compare(
         for format in [check_weights(name) for name in formats] or [None]
     ]
     pairs = track(product(chosen, budgets), "Solving")
-    return [with_baselines(layout, place(layout, format, budget, aim)) for format, budget in pairs]
+    return [place_and_describe(layout, format, budget, aim)[1] for format, budget in pairs]
 
 
 def weights_for(work: Work, wanted: Weights | None) -> Weights:
@@ -103,9 +103,11 @@ def weights_for(work: Work, wanted: Weights | None) -> Weights:
     return wanted or ("nl4" if plain == "q4_0" and work.trained().uneven_levels else plain)
 
 
-def with_baselines(layout: Layout, placement: Placement) -> dict[str, Any]:
-    baselines = baseline_speeds(layout, placement)
-    return describe(layout, placement) | {"estimated_baselines": baselines}
+def place_and_describe(
+    layout: Layout, weights: Weights, budget: Budget, objective: Objective = "time"
+) -> tuple[Placement, dict[str, Any]]:
+    placement, baselines = place_with_baselines(layout, weights, budget, objective)
+    return placement, describe(layout, placement) | {"estimated_baselines": baselines}
 
 
 def _solve_bundle(
@@ -116,10 +118,10 @@ def _solve_bundle(
             f"{bundle.folder} holds {bundle.manifest.weights} weights, and solving rewrites none. "
             f"For {format}, solve its work folder with --weights and bundle that again."
         )
-    placement = place(bundle.layout, bundle.manifest.weights, budget, aim)
+    placement, plan = place_and_describe(bundle.layout, bundle.manifest.weights, budget, aim)
     try:
         with claim(bundle.folder, "bundle", MANIFEST):
             write_json(bundle.folder / PLACEMENT, placement)
     except OSError as error:
         notify(f"The placement was not saved in {bundle.folder}: {error.strerror}.")
-    return with_baselines(bundle.layout, placement)
+    return plan

@@ -10,7 +10,7 @@ import msgspec
 from ...solver.cost import Problem, all_in_ram
 from ...solver.hardware import DEFAULT_PROFILE, GIB, MIB, PROFILES, Hardware
 from ...solver.ilp import DoesNotFit, OutOfTime
-from ...solver.strategies import Objective, least_ram, solve
+from ...solver.strategies import BaselineSpeeds, Objective, least_ram, solve, solve_with_baselines
 from ..model.kv import Kv, check_kv
 from ..model.precision import Weights
 from ..system.errors import HotcoldError, first_line
@@ -131,11 +131,25 @@ def with_disk_if_needed(problem: Problem, budget: Budget, afresh: bool = False) 
 def place(
     layout: Layout, weights: Weights, budget: Budget, objective: Objective = "time"
 ) -> Placement:
+    return _place(layout, weights, budget, objective, compared=False)[0]
+
+
+def place_with_baselines(
+    layout: Layout, weights: Weights, budget: Budget, objective: Objective = "time"
+) -> tuple[Placement, BaselineSpeeds]:
+    """The baselines have the same budgets. The least time solves them anyway."""
+    return _place(layout, weights, budget, objective, compared=True)
+
+
+def _place(
+    layout: Layout, weights: Weights, budget: Budget, objective: Objective, compared: bool
+) -> tuple[Placement, BaselineSpeeds]:
     context, ram = choose_context(layout.spec, budget.context), budget.ram_limit
     problem = layout.problem(weights, context, budget.slots, budget.hardware, budget.kv)
     problem = replace(problem, hardware=with_disk_if_needed(problem, budget))
+    arguments = problem, budget.vram, ram, objective
     try:
-        solution = solve(problem, budget.vram, ram, objective)
+        solution, speeds = solve_with_baselines(*arguments) if compared else (solve(*arguments), {})
     except OutOfTime:
         raise HotcoldError(
             "The solver ran out of time before it found a placement within these budgets, or "
@@ -150,7 +164,7 @@ def place(
             f"{_rounded_up(least_ram(problem, budget.vram, objective))}; a shorter context (-c) or "
             "fewer --slots would lower that."
         ) from None
-    return Placement(
+    placement = Placement(
         weights=weights,
         context=context,
         slots=budget.slots,
@@ -163,6 +177,7 @@ def place(
         optimal=solution.optimal,
         choices=solution.choices,
     )
+    return placement, speeds
 
 
 def _rounded_up(size: int) -> str:

@@ -17,8 +17,6 @@ from ...solver.cost import (
     vram_by_gpu,
     whole_on,
 )
-from ...solver.ilp import DoesNotFit, OutOfTime
-from ...solver.strategies import BASELINES, Objective, solve
 from ..model.traffic import SlowTier
 from .layout import Layout
 from .stored import Placement
@@ -53,21 +51,6 @@ def describe(layout: Layout, placement: Placement) -> dict[str, Any]:
         "optimal": placement.optimal,
         "steps": [_describe_step(problem, step, choice, placement) for step, choice in pairs],
     }
-
-
-def baseline_speeds(layout: Layout, placement: Placement) -> dict[Objective, float | None]:
-    """Estimated tokens per second under the same budgets; None if no such plan was found."""
-    problem, speeds = layout.problem_of(placement), dict[Objective, float | None]()
-    for baseline in BASELINES:
-        if not any(placement.vram_budgets):  # they differ only in what the GPU gets
-            speeds[baseline] = 1 / total_cost(problem, placement.choices).seconds
-            continue
-        try:
-            plan = solve(problem, placement.vram_budgets, placement.ram_limit, baseline).choices
-            speeds[baseline] = 1 / total_cost(problem, plan).seconds
-        except (DoesNotFit, OutOfTime):
-            speeds[baseline] = None
-    return speeds
 
 
 def planned_activation_share(problem: Problem, placement: Placement) -> float:

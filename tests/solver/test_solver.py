@@ -9,6 +9,7 @@ from hotcold import pipeline
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.placement.budget import find_hardware, parse_budgets, parse_size
 from hotcold.runtime.system.direct_files import merged
+from hotcold.solver import strategies
 from hotcold.solver.cost import (
     Choice,
     Cut,
@@ -206,7 +207,12 @@ def test_a_time_out_that_settles_nothing_is_called_a_time_out(checkpoint, monkey
 
 
 def test_a_baseline_that_runs_out_of_time_does_not_lose_the_plan(hotcold, bundle):
-    with mock.patch("hotcold.runtime.placement.explaining.solve", side_effect=OutOfTime):
+    def only_the_least_time(objective, *arguments, real=strategies._solve_for):
+        if objective != "time":
+            raise OutOfTime
+        return real(objective, *arguments)
+
+    with mock.patch.object(strategies, "_solve_for", only_the_least_time):
         result = hotcold("solve", bundle, "--vram-budget", "8GiB")
     assert result.status == 0 and result.out.count("none found") == len(BASELINES)
 
