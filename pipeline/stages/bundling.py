@@ -33,6 +33,7 @@ from ..storage.checksums import discard, is_damaged, is_whole, seal
 from ..storage.free_space import check_disk
 from ..storage.staging import check_ours, claim, drop_unfinished, fingerprint, staged
 from ..workdir import SOLVED, Stage, Work, read_record
+from .memory import check_ram, stage_memory
 from .refreshing import take_settings
 from .solving import whole_layout
 from .trace_text import calibration_of
@@ -47,6 +48,8 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
         weights, wanted = placement.weights, fingerprint(trained.for_hashing(), placement.weights)
 
         def fill(folder: Path) -> Manifest:
+            tokens, on_gpu = opened.traced().tokens, chosen_device.type != "cpu"
+            check_ram(stage_memory(opened.spec, weights, tokens, on_gpu)["bundle"])
             mend_trace(opened, chosen_device, activations=False)
             layout = whole_layout(opened, device)
             if is_calibrated(weights):

@@ -22,7 +22,8 @@ from ..sources.download import read_config
 from ..sources.quantized.schemes import stated_weights
 from ..sources.quantized.sizes import checkpoint_bytes
 from ..workdir import layout_of
-from .forecast import memory_bytes, prepare_seconds
+from .forecast import prepare_seconds
+from .memory import memory_bytes
 from .solving import check_weights
 
 _CONTRIBUTING = 0.6, 0.45  # the shares of up and down rows that are read without a ReLU
@@ -73,7 +74,7 @@ def plan(
             "checkpoint_bytes": source,
             "tokens": tokens,
             "work_bytes": estimates.work_bytes(spec, tokens, chosen),
-            "prepare_seconds": prepare_seconds(spec, tokens, chosen, uncached),
+            "prepare_seconds": sum(prepare_seconds(spec, tokens, chosen, uncached).values()),
             "memory_bytes": memory,
             "assumption": assumption,
             "speedup": cpu_seconds(Layout.dense(spec), chosen) / cpu_seconds(layout, chosen),

@@ -32,6 +32,7 @@ from ..workdir import (
     write_origin,
     write_record,
 )
+from .memory import check_ram, stage_memory
 from .processes import Processes
 from .trace_shards import read_shards, shard_files, summarize, sums_file, trace_files, trace_missing
 from .trace_text import (
@@ -104,6 +105,8 @@ def _trace(work: Work, asked: list[Source], tokens: int | None, processes: Proce
 
     with staged(folder, wanted, STAGE, sealed=True, cause=_what_changed(before, text)) as partial:
         check_disk({partial: trace_bytes(work.spec, text.tokens)})
+        on_gpu = processes.device.type != "cpu"
+        check_ram(stage_memory(work.spec, tokens=text.tokens, on_gpu=on_gpu)["trace"])
         write_record(partial / TRACE_TEXT, text)
         if not is_whole(partial / traces.SAMPLES):
             _write_samples(work, partial, text, drawn)

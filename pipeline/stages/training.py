@@ -51,6 +51,7 @@ from ..workdir import (
     read_stage,
     write_record,
 )
+from .memory import check_ram, stage_memory
 from .tracing import mend_trace
 from .tuning import tune
 
@@ -198,6 +199,8 @@ class _Trainer:
 
     def __init__(self, work: Work, device: torch.device) -> None:
         check_disk({work.predictor_folder: predictor_bytes(work.spec, 0)})
+        tokens, on_gpu = work.traced().tokens, device.type != "cpu"
+        check_ram(stage_memory(work.spec, tokens=tokens, on_gpu=on_gpu)["train"])
         mend_trace(work, device)
         self.work, self.traced = work, work.traced()
         self.model, self.parts = FloatModel(work.checkpoint, device), work.spec.ffn_parts

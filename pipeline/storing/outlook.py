@@ -51,7 +51,7 @@ class Outlook:
     def offer(self, name: str) -> str:
         spec = self.spec
         weights = "mxfp4" if self.weights == "mxfp4" else default_weights(spec)
-        seconds = prepare_seconds(spec, default_tokens(spec), weights, 0)
+        seconds = sum(prepare_seconds(spec, default_tokens(spec), weights).values())
         gain = cpu_seconds(Layout.dense(spec), self.weights) / cpu_seconds(
             typical_layout(spec)[0], weights
         )

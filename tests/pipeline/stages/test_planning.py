@@ -21,7 +21,8 @@ from hotcold.pipeline.evaluation.against_dense import scoring_samples
 from hotcold.pipeline.evaluation.scoring import scored_logits
 from hotcold.pipeline.sources.families import describe
 from hotcold.pipeline.stages import forecast, tracing
-from hotcold.pipeline.stages.forecast import memory_bytes, prepare_seconds
+from hotcold.pipeline.stages.forecast import prepare_seconds
+from hotcold.pipeline.stages.memory import memory_bytes
 from hotcold.pipeline.storage.free_space import check_disk
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle.reader import Bundle
@@ -61,9 +62,9 @@ def test_the_forecast_counts_streaming_and_the_disk():
     assert memory_bytes(deep, "mxfp4") == memory_bytes(large, "mxfp4")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(forecast, "_multiplications_per_second", lambda: 45e9)
-        few, many = (prepare_seconds(spec, 4000, "mxfp4", 0) for spec in (small, large))
+        few, many = (sum(prepare_seconds(spec, 4000, "mxfp4").values()) for spec in (small, large))
         assert few < many < 1.5 * few  # idle experts are read, but not computed
-        assert prepare_seconds(large, 4000, "mxfp4", 60 * 10**9) > many + 300
+        assert sum(prepare_seconds(large, 4000, "mxfp4", 60 * 10**9).values()) > many + 300
         patch.setattr(estimates, "LARGEST_HELD", 2**40)
         assert memory_bytes(large, "mxfp4") > 12.7e9 + 4.6e9
 
