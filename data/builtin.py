@@ -7,10 +7,12 @@ from .sources import Document, Message, Source, read_source
 
 _FOLDER = Path(__file__).parent / "text"
 _PROMPTS = _FOLDER / "prompts.jsonl"
+# Of the same kinds, but never calibrated on, so that any bundle can be scored on it.
+SCORING_TEXT = Source(str(_FOLDER / "scoring.jsonl"), encoding="utf-8")
 
 
 def builtin_documents() -> list[Document]:
-    files = sorted(set(_FOLDER.glob("*.jsonl")) - {_PROMPTS})
+    files = sorted(set(_FOLDER.glob("*.jsonl")) - {_PROMPTS, Path(SCORING_TEXT.name)})
     return [document for file in files for document in _read(file)]
 
 
