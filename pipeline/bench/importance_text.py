@@ -7,6 +7,7 @@ from ...data.traces import Sample, read_samples
 from ...runtime.bundle.reader import Bundle
 from ...runtime.system.errors import HotcoldError
 from ...runtime.system.progress import notify
+from ..calibration.overlap import unlike
 from ..calibration.samples import encode_document, take, windows
 from ..calibration.splits import draw_documents
 from ..evaluation.against_dense import scoring_context
@@ -15,7 +16,6 @@ from ..workdir import Work, work_beside
 
 TOKENS = 4096
 _BUILTIN = "the built-in text"
-_SHARED_RUN = 96  # tokens: longer than the opening that a template gives every chat
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class ImportanceText:
 def importance_text(bundle: Bundle, scored: list[Sample]) -> ImportanceText:
     """Without any window that is also in `scored`."""
     for text in _candidates(bundle):
-        unseen = _unlike(text.samples, scored)
+        unseen = unlike(text.samples, scored)
         if samples := take(unseen, TOKENS, lambda sample: len(sample.inputs)):
             return ImportanceText(text.name, samples)
     raise HotcoldError(
@@ -57,14 +57,3 @@ def _traced(work: Work) -> ImportanceText:
     if recorded := recorded_text(work.trace_folder):
         name = ", ".join(source.name for source in recorded.sources) or _BUILTIN
     return ImportanceText(name, read_samples(work.trace_folder, "fit"))
-
-
-def _unlike(samples: list[Sample], scored: list[Sample]) -> Iterator[Sample]:
-    longest = (max((len(one.tokens) for one in each), default=1) for each in (samples, scored))
-    length = min(_SHARED_RUN, *longest)
-
-    def runs(sample: Sample) -> Iterator[tuple[int, ...]]:
-        return zip(*(sample.tokens[start:] for start in range(length)), strict=False)
-
-    seen = {hash(run) for sample in scored for run in runs(sample)}
-    return (sample for sample in samples if seen.isdisjoint(map(hash, runs(sample))))

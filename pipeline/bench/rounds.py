@@ -1,7 +1,8 @@
 """Engines take turns, round after round, and the medians are reported."""
 
 import time
-from contextlib import ExitStack
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from statistics import median
 from typing import Any
@@ -26,6 +27,24 @@ def take_turns(
     apart: bool,
 ) -> tuple[list[dict[str, Any]], float]:
     bandwidth, rates, results = Bandwidth(threads), list[float](), []
+
+    def measure_bandwidth() -> None:
+        time.sleep(_SETTLE_SECONDS)
+        rates.append(bandwidth.measure())
+
+    with closing(timed_rounds(jobs, rounds, apart, measure_bandwidth)) as finished:
+        for worker, timings in finished:
+            facts, has_file = worker.facts(), jobs[worker.name].peer_file
+            # A file is scored apart, once for all the engines that run it.
+            facts["quality"] = [] if has_file else engine_marks(worker, exams)
+            results.append(summarize(worker.name, timings, workload, facts))
+    return results, median(rates)
+
+
+def timed_rounds(
+    jobs: dict[str, Job], rounds: int, apart: bool, after_round: Callable[[], None] = lambda: None
+) -> Generator[tuple[Worker, list[dict[str, Timing]]], None, None]:
+    """Yields each engine, still running, with its timings."""
     vram: tuple[int, ...] | None = None
     waiting = list(jobs)
     with progress("Measuring", (rounds + 1) * len(jobs)) as advance:
@@ -47,17 +66,11 @@ def take_turns(
                         time.sleep(_SETTLE_SECONDS)
                         own.append(worker.run())
                         advance(1)
-                    time.sleep(_SETTLE_SECONDS)
-                    rates.append(bandwidth.measure())
-                for worker, own in timings.items():
-                    facts, has_file = worker.facts(), jobs[worker.name].peer_file
-                    # A file is scored apart, once for all the engines that run it.
-                    facts["quality"] = [] if has_file else engine_marks(worker, exams)
-                    results.append(_summarize(worker.name, own, workload, facts))
-    return results, median(rates)
+                    after_round()
+                yield from timings.items()
 
 
-def _summarize(
+def summarize(
     name: str, rounds: list[dict[str, Timing]], workload: Workload, facts: dict[str, Any]
 ) -> dict[str, Any]:
     result: dict[str, Any] = {"engine": name}

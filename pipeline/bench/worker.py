@@ -18,7 +18,7 @@ import psutil
 
 from ...runtime.system.errors import HotcoldError
 from ..evaluation.scoring import Comparison
-from .engine import BenchEngine, Job
+from .engine import BenchEngine, Hotcold, Job
 from .quality import Exam
 
 OWN_ENGINES = ("hotcold", "hotcold-dense")
@@ -95,6 +95,11 @@ def _checked(result: Any) -> Any:
     return result
 
 
+def _notice() -> str:
+    assert isinstance(_engine, Hotcold)
+    return _engine.loaded.notice
+
+
 def _facts() -> dict[str, Any]:
     peak = _peak_bytes()
     return _engine.facts() | {"peak_memory_bytes": peak}
@@ -144,6 +149,10 @@ class Worker:
     def score(self, exam: Exam) -> Comparison | None:
         return self._call(_score, exam)
 
+    def notice(self) -> str:
+        """Where one of our own engines runs, and why."""
+        return self._call(_notice)
+
     def facts(self) -> dict[str, Any]:
         return self._call(_facts)
 
@@ -153,7 +162,8 @@ class Worker:
             answer = self._pipe.recv()
         except (EOFError, ConnectionError):
             raise HotcoldError(
-                f"The {self.name} engine died, probably out of memory. Use fewer peers or --layers."
+                f"The {self.name} engine died, probably out of memory. "
+                "Run fewer at once, or a smaller model."
             ) from None
         if isinstance(answer, Exception):
             raise answer

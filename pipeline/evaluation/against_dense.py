@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ...data.builtin import SCORING_TEXT
 from ...data.sources import Source, Sources, checked_sources, read_source
 from ...data.traces import Sample, read_samples
 from ...runtime.bundle.reader import Bundle
@@ -114,7 +115,7 @@ def scoring_samples(
 ) -> list[Sample]:
     """From the start of the sources, with `tokens` scored positions if they have that many."""
     tokenizer, context = bundle.tokenizer, scoring_context(bundle)
-    streams = [passages(read_source(source)) for source in sources]
+    streams = [passages(read_source(each, quiet=each is SCORING_TEXT)) for each in sources]
     if bundle.spec.has_encoder:
         inputs = interleave(tasks(tokenizer, stream, context) for stream in streams)
         found = Author(model, tokenizer, context).answers(inputs)

@@ -13,7 +13,7 @@ from ...runtime.model.batch import Batch
 from ...runtime.model.cache import Cache
 from ...runtime.model.forward import Intercept, Model
 from ..storage.staging import fingerprint
-from .intervals import Interval, mean_interval
+from .intervals import Interval, mean_interval, signed_interval
 
 SAMPLES_AT_ONCE = 3
 
@@ -86,6 +86,12 @@ class Comparison:
     def kl_interval(self) -> Interval | None:
         samples = self.by_sample.values()
         return mean_interval(list(map(sum, samples)), list(map(len, samples)))
+
+    def kl_over(self, other: "Comparison") -> tuple[float, Interval | None]:
+        """On the same samples. Pairing them takes out how hard each one is for both."""
+        sums = [sum(own) - sum(other.by_sample[index]) for index, own in self.by_sample.items()]
+        counts = list(map(len, self.by_sample.values()))
+        return sum(sums) / self.tokens, signed_interval(sums, counts)
 
     @property
     def top1_agreement(self) -> float:

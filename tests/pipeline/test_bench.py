@@ -10,7 +10,7 @@ import tiny
 from hotcold.pipeline.bench.engine import Hotcold, HotcoldDense, Job, Timing
 from hotcold.pipeline.bench.gguf_files import write_gguf
 from hotcold.pipeline.bench.powerinfer_peer import PowerInfer
-from hotcold.pipeline.bench.rounds import _summarize
+from hotcold.pipeline.bench.rounds import summarize
 from hotcold.pipeline.bench.synthetic import synthetic_bundle
 from hotcold.pipeline.bench.workload import Lengths, Workload, random_workload
 from hotcold.pipeline.estimates import selection_frequencies
@@ -92,7 +92,7 @@ def test_engines_are_scored_as_eval_scores_them(hotcold, prepared, checkpoint, t
     report = hotcold("bench", *common, "--scored", 700, *BRIEF, "-n", 2).json
     wanted = hotcold("eval", *common, "--tokens", 700).json
     (sparse,), (dense,) = (result["quality"] for result in report["results"])
-    assert sparse["tokens"] == 700
+    assert (sparse["tokens"], sparse["text_fingerprint"]) == (700, wanted["text_fingerprint"])
     assert sparse["kl"] == pytest.approx(wanted["total_kl"], abs=1e-5)
     assert dense["kl"] == pytest.approx(wanted["quantization_kl"], abs=1e-5)
     assert sparse["perplexity"] == pytest.approx(wanted["perplexity"])
@@ -117,11 +117,11 @@ def test_llama_cpp_quantises_and_is_scored_on_the_same_text(hotcold, texts, tmp_
 
 def test_each_measure_takes_the_median_of_its_best_setting():
     rounds = [{"a": Timing(1, s), "b": Timing(2, 0.2)} for s in (0.1, 0.5, 0.25)]
-    result = _summarize("peer", rounds, Workload([], [0] * 8, [0]), {})
+    result = summarize("peer", rounds, Workload([], [0] * 8, [0]), {})
     assert (result["decode_tokens_per_second"], result["decode_setting"]) == (5, "b")
     assert (result["prefill_tokens_per_second"], result["prefill_setting"]) == (8, "a")
     facts = {"bytes_by_setting": {"a": 40, "b": 20}}
-    result = _summarize("peer", rounds, Workload([], [0] * 8, [0]), facts)
+    result = summarize("peer", rounds, Workload([], [0] * 8, [0]), facts)
     assert (result["bytes_per_token"], result["bytes_per_second"]) == (20, 100)
 
 

@@ -1,0 +1,1 @@
+"""Several bundles, scored and timed on the same text."""
