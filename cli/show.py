@@ -239,14 +239,6 @@ def _ffn_facts(ffn: FeedForwardSpec) -> str:
     return f"{ffn.neurons:,} {ffn.activation} neurons{experts}"
 
 
-def layers(model: ModelSpec, facts: list[dict[str, Any]], shortcuts: Shortcuts) -> None:
-    print(model_facts(model), end="\n\n")
-    indices = (index for index, layer in enumerate(model.decoder) if layer.ffn)
-    rows = (_layer_row(i, *layer.values()) for i, layer in zip(indices, facts, strict=True))
-    table(("Layer", "Selector", "Selected", "Kept", "Summed"), rows)
-    shortcuts_taken(shortcuts)
-
-
 def prepared(result: Prepared) -> None:
     if result.traced and result.trained:
         traced(result.traced)

@@ -15,6 +15,7 @@ from ..runtime.system.files import atomic
 TRACE_VERSION = 1
 SAMPLES, ACTIVATIONS, STATISTICS = "samples.parquet", "activations", "statistics.parquet"
 _VERSION_KEY = b"hotcold_trace_version"
+_MEANS = "frequency", "mean_magnitude", "mean_square"
 
 
 Routes = tuple[np.ndarray, np.ndarray]  # each token's experts, and their weights
@@ -80,6 +81,11 @@ def shard_path(folder: Path, layer: int, shard: int) -> Path:
     return folder / ACTIVATIONS / f"layer={layer}" / f"part-{shard:05}.parquet"
 
 
+def sums_file(folder: Path, shard: int) -> Path:
+    """A shard's share of the statistics. It is not kept once those are written."""
+    return folder / f".sums-{shard}.safetensors"
+
+
 def write_shard(
     path: Path,
     samples: np.ndarray,
@@ -143,12 +149,23 @@ def read_routes(folder: Path, layer: int, shard: int) -> Routes:
     return experts[later].astype(np.int64), weights[later]
 
 
+def read_positions(folder: Path, shard: int) -> np.ndarray:
+    """Of each of its tokens, in that token's sample."""
+    with _reading(shard_path(folder, 0, shard)) as file:
+        return file.read(["position"])["position"].to_numpy()
+
+
+def read_statistics(folder: Path) -> list[np.ndarray]:
+    """As `write_statistics` takes them."""
+    with _reading(folder / STATISTICS) as file:
+        table = file.read(["neuron", *_MEANS])
+        starts = np.flatnonzero(table["neuron"].to_numpy() == 0)
+        return np.split(np.stack([table[name].to_numpy() for name in _MEANS]), starts[1:], axis=1)
+
+
 def read_frequencies(folder: Path) -> list[np.ndarray]:
     """For each layer, how often each neuron was active."""
-    with _reading(folder / STATISTICS) as file:
-        table = file.read(["neuron", "frequency"])
-    starts = np.flatnonzero(table["neuron"].to_numpy() == 0)
-    return np.split(table["frequency"].to_numpy(), starts[1:])
+    return [means[0] for means in read_statistics(folder)]
 
 
 def write_statistics(folder: Path, means: Sequence[np.ndarray]) -> None:
@@ -159,5 +176,5 @@ def write_statistics(folder: Path, means: Sequence[np.ndarray]) -> None:
         "neuron": np.concatenate([np.arange(width, dtype=np.int32) for width in widths]),
     }
     values = np.concatenate(means, axis=1, dtype=np.float32)
-    columns |= zip(("frequency", "mean_magnitude", "mean_square"), values, strict=True)
+    columns |= zip(_MEANS, values, strict=True)
     _write(folder / STATISTICS, pa.table(columns))

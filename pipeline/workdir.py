@@ -170,6 +170,10 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         ) from None
 
 
+def is_work(folder: Path) -> bool:
+    return (folder / WORK).is_file()
+
+
 def work_beside(bundle: Path) -> Path:
     """Where `prepare` keeps a bundle's work, unless it is told otherwise."""
     return Path(f"{bundle.resolve()}.work")

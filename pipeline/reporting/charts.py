@@ -1,6 +1,8 @@
-"""The page's charts, as SVG. No text from a bundle goes into them."""
+"""The page's charts, as SVG. No text from a model goes into them."""
 
 import io
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import matplotlib
 import numpy as np
@@ -10,7 +12,10 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ...runtime.placement.budget import show_size
 from ...solver.hardware import GIB, MIB
-from .findings import DENSE, HOT_SHARE, OURS, Findings
+from .activity import HOT_SHARE, skew
+from .findings import DENSE, OURS, Findings
+from .layers import LayerFacts
+from .subject import Subject
 
 _HOT, _WARM, _COLD, _GREY = "#d9480f", "#ffc078", "#4c8fc7", "#495057"
 _OTHERS = (_COLD, "#2f9e44", "#9c36b5")
@@ -25,20 +30,29 @@ _STYLE = {
 _POINTS = 300
 
 
-def draw_all(findings: Findings) -> dict[str, str]:
-    charts = {
-        "speed": _speed,
-        "vram": _vram,
-        "firing": _activity,
-        "skew": _skew,
-        "sparsity": _sparsity,
-        "placement": _placement,
-    }
+def draw_all(
+    subject: Subject, layers: list[LayerFacts], findings: Findings | None
+) -> dict[str, str]:
+    """Those that there are figures for."""
+    charts: dict[str, Callable[[Axes], None]] = {}
+    if activities := subject.activities:
+        charts["zeros"] = partial(_zeros, layers=layers)
+        charts["skew"] = partial(_skew, heats=[each.heat for each in activities])
+        if any(each.sparsity for each in activities):
+            frequencies = np.concatenate([each.frequency for each in activities])
+            charts["firing"] = partial(_activity, frequencies=np.sort(frequencies)[::-1])
+    elif findings:
+        charts["skew"] = partial(_skew, heats=[findings.frequencies])
+        charts["firing"] = partial(_activity, frequencies=findings.frequencies)
+    if findings:
+        charts["sparsity"] = partial(_sparsity, layers=layers)
+        for name, of_findings in ("speed", _speed), ("vram", _vram), ("placement", _placement):
+            charts[name] = partial(of_findings, findings=findings)
     drawn = {}
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         for name, draw in charts.items():
             figure, svg = Figure((5.6, 3.5), layout="constrained"), io.StringIO()
-            draw(figure.subplots(), findings)
+            draw(figure.subplots())
             figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
             drawn[name] = svg.getvalue()[svg.getvalue().index("<svg") :]
     return drawn
@@ -84,23 +98,24 @@ def _vram(axes: Axes, findings: Findings) -> None:
     _legend_below(axes, 2)
 
 
-def _activity(axes: Axes, findings: Findings) -> None:
-    used = max(1, int(np.count_nonzero(findings.frequencies)))
+def _activity(axes: Axes, frequencies: np.ndarray) -> None:
+    """They come hottest first."""
+    used = max(1, int(np.count_nonzero(frequencies)))
     ranks = np.unique(np.geomspace(1, used, _POINTS).round().astype(int))
-    axes.loglog(ranks, findings.frequencies[ranks - 1].clip(1e-6), color=_HOT)
+    axes.loglog(ranks, frequencies[ranks - 1].clip(1e-6), color=_HOT)
     axes.set(xlabel="Neuron, by rank over all layers", ylabel="Share of tokens that use it")
     axes.set_ylim(min(0.05, axes.get_ylim()[0]), 1.2)
 
 
-def _skew(axes: Axes, findings: Findings) -> None:
-    totals = np.append(0, findings.frequencies.cumsum())
-    places = np.linspace(0, len(totals) - 1, _POINTS).astype(int)
-    axes.plot(places / places[-1], totals[places] / (totals[-1] or 1), color=_HOT)
+def _skew(axes: Axes, heats: Sequence[np.ndarray]) -> None:
+    for heat in heats:
+        totals = np.append(0, np.sort(heat)[::-1].cumsum(dtype=float))
+        places = np.linspace(0, len(heat), _POINTS).astype(int)
+        colour = _WARM if heats[1:] else _HOT
+        axes.plot(places / len(heat), totals[places] / (totals[-1] or 1), color=colour)
     axes.plot([0, 1], [0, 1], ":", color=_GREY)
-    point, text = (
-        (findings.hot_neurons, HOT_SHARE),
-        f"{findings.hot_neurons:.0%} do {HOT_SHARE:.0%}",
-    )
+    hot = float(np.average([skew(heat) for heat in heats], weights=[len(heat) for heat in heats]))
+    point, text = (hot, HOT_SHARE), f"{hot:.0%} do {HOT_SHARE:.0%}"
     axes.plot(*point, "o", color=_HOT)
     axes.annotate(text, point, (0, 12), textcoords="offset points", ha="center")
     axes.set(xlabel="Neurons, hottest first", ylabel="Share of the work")
@@ -114,11 +129,22 @@ def _by_layer(axes: Axes, label: str) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def _sparsity(axes: Axes, findings: Findings) -> None:
-    layers = findings.layers()
-    numbers = [each.number for each in layers]
-    axes.bar(numbers, [each.selected for each in layers], color=_WARM, label="Selected")
-    axes.bar(numbers, [each.kept for each in layers], color=_HOT, label="Kept")
+def _shares(layers: list[LayerFacts], name: str) -> tuple[list[int], list[float]]:
+    return [each.layer for each in layers], [getattr(each, name) for each in layers]
+
+
+def _zeros(axes: Axes, layers: list[LayerFacts]) -> None:
+    axes.bar(*_shares(layers, "effective_sparsity"), color=_WARM, label="Effective sparsity")
+    axes.bar(*_shares(layers, "routed_sparsity"), color=_HOT, label="Exact zeros")
+    axes.plot(*_shares(layers, "skew"), "o-", color=_GREY, markersize=4, label="Skew")
+    axes.set_ylim(0, 1)
+    _by_layer(axes, "Neurons")
+    _legend_below(axes, 3)
+
+
+def _sparsity(axes: Axes, layers: list[LayerFacts]) -> None:
+    axes.bar(*_shares(layers, "selected"), color=_WARM, label="Selected")
+    axes.bar(*_shares(layers, "kept"), color=_HOT, label="Kept")
     axes.set_ylim(0, 1)
     _by_layer(axes, "Neurons, for a token")
     _legend_below(axes, 2)

@@ -1,12 +1,11 @@
-"""The page's figures. Frequencies are the bundle's own; sizes and times are the solver's."""
+"""The page's figures for a model that has selectors. Sizes and times are the solver's."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...runtime.bundle.manifest import Manifest
-from ...runtime.model.selector import Selector
+from ...runtime.bundle.manifest import FloatComparison
 from ...runtime.placement.budget import (
     WORTHWHILE_SPEEDUP,
     Budget,
@@ -15,29 +14,15 @@ from ...runtime.placement.budget import (
     show_size,
 )
 from ...runtime.placement.explaining import planned_hit_rates
-from ...runtime.placement.layout import Layout, stored_bytes
 from ...runtime.placement.stored import Placement
 from ...runtime.system.progress import track
 from ...solver.cost import Choice, all_in_ram, step_cost, total_cost, vram_by_gpu, whole_on
 from ...solver.strategies import BASELINES
+from .subject import Selectors
 
 OURS, DENSE = "hotcold", "dense, whole layers"
 USES = ("CUDA reserve and scratch", "KV cache", "Attention", "Predictors", "Neurons", "Head")
-HOT_SHARE = 0.8  # of all that is active
 _BUDGETS, _NEARLY = 8, 0.9
-
-
-@dataclass(frozen=True)
-class LayerFacts:
-    """Of a layer that has an FFN."""
-
-    number: int
-    selector: Selector
-    selected: float
-    kept: float
-    recall: float | None
-    predictor_bytes: int
-    time: float  # of the whole layer on the CPU, as a share of the dense one's
 
 
 @dataclass(frozen=True)
@@ -47,8 +32,9 @@ class Sweep:
 
 
 class Findings:
-    def __init__(self, manifest: Manifest, layout: Layout, placement: Placement) -> None:
-        self.manifest, self.layout, self.placement = manifest, layout, placement
+    def __init__(self, selectors: Selectors, placement: Placement) -> None:
+        layout = selectors.layout
+        self.selectors, self.layout, self.placement = selectors, layout, placement
         self.problem = layout.problem_of(placement)
         self.dense_problem = layout.as_dense().problem_of(placement)
         self.frequencies = np.sort(np.concatenate(layout.kept).astype(float))[::-1].clip(0)
@@ -61,29 +47,23 @@ class Findings:
         self.sweep = self._sweep()
 
     @property
-    def hot_neurons(self) -> float:
-        """The least share of the neurons that does `HOT_SHARE` of the work."""
-        totals = self.frequencies.cumsum()
-        return float(np.searchsorted(totals, HOT_SHARE * totals[-1]) + 1) / len(totals)
-
-    @property
     def enough_vram(self) -> int:
         """The first budget tried that comes near the best speed."""
         speeds = self.sweep.speeds[OURS]
         pairs = zip(self.sweep.budgets, speeds, strict=True)
         return next(budget for budget, speed in pairs if speed >= _NEARLY * max(speeds))
 
-    def verdict(self) -> list[str]:
+    def verdict(self, measured: FloatComparison | None) -> list[str]:
+        """On the VRAM that it needs, and its quality."""
         speeds, enough = self.sweep.speeds[OURS], self.enough_vram
         lines = [
-            self._worth(),
             f"All of it fits in {show_size(self.full_vram)} of VRAM, for an estimated "
             f"{speeds[-1]:,.1f} tokens/s against {speeds[0]:,.1f} all in RAM.",
         ]
         if enough < self.full_vram:
             amount = show_size(enough) if enough else "The CPU alone"
             lines.append(f"{amount} gives at least {_NEARLY:.0%} of the best speed.")
-        if measured := self.manifest.against_float:
+        if measured:
             lines.append(
                 f"Its measured KL from the float model is {measured.kl:.4f}, and it picks the "
                 f"same token {measured.top1_agreement:.1%} of the time "
@@ -91,7 +71,7 @@ class Findings:
             )
         return lines
 
-    def _worth(self) -> str:
+    def worth(self) -> str:
         if self.is_imported:
             return (
                 "This bundle was imported, so the shares of neurons that it uses are assumed, and "
@@ -104,29 +84,17 @@ class Findings:
             "times the dense speed on a CPU."
         )
 
-    @property
-    def shape(self) -> str:
-        """The layers in a few words."""
-        spec = self.layout.spec
-        kinds = Counter(f"{ffn.neurons:,} {ffn.activation} neurons" for ffn in spec.ffns)
-        words = [f"{count} layer{'s' * (count > 1)} of {kind}" for kind, count in kinds.items()]
-        without = len(spec.decoder) - len(spec.ffns)
-        return ", ".join(words + [f"{without} without an FFN"] * (without > 0))
-
-    def layers(self) -> list[LayerFacts]:
-        layout, hardware, found = self.layout, self.problem.hardware, []
-        numbers = [number for number, layer in enumerate(layout.spec.decoder) if layer.ffn]
-        for index, (number, selector) in enumerate(zip(numbers, layout.selectors, strict=True)):
-            sparse, dense = (
-                step_cost(step, whole_on(step, gpu=False), hardware).seconds
-                for problem in (self.problem, self.dense_problem)
-                for step in [problem.steps[number + layout.spec.has_encoder]]
-            )
-            shares = float(layout.selected[index].mean()), float(layout.kept[index].mean())
-            recall = self.manifest.recalls[index] if self.manifest.recalls else None
-            size = self._predictor_bytes(layout.spec.ffn_parts[index])
-            found.append(LayerFacts(number, selector, *shares, recall, size, sparse / dense))
-        return found
+    def layer_times(self) -> list[float]:
+        """Of each whole layer that has an FFN, on the CPU, as a share of the dense one's."""
+        sparse, dense = (
+            [
+                step_cost(step, whole_on(step, gpu=False), problem.hardware).seconds
+                for step in problem.steps
+                if step.segment
+            ]
+            for problem in (self.problem, self.dense_problem)
+        )
+        return np.divide(sparse, dense).tolist()
 
     def vram_uses(self, choices: list[Choice]) -> dict[str, int]:
         """They add up to what the solver charges."""
@@ -141,17 +109,9 @@ class Findings:
                 uses["Encoder" if number < 0 else head] += dense
             elif choice.dense_on_gpu:
                 own = {cache: placement.slots * spec.decoder[number].state_bytes(placement.context)}
-                own[predictors] = self._predictor_bytes(spec.decoder_parts[number])
+                own[predictors] = self.selectors.predictor_bytes(spec.decoder_parts[number])
                 uses.update(own | {attention: dense - sum(own.values())})
         return {name: uses[name] for name in (*USES, *["Encoder"] * spec.has_encoder)}
-
-    def _predictor_bytes(self, part: str) -> int:
-        spec = self.layout.spec
-        if not (ffn := spec.layer(part).ffn):
-            return 0
-        selector = self.layout.selectors[spec.ffn_parts.index(part)]
-        shapes = selector.predictor(ffn.hidden, ffn.neurons)
-        return stored_bytes(part, shapes, self.placement.weights, self.layout.mix)
 
     def _sweep(self) -> Sweep:
         """With no limit on RAM."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ...data import traces
-from ...data.traces import Sample
+from ...data.traces import Sample, sums_file
 from ...predictors.ffn import FeedForward, Inputs
 from ...runtime.model.spec import HEAD, ModelSpec
 from ...runtime.system.progress import progress
@@ -22,11 +22,6 @@ from ..workdir import HEAD_HESSIAN, Traced, read_arrays
 def shard_files(folder: Path, layers: int, shard: int) -> list[Path]:
     own = [traces.shard_path(folder, layer, shard) for layer in range(layers)]
     return own + [folder / HEAD_HESSIAN] * (shard == 0)
-
-
-def sums_file(folder: Path, shard: int) -> Path:
-    """A shard's share of the statistics. It is not kept once those are written."""
-    return folder / f".sums-{shard}.safetensors"
 
 
 def read_shards(folder: Path) -> list[list[Sample]]:
