@@ -110,7 +110,7 @@ def _show_work(state: WorkState, json: bool) -> None:
             facts | progress | msgspec.structs.asdict(verdict) | model | details | plan
         )
     print(f"Work folder {state.folder}: {origin.model}. {show.model_facts(subject.spec)}")
-    print(state.status(), end="\n\n")
+    print(f"{state.status()} Next: {state.next_command}", end="\n\n")
     print(*verdict.verdict, sep="\n")
     if subject.activities:
         print()

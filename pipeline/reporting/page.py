@@ -49,10 +49,8 @@ def report(
     subject, findings = subject_of(opened) if isinstance(opened, Bundle) else opened.subject, None
     if subject.selectors:
         placement = _placement(subject.selectors, subject.placement, *options)
-        subject, findings = (
-            replace(subject, placement=placement),
-            Findings(subject.selectors, placement),
-        )
+        findings = Findings(subject.selectors, placement)
+        subject = replace(subject, placement=placement)
     elif any(option is not None for option in options):
         raise HotcoldError(
             f"{folder} has no selectors yet, so there is nothing to place. "
@@ -66,7 +64,7 @@ def report(
             "estimated_speedup": findings.speedup,
         }
     else:
-        about = f"in a work folder. {opened.status()}."
+        about = f"in a work folder. {opened.status()}"
         verdict = judge(subject.spec, subject.activities, opened.trained)
         figures = {"stage": opened.stage} | msgspec.structs.asdict(verdict)
         figures["verdict"] += findings.verdict(None) if findings else []

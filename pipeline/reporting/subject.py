@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
@@ -27,7 +26,7 @@ class Selectors:
     # For an FFN's part, where each of the layout's neurons is in the checkpoint
     original_index: Callable[[str], np.ndarray]
 
-    def frequencies(self, index: int) -> dict[Literal["selected", "kept", "summed"], np.ndarray]:
+    def frequencies(self, index: int) -> dict[str, np.ndarray]:
         layout = self.layout
         summed = layout.summed or layout.kept
         return {

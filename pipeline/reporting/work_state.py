@@ -56,19 +56,17 @@ class WorkState:
         return self._commands[following.get(self.stage, "bundle")]
 
     def status(self) -> str:
-        """How far it has got, and what comes next."""
+        """How far it has got."""
         if not self.traced:
-            so_far = f"These figures are of its first {self.tokens:,} tokens. " * bool(self.tokens)
-            return f"Its trace has not finished. {so_far}To go on: {self.next_command}"
-        words = f"Traced on {self.tokens:,} tokens"
-        words += {"trained": " and trained", "solved": ", trained and solved"}.get(self.stage, "")
+            so_far = f" These figures are of its first {self.tokens:,} tokens." * bool(self.tokens)
+            return f"Its trace has not finished.{so_far}"
+        later = {"trained": " and trained", "solved": ", trained and solved"}.get(self.stage, "")
+        done, ffns = f"Traced on {self.tokens:,} tokens{later}.", len(self.spec.ffns)
         if unfinished(self.work.trace_folder).is_dir():
-            words += ". Another trace has not finished, and is not counted here"
-        elif not self.trained and (fitted := self._fitted_layers()):
-            words += (
-                f". Training has not finished: {fitted} of {len(self.spec.ffns)} FFNs are fitted"
-            )
-        return f"{words}. Next: {self.next_command}"
+            return f"{done} Another trace has not finished, and is not counted here."
+        if not self.trained and (fitted := self._fitted_layers()):
+            return f"{done} Training has not finished: {fitted} of {ffns} FFNs are fitted."
+        return done
 
     def verify(self) -> int:
         """Returns how many files have a checksum. Version 1 wrote none."""
@@ -98,7 +96,7 @@ class WorkState:
 
     def _statistics_so_far(self) -> tuple[int, list[np.ndarray]]:
         """Of the shards up to the first that is not whole. A shard writes its sums last."""
-        folder, shards = unfinished(self.work.trace_folder), []
+        folder, shards = unfinished(self.work.trace_folder), list[tuple[np.ndarray, np.ndarray]]()
         with suppress(HotcoldError):  # `trace` will redo that one, or has just moved it into place
             while (path := traces.sums_file(folder, len(shards))).is_file() and not is_damaged(
                 path

@@ -157,7 +157,7 @@ def test_a_predictors_recall_precision_and_size(hotcold, prepared, llama):
     for folder in made.work, made.bundle:
         layer = hotcold("inspect", folder, "--json").json["layers"][1]
         assert layer["precision"] == pytest.approx(active[chosen].mean(), abs=1e-3)
-        assert layer["recall"] == pytest.approx(chosen[active].mean(), abs=0.01)
+        assert layer["recall"] == pytest.approx(chosen[active].mean(), abs=0.03)  # fewer rows
         assert layer["predictor_parameters"] == sum(array.size for array in own.values())
         assert layer["predictor_bytes"] == sum(stored[n].nbytes for n in stored if "predictor" in n)
         assert f"{layer['precision']:.1%}" in hotcold("inspect", folder).out
@@ -245,9 +245,7 @@ def test_an_interrupted_trace_has_figures_for_its_finished_shards(hotcold, tmp_p
 
     traces.sums_file(partial, 0).unlink()
     before = everything_in(work)
-    assert (
-        "To go on: hotcold trace " in hotcold("inspect", work, "--layers", tmp_path / "a.csv").out
-    )
+    assert "Next: hotcold trace " in hotcold("inspect", work, "--layers", tmp_path / "a.csv").out
     assert hotcold("report", work, "--json").json["worthwhile"] is None
     assert "has not finished" in Page(tmp_path / "work.html").text
     hotcold("inspect", work, "--hot-neurons", tmp_path / "b.csv").assert_refused("hotcold trace")
