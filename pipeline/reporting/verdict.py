@@ -50,13 +50,13 @@ def judge(spec: ModelSpec, activities: Sequence[Activity], trained: Trained | No
     if speedup is None and limit < WORTHWHILE_SPEEDUP:
         worthwhile = False
 
-    neurons = "the routed experts' neurons" if spec.has_experts else "its neurons"
     if has_zeros:
+        neurons = "the routed experts' neurons" if spec.has_experts else "its neurons"
         found = f"For a typical token, {zeros:.1%} of {neurons} are zero."
     else:
         found = (
             f"Its {spec.ffns[0].activation} neurons are never exactly zero, so skipping any costs "
-            f"some KL. They vary in size as if {effective:.0%} of {neurons} were zero."
+            f"some KL. They are often small, for an effective sparsity of {effective:.0%}."
         )
     answer = {True: "Yes.", None: "A little, at best.", False: "No."}[worthwhile]
     if worthwhile is False and zeros >= _SPARSE:
