@@ -85,6 +85,7 @@ def _show_bundle(bundle: Bundle, subject: Subject, json: bool) -> None:
         details = {
             "layers": layers,
             "shortcuts": manifest.shortcuts,
+            "calibration": manifest.calibration,
             "against_float": manifest.against_float,
         }
         return show.as_json(facts | stated | model | details | plan)

@@ -38,7 +38,7 @@ def draw_all(
     if activities := subject.activities:
         charts["zeros"] = partial(_zeros, layers=layers)
         charts["skew"] = partial(_skew, heats=[each.heat for each in activities])
-        if any(each.sparsity for each in activities):
+        if any(each.ffn.exact_zeros or each.ffn.experts for each in activities):
             frequencies = np.concatenate([each.frequency for each in activities])
             charts["firing"] = partial(_activity, frequencies=np.sort(frequencies)[::-1])
     elif findings:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
+from subprocess import list2cmdline
 from typing import Literal
 
 import numpy as np
@@ -27,14 +28,6 @@ class WorkState:
     def __init__(self, folder: str | Path) -> None:
         self.work = work = Work(folder)
         self.folder, self.spec = work.folder, work.spec
-        self._commands = {
-            "trace": f"hotcold trace {work.origin.location} -w {self.folder}",
-            "train": f"hotcold train {self.folder}",
-            "solve": f"hotcold solve {self.folder}",
-            "bundle": f"hotcold bundle {self.folder} -o BUNDLE",
-        }
-        if activation := work.origin.activation:
-            self._commands["trace"] += f" --activation {activation}"
         self.traced = work.traced() if (work.trace_folder / STAGE).is_file() else None
         self.trained = self._trained()
         self.tokens, means = self._statistics() if self.traced else self._statistics_so_far()
@@ -53,7 +46,7 @@ class WorkState:
     @property
     def next_command(self) -> str:
         following = {"interrupted": "trace", "traced": "train", "trained": "solve"}
-        return self._commands[following.get(self.stage, "bundle")]
+        return self._command(following.get(self.stage, "bundle"))
 
     def status(self) -> str:
         """How far it has got."""
@@ -79,8 +72,16 @@ class WorkState:
                 )
         return len(paths)
 
+    def _command(self, name: str) -> str:
+        """Paths with spaces get double quotes, which every system's shell takes."""
+        origin, words = self.work.origin, [str(self.folder)]
+        if name == "trace":
+            given = ["--activation", origin.activation] if origin.activation else []
+            words = [origin.location, "-w", *words, *given]
+        return list2cmdline(["hotcold", name, *words, *["-o", "BUNDLE"] * (name == "bundle")])
+
     def _remedy(self, command: str) -> str:
-        return f"Run `{self._commands[command]}` to make it again."
+        return f"Run `{self._command(command)}` to make it again."
 
     def _whole(self, path: Path, command: str) -> Path:
         if not path.is_file() or is_damaged(path):

@@ -235,11 +235,12 @@ def test_the_answer_follows_the_zeros_and_the_ffns_share(settings, active, worth
 
 
 def test_an_interrupted_trace_has_figures_for_its_finished_shards(hotcold, tmp_path):
-    work = shutil.copytree(RELEASED / "unfinished/trace", tmp_path / "work")
+    work = shutil.copytree(RELEASED / "unfinished/trace", tmp_path / "my work")
     (partial,) = work.glob("trace/.partial-*")
     rows = pd.read_parquet(traces.shard_path(partial, 0, 0))
     told = hotcold("inspect", work, "--json").json
     assert (told["stage"], told["tokens"]) == ("interrupted", len(rows))
+    assert told["next"] == f'hotcold trace models/opt -w "{work}"'
     active = rows.query("position > 0")["active"].map(len).mean()
     assert told["sparsity"] == pytest.approx(1 - active / told["layers"][0]["neurons"])
 
@@ -247,7 +248,7 @@ def test_an_interrupted_trace_has_figures_for_its_finished_shards(hotcold, tmp_p
     before = everything_in(work)
     assert "Next: hotcold trace " in hotcold("inspect", work, "--layers", tmp_path / "a.csv").out
     assert hotcold("report", work, "--json").json["worthwhile"] is None
-    assert "has not finished" in Page(tmp_path / "work.html").text
+    assert "has not finished" in Page(tmp_path / "my work.html").text
     hotcold("inspect", work, "--hot-neurons", tmp_path / "b.csv").assert_refused("hotcold trace")
     assert everything_in(work) == before and not (tmp_path / "b.csv").exists()
 
