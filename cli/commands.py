@@ -25,6 +25,7 @@ from . import (
     models,
     running,
     serve,
+    sharing,
     stages,
     stopping,
 )
@@ -34,6 +35,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "list": models.list_models,
     "rm": models.remove,
     "calibrate": models.calibrate,
+    "push": sharing.push,
     "demo": demo.demo,
     "plan": stages.plan,
     "prepare": stages.prepare,

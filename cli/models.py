@@ -34,8 +34,8 @@ def run(
         str,
         Argument(
             metavar="MODEL",
-            help="A hub name, a checkpoint's folder, a GGUF file, owner/repo:Q4_K_M, a bundle, "
-            "or a stored name.",
+            help="A checkpoint or a bundle, as a hub name or a folder; a GGUF file; "
+            "owner/repo:Q4_K_M; or a stored name.",
         ),
     ],
     name: Annotated[
@@ -48,7 +48,7 @@ def run(
     revision: options.Revision = None,
     **chatting: Any,
 ) -> None:
-    """Chat with a model, or answer PROMPT. The first time, a bundle is made and stored."""
+    """Chat with a model, or answer PROMPT. The first time, a bundle is made or fetched."""
     from ..pipeline.storing.finding import ready_bundle
     from ..runtime.generate.prompt_caching import PromptCaching
 
@@ -151,6 +151,7 @@ def _facts(name: str) -> dict[str, Any]:
         "name": name,
         "source": entry.source,
         "commit": manifest.commit,
+        "shared_commit": entry.pulled.commit if entry.pulled else None,
         "calibrated": manifest.is_calibrated,
         "weights": manifest.weights,
         "parameters": manifest.spec.parameters,

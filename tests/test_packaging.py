@@ -15,8 +15,8 @@ ROOT = Path(__file__).parent.parent
 FOLDERS = ["cli", "pipeline", "predictors", "data", "runtime", "solver"]  # highest first
 SUBJECTS = {
     "runtime": "engine server generate loading backends bundle text placement model jit system",
-    "pipeline": "storing comparing bench reporting powerinfer finetuning stages evaluation "
-    "quantizing workdir calibration float_model torch_blocks sources estimates storage",
+    "pipeline": "storing sharing comparing bench reporting powerinfer finetuning stages "
+    "evaluation quantizing workdir calibration float_model torch_blocks sources estimates storage",
 }
 
 

@@ -11,6 +11,7 @@ from urllib.request import Request, urlopen
 
 import pytest
 from hotcold import pipeline
+from mock_hub import writable_hub
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
@@ -62,6 +63,13 @@ def test_running_a_stored_model(command, hotcold, checkpoint, empty_store):
     first = hotcold("run", *asking)
     again = run(command, "run", *asking)
     assert again.stdout == first.out != "" and again.returncode == 0, again.stderr
+
+
+def test_sharing_a_bundle_and_running_it(command, bundle, empty_store, tmp_path, monkeypatch):
+    with writable_hub(monkeypatch, tmp_path / "hub"):
+        pushed = run(command, "push", bundle, "me/tiny", "--licence-from", tmp_path)
+        result = run(command, "run", "me/tiny", "Hi", "-n", 3, "--temp", 0)
+    assert "3 tokens at" in result.stderr, pushed.stderr + result.stderr
 
 
 def test_serving(command, bundle):

@@ -21,6 +21,7 @@ from ..calibration.samples import in_shards
 from ..estimates import MOST_MAPPED, streams_experts
 from ..float_model import FloatModel, scored_rows
 from ..sources.checkpoint import Checkpoint
+from ..sources.local_paths import without_paths
 from .against_dense import scoring_context
 from .scoring import SAMPLES_AT_ONCE, Comparison, scored_together, text_fingerprint
 
@@ -30,7 +31,7 @@ def open_reference(model: str, manifest: Manifest) -> Checkpoint:
     commit = manifest.commit if model == manifest.model and "/" in model else None
     checkpoint = Checkpoint(model, None, commit)
     as_stored = msgspec.json.decode(msgspec.json.encode(checkpoint.config))  # without infinities
-    if manifest.activation and as_stored == manifest.source_config:
+    if manifest.activation and without_paths(as_stored) == without_paths(manifest.source_config):
         checkpoint = Checkpoint(model, manifest.activation, commit)
     ours, theirs = manifest.spec, checkpoint.spec
     if (ours.vocabulary, ours.has_encoder) != (theirs.vocabulary, theirs.has_encoder):

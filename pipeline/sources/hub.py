@@ -9,6 +9,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants, errors
 
+from ...runtime.bundle.manifest import Manifest
 from ...runtime.system.errors import HotcoldError, first_line
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -19,6 +20,13 @@ def commit_of(folder: Path) -> str | None:
     """The hub's commit, if `folder` is a snapshot in its cache."""
     is_snapshot = folder.parent.name == "snapshots" and _COMMIT.fullmatch(folder.name)
     return folder.name if is_snapshot else None
+
+
+def hub_source(manifest: Manifest) -> str | None:
+    """The repository that a bundle was made from. A folder or file has only its last part."""
+    name = manifest.model.partition(":")[0]
+    on_hub = "/" in name or manifest.commit not in (None, name)
+    return name if on_hub and HUB_NAME.fullmatch(name) else None
 
 
 def cache_of(model: str) -> Path:

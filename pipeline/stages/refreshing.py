@@ -17,6 +17,7 @@ from ...runtime.system.files import atomic, read_json, sha256, user_path, write_
 from ...runtime.text.settings import TEXT_FILES
 from ..quantizing.quantizer import Source, text_files
 from ..sources.checkpoint import Checkpoint
+from ..sources.hub import hub_source
 from ..storage.staging import claim
 from ..workdir import WORK, WORK_VERSION, Origin, read_arrays, whole_record, work_beside
 
@@ -84,9 +85,9 @@ def made_from(folder: Path, manifest: Manifest) -> tuple[str, str | None]:
     origin = whole_record(work_beside(folder) / WORK, Origin, WORK_VERSION)
     if origin and origin.identity == manifest.identity:
         return origin.location, origin.commit
-    if (entry := store.holding(folder)) and not is_bundle(Path(entry.source)):
+    if (entry := store.holding(folder)) and not (entry.pulled or is_bundle(Path(entry.source))):
         return entry.source, manifest.commit
-    if "/" in manifest.model:  # a hub name, since a folder is known by its last part alone
+    if hub_source(manifest):
         return manifest.model, manifest.commit
     raise HotcoldError(
         f"{folder} does not record where {manifest.model} is. "

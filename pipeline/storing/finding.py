@@ -21,7 +21,7 @@ def ready_bundle(
     context: int | None = None,
     threads: int | None = None,
 ) -> Path:
-    """If none is stored, a dense one is made that suits `devices`, `context` and `threads`."""
+    """If none is stored, a shared one is downloaded, or a dense one made that suits the machine."""
     name, path = None if name is None else store.check_name(name), user_path(model)
     if not model.strip():
         raise HotcoldError("Name a model, as in `hotcold run HuggingFaceTB/SmolLM2-1.7B-Instruct`.")
@@ -35,14 +35,24 @@ def ready_bundle(
         return _stored_copy(named.folder, name) if name else named.folder
     source = named.source if named else _source(model)
     name = name or (named.name if named else _name_for(source, weights))
-    if entry := store.find(name):
-        if not store.same_source(entry.source, source):
-            raise _taken(entry)
+    if (entry := store.find(name)) and not store.same_source(entry.source, source):
+        raise _taken(entry)
+    earlier = entry or named or next((e for e in store.made_from(source) if e.pulled), None)
+    if earlier and earlier.pulled and not weights and revision in (None, earlier.pulled.commit):
+        return entry.folder if entry else _stored_copy(earlier.folder, name)
+    if not earlier or earlier.pulled:
+        from .pulling import holds_bundle, pull  # imports the hub's client
+
+        if earlier or holds_bundle(source, revision):
+            if weights:
+                raise HotcoldError(f"{source} is a bundle already. Leave out --weights.")
+            return pull(source, revision, name, devices, context).folder
+    if entry:
         manifest = entry.manifest()
         same = weights in (None, manifest.weights) and revision in (None, manifest.commit)
         if same and not _changed_since(entry):
             return entry.folder
-    if earlier := entry or named:
+    if earlier:
         revision = revision or earlier.manifest().commit
 
     from .making import store_dense  # imports torch

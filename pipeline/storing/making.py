@@ -14,6 +14,7 @@ from ..quantizing.origins import own_weights
 from ..sources.checkpoint import Checkpoint
 from ..sources.download import download_needs, read_config
 from ..sources.families import describe
+from ..sources.hub import hub_source
 from ..sources.quantized.schemes import stated_weights
 from ..stages.preparing import Prepared, prepare
 from ..stages.refreshing import made_from
@@ -80,7 +81,12 @@ def _still_serves(entry: Entry, weights: Weights | None, revision: str | None) -
 def calibrate(name: str, **options: Any) -> Prepared:
     """Takes `prepare`'s options. The dense bundle can be run and served meanwhile."""
     entry = store.get(name)
-    with store.replacing(name, entry.source) as folder:
+    if entry.pulled and not hub_source(entry.manifest()):
+        raise HotcoldError(
+            f"Calibrating needs the checkpoint of {name}, {entry.manifest().model}, which its "
+            "publisher did not take from the hub. If you have it, use `hotcold prepare`."
+        )
+    with store.replacing(name, entry.source, entry.pulled) as folder:
         old = Bundle(entry.folder)
         manifest, solved = old.manifest, old.placement
         del old  # Windows cannot delete a mapped file

@@ -41,8 +41,8 @@ class Bundle:
         if not self.folder.exists():
             raise HotcoldError(
                 f"There is no bundle at {self.folder}. "
-                "Check the path or `hotcold list`, or make one with "
-                "`hotcold prepare MODEL -o BUNDLE`."
+                "Check the path or `hotcold list`, get one from the hub with `hotcold run MODEL`, "
+                "or make one with `hotcold prepare MODEL -o BUNDLE`."
             )
         if not is_bundle(self.folder):
             raise HotcoldError(

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import platformdirs
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from ..system.errors import HotcoldError
 from ..system.files import Record, read_json, user_path, write_json
@@ -31,11 +31,19 @@ _NAME = re.compile(r"[a-z0-9]([a-z0-9._-]{0,126}[a-z0-9])?")
 _NEXT, _MARKER = "next", ".hotcold"
 
 
+class Pulled(Record, frozen=True, kw_only=True):
+    """The source is a bundle that is shared on the hub, and this was downloaded from it."""
+
+    commit: str  # of that repository, where the manifest's is the checkpoint's
+    fingerprint: str
+
+
 class _Stored(Record, frozen=True, kw_only=True):
     kind: Literal["hotcold stored model"] = "hotcold stored model"
     version: Literal[1] = 1
     source: str
     bundle: Annotated[str, Meta(pattern=r"\Abundle-[0-9a-f]{8}\Z")]
+    pulled: Pulled | UnsetType = UNSET
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,12 @@ class Entry:
     source: str  # what it was made from: a name on the hub, or a whole path
     bytes: int
     modified: datetime
+    pulled: Pulled | None = None
+
+    @property
+    def is_as_pulled(self) -> bool:
+        """If so, it can be downloaded again. Calibrating it here ends that."""
+        return self.pulled is not None and self.pulled.fingerprint == self.manifest().fingerprint
 
     def manifest(self) -> Manifest:
         return read_json(self.folder / MANIFEST, Manifest, BUNDLE_VERSION, _remedy(self.name))
@@ -82,7 +96,7 @@ def find(name: str) -> Entry | None:
         modified = datetime.fromtimestamp(record.stat().st_mtime, UTC)
     except FileNotFoundError:
         raise HotcoldError(f"{folder} is missing. {_remedy(name)}") from None
-    return Entry(name, folder, stored.source, size, modified)
+    return Entry(name, folder, stored.source, size, modified, stored.pulled or None)
 
 
 def get(name: str) -> Entry:
@@ -129,7 +143,7 @@ def check_name(name: str) -> str:
 
 
 @contextmanager
-def replacing(name: str, source: str) -> Iterator[Path]:
+def replacing(name: str, source: str, pulled: Pulled | None = None) -> Iterator[Path]:
     """Yields a folder to make a bundle in, which keeps what an interrupted run left there.
 
     If all goes well that bundle is then the one of this name, and all else under it is deleted.
@@ -137,7 +151,8 @@ def replacing(name: str, source: str) -> Iterator[Path]:
     with _locked(check_name(name)) as home:
         yield next_folder(name)
         current = next_folder(name).rename(home / f"bundle-{secrets.token_hex(4)}")
-        write_json(home / ENTRY, _Stored(source=source, bundle=current.name))
+        stored = _Stored(source=source, bundle=current.name, pulled=pulled or UNSET)
+        write_json(home / ENTRY, stored)
         for folder in _folders(home) - {current}:
             shutil.rmtree(folder, ignore_errors=True)  # Windows keeps what is mapped, until later
 
@@ -146,10 +161,13 @@ def add(name: str, bundle: Path) -> Entry:
     """Store a copy of a bundle."""
     opened = Bundle(bundle)
     source = entry.source if (entry := holding(opened.folder)) else str(opened.folder.resolve())
-    with replacing(name, source) as folder:
+    files, pulled = [*opened.manifest.files, PLACEMENT, MANIFEST], entry.pulled if entry else None
+    if pulled:  # its card and licence go along
+        files = [path.name for path in opened.folder.glob("[!.]*") if path.is_file()]
+    with replacing(name, source, pulled) as folder:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        for file in track([*opened.manifest.files, PLACEMENT, MANIFEST], f"Copying to {name}"):
+        for file in track(files, f"Copying to {name}"):
             shutil.copyfile(opened.folder / file, folder / file)
     return get(name)
 

@@ -4,8 +4,6 @@ import hashlib
 import json
 import re
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import gguf_files
@@ -17,12 +15,12 @@ from hotcold import pipeline
 from hotcold.pipeline.sources.checkpoint import Checkpoint
 from hotcold.pipeline.stages.refreshing import refresh
 from hotcold.runtime import HotcoldError
-from huggingface_hub import constants
+from mock_hub import Replying, serving
 
 NAME, OLD, NEW = "some/model", "a" * 40, "b" * 40
 
 
-class Hub(BaseHTTPRequestHandler):
+class Hub(Replying):
     def do_GET(self):
         self.server.asked.append(self.path)
         parts = unquote(urlsplit(self.path).path).removeprefix("/api/models").split("/", 5)
@@ -46,16 +44,6 @@ class Hub(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def reply(self, status, body, headers):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
-
 
 def files_of(folder):
     paths = (path for path in folder.rglob("*") if path.is_file())
@@ -77,24 +65,10 @@ def files(tmp_path_factory):
 
 @pytest.fixture
 def hub(files, tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.asked, server.refs = [], {"main": OLD, "v1": OLD}
-    server.ranges = True
-    server.commits = {OLD: dict(files), NEW: files | {"chat_template.jinja": b"newer"}}
-    url = f"http://127.0.0.1:{server.server_port}"
-    template = url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    server.go_offline = lambda offline=True: setattr(constants, "HF_HUB_OFFLINE", offline)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+    with serving(Hub, monkeypatch, tmp_path) as server:
+        server.refs, server.ranges = {"main": OLD, "v1": OLD}, True
+        server.commits = {OLD: dict(files), NEW: files | {"chat_template.jinja": b"newer"}}
+        yield server
 
 
 def test_any_file_lost_from_a_download_is_missed_and_fetched_from_the_same_commit(hub, files):
