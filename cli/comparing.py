@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shutil
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from ..pipeline.comparing.entrants import Settings
 
 Result = dict[str, Any]
+_WIDE_ENOUGH = 115  # columns of a terminal, for the table to hold the settings too
 
 
 def compare(
@@ -95,6 +98,10 @@ def show_report(report: dict[str, Any]) -> None:
         "Top-1": [f"{result['top1_agreement']:.1%}" for result in results],
         "Decode tok/s": [_speed(result) for result in results],
     }
+    if sys.stdout.isatty() and shutil.get_terminal_size().columns < _WIDE_ENOUGH:
+        for number, own in enumerate(columns.pop("Settings"), 1):
+            print(f"#{number} {results[number - 1]['name']}{own and ': '}{own}")
+        print()
     columns = {heading: cells for heading, cells in columns.items() if any(cells)}
     show.table(list(columns), zip(*columns.values(), strict=True))
     print("", *_notes(report), sep="\n")

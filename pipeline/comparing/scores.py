@@ -91,7 +91,7 @@ def _logits(
 
 
 class _BytesRead:
-    """Counts for the first token of each decoded batch, as if that were alone."""
+    """The first token of each decoded batch, counted as if it were alone, stands for all."""
 
     def __init__(self) -> None:
         self.total = self.tokens = 0
@@ -99,5 +99,5 @@ class _BytesRead:
     def __call__(self, operation: Operation, batch: Batch) -> None:
         operation.run(batch)
         if batch.mode != "prefill":
-            self.total += operation.read(batch)
-            self.tokens += operation.kind == "head"
+            self.total += len(batch) * operation.read(batch)
+            self.tokens += len(batch) * (operation.kind == "head")

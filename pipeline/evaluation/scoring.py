@@ -55,9 +55,11 @@ def scored_together(
         for row in count():
             if not (going := {i: cache for i, cache in going.items() if row < samples[i].scored}):
                 break
-            tokens = {c: [samples[i].tokens[samples[i].prompt + row]] for i, c in going.items()}
+            # They take turns to be first, since that is the row whose bytes an operation counts.
+            order = np.roll(list(going), row).tolist()
+            tokens = {going[i]: [samples[i].tokens[samples[i].prompt + row]] for i in order}
             found = model.forward(Batch.decode(tokens, dense), intercept)
-            yield from ((index, row, logits) for index, logits in zip(going, found, strict=True))
+            yield from ((index, row, logits) for index, logits in zip(order, found, strict=True))
 
 
 @dataclass

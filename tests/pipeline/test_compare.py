@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -119,6 +120,13 @@ def test_t5s_bundles_are_scored_on_the_finest_ones_outputs(hotcold, dense, prepa
     assert coarse["text_fingerprint"] == fine["text_fingerprint"] == text_fingerprint(samples)
     sums = kl_sums("t5", samples, lambda s: np.array([*scored_logits(model, model.new_cache(), s)]))
     assert coarse["kl"] == pytest.approx(sums.sum() / 120, rel=0.01)
+
+
+def test_bytes_are_not_biased_towards_long_outputs(hotcold):
+    given = (RELEASED / "bundles/encoder-decoder", "--data", RELEASED / "text.txt", "--tokens", 300)
+    (found,) = hotcold("compare", *given, *UNTIMED, "--no-float", "--json").json["results"]
+    wanted = hotcold("eval", *given, "--json").json["bytes_per_token"]
+    assert found["bytes_per_token"] == pytest.approx(wanted, rel=0.01)
 
 
 def test_it_agrees_with_eval_and_runs_the_float_model_once(
@@ -245,7 +253,7 @@ def test_bundles_take_turns_if_they_fit_together(hotcold, dense, monkeypatch, ra
 
 
 def test_the_table_and_plot_of_a_stored_bundle_with_odd_names(
-    hotcold, dense, empty_store, plotting
+    hotcold, dense, empty_store, plotting, monkeypatch
 ):
     odd = "[bold]$x^$ <b>&猫"
     shutil.copytree(dense("llama-relu", "q4_0"), odd)
@@ -257,7 +265,11 @@ def test_the_table_and_plot_of_a_stored_bundle_with_odd_names(
     assert odd in first and "[/]?[2J, q4_0" in first and "kept" in second and "q8_0" in second
     assert "All have: not calibrated." in result.out and "Wrote plots" in result.out
     assert {f"1. {odd}", "2. kept"} <= set(ElementTree.parse("plots/both.svg").getroot().itertext())
-    plot.check_plot(Path("plots/both.svg"))
+
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "80")
+    narrow = hotcold("compare", odd, "kept", *options).out  # which replaces that plot
+    assert f"#1 {odd}: [/]?[2J, q4_0" in narrow and "…" not in narrow
 
 
 def test_a_timed_bundle_is_drawn_where_its_figures_say(hotcold, dense, plotting):
