@@ -65,11 +65,11 @@ def test_running_a_stored_model(command, hotcold, checkpoint, empty_store):
     assert again.stdout == first.out != "" and again.returncode == 0, again.stderr
 
 
-def test_sharing_a_bundle_and_running_it(command, bundle, empty_store, tmp_path, monkeypatch):
+def test_running_a_shared_bundle(command, hotcold, bundle, empty_store, tmp_path, monkeypatch):
     with writable_hub(monkeypatch, tmp_path / "hub"):
-        pushed = run(command, "push", bundle, "me/tiny", "--licence-from", tmp_path)
+        pushed = hotcold("push", bundle, "me/tiny", "--licence-from", tmp_path)
         result = run(command, "run", "me/tiny", "Hi", "-n", 3, "--temp", 0)
-    assert "3 tokens at" in result.stderr, pushed.stderr + result.stderr
+    assert "3 tokens at" in result.stderr, pushed.err + result.stderr
 
 
 def test_serving(command, bundle):

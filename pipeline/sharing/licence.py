@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote
 
 import yaml
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
@@ -80,6 +81,9 @@ def _read(
     stated = _metadata(where, read(CARD)) if CARD in names else {}
     ids, name, link = (_texts(stated.get(f"license{end}")) for end in ("", "_name", "_link"))
     link = [each.removeprefix("./") for each in link]
+    if hub:  # a file of the source's that does not go along is linked where it is
+        address = f"https://huggingface.co/{hub.name}/blob/{hub.commit}/"
+        link = [address + quote(n) if n in names and n not in files else n for n in link]
     return Licence(
         ids,
         next(iter(name), None),

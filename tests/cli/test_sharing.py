@@ -144,6 +144,10 @@ def test_a_licence_is_never_invented_or_passed_over(hotcold, hub, bundle, checkp
     hub.repos[SOURCE].private = True
     named = hotcold("push", "local", REPO, "--licence-from", SOURCE)
     assert card_of(hub.repos[REPO]).data.license == "other" and "gated or private" in named.err
+    card = b"---\nlicense: other\nlicense_link: ./notes.txt\n---\n"
+    commit = hub.repos[SOURCE].commit({"README.md": card}).head
+    linked = hotcold("push", bundle, REPO, "--licence-from", SOURCE, "--dry-run")
+    assert f"/{SOURCE}/blob/{commit}/notes.txt>" in linked.out
     restate(bundle, model="maker/gone")
     hotcold("push", bundle, REPO).assert_refused("licence is out of reach", "maker/gone")
     hub.repos[SOURCE].commit({"README.md": b"---\nlicense: [\n---\n"})
