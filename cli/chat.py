@@ -26,9 +26,10 @@ if TYPE_CHECKING:
     from ..runtime.text.replies.asking import Asking
     from ..runtime.text.replies.reader import Parts
 
+_END_OF_INPUT = "Ctrl-Z" if sys.platform == "win32" else "Ctrl-D"
 _HELP = (
     "Ctrl-C stops a reply. End a line with \\ to go on. "
-    "/clear forgets the conversation, and /exit or Ctrl-D leaves."
+    f"/clear forgets the conversation, and /exit or {_END_OF_INPUT} leaves."
 )
 # A terminal would obey these.
 _CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
@@ -229,7 +230,7 @@ def _typed_messages() -> Iterator[str]:
             return
         if line is None:
             lines = []
-            notify("\n/exit or Ctrl-D leaves.")
+            notify(f"\n/exit or {_END_OF_INPUT} leaves.")
             continue
         lines.append(line.removesuffix("\\"))
         if not line.endswith("\\"):

@@ -1,5 +1,6 @@
 """The table of commands, and how their errors are reported."""
 
+import errno
 import io
 import os
 import sys
@@ -84,8 +85,10 @@ def _flush_results() -> None:
     """Now, since at exit Python would report a failure in its own words."""
     try:
         sys.stdout.flush()
-    except OSError:
+    except OSError as error:
         stopping.discard(sys.stdout.fileno())
+        if sys.platform == "win32" and error.errno == errno.EINVAL:
+            raise BrokenPipeError from None
         raise
 
 
@@ -94,13 +97,16 @@ def run() -> None:
         if getattr(sys, name) is None:  # it was closed, as by `<&-`
             setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # Windows gives pipes a legacy code page
-            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
+        if isinstance(stream, io.TextIOWrapper):
+            if not stream.isatty():  # Windows would use a legacy code page, and change line ends
+                stream.reconfigure(encoding="utf-8", newline="\n")
+            stream.reconfigure(errors="replace")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
         try:
-            sys.exit(app(prog_name="hotcold", standalone_mode=False))
+            # Expanding would turn a prompt's * into file names, and its %PATH% into the variable.
+            sys.exit(app(prog_name="hotcold", standalone_mode=False, windows_expand_args=False))
         finally:
             _flush_results()
     except BrokenPipeError:  # its reader, such as `head`, has had enough

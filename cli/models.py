@@ -60,6 +60,7 @@ def run(
     )
     PromptCaching.parse(*(chatting[f"prompt_cache{end}"] for end in ("", "_size", "_ram")))
     wanted = "device", "vram_budget", "ram_budget", "hardware", "kv"
+    store.tidy()
     before = store.entries()  # a new one comes with a fuller offer
     folder = ready_bundle(
         model,

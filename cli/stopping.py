@@ -1,7 +1,8 @@
 """Ctrl-C and SIGTERM end a command at any moment, quietly, with 128 plus the signal's number.
 
 The command is unwound, which removes its temporary files. Where that cannot be done, or is slow,
-the process just ends. Every stage is written to survive that.
+the process just ends. Every stage is written to survive that. On Windows, which sends no SIGTERM,
+Ctrl-Break takes its place.
 """
 
 import gc
@@ -18,6 +19,7 @@ from types import FrameType
 from typing import NoReturn
 
 _PATIENCE_SECONDS = 1.5
+_SIGNALS = signal.SIGINT, signal.SIGBREAK if sys.platform == "win32" else signal.SIGTERM
 
 _status = 0  # once a signal has come
 _unwinding = True  # whether there is a command to unwind
@@ -35,7 +37,7 @@ def on_signals() -> Iterator[None]:
     report = sys.unraisablehook  # a `__del__` or a callback from C would swallow the exception
     sys.unraisablehook = lambda unraisable: _leave() if _status else report(unraisable)
     try:
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in _SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:  # as in a shell's background jobs
                 signal.signal(number, _stop)
         yield

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from ...runtime.system.errors import HotcoldError
-from ...runtime.system.files import partial_name, write_bytes
+from ...runtime.system.files import check_not_in_use, move, partial_name, write_bytes
 from ...runtime.system.locks import LOCK, exclusive
 from ...runtime.system.progress import notify
 from .checksums import checksum_file
@@ -72,15 +72,15 @@ def staged(
     partial.mkdir(parents=True, exist_ok=True)
     yield partial
     finished = sorted(partial.glob("[!.]*"), key=lambda path: path.name == record)
-    _check_not_in_use([folder / path.name for path in finished])
+    check_not_in_use(folder / path.name for path in finished)
     _remove(set(folder.glob(f"{_PARTIAL}*")) - {partial})
     (folder / record).unlink(missing_ok=True)
     for path in finished:
         if (folder / path.name).is_dir() and path.is_dir():
             shutil.rmtree(folder / path.name)
         if sealed and checksum_file(path).is_file():
-            checksum_file(path).replace(checksum_file(folder / path.name))
-        path.replace(folder / path.name)
+            move(checksum_file(path), checksum_file(folder / path.name))
+        move(path, folder / path.name)
     _remove(folder.glob(f"{_PARTIAL}*"))
 
 
@@ -99,14 +99,3 @@ def drop_unfinished(folder: Path) -> None:
 def _remove(folders: Iterable[Path]) -> None:
     for folder in list(folders):
         shutil.rmtree(folder)
-
-
-def _check_not_in_use(paths: list[Path]) -> None:
-    """Windows cannot rename a file that is mapped. Find that out before changing anything."""
-    for path in filter(Path.is_file, paths):
-        try:
-            path.replace(path)
-        except PermissionError:
-            raise HotcoldError(
-                f"{path} is in use. Close the program that is running it, then run this again."
-            ) from None

@@ -9,6 +9,7 @@ import os
 import re
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ import platformdirs
 from msgspec import UNSET, Meta, UnsetType
 
 from ..system.errors import HotcoldError
-from ..system.files import Record, read_json, user_path, write_json
+from ..system.files import Record, check_not_in_use, move, read_json, user_path, write_json
 from ..system.locks import LOCK, exclusive
 from ..system.progress import track
 from .manifest import BUNDLE_VERSION, MANIFEST, PLACEMENT, Manifest
@@ -28,6 +29,7 @@ from .reader import Bundle
 
 ENTRY, ENTRY_VERSION = "entry.json", 1
 _NAME = re.compile(r"[a-z0-9]([a-z0-9._-]{0,126}[a-z0-9])?")
+_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?")
 _NEXT, _MARKER = "next", ".hotcold"
 
 
@@ -139,6 +141,8 @@ def check_name(name: str) -> str:
         raise HotcoldError(
             f"{name!r} cannot name a model. Use up to 128 letters and digits, with . _ or - inside."
         )
+    if sys.platform == "win32" and _WINDOWS_DEVICE.fullmatch(name.lower()):
+        raise HotcoldError(f"Windows keeps the name {name!r} for a device. Give another --name.")
     return name.lower()
 
 
@@ -150,11 +154,11 @@ def replacing(name: str, source: str, pulled: Pulled | None = None) -> Iterator[
     """
     with _locked(check_name(name)) as home:
         yield next_folder(name)
-        current = next_folder(name).rename(home / f"bundle-{secrets.token_hex(4)}")
+        current = move(next_folder(name), home / f"bundle-{secrets.token_hex(4)}")
         stored = _Stored(source=source, bundle=current.name, pulled=pulled or UNSET)
         write_json(home / ENTRY, stored)
         for folder in _folders(home) - {current}:
-            shutil.rmtree(folder, ignore_errors=True)  # Windows keeps what is mapped, until later
+            shutil.rmtree(folder, ignore_errors=True)  # what Windows keeps is left to `tidy`
 
 
 def add(name: str, bundle: Path) -> Entry:
@@ -182,9 +186,19 @@ def remove(name: str) -> None:
     if (name := name.lower()) not in names():
         raise unknown(name)
     with _locked(name) as home:
+        check_not_in_use(path for folder in _folders(home) for path in folder.rglob("*"))
         (home / ENTRY).unlink(missing_ok=True)
         for folder in _folders(home):
             shutil.rmtree(folder)
+
+
+def tidy() -> None:
+    """Delete what is left of bundles that were replaced while they were in use."""
+    for name in names():
+        if len(_bundles(root() / name)) > 1:
+            with suppress(HotcoldError, OSError), _locked(name) as home:
+                for folder in _bundles(home) - {get(name).folder}:
+                    shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
@@ -208,9 +222,13 @@ def _drop_if_empty(home: Path) -> None:
             home.rmdir()
 
 
+def _bundles(home: Path) -> set[Path]:
+    return set(home.glob("bundle-" + "[0-9a-f]" * 8))
+
+
 def _folders(home: Path) -> set[Path]:
     """Its bundles, any that is being made, and the work for that."""
-    return {*home.glob("bundle-" + "[0-9a-f]" * 8), *home.glob(_NEXT), *home.glob(f"{_NEXT}.work")}
+    return {*_bundles(home), *home.glob(_NEXT), *home.glob(f"{_NEXT}.work")}
 
 
 def _remedy(name: str) -> str:

@@ -2,7 +2,7 @@
 
 A file's times move before its bytes do. So if they are as they were after a token has been
 computed, it came from the right weights. If not, the contents decide, since `touch` and `chmod`
-move them too.
+move them too. On Windows there is nothing to watch, since a file that we read cannot be written to.
 """
 
 import ctypes
@@ -66,6 +66,7 @@ class Watch:
     """While it lives, reading what has been cut from these files' mappings gives zeros."""
 
     def __init__(self, watched: Sequence[Watched], remedy: str) -> None:
+        watched = () if sys.platform == "win32" else watched
         self._watched, self._remedy = watched, remedy
         self._rows = np.zeros((len(watched), _ROW), np.int64)
         self._rows[:, _DESCRIPTOR] = [each.file.descriptor for each in watched]

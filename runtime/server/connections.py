@@ -15,12 +15,13 @@ HEAD_SECONDS = 10
 UNREAD_SECONDS = 30
 MOST_UNREAD = 64 * 2**20  # bytes, of all replies together
 _READ_SIZE = 2**15  # asyncio's own reads are of 256 KiB, for every connection at once
+_MOST_ON_WINDOWS = 450  # its `select` takes 512 sockets, and those being closed count too
 
 
 def _files_allowed(wanted: int) -> int:
     """Raises this process's limit on open files as far towards `wanted` as it may."""
     if sys.platform == "win32":
-        return wanted
+        return min(wanted, 2 * _MOST_ON_WINDOWS)
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

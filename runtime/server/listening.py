@@ -64,7 +64,6 @@ class Server(uvicorn.Server):
         self._guard = Guard(self._visits, api_key, names, origins)
         config = uvicorn.Config(
             self._guard,
-            loop="asyncio",
             http=partial(Connection, self._connections),  # type: ignore[arg-type]
             backlog=_ACCEPTED_AT_ONCE,
             h11_max_incomplete_event_size=LARGEST_HEAD,
@@ -103,7 +102,9 @@ class Server(uvicorn.Server):
         # A busy event loop would otherwise hold the model up for 5 ms after every kernel.
         sys.setswitchinterval(_SWITCH_SECONDS)
         try:
-            self.run([self._listener])
+            # The usual loop on Windows stops listening if a client hangs up while being accepted.
+            with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+                runner.run(self.serve([self._listener]))
         finally:
             sys.setswitchinterval(usual)
             if models := self._guard.models:

@@ -18,7 +18,7 @@ from typing import TypeVar
 from ..backends.gpu import driver
 from ..bundle import store
 from ..bundle.manifest import PLACEMENT
-from ..bundle.reader import Bundle
+from ..bundle.reader import Bundle, is_bundle
 from ..placement.budget import parse_size, show_size
 from ..placement.stored import read_placement
 from ..system.errors import HotcoldError
@@ -111,7 +111,7 @@ class StoredModels(Models):
             if failure := one.service.failure:
                 for exchange in one.service.exchanges:
                     exchange.visit.end(Refusal.of(failure))
-            if check_files and not one.offer.folder.is_dir():  # replaced, or removed
+            if check_files and not is_bundle(one.offer.folder):  # replaced, or removed
                 one.released = True
             if (failure or one.released) and not one.claims:
                 self._unload(one.offer.folder)
@@ -243,6 +243,7 @@ class StoredModels(Models):
         resident.service.close()
         self._thread.submit(resident.service.join)
         self._thread.submit(gc.collect)  # its parts refer to each other
+        self._thread.submit(store.tidy)
         if resident.vram and (placement := resident.service.runner.placement):
             # CuPy keeps what is freed for itself, until the cards are next opened.
             used = [gpu for gpu, size in enumerate(placement.vram_budgets) if size]

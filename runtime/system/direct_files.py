@@ -3,7 +3,6 @@
 import errno
 import os
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +13,9 @@ from ...solver.spill import SECTOR
 from . import linux_aio
 from .errors import BundleChanged, HotcoldError
 from .tensor_files import OpenFile
+
+if sys.platform == "win32":
+    from . import windows
 
 PAGE = 4096  # the coarsest alignment that direct reads need
 REMEDY = "Load the bundle again to rebuild it."
@@ -69,12 +71,11 @@ class DirectFile(OpenFile):
         """Reads will start and end on multiples of `alignment`."""
         descriptor, self.block, self.direct = _open(path, alignment)
         super().__init__(path, descriptor)
-        self._seeking = threading.Lock()
 
     def read_into(self, target: np.ndarray, offset: int) -> None:
         start, length = offset, len(target)
         while len(target):
-            if not (count := self._read_some(target.data, offset)) or count % self.block:
+            if not (count := _read_at(self.descriptor, target, offset)) or count % self.block:
                 raise self.cut_short()
             target, offset = target[count:], offset + count
         if not self.direct and sys.platform == "linux":  # or the page cache would keep it
@@ -89,30 +90,34 @@ class DirectFile(OpenFile):
             "on another."
         )
 
-    def _read_some(self, target: memoryview, offset: int) -> int:
-        if hasattr(os, "preadv"):
-            return os.preadv(self.descriptor, [target], offset)
-        with self._seeking, open(self.descriptor, "rb", buffering=0, closefd=False) as file:
-            file.seek(offset)
-            return file.readinto(target)
+
+def _read_at(descriptor: int, target: np.ndarray, offset: int) -> int:
+    if sys.platform == "win32":
+        return windows.read_at(descriptor, target, offset)
+    return os.preadv(descriptor, [target.data], offset)
+
+
+def _open_as(path: Path, direct: bool) -> int:
+    if sys.platform == "win32":
+        return windows.open_to_read(path, windows.OVERLAPPED | windows.NO_BUFFERING * direct)
+    return os.open(path, os.O_RDONLY | (os.O_DIRECT if direct else 0))
 
 
 def _open(path: Path, alignment: int) -> tuple[int, int, bool]:
     """A descriptor, the block that its reads must be aligned to, and whether they are direct."""
-    flags = os.O_RDONLY | getattr(os, "O_BINARY", 0)
     blocks = [block for block in (SECTOR, PAGE) if not alignment % block]
-    for block in blocks if hasattr(os, "O_DIRECT") else ():
+    for block in blocks if sys.platform == "win32" or hasattr(os, "O_DIRECT") else ():
         descriptor = None
         try:
-            descriptor = os.open(path, flags | os.O_DIRECT)
-            os.preadv(descriptor, [page_aligned(2 * block)[block:].data], block)
+            descriptor = _open_as(path, direct=True)
+            _read_at(descriptor, page_aligned(2 * block)[block:], block)
             return descriptor, block, True
         except OSError as error:
             if descriptor is not None:
                 os.close(descriptor)
             if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
                 raise
-    descriptor = os.open(path, flags)
+    descriptor = _open_as(path, direct=False)
     with suppress(OSError):
         if sys.platform == "darwin":
             import fcntl

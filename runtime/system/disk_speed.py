@@ -64,5 +64,6 @@ def _measure(path: Path) -> Disk:
     whole = merged(np.arange(0, _BUFFER_BYTES, PAGE), PAGE, 0, file.block)
     rate = median(size / seconds for seconds, _, size in (timed(whole, base) for base in bases))
     small = [timed(scattered(), base) for base in bases]
+    file.close()  # or Windows could not delete it
     extra = median((seconds - size / rate) / count for seconds, count, size in small)
     return Disk(max(1e6, rate), min(1, max(0, extra)))

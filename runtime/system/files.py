@@ -1,9 +1,13 @@
 """Writing files whole or not at all, and reading versioned JSON."""
 
+import errno
+import gc
 import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,6 +18,8 @@ from .errors import HotcoldError, NewerFormat, first_line
 
 T = TypeVar("T")
 
+_PAUSES = (0.01, 0.04, 0.15, 0.3, 0.5, 1) if sys.platform == "win32" else ()  # seconds
+
 
 class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     """Base of everything that is stored as JSON."""
@@ -21,6 +27,31 @@ class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
 
 def partial_name(name: str) -> str:
     return f".{name}.partial"
+
+
+def move(source: Path, destination: Path) -> Path:
+    """Windows refuses while either is open, which a reader or a virus scanner is for a moment."""
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            return source.replace(destination)
+        gc.collect()  # it may be a bundle that we have finished with
+        time.sleep(pause)
+    try:
+        return source.replace(destination)
+    except PermissionError as error:
+        reason = "In use by another program, or read-only" if _PAUSES else error.strerror
+        raise PermissionError(errno.EACCES, reason, str(destination)) from None
+
+
+def check_not_in_use(paths: Iterable[Path]) -> None:
+    """Windows cannot replace or delete an open file. Find that out before changing anything."""
+    for path in filter(Path.is_file, paths):
+        try:
+            move(path, path)
+        except PermissionError:
+            raise HotcoldError(
+                f"{path} is in use. Close the program that is running it, then run this again."
+            ) from None
 
 
 @contextmanager
@@ -32,7 +63,7 @@ def atomic(path: Path) -> Iterator[Path]:
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
-        partial.replace(path)
+        move(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -74,7 +105,8 @@ def read_json(path: Path, kind: type[T], version: int, remedy: str) -> T:
 
 
 def cache_root() -> Path:
-    return Path(os.environ.get("HOTCOLD_CACHE") or platformdirs.user_cache_dir("hotcold"))
+    given = os.environ.get("HOTCOLD_CACHE")
+    return Path(given or platformdirs.user_cache_dir("hotcold", appauthor=False))
 
 
 def sha256(path: Path) -> str:

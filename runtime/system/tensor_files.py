@@ -16,6 +16,9 @@ from safetensors import SafetensorError, safe_open
 
 from .files import atomic
 
+if sys.platform == "win32":
+    from . import windows
+
 _DTYPES = {"U8": "uint8", "F16": "float16", "F32": "float32", "I32": "int32"}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _CACHE_LINE, _COPIED_AT_ONCE = 64, 2**24
@@ -41,14 +44,17 @@ class OpenFile:
     """It stays the same file, whatever becomes of its name."""
 
     def __init__(self, path: Path, descriptor: int) -> None:
-        weakref.finalize(self, os.close, descriptor)
+        self.close = weakref.finalize(self, os.close, descriptor)
         self.path, self.descriptor, self.status = path, descriptor, os.fstat(descriptor)
 
 
 class TensorFile(OpenFile):
     def __init__(self, path: Path) -> None:
         """Raises ValueError if the file is damaged."""
-        super().__init__(path, os.open(path, os.O_RDONLY))
+        if sys.platform == "win32":
+            super().__init__(path, windows.open_to_read(path))
+        else:
+            super().__init__(path, os.open(path, os.O_RDONLY))
         try:
             with safe_open(path, "numpy"):
                 pass
@@ -72,7 +78,9 @@ class TensorFile(OpenFile):
 
     def release(self) -> None:
         """Lets the pages that have been read leave this process's memory."""
-        if sys.platform != "win32":
+        if sys.platform == "win32":
+            windows.release_pages(self.memory)
+        else:
             self._mapping.madvise(mmap.MADV_DONTNEED)
 
 

@@ -1,6 +1,7 @@
 """Renders a model's chat template as transformers does. Templates are untrusted code."""
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -61,6 +62,16 @@ def _to_json(
     )
 
 
+def _strftime_now(pattern: str) -> str:
+    """Windows has no `%-d` and the like, which leave out the leading zeros."""
+    now = datetime.now()
+
+    def unpadded(code: re.Match[str]) -> str:
+        return str(int(now.strftime(f"%{code[1]}"))) if code[1] else code[0]
+
+    return now.strftime(re.sub(r"%%|%-([dmyjHIMS])", unpadded, pattern))
+
+
 def _environment() -> jinja2.Environment:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
@@ -69,7 +80,7 @@ def _environment() -> jinja2.Environment:
     environment.globals["namespace"] = _Namespace
     environment.globals["dict"] = lambda *arguments, **named: dict(*arguments, **named)
     environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    environment.globals["strftime_now"] = _strftime_now
     return environment
 
 

@@ -12,13 +12,18 @@ from typing import Protocol
 
 import numpy as np
 
+from ...jit.native import call, native, words
 from ...system import linux_aio
 from ...system.direct_files import DirectFile
 from ..cpu.records import Structure, address_of
 from . import reading
 from .reading import ARRIVED, ENDED, FAILED, LOT, PLANNED, RESULT, SUBMITTED, URGENT, WAITED
 
+if sys.platform == "win32":
+    from ...system import windows
+
 _THREADS = 16
+_TICKS_PER_SECOND = windows.ticks_per_second() if sys.platform == "win32" else 10**9
 
 
 class Readable(Protocol):
@@ -56,7 +61,7 @@ class ReadQueue:
     @property
     def waited_seconds(self) -> float:
         """Summed over the threads that compute."""
-        return int(self.shared[WAITED]) / 1e9
+        return int(self.shared[WAITED]) / _TICKS_PER_SECOND
 
     def hurry(self) -> int:
         """Let all so far go before any that are planned later. Returns how many they are."""
@@ -107,9 +112,17 @@ class ReadQueue:
                 self.shared[ARRIVED] = arrived
 
 
+@native(int, int)
+def _windows_clock(counter: int, timespec: int) -> None:
+    """As `clock_gettime`, but with no seconds, and all the counter's ticks as the nanoseconds."""
+    words(timespec, 2)[0] = 0
+    call(counter, (timespec + 8,))
+
+
 def _timing() -> dict[str, int]:
-    if sys.platform == "win32":
-        return {}
+    if sys.platform == "win32":  # without a nap, waiting would keep the reading threads off a core
+        counter, nap = map(windows.address_of, ("QueryPerformanceCounter", "SwitchToThread"))
+        return {"clock": _windows_clock.address, "clock_kind": counter, "nap": nap}
     library, names = ctypes.CDLL(None), {"clock": "clock_gettime", "nap": "usleep"}
     found = {key: ctypes.cast(library[name], ctypes.c_void_p).value for key, name in names.items()}
     return {key: value or 0 for key, value in found.items()} | {"clock_kind": time.CLOCK_MONOTONIC}

@@ -21,7 +21,8 @@ _FILES = """instructions common inputs formats fragments decode down prompt prom
 def source() -> str:
     folder = Path(__file__).parent / "kernels"
     sizes = [f"#define {name.upper()}_BYTES {size}" for name, size in SHARED_BYTES.items()]
-    return "\n".join(sizes + [(folder / f"{name}.cu").read_text() for name in _FILES.split()])
+    texts = [(folder / f"{name}.cu").read_text("utf-8") for name in _FILES.split()]
+    return "\n".join(sizes + texts)
 
 
 @cache

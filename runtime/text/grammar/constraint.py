@@ -191,6 +191,7 @@ def _run_trial(request: str, deadline: float, check: Callable[[], None]) -> tupl
             stderr=subprocess.DEVNULL,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             start_new_session=True,  # out of reach of signals that are meant for us
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # likewise on Windows
         )
         try:
             while child.poll() is None:

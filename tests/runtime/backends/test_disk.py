@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import sys
 import time
 
 import numpy as np
@@ -120,7 +121,7 @@ def test_merged_reads_cover_what_is_wanted_and_skip_long_gaps(seed):
     assert len(reads) <= 1 + (apart > gap).sum() + starts[-1] // 2**20
 
 
-@pytest.mark.parametrize("missing", ["aio", "direct", "preadv"])
+@pytest.mark.parametrize("missing", ["aio", "direct", "the flag"])
 def test_systems_with_less(prepared, monkeypatch, missing):
     real_open = os.open
 
@@ -132,15 +133,15 @@ def test_systems_with_less(prepared, monkeypatch, missing):
     monkeypatch.setattr(linux_aio, "open_queue", lambda *_, **__: None)
     if missing == "direct":
         monkeypatch.setattr(os, "open", open_plainly)
-    if missing == "preadv":
+    if missing == "the flag":
         monkeypatch.delattr(os, "O_DIRECT", raising=False)
-        monkeypatch.delattr(os, "preadv", raising=False)
     bundle, read = Bundle(prepared("llama-relu").bundle), DirectFile.read_into
     # So that a kernel that did not wait would find the last token's rows.
     monkeypatch.setattr(DirectFile, "read_into", lambda *given: time.sleep(0.002) or read(*given))
     assert_same_logits(bundle, spilled(bundle, (Spill(310, True, 30), Spill(330, False))))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows forbids the write")
 @pytest.mark.parametrize("keep", [0, 5000, 0.9])
 def test_a_file_cut_short_is_an_error_and_is_rebuilt(bundle, tight, keep):
     engine = Engine(bundle, devices=tight)
@@ -153,6 +154,7 @@ def test_a_file_cut_short_is_an_error_and_is_rebuilt(bundle, tight, keep):
     assert Engine(bundle, devices=tight).generate("a b c", max_tokens=5).token_ids == wanted
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows forbids the write")
 @pytest.mark.parametrize("aio", [True, False])
 def test_a_read_error_is_reported_and_leaves_nothing_wrong_behind(bundle, tight, monkeypatch, aio):
     if not aio:

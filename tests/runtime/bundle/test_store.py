@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 from folders import FIXTURES
@@ -47,6 +48,7 @@ def test_no_name_reaches_outside(bundle):
     assert bundle.is_dir() and not any(store.root().iterdir())
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows keeps what is in use")
 def test_a_running_model_outlives_its_replacement_and_removal(bundle):
     store.add("tiny", bundle)
     old = store.find("tiny")

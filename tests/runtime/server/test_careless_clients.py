@@ -243,6 +243,7 @@ def test_a_load_that_fails_ends_the_command(hotcold, tmp_path):
     hotcold("serve", tmp_path, "--port", 0).assert_refused(str(tmp_path))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows forbids the write")
 def test_a_changed_bundle_is_a_503_and_ends_the_command(hotcold, bundle, monkeypatch):
     replies, opened, path = [], listening.Server.open, bundle / "shared.safetensors"
 

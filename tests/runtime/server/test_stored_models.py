@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 import threading
 import weakref
 from contextlib import closing, contextmanager
@@ -209,6 +210,7 @@ def test_the_sdks_read_streams_that_began_before_their_model(room_for, slow_load
         assert message.get_final_message().usage.output_tokens == list(lines)[-1].eval_count == 2
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows forbids the write")
 def test_a_damaged_model_harms_no_other(room_for):
     with room_for(2) as client:
         (store.find("c").folder / "shared.safetensors").unlink()
