@@ -20,10 +20,7 @@ from huggingface_hub import ModelCard, constants
 from markdown_it import MarkdownIt
 from mock_hub import READER, Repo, writable_hub
 
-pytestmark = [
-    pytest.mark.usefixtures("empty_store"),
-    pytest.mark.filterwarnings("ignore:Use 'content=:DeprecationWarning"),  # the hub client's own
-]
+pytestmark = pytest.mark.usefixtures("empty_store")
 SOURCE, REPO, LAYER = "maker/base", "me/Tiny-hotcold", "decoder.0.safetensors"
 ASK = ("Hi", "-n", 4, "--temp", 0, "-t", 1)
 TERMS = {
