@@ -30,6 +30,7 @@ from . import (
     stages,
     stopping,
 )
+from .repeats import NoticingRepeats
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": models.run,
@@ -63,7 +64,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for name, command in _COMMANDS.items():
-    app.command(name)(command)
+    app.command(name, cls=NoticingRepeats)(command)
 
 
 @app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
