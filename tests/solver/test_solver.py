@@ -217,6 +217,22 @@ def test_a_baseline_that_runs_out_of_time_does_not_lose_the_plan(hotcold, bundle
     assert result.status == 0 and result.out.count("none found") == len(BASELINES)
 
 
+@pytest.mark.parametrize("objective", ["time", "layers"])
+def test_each_baseline_is_solved_once(hotcold, bundle, objective):
+    with mock.patch.object(strategies, "_solve_for", wraps=strategies._solve_for) as solving:
+        hotcold("solve", bundle, "--vram-budget", "8GiB", "--objective", objective)
+    assert sorted(call.args[0] for call in solving.call_args_list) == sorted(
+        {objective, *BASELINES}
+    )
+
+
+def test_a_report_solves_each_baseline_once_for_each_budget(hotcold, bundle):
+    with mock.patch.object(strategies, "_solve_for", wraps=strategies._solve_for) as solving:
+        budgets = hotcold("report", bundle, "--json").json["vram_budgets"]
+    solved = [call.args[2] for call in solving.call_args_list if call.args[0] == "attention"]
+    assert solved == [(budget,) for budget in budgets if budget]
+
+
 def test_running_out_of_time_is_never_called_optimal(monkeypatch):
     real = pulp.LpProblem.solve
 

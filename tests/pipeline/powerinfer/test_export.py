@@ -12,10 +12,12 @@ import transformers
 import variants
 from exportable import FILE, read_with_gguf
 from hotcold import pipeline
+from hotcold.data import traces
 from hotcold.data.traces import read_samples
 from hotcold.pipeline.powerinfer import exporting
 from hotcold.pipeline.powerinfer.compatibility import powerinfer_family
 from hotcold.pipeline.sources.families import describe
+from hotcold.predictors import bias_free
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.model.blocks import BlockSpec
 from hotcold.runtime.model.spec import LayerSpec
@@ -92,6 +94,19 @@ def test_predictors_work_in_powerinfers_formula_as_reported(exported, family):
     counts = np.stack([torch.load(path) for path in paths])
     likeness = np.corrcoef(counts, firing.mean(1))[: len(counts), len(counts) :]
     assert likeness.argmax(1).tolist() == list(range(len(counts)))
+
+
+def test_each_shard_is_read_once_whether_it_is_held_or_not(exported, texts, tmp_path, monkeypatch):
+    work, opened, reading = tmp_path / "work", [], traces._reading
+    assert (
+        pipeline.trace(exported("falcon") / "model", work, data=texts[0], tokens=4400).shards == 2
+    )
+    monkeypatch.setattr(traces, "_reading", lambda path: opened.append(path) or reading(path))
+    monkeypatch.setattr(bias_free, "_GAUGE_SHARDS", 1)
+    done = pipeline.export(work, tmp_path / "export", recall=0.9)
+    shards = sorted((work / "trace/activations").rglob("*.parquet"))
+    assert sorted(path for path in opened if path in shards) == shards
+    assert done.recall == pytest.approx(0.9, abs=0.03) and done.selected < 0.5
 
 
 def test_a_rerun_fits_nothing_and_a_damaged_export_is_made_again(
