@@ -64,6 +64,14 @@ VramBudget = Annotated[
     str | None,
     Option(help="Such as 8GiB, or 12GiB,8GiB for two GPUs. Default: 0, or 90% of --hardware."),
 ]
+VramBudgets = Annotated[
+    list[str] | None,
+    Option(
+        help="Such as 8GiB, or 12GiB,8GiB for two GPUs. Repeat to compare. "
+        "Default: 0, or 90% of --hardware."
+    ),
+]
+Formats = Annotated[list[str] | None, Option(help="A format, as for `prepare`. Repeat to compare.")]
 RamBudget = Annotated[
     str | None,
     Option(help="Such as 16GiB; the rest goes on disk. Default: what is available."),

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from itertools import starmap
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, starmap
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ..runtime.placement.budget import WORTHWHILE_SPEEDUP, show_size
+from ..runtime.system.time_left import show_duration
 from ..solver.strategies import BASELINES
 
 if TYPE_CHECKING:
@@ -95,46 +96,73 @@ def shortcuts_taken(shortcuts: Shortcuts) -> None:
         print(f"{count} of attention's projections are decoded from four-bit copies.")
 
 
-def outlook(plan: dict[str, Any]) -> None:
-    model, sizes = plan["spec"], plan["bundle_bytes"]
+def outlook(plans: list[dict[str, Any]]) -> None:
+    """Of one model, with each budget in each format."""
+    plan, by_format = plans[0], {each["weights"]: each for each in plans}
+    model, alone = plan["spec"], len(by_format) == 1
+
+    def takes(own: dict[str, Any]) -> dict[str, str]:
+        sizes = own["bundle_bytes"]
+        bundles = {f"Bundle, {name}": size for name, size in sizes.items()}
+        return {
+            "Checkpoint": show_size(own["checkpoint_bytes"]),
+            f"Work folder, for {own['tokens']:,} tokens": show_size(own["work_bytes"]),
+            **{
+                name: f"at most {show_size(size)}"
+                for name, size in (bundles if alone else {"Bundle": sizes[own["weights"]]}).items()
+            },
+            "Memory": f"about {show_size(own['memory_bytes'])}",
+            "Time, on this CPU": f"about {show_duration(own['prepare_seconds'])}",
+        }
+
     print(f"{plan['model']} is supported ({plan['family']}). {model_facts(model)}")
     print("\nAll that follows is estimated from its config.\n")
-    minutes = max(1, round(plan["prepare_seconds"] / 60))
-    rows = [
-        ("Checkpoint", show_size(plan["checkpoint_bytes"])),
-        (f"Work folder, for {plan['tokens']:,} tokens", show_size(plan["work_bytes"])),
-        *((f"Bundle, {name}", f"at most {show_size(size)}") for name, size in sizes.items()),
-        ("Memory", f"about {show_size(plan['memory_bytes'])}"),
-        ("Time, on this CPU", f"about {minutes:,} min"),
-    ]
-    table(("Preparing", "Takes"), rows)
-    print(
-        f"\nLikely gain on a CPU: {plan['speedup']:.1f}x its dense speed. "
-        f"That assumes {plan['assumption']}."
+    columns = [takes(own) for own in by_format.values()]
+    rows = ((name, *(column[name] for column in columns)) for name in columns[0])
+    table(("Preparing", *(["Takes"] if alone else by_format)), rows)
+    gains = ", ".join(
+        f"{own['speedup']:.1f}x" + (" its dense speed" if alone else f" over dense {name}")
+        for name, own in by_format.items()
     )
+    print(f"\nLikely gain on a CPU: {gains}. That assumes {plan['assumption']}.")
     unconvertible = model.is_recurrent or any(ffn.framed for ffn in model.ffns)
     if not (model.exact_zeros or model.has_experts or unconvertible or "text_only" in plan):
         print("`hotcold finetune` can make it sparse, at a cost in quality.")
     print()
+    if len(plans) > 1:
+        return comparison(plans)
     placement(plan)
 
 
-def placement(plan: dict[str, Any]) -> None:
-    def row(step: dict[str, Any]) -> tuple[str, ...]:
-        neurons = f"{step['gpu_neurons']:,}/{step['neurons']:,}"
-        if extra := step["gpu_gate_rows"] - step["gpu_neurons"]:
-            neurons += f" +{extra:,} gates"
-        ffn: tuple[str, ...] = (
-            (neurons, f"{step['gpu_share']:.0%}") if step["neurons"] else ("", "")
-        )
-        where = step["dense_parts"].upper()
-        if len(plan["vram_budgets"]) > 1 and step["gpu"] is not None:
-            where += f" {step['gpu']}" if where == "GPU" else f", with GPU {step['gpu']}"
-        if plan["disk_bytes"]:
-            gates = ", gates in RAM" * (step["disk_neurons"] > step["disk_gate_rows"])
-            ffn += (f"{step['disk_neurons']:,}{gates}" if step["neurons"] else "",)
-        return (step["name"], where, *ffn, show_size(step["vram_bytes"]), step["why"])
+def _placement_rows(plan: dict[str, Any]) -> Iterator[tuple[str, ...]]:
+    """Successive layers that are placed alike share a row, which has the sum of their VRAM."""
 
+    def decision(step: dict[str, Any]) -> tuple[object, ...]:
+        return step["name"].split()[0], _placed(plan, step), step["why"]
+
+    for _, alike in groupby(plan["steps"], decision):
+        first, *others = steps = list(alike)
+        name, vram = first["name"], show_size(sum(step["vram_bytes"] for step in steps))
+        if others:
+            name = f"layers {name.split()[-1]}-{others[-1]['name'].split()[-1]}"
+        yield (name, *_placed(plan, first), vram, first["why"])
+
+
+def _placed(plan: dict[str, Any], step: dict[str, Any]) -> tuple[str, ...]:
+    neurons = f"{step['gpu_neurons']:,}/{step['neurons']:,}"
+    if extra := step["gpu_gate_rows"] - step["gpu_neurons"]:
+        neurons += f" +{extra:,} gates"
+    ffn: tuple[str, ...] = (neurons, f"{step['gpu_share']:.0%}") if step["neurons"] else ("", "")
+    where = step["dense_parts"].upper()
+    if len(plan["vram_budgets"]) > 1 and step["gpu"] is not None:
+        where += f" {step['gpu']}" if where == "GPU" else f", with GPU {step['gpu']}"
+    if plan["disk_bytes"]:
+        gates = ", gates in RAM" * (step["disk_neurons"] > step["disk_gate_rows"])
+        ffn += (f"{step['disk_neurons']:,}{gates}" if step["neurons"] else "",)
+    return (where, *ffn)
+
+
+def placement(plan: dict[str, Any]) -> None:
     estimate = f"Estimated, not measured: {_speed(plan['estimated_tokens_per_second'])} tokens/s"
     print(
         f"Placement for {plan['weights']} weights, a context of {plan['context']:,} and "
@@ -142,7 +170,7 @@ def placement(plan: dict[str, Any]) -> None:
     )
     headings = ("Part", "Dense parts", "GPU neurons", "GPU's FFN work")
     table(
-        (*headings, *["On disk"] * bool(plan["disk_bytes"]), "VRAM", "Why"), map(row, plan["steps"])
+        (*headings, *["On disk"] * bool(plan["disk_bytes"]), "VRAM", "Why"), _placement_rows(plan)
     )
     reserve = f"{show_size(plan['vram_overhead_bytes'])} for the CUDA reserve and scratch"
     ram = f"RAM {show_size(plan['ram_bytes'])}"
@@ -191,7 +219,6 @@ def comparison(plans: list[dict[str, Any]]) -> None:
     table(("Weights", "Budget", "VRAM", "RAM", "GPU's activations", "Placed", *BASELINES), rows)
     if not all(plan["optimal"] for plan in plans):
         print("* The solver ran out of time, so a faster placement may exist.")
-    print("Nothing was stored. Give one budget and one format to keep a placement.")
 
 
 def bundled(manifest: Manifest, folder: object) -> None:

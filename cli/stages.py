@@ -16,30 +16,24 @@ def plan(
     tokens: options.Tokens = None,
     activation: options.Activation = None,
     revision: options.Revision = None,
-    vram_budget: options.VramBudget = None,
+    vram_budget: options.VramBudgets = None,
     ram_budget: options.RamBudget = None,
     hardware: options.Hardware = None,
-    weights: options.Weights = None,
+    weights: options.Formats = None,
     context: options.Context = None,
     slots: options.Slots = 1,
     kv: options.Kv = "f16",
     json: options.Json = False,
 ) -> None:
     """From the config alone: is the model supported, what will it take, and what will it gain?"""
-    result = pipeline.plan(
-        model,
-        tokens=tokens,
-        activation=activation,
-        revision=revision,
-        vram_budget=vram_budget,
-        ram_budget=ram_budget,
-        hardware=hardware,
-        weights=weights,
-        context=context,
-        slots=slots,
-        kv=kv,
-    )
-    (show.as_json if json else show.outlook)(result)
+    from ..pipeline.stages.planning import plans
+
+    given: list[str | None] = [*vram_budget] if vram_budget else [None]
+    budgets = [Budget.parse(vram, ram_budget, hardware, context, slots, kv) for vram in given]
+    found = plans(model, budgets, weights or [], tokens, activation, revision)
+    if json:
+        return show.as_json({"plans": found} if len(found) > 1 else found[0])
+    show.outlook(found)
 
 
 def prepare(
@@ -149,15 +143,10 @@ def solve(
             metavar="WORK|BUNDLE", parser=options.folder, help="Where to store the placement."
         ),
     ],
-    vram_budget: Annotated[
-        list[str] | None,
-        Option(help="Such as 8GiB, or 12GiB,8GiB for two GPUs. Repeat to compare."),
-    ] = None,
+    vram_budget: options.VramBudgets = None,
     ram_budget: options.RamBudget = None,
     hardware: options.Hardware = None,
-    weights: Annotated[
-        list[str] | None, Option(help="A format, as for `prepare`. Repeat to compare.")
-    ] = None,
+    weights: options.Formats = None,
     context: options.Context = None,
     slots: options.Slots = 1,
     kv: options.Kv = "f16",
@@ -172,7 +161,10 @@ def solve(
 
         parsed = [Budget.parse(vram, ram_budget, hardware, context, slots, kv) for vram in budgets]
         plans = compare(folder, parsed, formats, objective)
-        return show.as_json({"plans": plans}) if json else show.comparison(plans)
+        if json:
+            return show.as_json({"plans": plans})
+        show.comparison(plans)
+        return print("Nothing was stored. Give one budget and one format to keep a placement.")
     plan = pipeline.solve(
         folder,
         vram_budget=budgets[0],

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import product, starmap
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,9 @@ from ...runtime.model.precision import Weights, default_weights
 from ...runtime.model.selector import KEPT, SELECTED, SUMMED, Selector
 from ...runtime.model.shortcuts import Shortcuts
 from ...runtime.model.spec import ModelSpec
-from ...runtime.placement.budget import Budget, cpu_seconds, place
-from ...runtime.placement.explaining import describe
+from ...runtime.placement.budget import Budget, cpu_seconds
 from ...runtime.placement.layout import Layout
-from ...runtime.system.progress import notify
+from ...runtime.system.progress import notify, track
 from .. import estimates
 from ..sources import families
 from ..sources.download import read_config
@@ -24,8 +24,9 @@ from ..sources.quantized.sizes import checkpoint_bytes
 from ..workdir import layout_of
 from .forecast import prepare_seconds
 from .memory import memory_bytes
-from .solving import check_weights
+from .solving import check_weights, place_and_describe
 
+_LISTED: tuple[Weights, ...] = "f16", "q8_0", "q4_0"  # whose bundles' sizes are always given
 _CONTRIBUTING = 0.6, 0.45  # the shares of up and down rows that are read without a ReLU
 
 
@@ -45,41 +46,65 @@ def plan(
 ) -> dict[str, Any]:
     """Raises HotcoldError, naming what is missing, if `model` is not supported."""
     budget = Budget.parse(vram_budget, ram_budget, hardware, context, slots, kv)
-    wanted, tokens = check_weights(weights), estimates.check_tokens(tokens)
+    formats = [] if weights is None else [weights]
+    (only,) = plans(model, [budget], formats, tokens, activation, revision)
+    return only
+
+
+def plans(
+    model: str,
+    budgets: list[Budget],
+    formats: list[str],
+    tokens: int | None,
+    activation: str | None,
+    revision: str | None,
+) -> list[dict[str, Any]]:
+    """Every budget in every format, or in the default one."""
+    wanted, tokens = [check_weights(name) for name in formats], estimates.check_tokens(tokens)
     config = read_config(str(model), revision)
     described = families.describe(config, activation)
     spec = described.spec
     if described.ignored:
         notify(f"Ignoring these settings, as transformers does: {', '.join(described.ignored)}.")
     tokens = tokens or estimates.default_tokens(spec)
-    chosen = wanted or stated_weights(config) or default_weights(spec)
     layout, assumption = typical_layout(spec)
-    formats: list[Weights] = ["f16", "q8_0", "q4_0"]
-    memory, source = memory_bytes(spec, chosen), checkpoint_bytes(spec, config)
-    # Read in a cycle, a file that does not all fit the page cache gains nothing from it.
-    uncached = source if source + memory > (budget.ram_limit or math.inf) else 0
-    tower = {"text_only": True} if described.is_tower else {}
-    return (
-        describe(layout, place(layout, chosen, budget))
-        | tower
-        | {
-            "model": str(model),
-            "family": config["model_type"],
-            "supported": True,
-            "architecture": summarize(spec),
-            "spec": spec,
-            "parameters": spec.parameters,
-            "active_parameters": spec.active_parameters,
-            "bundle_bytes": {f: estimates.bundle_bytes(spec, f) for f in [*formats, chosen]},
-            "checkpoint_bytes": source,
-            "tokens": tokens,
-            "work_bytes": estimates.work_bytes(spec, tokens, chosen),
-            "prepare_seconds": sum(prepare_seconds(spec, tokens, chosen, uncached).values()),
-            "memory_bytes": memory,
-            "assumption": assumption,
-            "speedup": cpu_seconds(Layout.dense(spec), chosen) / cpu_seconds(layout, chosen),
+    facts = ({"text_only": True} if described.is_tower else {}) | {
+        "model": str(model),
+        "family": config["model_type"],
+        "supported": True,
+        "architecture": summarize(spec),
+        "spec": spec,
+        "parameters": spec.parameters,
+        "active_parameters": spec.active_parameters,
+        "checkpoint_bytes": checkpoint_bytes(spec, config),
+        "tokens": tokens,
+        "assumption": assumption,
+    }
+
+    def one(weights: Weights, budget: Budget) -> dict[str, Any]:
+        seconds = stage_seconds(spec, config, tokens, weights, budget.ram_limit)
+        own = {
+            "bundle_bytes": {f: estimates.bundle_bytes(spec, f) for f in (*_LISTED, weights)},
+            "work_bytes": estimates.work_bytes(spec, tokens, weights),
+            "prepare_seconds": sum(seconds.values()),
+            "stage_seconds": seconds,
+            "memory_bytes": memory_bytes(spec, weights, tokens),
+            "speedup": cpu_seconds(Layout.dense(spec), weights) / cpu_seconds(layout, weights),
         }
-    )
+        return place_and_describe(layout, weights, budget)[1] | facts | own
+
+    chosen = [f or stated_weights(config) or default_weights(spec) for f in wanted or [None]]
+    pairs = list(product(chosen, budgets))
+    return list(starmap(one, track(pairs, "Solving") if len(pairs) > 1 else pairs))
+
+
+def stage_seconds(
+    spec: ModelSpec, config: dict[str, Any], tokens: int, weights: Weights, ram: int | None
+) -> dict[str, float]:
+    # Read in a cycle, a file that does not all fit the page cache gains nothing from it.
+    source = checkpoint_bytes(spec, config)
+    is_cached = source + memory_bytes(spec, weights, tokens) <= (ram or math.inf)
+    return prepare_seconds(spec, tokens, weights, 0 if is_cached else source)
 
 
 def typical_layout(spec: ModelSpec) -> tuple[Layout, str]:
