@@ -9,6 +9,7 @@ from ...runtime.model.spec import EMBEDDING, HEAD, SHARED, ModelSpec
 from ...runtime.placement.budget import show_size
 from ...runtime.placement.layout import stored_bytes
 from ...runtime.system.errors import HotcoldError
+from ...runtime.system.progress import notify
 from ...runtime.system.ram_limits import ram_ceiling
 from ..calibration.samples import SHARD_TOKENS
 from ..estimates import (
@@ -28,11 +29,15 @@ _SWITCH = "HOTCOLD_RAM_CHECK"
 def check_ram(need: int, remedy: str = "") -> None:
     """Refuse only what is well short of `need`, since that is an estimate."""
     ceiling = ram_ceiling()
+    if ceiling.bytes >= need:
+        return
+    short = f"This needs about {show_size(need)} of RAM, and can have {show_size(ceiling.bytes)}."
     if ceiling.bytes < _LEAST_SHARE * need and os.environ.get(_SWITCH) != "off":
         raise HotcoldError(
-            f"This needs about {show_size(need)} of RAM, and can have {show_size(ceiling.bytes)}. "
-            f"{ceiling.remedy}{remedy} The need is an estimate: to try anyway, set {_SWITCH}=off."
+            f"{short} {ceiling.remedy}{remedy} The need is an estimate: to try anyway, set "
+            f"{_SWITCH}=off."
         )
+    notify(f"{short} If it runs out, running it again resumes it.")
 
 
 def memory_bytes(spec: ModelSpec, weights: Weights, tokens: int = SHARD_TOKENS) -> int:

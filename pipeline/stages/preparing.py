@@ -10,12 +10,14 @@ from ...runtime.bundle.manifest import MANIFEST, PLACEMENT, Manifest
 from ...runtime.bundle.reader import is_bundle
 from ...runtime.model.precision import Weights, default_weights
 from ...runtime.model.spec import ModelSpec
-from ...runtime.placement.budget import Budget, check_objective
+from ...runtime.placement.budget import Budget, check_objective, show_size
 from ...runtime.placement.layout import Layout
 from ...runtime.placement.stored import Placement, choose_context
 from ...runtime.system.errors import HotcoldError
 from ...runtime.system.files import user_path
-from ...runtime.system.progress import notify
+from ...runtime.system.progress import notify, whole_job
+from ...runtime.system.ram import ram_at_hand
+from ...runtime.system.time_left import TimeLeft
 from ..estimates import bundle_bytes, check_tokens, default_tokens, work_bytes
 from ..float_model import choose_device
 from ..quantizing.origins import own_weights
@@ -24,10 +26,22 @@ from ..sources.download import download_needs, read_config
 from ..sources.families import describe
 from ..storage.free_space import check_disk
 from ..storage.staging import check_ours, unfinished
-from ..workdir import LEFT_OUT, WORK, Traced, Trained, kept_revision, whole_record, work_beside
+from ..workdir import (
+    LEFT_OUT,
+    STAGE,
+    WORK,
+    Traced,
+    Trained,
+    kept_revision,
+    whole_record,
+    work_beside,
+)
 from .bundling import bundle, bundle_dense, check_replaceable
+from .memory import check_ram, dense_memory, stage_memory
+from .planning import stage_seconds
 from .processes import is_launched
 from .solving import check_weights, place_and_describe, solve
+from .trace_text import kept_tokens
 from .tracing import trace
 from .training import check_max_kl, train
 
@@ -90,12 +104,18 @@ def prepare(
             "weights. Leave out one or the other."
         )
     revision = revision or (None if dense else kept_revision(work, str(model)))
-    spec = describe(read_config(str(model), revision), activation).spec
+    config = read_config(str(model), revision)
+    spec = describe(config, activation).spec
     choose_context(spec, context)
     asked = chosen or (None if dense else _kept_weights(work, spec))
     chosen = asked or default_weights(spec, calibrated=not dense)
     on_gpu = choose_device(device).type != "cpu"
-    likely = check_tokens(tokens) or default_tokens(spec, on_gpu, bool(sources))
+    likely = check_tokens(tokens) or kept_tokens(work / "trace", sources)
+    likely = likely or default_tokens(spec, on_gpu, bool(sources))
+    if not dense:
+        _check_ram(spec, chosen, likely, on_gpu, work, output)
+    elif not is_bundle(output):
+        check_ram(dense_memory(spec, chosen))
     needs = download_needs(str(model), activation, revision)
     needs[unfinished(output)] = bundle_bytes(spec, chosen, dense)  # beside any old one
     check_disk(needs if dense else needs | {work: work_bytes(spec, likely, chosen)})
@@ -110,28 +130,47 @@ def prepare(
         placed, plan = place_and_describe(Layout.dense(checkpoint.spec), chosen, budget, aim)
         manifest = bundle_dense(checkpoint, output, placed)
         return Prepared(output, None, None, None, plan, manifest)
-    traced = trace(
-        model,
-        work,
-        data=sources,
-        tokens=tokens,
-        activation=activation,
-        revision=revision,
-        device=device,
-    )
-    trained = train(work, max_kl=max_kl, mixed=chosen == "mixed", device=device)
-    placement = solve(
-        work,
-        vram_budget=vram_budget,
-        ram_budget=ram_budget,
-        hardware=hardware,
-        weights=asked,
-        context=context,
-        slots=slots,
-        kv=kv,
-        objective=objective,
-    )
-    return Prepared(output, work, traced, trained, placement, bundle(work, output, device=device))
+    forecast = stage_seconds(spec, config, likely, chosen, ram_at_hand())
+    time_left = TimeLeft(forecast, resumed=(work / WORK).is_file(), faster=on_gpu)
+    with whole_job(time_left):
+        time_left.begin("trace")
+        traced = trace(
+            model,
+            work,
+            data=sources,
+            tokens=tokens,
+            activation=activation,
+            revision=revision,
+            device=device,
+        )
+        time_left.begin("train")
+        trained = train(work, max_kl=max_kl, mixed=chosen == "mixed", device=device)
+        placement = solve(
+            work,
+            vram_budget=vram_budget,
+            ram_budget=ram_budget,
+            hardware=hardware,
+            weights=asked,
+            context=context,
+            slots=slots,
+            kv=kv,
+            objective=objective,
+        )
+        time_left.begin("bundle")
+        manifest = bundle(work, output, device=device)
+    return Prepared(output, work, traced, trained, placement, manifest)
+
+
+def _check_ram(
+    spec: ModelSpec, weights: Weights, tokens: int, on_gpu: bool, work: Path, output: Path
+) -> None:
+    """For the stages that have never finished. One that is to be redone checks for itself."""
+    finished = {stage: (work / stage / STAGE).is_file() for stage in ("trace", "train")}
+    finished["bundle"] = finished["train"] and is_bundle(output)
+    needs = stage_memory(spec, weights, tokens, on_gpu)
+    need = max((needs[stage] for stage in needs if not finished[stage]), default=0)
+    dense = dense_memory(spec, default_weights(spec, calibrated=False))
+    check_ram(need, f" `prepare --dense` needs about {show_size(dense)}." * (dense < need))
 
 
 def _kept_weights(work: Path, spec: ModelSpec) -> Weights | None:

@@ -92,5 +92,12 @@ def fill_in(
     return kept, tokens or before.tokens
 
 
+def kept_tokens(trace_folder: Path, sources: list[Source]) -> int | None:
+    """What `fill_in` will give, if the tokens are left out."""
+    before = recorded_text(trace_folder)
+    same = before and _names(with_full_paths(sources)) in ([], _names(before.sources))
+    return before.tokens if before and same else None
+
+
 def _names(sources: list[Source]) -> list[str]:
     return [source.name for source in sources]

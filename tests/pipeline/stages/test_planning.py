@@ -1,6 +1,7 @@
 """Knowing before the work starts: `plan`, `prepare --dense`, and the check of the disk."""
 
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -14,20 +15,24 @@ import tiny
 import torch
 from folders import contents
 from hotcold import pipeline
+from hotcold.cli import show
 from hotcold.pipeline import estimates
 from hotcold.pipeline.bench.synthetic import SHAPES
 from hotcold.pipeline.evaluation import against_dense
 from hotcold.pipeline.evaluation.against_dense import scoring_samples
 from hotcold.pipeline.evaluation.scoring import scored_logits
 from hotcold.pipeline.sources.families import describe
-from hotcold.pipeline.stages import forecast, tracing
+from hotcold.pipeline.stages import bundling, forecast, preparing, tracing
 from hotcold.pipeline.stages.forecast import prepare_seconds
 from hotcold.pipeline.stages.memory import memory_bytes
 from hotcold.pipeline.storage.free_space import check_disk
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.engine import load_model
+from hotcold.runtime.placement.budget import show_size
+from hotcold.runtime.system.progress import track
 from same_weights import SameWeights, recorded
+from threadpoolctl import threadpool_info
 
 
 def config_only(folder, config):
@@ -49,6 +54,68 @@ def test_plan_needs_only_the_config(hotcold, tmp_path):
     text = hotcold("plan", model, "--activation", "silu").out
     assert all(phrase in text for phrase in ("is supported", "estimated", "contribute enough"))
     hotcold("plan", config_only(tmp_path / "m", {"model_type": "mamba"})).assert_refused("mamba")
+
+
+def test_plan_compares_budgets_and_formats(hotcold, tmp_path):
+    model = config_only(tmp_path / "m", SHAPES["7b"] | {"num_hidden_layers": 2})
+    command = ("plan", model, "--hardware", "rtx3060")
+    both = ("--vram-budget", 0, "--vram-budget", 4, "--weights", "q8_0", "--weights", "nl4")
+    plans = hotcold(*command, *both, "--json").json["plans"]
+    wanted = [(weights, [size]) for weights in ("q8_0", "nl4") for size in (0, 4 * 2**30)]
+    assert [(plan["weights"], plan["vram_budgets"]) for plan in plans] == wanted
+    assert plans[1] == hotcold(*command, "--vram-budget", 4, "--weights", "q8_0", "--json").json
+    text = hotcold(*command, *both).out
+    assert all(f"{plan['estimated_tokens_per_second']:,.1f}" in text for plan in plans)
+    assert all(show_size(plan["work_bytes"]) in text for plan in plans)
+
+
+def test_another_repeated_option_is_not_dropped_in_silence(hotcold, bundle):
+    result = hotcold("solve", bundle, "--context=8", "-c", 16, "--json", "--json")
+    assert result.json["context"] == 16
+    assert result.err == "--context is given 2 times, and only the last counts.\n"
+    budgets = ("--vram-budget", 1, "--vram-budget", 0)
+    assert "only the last" not in hotcold("solve", bundle, *budgets).err
+    assert "`plan` and `solve` compare" in hotcold("prepare", *budgets).err
+
+
+def test_runs_of_like_layers_share_a_row(tmp_path, capsys):
+    model = config_only(tmp_path / "m", SHAPES["7b"] | {"num_hidden_layers": 6})
+    plan = pipeline.plan(model, hardware="rtx4090")
+    layers = plan["steps"][:-1]
+    assert [step["name"] for step in layers] == [f"layer {index}" for index in range(6)]
+    layers[3]["gpu_neurons"] -= 1
+    show.placement(plan)
+    rows = re.findall(r"^(layers? \S+) .* ([\d.]+ MiB)", capsys.readouterr().out, re.MULTILINE)
+    counts = {"layers 0-2": 3, "layer 3": 1, "layers 4-5": 2}
+    assert rows == [(name, show_size(n * layers[0]["vram_bytes"])) for name, n in counts.items()]
+
+
+def test_prepare_shows_the_whole_jobs_time_and_a_rerun_only_what_is_left(
+    hotcold, checkpoint, work, tmp_path, monkeypatch
+):
+    seconds = {"trace": 600, "train": 3000, "bundle": 1200}
+    monkeypatch.setattr(preparing, "stage_seconds", lambda *_: seconds)
+    monkeypatch.setattr(bundling, "compare_with_float", lambda *_, **__: None)
+    command = ("prepare", checkpoint("llama-relu"), "--device", "cpu", "-o")
+    assert "0%, up to 20 min left in all" in hotcold(*command, tmp_path / "b", "-w", work).err
+
+    def stop(*_, **__):
+        list(track([1], "Tracing"))
+        raise HotcoldError("Enough.")
+
+    monkeypatch.setattr(preparing, "trace", stop)
+    assert "Tracing: 0%, about 80 min left in all" in hotcold(*command, tmp_path / "new").err
+
+
+def test_the_forecast_goes_by_one_thread_when_it_was_not_interrupted(monkeypatch):
+    def timings(*_, **__):
+        assert {own["num_threads"] for own in threadpool_info() if own["user_api"] == "blas"} <= {1}
+        return [0.004] * 60 + [0.001] + [0.02] * 39
+
+    monkeypatch.setattr(forecast, "repeat", timings)
+    monkeypatch.setattr(forecast, "choose_threads", lambda _: 1)
+    rate = forecast._multiplications_per_second.__wrapped__()
+    assert rate == pytest.approx(1000 * forecast._TIMED_WIDTH**3)
 
 
 def test_the_forecast_counts_streaming_and_the_disk():
