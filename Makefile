@@ -40,7 +40,7 @@ help: ## List these targets
 	@echo '  MODEL    a hub name or a folder (google-t5/t5-small)'
 	@echo '  DATA     a file, folder or hub dataset (built-in text; eval needs one)'
 	@echo '  VRAM     a budget such as 8GiB'
-	@echo '  WEIGHTS  f16, q8_0, q4_0 or mixed'
+	@echo '  WEIGHTS  f16, q8_0, q4_0, nl4, nl3, nl2, mixed or mxfp4'
 	@echo '  PROMPT   the text for run'
 	@echo '  BUNDLE   where the bundle goes (out/NAME); WORK, its stages (BUNDLE.work)'
 	@echo '  PEER     engines for bench to compare with: llama.cpp transformers'

@@ -126,7 +126,7 @@ Reference = Annotated[
 ]
 Kv = Annotated[str, Option(help="The KV cache to plan for, and to run with: f16 or q8_0.")]
 RunKv = Annotated[
-    str | None, Option("--kv", help="The KV cache on the CPU: f16 or q8_0. Default: as solved.")
+    str | None, Option("--kv", help="The KV cache: f16 or q8_0. Default: as solved.")
 ]
 Adapt = Annotated[
     Literal["on", "off"],
