@@ -125,9 +125,7 @@ Reference = Annotated[
     str | None, Option(metavar="MODEL", help="The float checkpoint, to measure the total KL from.")
 ]
 Kv = Annotated[str, Option(help="The KV cache to plan for, and to run with: f16 or q8_0.")]
-RunKv = Annotated[
-    str | None, Option("--kv", help="The KV cache: f16 or q8_0. Default: as solved.")
-]
+RunKv = Annotated[str | None, Option("--kv", help="The KV cache: f16 or q8_0. Default: as solved.")]
 Adapt = Annotated[
     Literal["on", "off"],
     Option(help="Let the neurons in VRAM or RAM follow the conversation, within the budgets."),

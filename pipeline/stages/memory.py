@@ -22,7 +22,8 @@ from ..estimates import (
 )
 
 _LIBRARY_BYTES, _RANKING_TABLES = 7 * 10**8, 26
-_LEAST_SHARE = 0.7  # of an estimate: with less RAM than that, the work cannot fit
+# The least that fits, from measured peaks. Most of the libraries is code, which can be paged out.
+_LEAST_LIBRARY_BYTES, _LEAST_SHARE = 3 * 10**8, 0.8
 _SWITCH = "HOTCOLD_RAM_CHECK"
 
 
@@ -32,12 +33,13 @@ def check_ram(need: int, remedy: str = "") -> None:
     if ceiling.bytes >= need:
         return
     short = f"This needs about {show_size(need)} of RAM, and can have {show_size(ceiling.bytes)}."
-    if ceiling.bytes < _LEAST_SHARE * need and os.environ.get(_SWITCH) != "off":
+    least = _LEAST_LIBRARY_BYTES + _LEAST_SHARE * (need - _LIBRARY_BYTES)
+    if ceiling.bytes < least and os.environ.get(_SWITCH) != "off":
         raise HotcoldError(
             f"{short} {ceiling.remedy}{remedy} The need is an estimate: to try anyway, set "
             f"{_SWITCH}=off."
         )
-    notify(f"{short} If it runs out, running it again resumes it.")
+    notify(f"{short} It may just fit. If not, a rerun goes on from where it stopped.")
 
 
 def memory_bytes(spec: ModelSpec, weights: Weights, tokens: int = SHARD_TOKENS) -> int:

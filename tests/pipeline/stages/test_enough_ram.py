@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import psutil
 import pytest
+import transformers
 from hotcold.pipeline.bench.synthetic import SHAPES
 from hotcold.pipeline.sources.families import describe
 from hotcold.pipeline.stages import memory
@@ -55,6 +56,18 @@ def test_only_a_stage_with_work_to_do_is_refused(hotcold, checkpoint, bundle, wo
     hotcold("train", work, "--max-kl", 0.5).assert_refused("100.0 MiB")
     shutil.rmtree(bundle)
     hotcold("bundle", work, "-o", bundle).assert_refused("100.0 MiB")
+
+
+def test_a_measured_peak_is_never_refused(only):
+    """These are distilgpt2's, of anonymous memory, with 1,024 tokens."""
+    spec = describe(transformers.GPT2Config(n_layer=6).to_dict(), None).spec
+    needs = memory.stage_memory(spec, "q8_0", 1024)
+    for stage, peak in {"trace": 472 * MIB, "train": 1010 * MIB, "bundle": 799 * MIB}.items():
+        only(peak)
+        memory.check_ram(needs[stage])
+        only(peak // 2)
+        with pytest.raises(HotcoldError):
+            memory.check_ram(needs[stage])
 
 
 def test_less_is_asked_of_what_holds_less():
