@@ -19,7 +19,7 @@ from types import FrameType
 from typing import NoReturn
 
 _PATIENCE_SECONDS = 1.5
-_SIGNALS = signal.SIGINT, signal.SIGBREAK if sys.platform == "win32" else signal.SIGTERM
+_SIGNALS = signal.SIGINT, getattr(signal, "SIGBREAK", signal.SIGTERM)
 
 _status = 0  # once a signal has come
 _unwinding = True  # whether there is a command to unwind

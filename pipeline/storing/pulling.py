@@ -15,7 +15,7 @@ from ...runtime.loading.placements import Devices
 from ...runtime.placement.budget import Budget, show_size
 from ...runtime.placement.stored import choose_context
 from ...runtime.system.errors import HotcoldError
-from ...runtime.system.files import partial_name, sha256, write_bytes, write_json
+from ...runtime.system.files import move, partial_name, sha256, write_bytes, write_json
 from ...runtime.system.progress import notify, progress
 from ..sharing.contents import unplaced
 from ..sharing.licence import LICENCE_FILE
@@ -123,7 +123,7 @@ def _fetch(remote: Repository, path: Path, wanted: File, advance: Callable[[floa
             f"{remote.name}/{path.name} arrived damaged (its hash differs from the manifest's). "
             f"Repeat the command. If that recurs, {_ASK}."
         )
-    partial.replace(path)
+    move(partial, path)
 
 
 def _is_whole(path: Path, wanted: File) -> bool:

@@ -22,8 +22,10 @@ from .reading import ARRIVED, ENDED, FAILED, LOT, PLANNED, RESULT, SUBMITTED, UR
 if sys.platform == "win32":
     from ...system import windows
 
+    _TICKS_PER_SECOND = windows.ticks_per_second()
+else:
+    _TICKS_PER_SECOND = 10**9
 _THREADS = 16
-_TICKS_PER_SECOND = windows.ticks_per_second() if sys.platform == "win32" else 10**9
 
 
 class Readable(Protocol):
