@@ -31,7 +31,7 @@ BENCHED := $(if $(filter-out file,$(origin MODEL) $(origin BUNDLE)),"$$BUNDLE" $
 
 .PHONY: help setup demo plan prepare trace train solve bundle run eval inspect bench hardware test test-gpu lint
 .PHONY: report finetune chat serve test-page test-load test-granite test-smollm3 test-all test-real-size
-.PHONY: test-tool-calls test-templates test-clients
+.PHONY: test-tool-calls test-templates test-clients test-windows
 .PHONY: test-configs test-gguf test-processors bench-kv bench-adapt bench-first-answer bench-prompt-cache bench-speculation
 
 help: ## List these targets
@@ -163,6 +163,9 @@ test-gguf: $(READY) ## Check GGUF files that llama.cpp's CONVERTER makes against
 test-processors: $(READY) ## Emulate the VNNI and ARM kernels (needs qemu-user and gcc-aarch64-linux-gnu)
 	for name in avx-vnni avx512-vnni arm-sdot; do \
 		$(BIN)/python tests/live/other_processors.py $$name || exit 1; done
+
+test-windows: $(READY) ## Run the runtime's tests under Wine (needs wine, mingw's gcc and micromamba)
+	PYTHONPATH=tests/live $(BIN)/python -m windows $(ARGS)
 
 test: $(READY) ## Run the tests
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)

@@ -94,7 +94,7 @@ def python(script, **environment):
         [sys.executable, "-c", script], env=os.environ | environment, capture_output=True
     )
     assert result.returncode == 0, result.stderr
-    return result.stdout.decode() + result.stderr.decode()
+    return result.stdout.decode() + result.stderr.decode(errors="replace")
 
 
 def test_kernels_are_cached_outside_the_install_and_run_without_a_cache(tmp_path):

@@ -6,8 +6,6 @@ from functools import cache
 import anthropic
 import numpy as np
 import pytest
-import tiny
-import transformers
 from clients import serve
 from hotcold import pipeline
 from hotcold.runtime.generate.sampling import Sampler
@@ -29,7 +27,10 @@ def call(name, arguments):
 
 
 @cache
-def _bundle(root):
+def make_bundle(root):
+    import tiny
+    import transformers
+
     folder = root / "dictated"
     config = transformers.LlamaConfig(**tiny.LLAMA | {"max_position_embeddings": CONTEXT})
     tiny.random_model(config).save_pretrained(folder / "model")
@@ -43,7 +44,7 @@ def _bundle(root):
 def serve_dictated(tmp_path_factory, **options):
     """Set `says` to the reply. `job` and `prompt` are the latest request's."""
     with (
-        serve(_bundle(tmp_path_factory.getbasetemp()), **options) as client,
+        serve(make_bundle(tmp_path_factory.getbasetemp()), **options) as client,
         pytest.MonkeyPatch.context() as patch,
     ):
         tokenizer, submit = client.service.runner.tokenizer, client.service.submit

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-import huggingface_hub
+import huggingface_hub.hf_api
 from huggingface_hub import constants
 
 WRITER, READER = "mock-writer", "mock-reader"  # the tokens of the user `me`

@@ -253,6 +253,7 @@ def test_what_is_held_in_ram_is_what_was_planned(bundle, tight):
 
 
 def test_bench_compares_with_a_dense_plan_and_random_residents(hotcold, bundle, tight, monkeypatch):
+    pytest.importorskip("gguf", reason="needs the full install")
     monkeypatch.setattr("hotcold.pipeline.bench.run.cache_root", lambda: bundle.parent)
     options = ("--ram-budget", tight.ram_budget, "--rounds", 1, "-n", 128, "--prompt-tokens", 128)
     ours, dense, random = hotcold("bench", bundle, *options, "--json").json["results"]

@@ -40,7 +40,7 @@ def test_no_name_reaches_outside(bundle):
     assert (outside / store.ENTRY).is_file() and store.names() == ["tiny"]
 
     record = store.root() / "tiny" / store.ENTRY
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"bundle": str(bundle)}))
+    record.write_text(json.dumps(json.loads(record.read_bytes()) | {"bundle": str(bundle)}))
     with pytest.raises(HotcoldError, match=r"damaged.*hotcold rm tiny"):
         store.find("tiny")
     assert store.entries() == []

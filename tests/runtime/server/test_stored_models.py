@@ -79,6 +79,7 @@ def slow_loading(monkeypatch):
     go_on.set()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows keeps what is in use")
 def test_the_named_model_answers_and_a_new_bundle_takes_its_place(folder, prepared):
     other = prepared("opt").bundle
     texts = [Engine(one).generate("The", max_tokens=6).text for one in (folder, other)]
