@@ -1,7 +1,6 @@
 """The commands of the store: run, calibrate, list and rm."""
 
 import inspect
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import fields
@@ -10,6 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 from .. import runtime
+from ..pipeline.torch_setup import load_torch
 from ..runtime.bundle import store
 from ..runtime.placement.budget import show_size
 from ..runtime.system.errors import HotcoldError
@@ -52,8 +52,6 @@ def run(
     from ..pipeline.storing.finding import ready_bundle
     from ..runtime.generate.prompt_caching import PromptCaching
 
-    if "torch" not in sys.modules:  # gigabytes pass through it, and each small page is a fault
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Refused now, rather than after a download.
     runtime.Sampling(
         **{f.name: chatting[f.name] for f in fields(runtime.Sampling) if f.name in chatting}
@@ -97,6 +95,7 @@ def calibrate(
     if entry.manifest().is_calibrated and not (data or tokens or max_kl or weights or work):
         return print(f"{entry.name} is calibrated. To redo that, give --data or another option.")
 
+    load_torch()
     from ..pipeline.storing import making
 
     result = making.calibrate(

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .torch_setup import load_torch
+
 if TYPE_CHECKING:
     from .evaluation.against_dense import evaluate
     from .evaluation.questions import evaluate_answers
@@ -52,4 +54,6 @@ def __getattr__(name: str) -> Any:
     # torch is slow to import, and `plan`, `solve` and `evaluate` do not need it.
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name in ("prepare", "trace", "train", "bundle"):
+        load_torch()
     return getattr(import_module(f".{_MODULES[name]}", __name__), name)

@@ -16,7 +16,8 @@ FOLDERS = ["cli", "pipeline", "predictors", "data", "runtime", "solver"]  # high
 SUBJECTS = {
     "runtime": "engine server generate loading backends bundle text placement model jit system",
     "pipeline": "storing sharing comparing bench reporting powerinfer finetuning stages "
-    "evaluation quantizing workdir calibration float_model torch_blocks sources estimates storage",
+    "evaluation quantizing workdir calibration float_model torch_blocks sources estimates storage "
+    "torch_setup",
 }
 
 

@@ -9,6 +9,7 @@ from ...runtime.bundle.store import Entry
 from ...runtime.loading.placements import Devices
 from ...runtime.system.errors import HotcoldError
 from ...runtime.system.files import user_path
+from ..torch_setup import load_torch
 
 
 def ready_bundle(
@@ -55,7 +56,8 @@ def ready_bundle(
     if earlier:
         revision = revision or earlier.manifest().commit
 
-    from .making import store_dense  # imports torch
+    load_torch()
+    from .making import store_dense
 
     return store_dense(source, name, weights, revision, devices, context, threads).folder
 

@@ -19,6 +19,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
 from ..system.files import cache_root
@@ -79,6 +80,7 @@ class Native:
         self.options = _OPTIONS | {"fastmath": False} if as_written else _OPTIONS
 
     @cached_property
+    @global_compiler_lock  # the cache's folder is set for the whole process
     def _compiled(self) -> Any:
         kinds = [types.int64 if kind is int else numba.from_dtype(kind) for kind in self.parameters]
         folder, users_folder = cache_folder(), numba.config.CACHE_DIR

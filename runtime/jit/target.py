@@ -29,6 +29,7 @@ AVX2 = {"avx2", "fma", "f16c"} <= FEATURES
 AVX512 = AVX2 and {"avx512f", "avx512bw", "avx512vl", "avx512vnni"} <= FEATURES
 VNNI = AVX512 or (AVX2 and "avxvnni" in FEATURES)  # Intel's desktops have it at 256 bits
 SDOT = not X86 and "dotprod" in FEATURES
+SHORTS_BEAT_FLOATS = AVX2 and "amx-bf16" not in FEATURES  # in large products; AMX beats both
 CONVERTS_HALVES = "f16c" in FEATURES or not X86  # without it LLVM calls a missing function
 
 _USABLE = {"avx512-vnni": AVX512, "avx-vnni": VNNI, "avx2": AVX2, "arm-sdot": SDOT}
