@@ -9,7 +9,9 @@ from .options import Option
 
 AIM = 0.8  # of the budget, which leaves room for text unlike the calibration's
 MAX_PASSES = 7
-_CLOSE_ENOUGH = 0.9
+_TARGET = 0.93  # of the aim, so that a near miss is still under it
+# Of the aim, after each pass. A fifth less KL costs about a hundredth of the speed.
+_CLOSE_ENOUGH = (0.8, 0.75, 0.65, 0.5)
 _TYPICAL_KL_PER_ERROR = 1.5
 
 
@@ -59,7 +61,7 @@ def frontier(
 
 def tightened(plans: list[Plan], plan: Plan, share: float) -> Plan:
     """An earlier plan, for one of whose KL only that share is allowed."""
-    earlier, most = plans[: plans.index(plan)], (1 + _CLOSE_ENOUGH) / 2 * share * plan.error
+    earlier, most = plans[: plans.index(plan)], _TARGET * share * plan.error
     return [plans[0], *(other for other in earlier if other.error <= most)][-1]
 
 
@@ -70,15 +72,17 @@ def spend(plans: list[Plan], max_kl: float, measure: Callable[[Plan], float]) ->
     """
     aim, errors = AIM * max_kl, [plan.error for plan in plans]
     good, bad, good_kl, kl_per_error = 0, len(plans), 0.0, _TYPICAL_KL_PER_ERROR
-    for _ in range(MAX_PASSES):
-        if bad - good == 1 or good_kl >= _CLOSE_ENOUGH * aim:
+    for done in range(MAX_PASSES):
+        if bad - good == 1:
             break
-        within = int(np.searchsorted(errors, (1 + _CLOSE_ENOUGH) / 2 * aim / kl_per_error)) - 1
+        within = int(np.searchsorted(errors, _TARGET * aim / kl_per_error)) - 1
         index = min(max(within, good + 1), bad - 1)
         if (kl := measure(plans[index])) <= aim:
             good, good_kl = index, kl
         else:
             bad = index
+        if good_kl >= _CLOSE_ENOUGH[min(done, len(_CLOSE_ENOUGH) - 1)] * aim:
+            break
         found = kl / errors[index] if errors[index] else 0
         kl_per_error = min(max(found, kl_per_error / 100), 100 * kl_per_error)
     return plans[good]

@@ -27,6 +27,7 @@ from .streamed import Streamed, by_row
 Tensors = dict[str, Tensor | Any]  # experts and tables of tokens may be `Streamed`
 
 ROWS_AT_ONCE = 1024  # bounds the [tokens, neurons] temporaries
+_NARROW = 8192  # neurons, with which twice as many rows fit that bound
 _STREAMED_VALUES = 2**26  # the bound where each chunk reads the experts again
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
@@ -156,7 +157,7 @@ class FeedForward:
     @property
     def rows_at_once(self) -> int:
         if not isinstance(self.tensors[GATE], Streamed):
-            return ROWS_AT_ONCE
+            return ROWS_AT_ONCE * (1 + (self.spec.routed_neurons <= _NARROW))
         return max(ROWS_AT_ONCE, _STREAMED_VALUES // self.spec.routed_neurons)
 
     def chunks(self, inputs: Inputs) -> Iterator[tuple[Tensor, Routing]]:

@@ -80,13 +80,14 @@ def _in_rows(
 @helper
 def _pack(source: int, count: int, target: int) -> None:
     values, magnitudes = floats(source, count), integers(source, count)
-    squares, peak = np.float64(0), np.int32(0)
+    fields, largest, squares = floats(target, _PACKED), np.int32(0), np.float32(0)
+    for column in range(count):  # floats compare as their bits do, and that is vector code
+        largest = max(largest, np.int32(magnitudes[column] & 0x7FFFFFFF))
+    integers(target, _PACKED)[_SCALE] = largest
+    peak = fields[_SCALE] + np.float32(1e-30)
     for column in range(count):
-        squares += np.float64(values[column]) ** 2
-        peak = max(peak, np.int32(magnitudes[column] & 0x7FFFFFFF))
-    integers(target, _PACKED)[_SCALE] = peak
-    scale = np.float32(np.sqrt(squares) / _LENGTH + 1e-37)
-    scale = max(scale, floats(target, _PACKED)[_SCALE] / np.float32(_LARGEST))
+        squares += (values[column] * (np.float32(1) / peak)) ** 2
+    scale = peak * np.float32(max(1 / _LARGEST, np.sqrt(squares) / _LENGTH))
     factor, size, excess = np.float32(1) / scale, count // 4, np.int32(0)
     a, b, c, d = values, values[size:], values[2 * size :], values[3 * size :]
     first, second = integers(target, size), integers(target + 4 * _HALF, size)
@@ -95,7 +96,7 @@ def _pack(source: int, count: int, target: int) -> None:
         c_i, d_i = np.int32(np.rint(c[i] * factor)), np.int32(np.rint(d[i] * factor))
         first[i], second[i] = a_i & 0xFFFF | b_i << 16, c_i & 0xFFFF | d_i << 16
         excess = np.int32(excess + a_i * c_i + b_i * d_i)
-    floats(target, _PACKED)[_SCALE], integers(target, _PACKED)[_EXCESS] = scale, excess
+    fields[_SCALE], integers(target, _PACKED)[_EXCESS] = scale, excess
 
 
 @native(*[int] * 9)
@@ -144,6 +145,7 @@ def _emit_tile(
     for token in range(_TOKENS):
         code.prefetch(target + step * token, 4 * _PANEL)
     with code.loop(0, size) as word:
+        code.prefetch(tokens + 4 * _PACKED * _TOKENS + word * 32, 1)  # the next tile's
         rows = [(of_rows(lane, word), of_rows(lane, word + _HALF)) for lane in lanes]
         for token, totals in enumerate(sums):
             a, b = of_token(token, word), of_token(token, word + _HALF)

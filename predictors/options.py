@@ -1,7 +1,7 @@
 """The ways in which one FFN could select its neurons, each with its time and its error."""
 
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain, product
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
+from ..runtime.model.blocks import FeedForwardSpec
 from ..runtime.model.formats import BLOCK, Format
 from ..runtime.model.selector import Selector
 from .ffn import FeedForward, Inputs, Selection, Tensors, predict
@@ -22,6 +23,7 @@ LEVELS = 40  # thresholds tried for each selector
 _MOST_ACTIVE = 0.5  # above this share a predictor has too little to skip to pay for itself
 RANKING_ROWS = 2048
 FEWEST_VISITS = 32  # an expert that fewer of those rows reach is rare: too little known to prune
+_RANKED_VALUES, _CACHED = 2**22, 2**16
 _TYPICAL_STAKE = 10.0
 # What a neuron must be expected to contribute, as multiples of the last threshold, once its gate
 # is known and once its expert's weight is. If up were Gaussian, and scattered rows cost no more
@@ -90,6 +92,11 @@ def predictor_widths(hidden: int, neurons: int) -> list[int]:
     return sorted(width for width in widths if width * (hidden + neurons) < hidden * neurons)
 
 
+def is_crowded(spec: FeedForwardSpec) -> bool:
+    """Every neuron is active for every token, so a few tokens say much about each."""
+    return not (spec.exact_zeros or spec.experts)
+
+
 def rows_to_fit(rows: int) -> int:
     """Of a trace's first shard. The rest are held out for ranking."""
     return rows - max(1, min(RANKING_ROWS, rows // 2))
@@ -104,7 +111,8 @@ def find_options(
     """
     first = next(inputs)
     split = rows_to_fit(len(first))
-    ranking = Ranking(ffn, first[split:])
+    step = (len(first) - split) * ffn.spec.neurons // _RANKED_VALUES * is_crowded(ffn.spec)
+    ranking = Ranking(ffn, first[split :: min(max(step, 1), 4)])
     options = [
         Option(Selector(kind="dense"), 0, time=1, error=0, recall=1),
         *ranking.gate_first(format),
@@ -122,8 +130,7 @@ def find_options(
             for chunk in shard.chunks(ffn.rows_at_once)
         )
         fitter = PredictorFitter(ffn, examples, scratch)
-        for width in widths:
-            predictor = fitter.fit(width)
+        for width, predictor in fitter.fit_all(widths).items():
             options += ranking.predicted(predictor, format)
             tensors |= {f"{width}.{name}": tensor for name, tensor in predictor.items()}
     return LayerOptions(options, tensors)
@@ -154,7 +161,16 @@ class _Passing(NamedTuple):
 
 
 def _places(scores: Tensor, thresholds: list[float]) -> Tensor:
-    return torch.bucketize(scores, scores.new_tensor(thresholds)).to(torch.uint8)
+    """How many of the thresholds each is over."""
+    if not scores.is_cpu:
+        return torch.bucketize(scores, scores.new_tensor(thresholds)).to(torch.uint8)
+    flat, places = scores.numpy().ravel(), np.zeros(scores.numel(), np.uint8)
+    for first in range(0, len(flat), _CACHED):  # counting is six times as fast as a search
+        for threshold in thresholds:
+            places[first : first + _CACHED] += (flat[first : first + _CACHED] > threshold).view(
+                np.uint8
+            )
+    return torch.from_numpy(places).view(scores.shape)
 
 
 class Ranking:
@@ -258,12 +274,15 @@ class Ranking:
         spec, tokens, levels = self.ffn.spec, len(self.gates), len(thresholds) + 1
         visits, starts = self.visits.cpu().numpy(), levels * self.routing.experts.reshape(-1, 1)
 
+        @lru_cache(1)
+        def indices(places: Tensor) -> Tensor:
+            """A row for each visit to an expert: where in that expert's sums its neurons go."""
+            return places.view(-1, spec.expert_width).long().add_(starts)
+
         def lost(values: Tensor, places: Tensor) -> np.ndarray:
             """[threshold, neuron]: the sum over the tokens that fall short of it."""
-            # A row for each visit to an expert, saying where in that expert's sums its neurons go.
-            places = places.view(-1, spec.expert_width) + starts
             sums = self.gates.new_zeros(self.routing.count, levels, spec.expert_width)
-            sums.flatten(0, 1).scatter_add_(0, places, values.float().view_as(places))
+            sums.flatten(0, 1).scatter_add_(0, own := indices(places), values.float().view_as(own))
             return sums.cumsum(1).transpose(0, 1).flatten(1).cpu().numpy()
 
         def passed(wanted: Tensor, places: Tensor) -> np.ndarray:

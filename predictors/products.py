@@ -4,6 +4,7 @@ A streamed matrix is read once for a product, and once more if its gradient is t
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,25 +12,73 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import wrap_torch_function
 
+from ..runtime.jit.target import FEATURES, SHORTS_BEAT_FLOATS
+from . import fixed_point
 from .routing import Routing
 from .streamed import AnyMatrix, Streamed, pieces
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+# MKL leaves AVX-512 unused on AMD processors. Without it, MKL is the faster.
+_PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and "avx512f" in FEATURES
+_FEWEST_TOKENS, _NARROWEST = 96, 256  # that repay packing the other side
+_STRIP = 512
+_rough = False
 
 
+@contextmanager
+def rough(bfloat16: bool) -> Iterator[None]:
+    """Lets large products round their inputs: to 16-bit integers, or if allowed to bfloat16."""
+    global _rough
+    before = _rough, torch.get_float32_matmul_precision()
+    _rough = True
+    torch.set_float32_matmul_precision("medium" if bfloat16 else before[1])
+    try:
+        yield
+    finally:
+        _rough = before[0]
+        torch.set_float32_matmul_precision(before[1])
+
+
+# These three are single operations to a torch function mode, which is how gradients are watched.
+@wrap_torch_function(lambda x, *_: (x,))
 def product(x: Tensor, weight: AnyMatrix, bias: Tensor | None = None) -> Tensor:
-    """A large float32 one goes to oneDNN: on AMD processors MKL reaches only half its speed."""
+    """x @ weight.T + bias, by the fastest means."""
     if isinstance(weight, Streamed):
         result = _StreamedProduct.apply(x, weight)
-        return result if bias is None else result + bias
+    elif _rough and _suits_fixed_point(x, weight):
+        result = _FixedPointProduct.apply(x, weight)
+    elif _PREFERS_ONEDNN and _suits_onednn(x, weight):
+        return functional.linear(x.to_mkldnn(), weight, bias).to_dense()
+    else:
+        return functional.linear(x, weight, bias)
+    return result if bias is None else result + bias
+
+
+def gram(x: Tensor) -> Tensor:
+    """x.T @ x. It is symmetric, so of a large one only some strips are multiplied."""
+    columns, result = x.T.contiguous(), x.new_empty(x.shape[1], x.shape[1])
+    for first in range(0, len(columns), _STRIP):
+        own = slice(first, first + _STRIP)
+        result[first:, own] = strip = product(columns[first:], columns[own])
+        result[own, first:] = strip.T
+    return result
+
+
+def _suits_fixed_point(x: Tensor, weight: Tensor) -> bool:
+    plain = x.is_cpu and x.ndim == 2 and x.dtype == torch.float32 and not weight.requires_grad
+    return (
+        SHORTS_BEAT_FLOATS
+        and plain
+        and len(x) >= _FEWEST_TOKENS
+        and min(weight.shape) >= _NARROWEST
+    )
+
+
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
     exact = torch.get_float32_matmul_precision() == "highest" and x.dtype == torch.float32
     large = x.numel() * len(weight) >= 2**30 and weight.is_contiguous()
-    if exact and large and x.is_cpu and _HAS_ONEDNN and not torch.is_grad_enabled():
-        return functional.linear(x.to_mkldnn(), weight, bias).to_dense()
-    return functional.linear(x, weight, bias)
+    return exact and large and x.is_cpu and not torch.is_grad_enabled()
 
 
-# These two are single operations to a torch function mode, which is how gradients are watched.
 @wrap_torch_function(lambda x, *_: (x,))
 def routed_products(x: Tensor, weights: Sequence[Any], routing: Routing) -> Sequence[Tensor]:
     """With the rows of each token's experts only. Streamed matrices are read side by side, since
@@ -87,6 +136,17 @@ def _sums(factors: Sequence[Tensor], weights: Sequence[Streamed], routing: Routi
     return total
 
 
+class _FixedPointProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
+        context.weight = weight
+        return fixed_point.multiply(x, weight)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return fixed_point.multiply(gradients[0], context.weight.T), None
+
+
 class _StreamedDots(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -124,5 +184,5 @@ class _StreamedProduct(torch.autograd.Function):
         (gradient,), weight = gradients, context.weight
         total = gradient.new_zeros(len(gradient), weight.shape[1])
         for rows, piece in pieces(weight):
-            total.addmm_(gradient[:, rows], piece)
+            total += product(gradient[:, rows], piece.T)
         return total, None

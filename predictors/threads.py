@@ -1,10 +1,14 @@
 """Sharing tasks among as many threads as torch has."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
+from typing import TypeVar
 
 import torch
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def share(work: Callable[[Iterator[int]], None], tasks: range) -> None:
@@ -18,6 +22,29 @@ def share(work: Callable[[Iterator[int]], None], tasks: range) -> None:
         wait(others)
     for other in others:
         other.result()
+
+
+def side_by_side(
+    function: Callable[[T], R], items: Sequence[T], most: int
+) -> Generator[R, None, None]:
+    """In order, with so many at once, which divide torch's threads. Small operations gain little
+    from several threads, and stall whenever one of those loses its core."""
+    threads, gradients = torch.get_num_threads(), torch.is_grad_enabled()
+    if (lanes := min(most, threads)) == 1:
+        yield from map(function, items)
+        return
+
+    def begin() -> None:
+        torch.get_num_threads()  # a thread's first call would undo the next line
+        torch.set_num_threads(threads // lanes)
+        torch.set_grad_enabled(gradients)
+
+    pool = ThreadPoolExecutor(lanes, initializer=begin)
+    try:
+        yield from pool.map(function, items)
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
 
 
 @cache
