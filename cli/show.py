@@ -63,7 +63,7 @@ def trained(result: Trained) -> None:
     if result.narrowed is not None:
         wide = result.mix.formats[0]
         print(f"Mixed weights: {len(result.narrowed)} matrices take fewer bits than at {wide}.")
-        what = f"KL added to the dense {wide} model's"
+        what = "KL from those and from skipping"
     kl = _kl(result.kl, result.kl_interval)
     # A budget of 0 skips nothing, and so is measured on no text.
     text = f", {text_label(result.text_fingerprint)}" if result.max_kl else ""

@@ -1,6 +1,6 @@
 """The text and the disk space that preparing a model takes, from its spec alone."""
 
-from math import prod
+from math import ceil, prod
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,9 @@ from ..runtime.placement.layout import stored_bytes
 from ..runtime.system.errors import HotcoldError
 
 FEWEST_TOKENS = 64
-SCORED_TOKENS = 4096  # positions behind a quality figure
+SCORED_TOKENS = 4096  # positions that `eval` and `bench` score
+_TESTED = 2048  # positions behind a bundle's own figure
+TUNING_PROMPT = 3 / 32  # of a window. Each pass computes it, but only the rest is scored.
 SENSITIVITY_TOKENS = 8192
 FITTING_SHARDS = 64  # the most that a predictor is fitted on
 LARGEST_HELD = 2**30  # bytes of float32: a layer's experts or a table beyond that is streamed
@@ -55,12 +57,17 @@ def default_tokens(spec: ModelSpec, on_gpu: bool = False, own_text: bool = False
     return 4096 if spec.parameters >= 1e9 and not (on_gpu or spec.has_experts) else 12_288
 
 
+def writes_replies(spec: ModelSpec) -> bool:
+    """Whether it is small enough to answer the built-in prompts itself."""
+    return spec.parameters < 400e6
+
+
 def held_out_tokens(spec: ModelSpec, tokens: int) -> dict[str, int]:
-    """Beside so many to fit on. Without an encoder, half of them are prompts and not scored."""
-    inputs_per_scored = 1 if spec.has_encoder else 2
-    tuned = max(tokens // (4 * inputs_per_scored), _FEWEST_TUNED * (tokens >= 2 * _FEWEST_TUNED))
-    scored = {"test": tokens // 3, "tune": tuned}
-    return {name: inputs_per_scored * min(SCORED_TOKENS, count) for name, count in scored.items()}
+    """Beside so many to fit on. Without an encoder, some are prompts and not scored."""
+    tuned = min(SCORED_TOKENS, max(tokens // 8, _FEWEST_TUNED * (tokens >= 2 * _FEWEST_TUNED)))
+    if spec.has_encoder:
+        return {"test": _TESTED, "tune": tuned}
+    return {"test": 2 * _TESTED, "tune": ceil(tuned / (1 - TUNING_PROMPT))}
 
 
 def default_max_kl(spec: ModelSpec) -> float:

@@ -1,15 +1,16 @@
 """The float forward pass in torch, with one layer in memory at a time."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..data.traces import Sample
 from ..predictors.ffn import FeedForward, Inputs, linear, normalize
-from ..predictors.products import product
+from ..predictors.products import product, rough
 from ..predictors.streamed import AnyMatrix, look_up
 from ..runtime.model.spec import EMBEDDING, HEAD, SHARED, ModelSpec
 from ..runtime.system.errors import HotcoldError, first_line
@@ -18,10 +19,13 @@ from .torch_blocks.attention import positions_in
 from .torch_blocks.layer import Layer
 
 _LARGE = 1e9  # parameters
-_LOGIT_ROWS, _COMPARED_ROWS = 512, 8  # a streamed head is read again for each lot of logits
+_MOST_ENCODED = 2**28  # bytes
+LOGIT_ROWS, _COMPARED_ROWS = 512, 8  # a streamed head is read again for each lot of logits
 
 # Takes an FFN's index in `spec.ffns`, that FFN and what it is given; returns its output.
 RunFeedForward = Callable[[int, FeedForward, Inputs], Tensor]
+# Takes a decoder layer's index and its output.
+AfterLayer = Callable[[int, Tensor], None]
 # Takes a decoder's part, its tensors, the name of a projection in its attention, and the input.
 Project = Callable[[str, Tensors, str, Tensor], Tensor]
 
@@ -40,15 +44,9 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-@contextmanager
-def rough_products(spec: ModelSpec) -> Iterator[None]:
-    """Lets a large model's products round their inputs to bfloat16, where that is faster."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("medium" if spec.parameters >= _LARGE else before)
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
+def rough_products(spec: ModelSpec) -> AbstractContextManager[None]:
+    """Where float precision is not needed. Only a large model can spare all that bfloat16 loses."""
+    return rough(bfloat16=spec.parameters >= _LARGE)
 
 
 def dense_output(ffn: FeedForward, inputs: Inputs) -> Tensor:
@@ -78,11 +76,11 @@ def divergences(
     others: Tensor,
 ) -> Tensor:
     """For each token, the KL of the other's prediction from the first's."""
-    lots = zip(states.split(_LOGIT_ROWS), others.split(_LOGIT_ROWS), strict=True)
-    return torch.cat([_divergences(other_logits(other), logits(one)) for one, other in lots])
+    lots = zip(states.split(LOGIT_ROWS), others.split(LOGIT_ROWS), strict=True)
+    return torch.cat([row_divergences(other_logits(other), logits(one)) for one, other in lots])
 
 
-def _divergences(others: Tensor, logits: Tensor) -> Tensor:
+def row_divergences(others: Tensor, logits: Tensor) -> Tensor:
     found = logits.new_empty(len(logits))
     for first in range(0, len(found), _COMPARED_ROWS):
         rows = slice(first, first + _COMPARED_ROWS)
@@ -97,6 +95,7 @@ class FloatModel:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self.checkpoint, self.device = checkpoint, device
         self.spec = checkpoint.spec
+        self._encoded: dict[tuple[int, ...], Tensor] = {}
 
     def load(self, part: str) -> Tensors:
         return {name: tensor.to(self.device) for name, tensor in self.checkpoint.load(part).items()}
@@ -113,7 +112,7 @@ class FloatModel:
         self,
         samples: list[Sample],
         run_ffn: RunFeedForward = _run_dense,
-        after_layer: Callable[[], None] = lambda: None,
+        after_layer: AfterLayer = lambda *_: None,
         memory: Tensor | None = None,
         project: Project = project_exactly,
     ) -> Tensor:
@@ -124,7 +123,7 @@ class FloatModel:
             hidden = self.run_layer(
                 index, self.load(part), hidden, samples, memory, run_ffn, project
             )
-            after_layer()
+            after_layer(index, hidden)
         return self.normalize_output(hidden)
 
     def run_layer(
@@ -155,10 +154,24 @@ class FloatModel:
         if not self.spec.has_encoder:
             return None
         sources = [sample.source for sample in samples]
+        if all(tuple(source) in self._encoded for source in sources):
+            hidden = torch.cat([self._encoded[tuple(source)] for source in sources]).to(self.device)
+        else:
+            hidden = self._run_encoder(sources)
+        return normalize(self.spec.final_norm, self.shared, "encoder.norm", hidden)
+
+    def encode_ahead(self, sources: list[list[int]]) -> list[np.ndarray]:
+        """Each one's states before the last norm. While they are few, `encode` will reuse them."""
+        found = self._run_encoder(sources).cpu().split(list(map(len, sources)))
+        if sum(each.nbytes for each in self._encoded.values()) < _MOST_ENCODED:
+            self._encoded |= zip(map(tuple, sources), found, strict=True)
+        return [each.numpy() for each in found]
+
+    def _run_encoder(self, sources: list[list[int]]) -> Tensor:
         hidden = self.embed(sources)
         for part in self.spec.encoder_parts:
             hidden = self._run_blocks(part, self.load(part), hidden, sources, dense_output)
-        return normalize(self.spec.final_norm, self.shared, "encoder.norm", hidden)
+        return hidden
 
     def logits(self, states: Tensor) -> Tensor:
         return self.capped(product(states * self.spec.logit_scale, self.head))
@@ -190,5 +203,5 @@ class FloatModel:
     ) -> Tensor:
         """`encoded` is the encoder's output, and the length of each sequence in it."""
         bias = self.shared.get(f"{part.partition('.')[0]}.position_bias")
-        given = sequences, encoded, self.embed, run_ffn, partial(project, part, layer)
+        given = sequences, encoded, self.embed, run_ffn, partial(project, part)
         return Layer(self.spec, part, layer, bias, *given).run(hidden)

@@ -88,7 +88,7 @@ class Measured(Record, frozen=True, kw_only=True):
 class Trained(Stage, frozen=True, kw_only=True):
     trace: str  # its fingerprint
     max_kl: float
-    kl: float  # added to the dense model's, on the text that the thresholds were tuned on
+    kl: float  # of what it chose, on the text that the thresholds were tuned on
     layers: list[TrainedLayer]  # for each FFN
     narrowed: list[str] | None = None  # if trained for mixed weights: the matrices, as "part/name"
     speedup: float = 1  # estimated, over the dense model with nothing narrowed

@@ -1,28 +1,31 @@
 """Cutting documents into the sequences that are traced and scored."""
 
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import cycle, islice
+from itertools import cycle, repeat
 from typing import TypeVar
 
 import numpy as np
 
 from ...data.sources import Document, Message
 from ...data.traces import Sample
-from ...runtime.model.batch import Batch
+from ...runtime.model.batch import BATCH, Batch
+from ...runtime.model.cache import Cache
 from ...runtime.model.forward import Model
 from ...runtime.text.chat_template import ChatTemplateError
 from ...runtime.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
+Opening = tuple[list[int], list[int]]  # a prompt, and a source for any encoder
+Encode = Callable[[list[list[int]]], list[np.ndarray]]
 
 WINDOW = 512
 SHARD_TOKENS = 4096  # go through all the layers together; the unit of memory and of resuming
 SHORTEST_WINDOW = 16
 LONGEST_OUTPUT = 96  # tokens of the model's own
-_ANSWERS_AT_ONCE = 8  # which then share one reading of the weights
 _PASSAGE, _LONGEST_CHAT = 4000, 100_000  # characters
-_LONGEST_SOURCE = 192  # tokens
+_LONGEST_SOURCE, _ENCODED_TOKENS = 192, 2048
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?=[\"A-Z])|\n")
 
 
@@ -37,11 +40,11 @@ def interleave(streams: Iterable[Iterable[T]]) -> Iterator[T]:
                 active.remove(stream)
 
 
-def take(samples: Iterator[Sample], wanted: int, size: Callable[[Sample], int]) -> list[Sample]:
+def take(items: Iterator[T], wanted: int, size: Callable[[T], int]) -> list[T]:
     taken, total = [], 0
-    while total < wanted and (sample := next(samples, None)):
-        taken.append(sample)
-        total += size(sample)
+    while total < wanted and (item := next(items, None)) is not None:
+        taken.append(item)
+        total += size(item)
     return taken
 
 
@@ -83,17 +86,19 @@ def encode_document(tokenizer: Tokenizer, document: Document) -> list[int]:
     return tokenizer.encode(document + ending, add_special_tokens=False)
 
 
-def windows(tokenizer: Tokenizer, encoded: Iterable[list[int]], window: int) -> Iterator[Sample]:
-    """Documents end to end, in windows whose first half is the prompt."""
+def windows(
+    tokenizer: Tokenizer, encoded: Iterable[list[int]], window: int, prompt: float = 0.5
+) -> Iterator[Sample]:
+    """Documents end to end, in windows of which that share is the prompt."""
     opening = tokenizer.encode("")[:1]  # the beginning-of-text token, if the model uses one
     pending, stride = list[int](), window - len(opening)
     for tokens in encoded:
         pending += tokens
         while len(pending) > stride:
-            yield Sample(opening + pending[: stride + 1], prompt=window // 2)
+            yield Sample(opening + pending[: stride + 1], int(prompt * window))
             del pending[:stride]
     if len(pending) > min(stride // 2, SHORTEST_WINDOW):
-        yield Sample(opening + pending, prompt=len(opening + pending) // 2)
+        yield Sample(opening + pending, int(prompt * len(opening + pending)))
 
 
 def tasks(tokenizer: Tokenizer, documents: Iterable[Document], context: int) -> Iterator[list[int]]:
@@ -120,33 +125,53 @@ def _summarises(prefix: str) -> bool:
 class Author:
     """Writes the dense model's own greedy outputs."""
 
-    def __init__(self, model: Model, tokenizer: Tokenizer, context: int) -> None:
+    def __init__(
+        self, model: Model, tokenizer: Tokenizer, context: int, encode: Encode | None = None
+    ) -> None:
+        """`encode` stands in for the model's encoder, and is given many sources at once."""
         self.model, self.settings, self.context = model, tokenizer.settings, context
-        self.caches = [model.new_cache() for _ in range(_ANSWERS_AT_ONCE)]
+        self.caches, self.encode = [model.new_cache() for _ in range(BATCH)], encode
 
     def continue_(self, prompt: list[int], source: list[int]) -> list[int]:
-        return self._continue_together(prompt, [source])[0]
+        return next(self.continuations([(prompt, source)])).tokens
 
     def answers(self, sources: Iterable[list[int]]) -> Iterator[Sample]:
-        remaining = iter(sources)
-        while some := list(islice(remaining, _ANSWERS_AT_ONCE)):
-            outputs = self._continue_together([self.settings.start_token], some)
-            samples = (
-                Sample(tokens, 1, source) for tokens, source in zip(outputs, some, strict=True)
-            )
-            yield from (sample for sample in samples if sample.scored)
+        found = self.continuations(([self.settings.start_token], source) for source in sources)
+        return (sample for sample in found if sample.scored)
 
-    def _continue_together(self, prompt: list[int], sources: list[list[int]]) -> list[list[int]]:
-        longest, outputs = min(len(prompt) + LONGEST_OUTPUT, self.context + 1), {}
-        for cache, source in zip(self.caches, sources, strict=False):
-            self.model.start(cache, source)
-            outputs[cache] = [*prompt, int(np.argmax(self.model.prefill(cache, prompt)))]
-        while going := {
-            cache: tokens[-1:]
-            for cache, tokens in outputs.items()
-            if tokens[-1] not in self.settings.end_tokens and len(tokens) < longest
-        }:
-            logits = self.model.forward(Batch.decode(going, dense=True))
-            for cache, row in zip(going, logits, strict=True):
-                outputs[cache].append(int(np.argmax(row)))
-        return list(outputs.values())
+    def continuations(self, openings: Iterable[Opening]) -> Iterator[Sample]:
+        """Of each prompt and source, in order. A batch of them shares each reading of the weights,
+        and one that ends makes way for the next."""
+        remaining, waiting, going = (
+            self._encoded(iter(openings)),
+            deque[Sample](),
+            dict[Cache, Sample](),
+        )
+        while True:
+            free = [cache for cache in self.caches if cache not in going]
+            for cache, ((prompt, source), encoded) in zip(free, remaining, strict=False):
+                self.model.start(cache, source, encoded)
+                if prompt[:-1]:
+                    self.model.forward(Batch.prefill(cache, prompt[:-1], logits=False))
+                going[cache] = Sample(list(prompt), len(prompt), source)
+                waiting.append(going[cache])
+            if not going:
+                return
+            last = {cache: sample.tokens[-1:] for cache, sample in going.items()}
+            logits = self.model.forward(Batch.decode(last, dense=True))
+            for sample, row in zip(going.values(), logits, strict=True):
+                sample.tokens.append(int(np.argmax(row)))
+            going = {cache: sample for cache, sample in going.items() if not self._ended(sample)}
+            while waiting and self._ended(waiting[0]):
+                yield waiting.popleft()
+
+    def _encoded(self, openings: Iterator[Opening]) -> Iterator[tuple[Opening, np.ndarray | None]]:
+        if not self.encode:
+            yield from zip(openings, repeat(None))
+            return
+        while some := take(openings, _ENCODED_TOKENS, lambda opening: len(opening[1])):
+            yield from zip(some, self.encode([source for _, source in some]), strict=True)
+
+    def _ended(self, sample: Sample) -> bool:
+        longest = min(sample.prompt + LONGEST_OUTPUT, self.context + 1)
+        return sample.tokens[-1] in self.settings.end_tokens or len(sample.tokens) >= longest

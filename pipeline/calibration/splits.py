@@ -1,8 +1,10 @@
 """Choosing the calibration samples: to fit on, to tune thresholds on, and to test on."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain, islice
 
 from ...data.builtin import builtin_documents, builtin_prompts
 from ...data.sources import Document, Source, read_source
@@ -11,12 +13,13 @@ from ...runtime.model.spec import ModelSpec
 from ...runtime.system.errors import HotcoldError
 from ...runtime.system.progress import notify, progress, track
 from ...runtime.text.tokenizer import Tokenizer
-from ..estimates import FEWEST_TOKENS, held_out_tokens
+from ..estimates import FEWEST_TOKENS, TUNING_PROMPT, held_out_tokens, writes_replies
 from .samples import (
     LONGEST_OUTPUT,
     SHORTEST_WINDOW,
     WINDOW,
     Author,
+    T,
     encode_document,
     interleave,
     passages,
@@ -27,58 +30,63 @@ from .samples import (
 )
 
 _CHARACTERS_PER_TOKEN = 100  # how much more text is read than used, to draw a varied sample
-_CHEAP_PARAMETERS = 400e6  # smaller models answer the built-in prompts themselves
+_POOL = 2_000_000  # characters of a source that are always read. The test set is from those.
+_TEXT_PER_TEST = 5  # of short text, the test set takes a fifth
+_FEWEST_WINDOWS = 8  # of a set, so short text gets short ones
+
+Drawn = list[list[Document]]  # for each source
 
 
-def draw_documents(
-    sources: Sequence[Source], tokens: int, quiet: bool = False
-) -> list[list[Document]]:
-    """From the start of each source, shuffled. With no source, the built-in text."""
-    drawn = []
-    streams = (read_source(source, quiet) for source in sources)
-    for documents in streams if sources else [builtin_documents()]:
-        chosen, room = [], _CHARACTERS_PER_TOKEN * max(tokens, 20_000)
-        for document in passages(documents):
-            chosen.append(document)
-            if (room := room - len(text_of(document))) < 0:
-                break
-        random.Random(0).shuffle(chosen)
-        drawn.append(chosen)
-    return drawn
+def read_documents(sources: Sequence[Source], tokens: int, quiet: bool = False) -> Drawn:
+    """The start of each source. With no source, the built-in text."""
+    streams = [read_source(source, quiet) for source in sources] or [iter(builtin_documents())]
+    return [_first(passages(own), max(_POOL, _CHARACTERS_PER_TOKEN * tokens)) for own in streams]
+
+
+def draw_documents(sources: Sequence[Source], tokens: int, quiet: bool = False) -> Drawn:
+    return list(map(shuffled, read_documents(sources, tokens, quiet)))
+
+
+def shuffled(items: list[T]) -> list[T]:
+    random.Random(0).shuffle(items := list(items))
+    return items
+
+
+def _first(documents: Iterable[Document], characters: int) -> list[Document]:
+    chosen = []
+    for document in documents:
+        chosen.append(document)
+        if (characters := characters - len(text_of(document))) < 0:
+            break
+    return chosen
 
 
 def make_splits(
     spec: ModelSpec,
     tokenizer: Tokenizer,
-    drawn: list[list[Document]],
+    read: Drawn,
     builtin: bool,
     tokens: int,
     author: Callable[[], Author],
 ) -> dict[str, list[Sample]]:
-    """`tokens` to fit on, and held-out samples beside them. Short text shrinks all three."""
-    wanted = held_out_tokens(spec, tokens) | {"fit": tokens}
-    total = sum(wanted.values())
-    # Each kind takes two samples to spare, since each held-out set ends on a whole one.
-    if spec.has_encoder:
-        sources = interleave(tasks(tokenizer, documents, spec.max_context) for documents in drawn)
-        chosen = _take_with_progress(author().answers(sources), total + 2 * LONGEST_OUTPUT)
-    else:
-        encoded = [_encode(tokenizer, documents, total) for documents in drawn]
-        if builtin and spec.parameters < _CHEAP_PARAMETERS:
-            encoded[0] += _own_replies(tokenizer, author(), total)
-            random.Random(0).shuffle(encoded[0])
-        available = min(total, sum(len(document) for document in chain(*encoded)))
-        window = min(WINDOW, spec.max_context, max(SHORTEST_WINDOW, available // 8))
-        samples = interleave(windows(tokenizer, documents, window) for documents in encoded)
-        chosen = take(samples, total + 2 * WINDOW, _size)
+    """`tokens` to fit on, and two sets that are held out. Short text shrinks all three.
 
-    found = sum(map(_size, chosen))
-    remaining, share = iter(chosen), min(1, found / total)
-    splits = {name: take(remaining, max(1, int(share * wanted[name])), _size) for name in wanted}
-    fitted = sum(map(_size, splits["fit"]))
-    if fitted < FEWEST_TOKENS // 2:
+    The test set is taken first, and is the same whatever `tokens` is.
+    """
+    drawn = []
+    for documents in read:
+        pool = _first(documents, _POOL)
+        drawn.append(shuffled(pool) + shuffled(documents[len(pool) :]))
+    wanted = held_out_tokens(spec, tokens) | {"fit": tokens}
+    if spec.has_encoder:
+        splits = _answers(spec, tokenizer, drawn, wanted, author())
+    else:
+        own = builtin and writes_replies(spec)
+        replies = _own_replies(tokenizer, author(), tokens) if own else []
+        splits = _windows(spec, tokenizer, drawn, wanted, replies)
+    if (fitted := sum(map(_size, splits["fit"]))) < FEWEST_TOKENS // 2:
         raise HotcoldError(
-            f"The calibration text gives only {found} tokens. "
+            f"The calibration text gives only {sum(map(_size, chain(*splits.values())))} tokens. "
             "Give some pages of text at least, or leave out --data to use the built-in text."
         )
     if fitted < 0.7 * tokens:
@@ -86,34 +94,72 @@ def make_splits(
     return splits
 
 
-def _size(sample: Sample) -> int:
-    return len(sample.inputs)
-
-
-def _encode(tokenizer: Tokenizer, documents: list[Document], tokens: int) -> list[list[int]]:
-    encoded, room = [], tokens + 3 * WINDOW
-    for document in documents:
-        encoded.append(encode_document(tokenizer, document))
-        if (room := room - len(encoded[-1])) < 0:
-            break
-    return encoded
-
-
-def _own_replies(tokenizer: Tokenizer, author: Author, tokens: int) -> list[list[int]]:
-    prompts = builtin_prompts()
-    chats = random.Random(0).sample(prompts, min(len(prompts), tokens // 600))
-    encoded = [tokenizer.encode_chat(chat, add_generation_prompt=True) for chat in chats]
-    fitting = [prompt for prompt in encoded if len(prompt) < author.context]
-    return [
-        author.continue_(prompt, []) for prompt in track(fitting, "Writing the model's replies")
+def _windows(
+    spec: ModelSpec,
+    tokenizer: Tokenizer,
+    drawn: Drawn,
+    wanted: dict[str, int],
+    replies: list[list[int]],
+) -> dict[str, list[Sample]]:
+    """The `replies` are mixed into the text to fit on."""
+    enough = _TEXT_PER_TEST * wanted["test"] + wanted["tune"] + wanted["fit"] + WINDOW
+    texts = [
+        deque(take(map(partial(encode_document, tokenizer), own), enough, len)) for own in drawn
     ]
 
+    def cut(split: str, share: float, longest: int = WINDOW, prompt: float = 0.5) -> list[Sample]:
+        """From no more than that share of what is left."""
+        tokens = max(1, min(wanted[split], int(share * sum(map(len, chain(*texts))))))
+        window = min(longest, spec.max_context, max(SHORTEST_WINDOW, tokens // _FEWEST_WINDOWS))
+        found = (windows(tokenizer, _draining(text), window, prompt) for text in texts)
+        return take(interleave(found), tokens, _size)
 
-def _take_with_progress(samples: Iterator[Sample], wanted: int) -> list[Sample]:
-    with progress("Writing the model's outputs", wanted) as advance:
+    splits = {"test": cut("test", 1 / _TEXT_PER_TEST)}
+    share = wanted["tune"] / (wanted["tune"] + wanted["fit"])
+    splits["tune"] = cut("tune", share, WINDOW // 2, TUNING_PROMPT)
+    if replies:
+        texts[0] = deque(shuffled(take(iter(texts[0]), wanted["fit"] + WINDOW, len) + replies))
+    return splits | {"fit": cut("fit", 1)}
+
+
+def _draining(documents: deque[list[int]]) -> Iterator[list[int]]:
+    """A few tokens at a time, so that what is not used stays in `documents`."""
+    while documents:
+        first = documents.popleft()
+        if first[SHORTEST_WINDOW:]:
+            documents.appendleft(first[SHORTEST_WINDOW:])
+        yield first[:SHORTEST_WINDOW]
+
+
+def _answers(
+    spec: ModelSpec, tokenizer: Tokenizer, drawn: Drawn, wanted: dict[str, int], author: Author
+) -> dict[str, list[Sample]]:
+    sources = interleave(tasks(tokenizer, documents, spec.max_context) for documents in drawn)
+    first = list(islice(sources, wanted["test"]))  # enough to tell whether the text is short
+    answers, total = author.answers(chain(first, sources)), wanted["tune"] + wanted["fit"]
+    with progress("Writing the model's outputs", wanted["test"] + total) as advance:
 
         def size(sample: Sample) -> int:
             advance(_size(sample))
             return _size(sample)
 
-        return take(samples, wanted, size)
+        test = take(islice(answers, max(1, len(first) // _TEXT_PER_TEST)), wanted["test"], size)
+        rest = take(answers, total + LONGEST_OUTPUT, size)
+    share, remaining = min(1, sum(map(_size, rest)) / total), iter(rest)
+    return {"test": test} | {
+        split: take(remaining, max(1, int(share * wanted[split])), _size)
+        for split in ("tune", "fit")
+    }
+
+
+def _size(sample: Sample) -> int:
+    return len(sample.inputs)
+
+
+def _own_replies(tokenizer: Tokenizer, author: Author, tokens: int) -> list[list[int]]:
+    prompts = builtin_prompts()
+    chats = random.Random(0).sample(prompts, min(len(prompts), tokens // 400))
+    encoded = [tokenizer.encode_chat(chat, add_generation_prompt=True) for chat in chats]
+    fitting = [prompt for prompt in encoded if len(prompt) < author.context]
+    replies = author.continuations((prompt, []) for prompt in fitting)
+    return [next(replies).tokens for _ in track(fitting, "Writing the model's replies")]

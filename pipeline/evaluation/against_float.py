@@ -1,7 +1,6 @@
 """The float checkpoint's logits, which a bundle's total loss is measured against."""
 
 from collections.abc import Iterator
-from itertools import islice
 
 import msgspec
 import numpy as np
@@ -19,11 +18,11 @@ from ...runtime.system.errors import HotcoldError
 from ...runtime.system.progress import progress
 from ..calibration.samples import in_shards
 from ..estimates import MOST_MAPPED, streams_experts
-from ..float_model import FloatModel, scored_rows
+from ..float_model import LOGIT_ROWS, FloatModel, scored_rows
 from ..sources.checkpoint import Checkpoint
 from ..sources.local_paths import without_paths
 from .against_dense import scoring_context
-from .scoring import SAMPLES_AT_ONCE, Comparison, scored_together, text_fingerprint
+from .scoring import Comparison, scored_together, text_fingerprint
 
 
 def open_reference(model: str, manifest: Manifest) -> Checkpoint:
@@ -73,24 +72,19 @@ class _Releasing:
 
 
 def compare_with_float(
-    written: Bundle, checkpoint: Checkpoint, samples: list[Sample], device: torch.device
+    written: Bundle, original: FloatModel, samples: list[Sample], states: torch.Tensor
 ) -> FloatComparison:
+    """`states` are what the `original`'s head reads, at the samples' scored positions."""
     comparison, model = Comparison(), load_model(written, scoring_context(written))
-    references = float_logits(checkpoint, samples, device)
     release = _Releasing(written) if any(map(streams_experts, written.spec.ffns)) else None
-    with progress("Scoring against float", sum(sample.scored for sample in samples)) as advance:
-        for first in range(0, len(samples), SAMPLES_AT_ONCE):
-            batch = samples[first : first + SAMPLES_AT_ONCE]
-            expected = list(islice(references, len(batch)))
-            for index, row, logits in scored_together(model, batch, intercept=release):
-                target = batch[index].targets[row]
-                comparison.add(
-                    expected[index][row], check_finite(logits, written), target, first + index
-                )
-                advance(1)
-            del expected
-            if release:  # before the float model's turn
-                release.now()
+    expected = (
+        row for lot in states.split(LOGIT_ROWS) for row in original.logits(lot).cpu().numpy()
+    )
+    with progress("Scoring against float", len(states)) as advance:
+        for index, row, logits in scored_together(model, samples, intercept=release):
+            target = samples[index].targets[row]
+            comparison.add(next(expected), check_finite(logits, written), target, index)
+            advance(1)
     return FloatComparison(
         kl=comparison.kl,
         top1_agreement=comparison.top1_agreement,

@@ -3,19 +3,17 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import pairwise
 
 import numpy as np
 
 from ...data.traces import Sample
 from ...runtime.generate.sampling import log_softmax
-from ...runtime.model.batch import Batch
+from ...runtime.model.batch import BATCH, Batch
 from ...runtime.model.cache import Cache
 from ...runtime.model.forward import Intercept, Model
 from ..storage.staging import fingerprint
 from .intervals import Interval, mean_interval, signed_interval
-
-SAMPLES_AT_ONCE = 3
 
 
 def text_fingerprint(samples: list[Sample]) -> str:
@@ -46,20 +44,18 @@ def scored_logits(
 def scored_together(
     model: Model, samples: list[Sample], dense: bool = False, intercept: Intercept | None = None
 ) -> Iterator[tuple[int, int, np.ndarray]]:
-    """The same logits, sooner, as (sample, scored position, logits). For a model on the CPU."""
-    caches = [model.new_cache() for _ in samples[:SAMPLES_AT_ONCE]]
-    for first in range(0, len(samples), SAMPLES_AT_ONCE):
-        going = dict(zip(range(first, len(samples)), caches, strict=False))
-        for index, cache in going.items():
-            _prefill(model, cache, samples[index], intercept)
-        for row in count():
-            if not (going := {i: cache for i, cache in going.items() if row < samples[i].scored}):
-                break
-            # They take turns to be first, since that is the row whose bytes an operation counts.
-            order = np.roll(list(going), row).tolist()
-            tokens = {going[i]: [samples[i].tokens[samples[i].prompt + row]] for i in order}
-            found = model.forward(Batch.decode(tokens, dense), intercept)
-            yield from ((index, row, logits) for index, logits in zip(order, found, strict=True))
+    """The same logits, sooner, as (sample, scored position, logits): the tokens are known, so a
+    batch of them is decoded at once."""
+    cache = model.new_cache()
+    for index, sample in enumerate(samples):
+        _prefill(model, cache, sample, intercept)
+        tokens = sample.inputs[sample.prompt :]
+        # Cut at other places in each, since an operation counts the bytes of a batch's first row.
+        cuts = range(1 + (7 * index + 8) % BATCH, len(tokens), BATCH)
+        for first, stop in pairwise([0, *cuts, len(tokens)]) if tokens else ():
+            batch = Batch.decode({cache: tokens[first:stop]}, dense)
+            for row, logits in enumerate(model.forward(batch, intercept), first):
+                yield index, row, logits
 
 
 @dataclass

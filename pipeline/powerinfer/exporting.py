@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -243,7 +242,7 @@ class _Exporter:
         shards = list(in_shards(samples))
         with progress("Scoring", 2 * len(shards) * len(self.spec.decoder)) as advance:
             for shard in shards:
-                scored, step = scored_rows(shard), partial(advance, 1)
+                scored, step = scored_rows(shard), lambda *_: advance(1)
                 dense = model.final_states(shard, after_layer=step)[scored]
                 sparse = model.final_states(shard, run_sparse, step)[scored]
                 total += model.divergence(dense, model, sparse)

@@ -85,22 +85,24 @@ def _is_kept(matrix: AnyMatrix, format: Format) -> bool:
     return share_on_levels(matrix.detach().cpu().numpy(), format) == 1
 
 
-class MixedModel(FloatModel):
-    """The float pass, on the weights that a mixed bundle would have."""
+class NarrowedModel(FloatModel):
+    """The float pass, with only the narrowed matrices as a mixed bundle would have them."""
 
     def __init__(self, original: FloatModel, prequantized: CalibratedMatrices, mix: Mix) -> None:
         super().__init__(original.checkpoint, original.device)
         self.prequantized, self.mix, self.shared = prequantized, mix, original.shared
-        head = original.head
-        self.head = self._quantize(SHARED, HEAD, head.clone() if isinstance(head, Tensor) else head)
+        self.head = head = original.head
+        if f"{SHARED}/{HEAD}" in mix.narrowed:
+            self.head = self._narrow(
+                SHARED, HEAD, head.clone() if isinstance(head, Tensor) else head
+            )
 
     def load(self, part: str) -> Tensors:
-        tensors = super().load(part)
         return {
-            n: self._quantize(part, n, t) if n.endswith(".weight") else t
-            for n, t in tensors.items()
+            name: self._narrow(part, name, own) if f"{part}/{name}" in self.mix.narrowed else own
+            for name, own in super().load(part).items()
         }
 
-    def _quantize(self, part: str, name: str, matrix: AnyMatrix) -> AnyMatrix:
+    def _narrow(self, part: str, name: str, matrix: AnyMatrix) -> AnyMatrix:
         format = matrix_format(part, name, "mixed", self.mix)
         return self.prequantized.as_floats(part, name, matrix, format)

@@ -6,7 +6,6 @@ measure how fast the KL divergence grows with an error (the Fisher information).
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -16,11 +15,11 @@ from torch.overrides import TorchFunctionMode
 from ...data.traces import Sample
 from ...predictors.ffn import FeedForward, Inputs, Tensors
 from ...predictors.options import FEWEST_VISITS
-from ...predictors.products import routed_products
+from ...predictors.products import gram, product, routed_products
 from ...predictors.routing import Routing
-from ...runtime.model.blocks import DOWN, GATE, UP
-from ...runtime.model.spec import HEAD
-from ..float_model import FloatModel, Project, positions_of, project_exactly
+from ...runtime.model.blocks import DOWN, GATE, UP, FeedForwardSpec
+from ...runtime.model.spec import HEAD, LayerSpec
+from ..float_model import LOGIT_ROWS, FloatModel, Project, positions_of, project_exactly
 
 _DENSE = (
     "attention.qkv attention.output mixer.input mixer.output mlp.gate mlp.up mlp.output "
@@ -29,7 +28,6 @@ _DENSE = (
 _NEURONS = GATE, UP, DOWN
 MATRICES = (*(f"{name}.weight" for name in _DENSE.split()), *_NEURONS)
 _SAME_INPUT = {UP: GATE, "mlp.up.weight": "mlp.gate.weight"}
-_HEAD_ROWS = 128  # of logits at a time
 _HEAVIEST_TOKEN = 100  # times the median
 
 
@@ -54,10 +52,8 @@ class Sums:
         # A first token can outweigh all the others together, and would leave them no say.
         heaviest = _HEAVIEST_TOKEN * (weights * sizes).median()
         weights = weights.minimum(heaviest / sizes.clamp(min=1e-30))
-        scaled, key = along * weights.sqrt()[:, None], hessian_name(name)
-        if key not in self.hessians:
-            self.hessians[key] = along.new_zeros(along.shape[1], along.shape[1])
-        self.hessians[key].addmm_(scaled.T, scaled)
+        key = hessian_name(name)
+        self.hessians[key] = gram(along * weights.sqrt()[:, None]).add_(self.hessians.get(key, 0))
 
     def cautious_rows(self, name: str) -> Tensor:
         """Other text may favour a rare expert, so the visits that it lacks count as typical."""
@@ -94,15 +90,36 @@ class _Products(TorchFunctionMode):
         return result
 
 
+class _GradientOnly(torch.autograd.Function):
+    """In place of a product with down, whose result nothing would read."""
+
+    @staticmethod
+    def forward(context: Any, activations: Tensor, down: Tensor) -> Tensor:
+        context.down = down
+        return activations.new_zeros(len(activations), down.shape[1])
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return product(gradients[0], context.down), None
+
+
+def _ends_with_down(spec: LayerSpec, layer: Tensors) -> bool:
+    """Whether a plain FFN's result is just added to the layer's."""
+    ffn, norms = spec.blocks[-1], {f"ffn.{name}_norm.gain" for name in ("output", "sum", "post")}
+    plain = isinstance(ffn, FeedForwardSpec) and not (ffn.experts or ffn.outer)
+    return plain and not norms & layer.keys()
+
+
 def through_head(model: FloatModel, hidden: Tensor, sums: Sums, seed: int) -> Tensor:
     """The gradient for the last layer's output."""
     generator, gradients = torch.Generator(hidden.device).manual_seed(seed), []
-    for rows in hidden.split(_HEAD_ROWS):
+    for rows in hidden.split(LOGIT_ROWS):
         with torch.enable_grad():
             states = model.normalize_output(rows := rows.detach().requires_grad_())
             logits = model.logits(states)
         errors = logits.detach().softmax(-1)
-        drawn = torch.multinomial(errors, 1, generator=generator)
+        chances = torch.rand(len(rows), 1, generator=generator, device=rows.device)
+        drawn = torch.searchsorted(errors.cumsum(1), chances).clamp(max=errors.shape[1] - 1)
         errors.scatter_add_(1, drawn, -torch.ones_like(errors[:, :1]))
         sums.add(HEAD, states.detach() * model.spec.logit_scale, errors)
         gradients += torch.autograd.grad(logits, rows, errors)
@@ -119,30 +136,32 @@ def through_layer(
     gradient: Tensor,
     sums: Sums,
     project: Project = project_exactly,
-    by_sample: bool = False,
 ) -> Tensor:
-    """From the gradient for a layer's output, the one for its input `hidden`.
-
-    With `by_sample`, the sums are as if each sample had gone through on its own.
-    """
+    """From the gradient for a layer's output, the one for its input `hidden`."""
     hidden = hidden.detach().requires_grad_()
     given: list[Inputs] = []
 
     def run_ffn(_: int, ffn: FeedForward, inputs: Inputs) -> Tensor:
         given.append(inputs)
-        return ffn.output(ffn.normalize(inputs.residuals), inputs.routing)
+        activations = ffn.activations(ffn.normalize(inputs.residuals), inputs.routing)
+        if not _ends_with_down(model.spec.decoder[index], layer):
+            return ffn.down(activations, inputs.routing)
+        output = _GradientOnly.apply(activations, layer[DOWN])
+        products.found[DOWN] = activations.detach(), output
+        return output
 
     with torch.enable_grad(), _Products(layer) as products:
         output = model.run_layer(index, layer, hidden, samples, memory, run_ffn, project)
     inputs, outputs = zip(*products.found.values(), strict=True)
     result, *gradients = torch.autograd.grad(output, [hidden, *outputs], gradient)
-    ends = accumulate(len(sample.inputs) for sample in samples) if by_sample else [len(hidden)]
-    lots = [slice(*pair) for pair in pairwise([0, *ends])]
     for name, x, slope in zip(products.found, inputs, gradients, strict=True):
         along, across = (slope, x) if name == DOWN else (x, slope)  # down is transposed
-        for lot in lots:
-            routing = given[0].routing[lot] if name in _NEURONS else None
-            sums.add(name, along[lot], across[lot], routing)
+        sums.add(
+            name,
+            along,
+            across,
+            given[0].routing if name in _NEURONS and given[0].routing.count > 1 else None,
+        )
         if name == DOWN:  # position 0 always runs densely
             later = positions_of([sample.inputs for sample in samples]).to(slope.device) > 0
             sizes = given[0].residuals[later].detach().square().sum(1)

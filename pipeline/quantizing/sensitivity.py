@@ -1,8 +1,7 @@
 """The sensitivity stage, run when first needed: what quantising and skipping cost in each part."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,25 +10,31 @@ from torch import Tensor
 from ...data import traces
 from ...data.traces import Sample
 from ...predictors.ffn import Tensors
-from ...predictors.streamed import Streamed, largest, pieces
+from ...predictors.products import product
+from ...predictors.streamed import largest, pieces
 from ...runtime.bundle.manifest import part_file
-from ...runtime.model.blocks import DOWN, GATE
+from ...runtime.model.blocks import DOWN
 from ...runtime.model.formats import LARGEST, UNEVEN_LEVELS, Format
-from ...runtime.model.precision import Mix, matrix_format
+from ...runtime.model.precision import Mix, default_weights, matrix_format
 from ...runtime.model.spec import HEAD, SHARED
 from ...runtime.system.files import Record, read_json, write_json
 from ...runtime.system.progress import track
 from ...runtime.system.tensor_files import write_tensors
-from ..calibration.samples import SHARD_TOKENS, take
-from ..estimates import SENSITIVITY_TOKENS, sensitivity_bytes
+from ..calibration.samples import SHARD_TOKENS, in_shards, take
+from ..estimates import SENSITIVITY_TOKENS, is_calibrated, sensitivity_bytes
 from ..float_model import FloatModel, rough_products
 from ..storage.checksums import discard, is_whole, seal
 from ..storage.free_space import check_disk
+from ..storage.staging import partial_folder
 from ..workdir import HEAD_HESSIAN, Work, filling, read_arrays
-from .gptq import Gptq
+from .gptq import NOISE, Gptq
 from .gradients import MATRICES, Sums, hessian_name, through_head, through_layer
 
-_STREAMED_TOKENS = 2048  # the most whose activations are kept for a backward pass
+_SHARDS = SENSITIVITY_TOKENS // SHARD_TOKENS
+_BACKWARD_TOKENS = 2048  # the most whose activations are kept for a backward pass
+
+# Takes a shard's number, a layer's index (or one more, for the head) and what that is given.
+KeepInput = Callable[[int, int, Tensor], None]
 
 
 class Sensitivity(Record, frozen=True, kw_only=True):
@@ -47,11 +52,10 @@ def measure(work: Work, model: FloatModel) -> None:
         missing = [index for index, part in enumerate(parts) if not is_whole(*_files(folder, part))]
         if not missing:
             return
-        fit = iter(traces.read_samples(work.trace_folder, "fit"))
-        samples = take(fit, SENSITIVITY_TOKENS, lambda sample: len(sample.inputs))
+        shards = list(in_shards(traces.read_samples(work.trace_folder, "fit")))[:_SHARDS]
         check_disk({work.sensitivity_folder: sensitivity_bytes(work.spec, traced.tokens)})
         with rough_products(work.spec):
-            _Passes(model, samples, folder).run(missing)
+            _Passes(model, shards, folder).run(missing)
 
 
 def _files(folder: Path, part: str) -> list[Path]:
@@ -76,9 +80,9 @@ def read_quantizer(
     packed = read_arrays(work.sensitivity_folder / part_file(part)).get(hessian_name(matrix))
     if packed is None:
         return None
-    hessian = torch.zeros(size := int((2 * len(packed)) ** 0.5), size)
-    hessian[_lower_half(size)] = torch.from_numpy(packed)
-    return Gptq((hessian + hessian.tril(-1).T).to(device), _trusted(tokens, matrix))
+    whole = np.zeros((size := int((2 * len(packed)) ** 0.5), size), np.float32)
+    whole[_lower_half(size)] = whole.T[_lower_half(size)] = packed
+    return Gptq(torch.from_numpy(whole).to(device), _trusted(tokens, matrix))
 
 
 def _trusted(tokens: int, matrix: str) -> int:
@@ -86,82 +90,102 @@ def _trusted(tokens: int, matrix: str) -> int:
     return tokens // 2 if matrix == DOWN else tokens
 
 
-def _lower_half(size: int) -> Tensor:
-    return torch.ones(size, size, dtype=torch.bool).tril_()
+def _lower_half(size: int) -> np.ndarray:
+    return np.tri(size, dtype=bool)
+
+
+def input_keeper(work: Work, fingerprint: str) -> KeepInput | None:
+    """For the trace of that fingerprint, whose pass is also the first half of this stage."""
+    if not is_calibrated(default_weights(work.spec)):
+        return None
+    folder = partial_folder(work.sensitivity_folder, fingerprint)
+
+    def keep(shard: int, index: int, hidden: Tensor) -> None:
+        if shard < _SHARDS:
+            _write(_path(folder, "input", index, shard), hidden)
+
+    return keep
+
+
+def _path(folder: Path, kind: str, index: int, shard: int) -> Path:
+    return folder / f".{kind}-{index}-{shard}.safetensors"
+
+
+def _write(path: Path, rows: Tensor) -> None:
+    write_tensors(path, {"rows": rows.cpu().numpy()})
+    seal(path)
 
 
 class _Passes:
     """Layers' inputs and gradients wait on disk, which also lets an interrupted run go on."""
 
-    def __init__(self, model: FloatModel, samples: list[Sample], folder: Path) -> None:
-        self.model, self.samples, self.folder = model, samples, folder
+    def __init__(self, model: FloatModel, shards: list[list[Sample]], folder: Path) -> None:
+        self.model, self.shards, self.folder = model, shards, folder
         self.parts = [*model.spec.decoder_parts, SHARED]
-        self.lengths = [len(sample.inputs) for sample in samples]
-        memory, sources = model.encode(samples), [len(sample.source) for sample in samples]
-        self.memories = [None] * len(samples) if memory is None else memory.split(sources)
+        self.memories = [model.encode(shard) for shard in shards]
 
     def run(self, missing: list[int]) -> None:
         """Gradients flow down from the head, unless an interrupted run left those that are next."""
-        resumes = is_whole(self._path("gradient", missing[-1] + 1))
+        resumes = is_whole(*self._paths("gradient", missing[-1] + 1))
         top = missing[-1] if resumes else len(self.parts) - 1
-        for index in track(range(top + 1), "Running the float model"):
-            if not is_whole(self._path("input", index)):
-                self._write("input", index, self._input(index))
+        absent = [index for index in range(top + 1) if not is_whole(*self._paths("input", index))]
+        for index in track(absent, "Running the float model") if absent else ():
+            self._write("input", index, self._input(index))
         for index in track(range(top, missing[0] - 1, -1), "Measuring sensitivity"):
             self._backward(index, keep=index in missing)
-            discard(self._path("input", index), self._path("gradient", index + 1))
+            discard(*self._paths("input", index), *self._paths("gradient", index + 1))
         discard(*self.folder.glob(".input-*"), *self.folder.glob(".gradient-*"))
 
-    def _input(self, index: int) -> list[Tensor]:
+    def _input(self, index: int) -> Iterator[Tensor]:
         if index == 0:
-            return [self.model.embed([sample.inputs]) for sample in self.samples]
-        layer = self.model.load(self.parts[index - 1])
-        lots = self._lots(layer, self._read("input", index - 1))
-        return [self.model.run_layer(index - 1, layer, x, own, memory) for own, memory, x in lots]
-
-    def _lots(self, layer: Tensors, *values: list[Tensor]) -> Iterator[tuple[Any, ...]]:
-        """Samples, their memory, and their rows of each of `values`. They go through the layer
-        one by one, unless each lot has to read its experts again."""
-        tokens = _STREAMED_TOKENS if isinstance(layer.get(GATE), Streamed) else 1
-        remaining, lot = iter(self.samples), slice(0, 0)
-        while own := take(remaining, tokens, lambda sample: len(sample.inputs)):
-            lot = slice(lot.stop, lot.stop + len(own))
-            memories = [memory for memory in self.memories[lot] if memory is not None]
-            rows = (torch.cat(each[lot]) for each in values)
-            yield own, torch.cat(memories) if memories else None, *rows
+            return (self.model.embed([each.inputs for each in shard]) for shard in self.shards)
+        layer, before = self.model.load(self.parts[index - 1]), self._read("input", index - 1)
+        shards = zip(before, self.shards, self.memories, strict=True)
+        return (self.model.run_layer(index - 1, layer, *shard) for shard in shards)
 
     def _backward(self, index: int, keep: bool) -> None:
         model, part = self.model, self.parts[index]
         inputs, sums = self._read("input", index), Sums()
         if part == SHARED:
             tensors = {HEAD: model.head}
-            gradients = [through_head(model, x, sums, seed) for seed, x in enumerate(inputs)]
+            gradients = (through_head(model, x, sums, seed) for seed, x in enumerate(inputs))
         else:
             tensors, later = model.load(part), self._read("gradient", index + 1)
-            gradients = [
-                through_layer(model, index, tensors, own, memory, x, slope, sums, by_sample=True)
-                for own, memory, x, slope in self._lots(tensors, inputs, later)
-            ]
+            gradients = (
+                torch.cat([through_layer(model, index, tensors, *lot, sums) for lot in _lots(*own)])
+                for own in zip(self.shards, self.memories, inputs, later, strict=True)
+            )
         self._write("gradient", index, gradients)
         if not keep:
             return
         if part != SHARED:
-            packed = {n: h.cpu()[_lower_half(len(h))].numpy() for n, h in sums.hessians.items()}
+            packed = {n: h.cpu().numpy()[_lower_half(len(h))] for n, h in sums.hessians.items()}
             write_tensors(self.folder / part_file(part), packed)
-        write_json(self.folder / f"{part}.json", _summarize(part, tensors, sums, sum(self.lengths)))
+        tokens = sum(len(sample.inputs) for shard in self.shards for sample in shard)
+        write_json(self.folder / f"{part}.json", _summarize(part, tensors, sums, tokens))
         seal(*_files(self.folder, part))
 
-    def _path(self, kind: str, index: int) -> Path:
-        return self.folder / f".{kind}-{index}.safetensors"
+    def _paths(self, kind: str, index: int) -> list[Path]:
+        return [_path(self.folder, kind, index, shard) for shard in range(len(self.shards))]
 
-    def _write(self, kind: str, index: int, values: list[Tensor]) -> None:
-        rows = np.concatenate([value.cpu().numpy() for value in values])
-        write_tensors(self._path(kind, index), {"rows": rows})
-        seal(self._path(kind, index))
+    def _write(self, kind: str, index: int, values: Iterator[Tensor]) -> None:
+        for path, rows in zip(self._paths(kind, index), values, strict=True):
+            _write(path, rows)
 
-    def _read(self, kind: str, index: int) -> list[Tensor]:
-        rows = torch.from_numpy(read_arrays(self._path(kind, index))["rows"])
-        return rows.to(self.model.device).split(self.lengths)
+    def _read(self, kind: str, index: int) -> Iterator[Tensor]:
+        for path in self._paths(kind, index):
+            yield torch.from_numpy(read_arrays(path)["rows"]).to(self.model.device)
+
+
+def _lots(
+    shard: list[Sample], memory: Tensor | None, hidden: Tensor, gradient: Tensor
+) -> Iterator[tuple[list[Sample], Tensor | None, Tensor, Tensor]]:
+    """The same four, for as many samples at a time as a backward pass may hold."""
+    remaining, rows, sources = iter(shard), slice(0, 0), slice(0, 0)
+    while own := take(remaining, _BACKWARD_TOKENS, lambda sample: len(sample.inputs)):
+        rows = slice(rows.stop, rows.stop + sum(len(sample.inputs) for sample in own))
+        sources = slice(sources.stop, sources.stop + sum(len(sample.source) for sample in own))
+        yield own, None if memory is None else memory[sources], hidden[rows], gradient[rows]
 
 
 def _summarize(part: str, tensors: Tensors, sums: Sums, tokens: int) -> Sensitivity:
@@ -177,8 +201,8 @@ def _summarize(part: str, tensors: Tensors, sums: Sums, tokens: int) -> Sensitiv
             for rows, piece in pieces(tensors[name]):
                 if largest(piece) > LARGEST[formats[1]]:
                     break
-                wide, narrow = (quantizer.expected_cost(piece, shares[rows], f) for f in formats)
-                added += narrow - wide
+                wide = quantizer.expected_cost(piece, shares[rows], formats[0])
+                added += wide * (NOISE[formats[1]] / NOISE[formats[0]] - 1)
             else:
                 narrowing[name] = added / (2 * tokens)
     if DOWN not in tensors:
@@ -192,7 +216,7 @@ def ffn_sensitivity(tensors: Tensors, sums: Sums, tokens: int) -> float:
     for place, piece in pieces(tensors[DOWN]):
         rows = piece[-place.start % 8 :: 8]
         along, size = (
-            along + float(((rows @ hessian) * rows).sum()),
+            along + float((product(rows, hessian) * rows).sum()),
             size + float(rows.square().sum()),
         )
     return along / (size * float(hessian.trace()) + 1e-30) * sums.ffn_outputs / (2 * tokens)

@@ -9,7 +9,6 @@ from pathlib import Path
 import msgspec
 import torch
 
-from ...data import traces
 from ...runtime.bundle.architecture import for_hashing, summarize
 from ...runtime.bundle.manifest import BUNDLE_VERSION, MANIFEST, PLACEMENT, Manifest, part_file
 from ...runtime.bundle.reader import Bundle
@@ -34,6 +33,7 @@ from ..storage.free_space import check_disk
 from ..storage.staging import check_ours, claim, drop_unfinished, fingerprint, staged
 from ..workdir import SOLVED, Stage, Work, read_record
 from .memory import check_ram, stage_memory
+from .references import references
 from .refreshing import take_settings
 from .solving import whole_layout
 from .trace_text import calibration_of
@@ -52,6 +52,7 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
             check_ram(stage_memory(opened.spec, weights, tokens, on_gpu)["bundle"])
             mend_trace(opened, chosen_device, activations=False)
             layout = whole_layout(opened, device)
+            original = FloatModel(opened.checkpoint, chosen_device)
             if is_calibrated(weights):
                 sensitivity.measure(opened, FloatModel(opened.checkpoint, chosen_device))
             calibrated = CalibratedMatrices(opened, chosen_device)
@@ -61,8 +62,10 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
             )
             manifest = _fill(folder, quantizer, opened.selector_arrays, layout, wanted)
             write_json(folder / MANIFEST, manifest)
-            samples = traces.read_samples(opened.trace_folder, "test")
-            measured = compare_with_float(Bundle(folder), opened.checkpoint, samples, chosen_device)
+            shards = references(opened, original, "test")
+            samples = [sample for shard in shards for sample in shard.samples]
+            states = torch.cat([shard.states for shard in shards])
+            measured = compare_with_float(Bundle(folder), original, samples, states)
             recalls = [layer.recall for layer in trained.layers]
             return msgspec.structs.replace(
                 manifest,

@@ -14,6 +14,7 @@ from ...runtime.system.ram_limits import ram_ceiling
 from ..calibration.samples import SHARD_TOKENS
 from ..estimates import (
     MOST_MAPPED,
+    is_calibrated,
     matrix_weights,
     predictor_weights,
     shortlists,
@@ -24,6 +25,7 @@ from ..estimates import (
 _LIBRARY_BYTES, _RANKING_TABLES = 7 * 10**8, 26
 # The least that fits, from measured peaks. Most of the libraries is code, which can be paged out.
 _LEAST_LIBRARY_BYTES, _LEAST_SHARE = 3 * 10**8, 0.8
+_TINY_MATRIX, _SIDE_BY_SIDE_BYTES = 2**19, 2**31
 _SWITCH = "HOTCOLD_RAM_CHECK"
 
 
@@ -64,6 +66,8 @@ def stage_memory(
     layer = max(_held_bytes(spec, part) for part in _unlike_parts(spec) if part != SHARED) + states
     train = [shared + copies + max(layer, logits)]
     bundle = [shared + max(layer, logits), _writing_bytes(spec, SHARED, weights) + copies]
+    if is_calibrated(weights):
+        (train if weights == "mixed" else bundle).append(shared + _backward_bytes(spec, tokens))
     for part in _unlike_parts(spec):
         bundle.append(_writing_bytes(spec, part, weights))
         if part != SHARED and (ffn := spec.layer(part).ffn):
@@ -73,6 +77,16 @@ def stage_memory(
                 bundle.append(shared + logits // 2 + MOST_MAPPED + stored // 2)
     peaks = {"trace": shared + layer, "train": max(train), "bundle": max(bundle)}
     return {stage: _LIBRARY_BYTES + peak for stage, peak in peaks.items()}
+
+
+def layers_at_once(spec: ModelSpec) -> int:
+    """How many may be fitted side by side. Tiny ones would only wait for the interpreter."""
+    if max(ffn.hidden * ffn.neurons for ffn in spec.ffns) < _TINY_MATRIX:
+        return 1
+    needs = (
+        _held_bytes(spec, p) + _fitting_bytes(spec.ffn(p), SHARD_TOKENS) for p in spec.ffn_parts
+    )
+    return max(1, min(_SIDE_BY_SIDE_BYTES, ram_ceiling().bytes // 2) // max(needs))
 
 
 def dense_memory(spec: ModelSpec, weights: Weights) -> int:
@@ -100,8 +114,16 @@ def _held_bytes(spec: ModelSpec, part: str) -> int:
     return 4 * matrix_weights({name: shapes[name] for name in shapes.keys() - streamed})
 
 
+def _backward_bytes(spec: ModelSpec, tokens: int) -> int:
+    """A layer with its Hessians, and what its forward pass leaves for the backward one."""
+    held = max(_held_bytes(spec, part) for part in _unlike_parts(spec) if part != SHARED)
+    values = 20 * spec.hidden + 8 * max(ffn.routed_neurons for ffn in spec.ffns)
+    return held + 4 * (6 * spec.hidden**2 + min(2048, tokens) * values)
+
+
 def _fitting_bytes(ffn: FeedForwardSpec, tokens: int) -> int:
     """Tables of tokens by neurons; or some of them, beside a predictor and its optimiser."""
-    table = 4 * min(2048, tokens // 2) * ffn.routed_neurons
+    ranked = 2048 if ffn.exact_zeros or ffn.experts else 512
+    table = 4 * min(ranked, tokens // 2) * ffn.routed_neurons
     predictor = 4 * predictor_weights(ffn, ffn.neurons)
     return max(_RANKING_TABLES * table, _RANKING_TABLES // 3 * table + 6 * predictor)

@@ -3,24 +3,23 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ...data import traces
 from ...predictors.budget import Plan
 from ...predictors.ffn import FeedForward, Inputs, Selection, Tensors, linear
 from ...predictors.products import product
 from ...runtime.model.precision import Mix
 from ...runtime.model.weights import Matrix
 from ...runtime.system.progress import progress
-from ..calibration.samples import in_shards
 from ..evaluation.intervals import Interval, mean_interval
-from ..float_model import FloatModel, divergences, scored_rows
-from ..quantizing.calibrated import CalibratedMatrices, MixedModel
+from ..float_model import LOGIT_ROWS, FloatModel, divergences, row_divergences, scored_rows
+from ..quantizing.calibrated import CalibratedMatrices, NarrowedModel
 from ..workdir import Work
-from .shortcuts import FloatScreen, Logits
+from .references import references
+from .shortcuts import FloatScreen, Logits, refined
 
 
 @dataclass(frozen=True)
@@ -29,9 +28,6 @@ class Divergence:
 
     sums: list[float]
     counts: list[int]
-
-    def __sub__(self, other: "Divergence") -> "Divergence":
-        return Divergence([a - b for a, b in zip(self.sums, other.sums, strict=True)], self.counts)
 
     @property
     def kl(self) -> float:
@@ -55,51 +51,47 @@ class Skipping:
 
 class Passes:
     def __init__(self, work: Work, model: FloatModel, split: str, mix: Mix | None) -> None:
-        self.work, self.model, self.mix = work, model, mix
-        self.samples = traces.read_samples(work.trace_folder, split)
-        self.shards = list(in_shards(self.samples))
-        self.scored = [scored_rows(shard).to(model.device) for shard in self.shards]
-        self.layer_runs, self.count = len(self.shards) * len(work.spec.decoder), 0
+        self.work, self.model, self.mix, self.count = work, model, mix, 0
+        self.references = references(work, model, split)
+        self.samples = [sample for shard in self.references for sample in shard.samples]
         self.title = "Tuning" if split == "tune" else "Checking on other text"
 
-    @cached_property
-    def references(self) -> list[tuple[Tensor | None, Tensor]]:
-        """For each shard, the encoder's output and the float model's final states."""
-        found = []
-        with progress("Running the float model", self.layer_runs) as advance:
-            for shard, scored in zip(self.shards, self.scored, strict=True):
-                memory, after_layer = self.model.encode(shard), partial(advance, 1)
-                states = self.model.final_states(shard, after_layer=after_layer, memory=memory)
-                found.append((memory, states[scored]))
-        return found
-
-    def of_head(self, logits: Logits) -> Divergence:
-        """With nothing else changed."""
-        return self._divergence([states for _, states in self.references], logits)
+    def of_screen(self, screen: FloatScreen, shortlists: list[int]) -> list[float]:
+        """The KL with each of those, and nothing else changed."""
+        states, found = torch.cat([shard.states for shard in self.references]), []
+        for lot in states.split(LOGIT_ROWS):
+            exact, coarse = self.model.logits(lot), screen.coarse(lot)
+            each = (refined(coarse.clone(), exact, length) for length in shortlists)
+            found.append([float(row_divergences(logits, exact).sum()) for logits in each])
+        return [sum(own) / len(states) for own in zip(*found, strict=True)]
 
     def of_plan(self, plan: Plan, skipping: Skipping) -> Divergence:
-        """From the float model. Prompt rows stay dense, as in the runtime."""
-        model, references, states = self.model, self.references, []
+        """Of the float model with only the plan's shortcuts. Prompt rows skip nothing."""
+        model, states = self.model, []
         copies = {name: copy for name, copy in skipping.copies.items() if name in plan.narrowed}
         self.count += 1
-        with progress(f"{self.title}, pass {self.count}", self.layer_runs) as advance:
+        layer_runs = len(self.references) * len(model.spec.decoder)
+        with progress(f"{self.title}, pass {self.count}", layer_runs) as advance:
             if self.mix:
                 calibrated = CalibratedMatrices(self.work, model.device)
-                model = MixedModel(model, calibrated, Mix(plan.narrowed, self.mix.even))
-            for shard, scored, (memory, _) in zip(
-                self.shards, self.scored, references, strict=True
-            ):
+                model = NarrowedModel(model, calibrated, Mix(plan.narrowed, self.mix.even))
+            for shard in self.references:
+                scored = scored_rows(shard.samples).to(model.device)
                 run = partial(_sparse_output, plan, skipping, scored)
                 project = partial(_project_coarsely, copies, scored)
-                found = model.final_states(shard, run, partial(advance, 1), memory, project)
-                states.append(found[scored])
+                states.append(
+                    model.final_states(
+                        shard.samples, run, lambda *_: advance(1), shard.memory, project
+                    )[scored]
+                )
         if skipping.screen:
             return self._divergence(states, skipping.screen.over(model.logits, skipping.shortlist))
         return self._divergence(states, model.logits)
 
     def _divergence(self, states: list[Tensor], logits: Logits) -> Divergence:
-        wanted, counts = [s for _, s in self.references], [s.scored for s in self.samples]
-        found = divergences(self.model.logits, torch.cat(wanted), logits, torch.cat(states))
+        wanted = torch.cat([shard.states for shard in self.references])
+        found = divergences(self.model.logits, wanted, logits, torch.cat(states))
+        counts = [sample.scored for sample in self.samples]
         return Divergence([float(own.sum()) for own in found.split(counts)], counts)
 
 

@@ -40,13 +40,17 @@ class FloatScreen:
         scaled = changed(head, lambda rows, _: rows / self.scale)
         self.matrix = CalibratedMatrices(work, model.device).as_floats(SHARED, HEAD, scaled, "q3")
 
-    def over(self, exact: Logits, shortlist: int) -> Logits:
-        def logits(states: Tensor) -> Tensor:
-            coarse = self.capped(product(states * (self.logit_scale * self.scale), self.matrix))
-            best = coarse.topk(shortlist, sorted=False).indices
-            return coarse.scatter_(1, best, exact(states).gather(1, best))
+    def coarse(self, states: Tensor) -> Tensor:
+        return self.capped(product(states * (self.logit_scale * self.scale), self.matrix))
 
-        return logits
+    def over(self, exact: Logits, shortlist: int) -> Logits:
+        return lambda states: refined(self.coarse(states), exact(states), shortlist)
+
+
+def refined(coarse: Tensor, exact: Tensor, shortlist: int) -> Tensor:
+    """In place, with the best rows exact."""
+    best = coarse.topk(shortlist, sorted=False).indices
+    return coarse.scatter_(1, best, exact.gather(1, best))
 
 
 def coarsen_attention(

@@ -1,7 +1,7 @@
 """Running the float model over a trace's samples, and writing what its FFNs do."""
 
-from collections.abc import Callable, Container
-from functools import reduce
+from collections.abc import Container
+from functools import partial, reduce
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +10,13 @@ import torch
 from ...data import traces
 from ...data.traces import Sample, sums_file
 from ...predictors.ffn import FeedForward, Inputs
+from ...predictors.products import product
 from ...runtime.model.spec import HEAD, ModelSpec
 from ...runtime.system.progress import progress
 from ...runtime.system.tensor_files import write_tensors
 from ..calibration.samples import in_shards
-from ..float_model import FloatModel, positions_of, rough_products
+from ..float_model import AfterLayer, FloatModel, positions_of, rough_products
+from ..quantizing.sensitivity import KeepInput
 from ..storage.checksums import is_whole, seal
 from ..workdir import HEAD_HESSIAN, Traced, read_arrays
 
@@ -28,16 +30,30 @@ def read_shards(folder: Path) -> list[list[Sample]]:
     return list(in_shards(traces.read_samples(folder, "fit")))
 
 
-def trace_missing(model: FloatModel, folder: Path, process: int = 0, processes: int = 1) -> None:
+def trace_missing(
+    model: FloatModel,
+    folder: Path,
+    process: int = 0,
+    processes: int = 1,
+    keep: KeepInput | None = None,
+) -> None:
     """Whatever is not whole, of this process's shards."""
     layers, own = len(model.spec.ffns), range(process, len(read_shards(folder)), processes)
     files = {i: [*shard_files(folder, layers, i), sums_file(folder, i)] for i in own}
-    trace_files(model, folder, {i: [p for p in files[i] if not is_whole(p)] for i in own})
+    trace_files(model, folder, {i: [p for p in files[i] if not is_whole(p)] for i in own}, keep)
 
 
-def trace_files(model: FloatModel, folder: Path, wanted: dict[int, list[Path]]) -> None:
+def trace_files(
+    model: FloatModel, folder: Path, wanted: dict[int, list[Path]], keep: KeepInput | None = None
+) -> None:
     """Write these files of each shard, and leave the others as they are."""
     shards, layers = read_shards(folder), len(model.spec.decoder)
+
+    def after_layer(shard: int, layer: int, hidden: torch.Tensor) -> None:
+        if keep:
+            keep(shard, layer + 1, hidden)
+        advance(1)
+
     with (
         progress("Tracing", max(1, len(wanted)) * layers) as advance,
         rough_products(model.spec),
@@ -47,7 +63,8 @@ def trace_files(model: FloatModel, folder: Path, wanted: dict[int, list[Path]]) 
                 advance(layers)
                 continue
             first = sum(map(len, shards[:index]))
-            _trace_shard(model, folder, index, first, shards[index], files, lambda: advance(1))
+            after = partial(after_layer, index)
+            _trace_shard(model, folder, index, first, shards[index], files, after)
 
 
 def summarize(spec: ModelSpec, folder: Path, fingerprint: str) -> Traced:
@@ -70,7 +87,7 @@ def _trace_shard(
     first_sample: int,
     samples: list[Sample],
     wanted: Container[Path],
-    after_layer: Callable[[], None],
+    after_layer: AfterLayer,
 ) -> None:
     """The sums behind the statistics leave out position 0, which is always dense."""
     positions = positions_of([sample.inputs for sample in samples])
@@ -83,9 +100,10 @@ def _trace_shard(
         for (x, routing), where in zip(*chunks, strict=True):
             activations = ffn.activations(x, routing)
             outputs.append(ffn.down(activations, routing))
-            active.append((activations != 0).cpu())
+            if ffn.spec.exact_zeros:
+                active.append((activations != 0).cpu())
             sizes = activations.abs_()
-            sizes[where == 0] = 0
+            sizes.index_fill_(0, (where == 0).nonzero()[:, 0].to(sizes.device), 0)
             powers = torch.sign, torch.positive, torch.square
             totals = torch.stack([routing.total(power(sizes)) for power in powers])
             sums[layer, :, : ffn.spec.neurons] += totals.cpu()
@@ -104,7 +122,7 @@ def _trace_shard(
 
     states = model.final_states(samples, record, after_layer)
     if (path := folder / HEAD_HESSIAN) in wanted:  # the head is quantised with this
-        write_tensors(path, {HEAD: (states.T @ states).cpu().numpy()})
+        write_tensors(path, {HEAD: product(states.T, states.T).cpu().numpy()})
         seal(path)
     if (path := sums_file(folder, shard)) in wanted:
         write_tensors(path, {"sums": sums.numpy()})

@@ -4,18 +4,16 @@ from pathlib import Path
 
 import msgspec
 
-from ...data.sources import Document, Source
+from ...data.sources import Source
 from ...runtime.bundle.manifest import Calibration
 from ...runtime.system.files import Record, user_path
 from ...runtime.system.progress import notify
 from ..calibration.samples import WINDOW
-from ..calibration.splits import draw_documents
+from ..calibration.splits import Drawn, read_documents, shuffled
 from ..storage.staging import fingerprint, unfinished
 from ..workdir import LEFT_OUT, STAGE, Origin, Traced, Work, whole_record
 
 TRACE_TEXT = "text.json"
-
-Drawn = list[list[Document]]
 
 
 class TraceText(Record, frozen=True, kw_only=True):
@@ -30,7 +28,7 @@ class TraceText(Record, frozen=True, kw_only=True):
 
 
 def trace_fingerprint(origin: Origin, drawn: Drawn, tokens: int) -> str:
-    return fingerprint(origin.identity, origin.text, drawn, tokens)
+    return fingerprint(origin.identity, origin.text, list(map(shuffled, drawn)), tokens)
 
 
 def recorded_text(trace_folder: Path) -> TraceText | None:
@@ -62,7 +60,7 @@ def recognized_text(
     origin: Origin, done: Traced, sources: list[Source], tokens: int
 ) -> TraceText | None:
     """For a trace that has no record of its text: try its fingerprint against these sources."""
-    drawn = draw_documents(sources, tokens, quiet=True)  # they are read again, to be used
+    drawn = read_documents(sources, tokens, quiet=True)  # they are read again, to be used
     for count in tokens, *range(done.tokens, done.tokens - WINDOW, -1):  # it ends on a whole window
         if trace_fingerprint(origin, drawn, count) == done.fingerprint:
             return TraceText(identity=origin.identity, sources=sources, tokens=count)

@@ -12,10 +12,11 @@ from ...runtime.system.errors import HotcoldError, NewerFormat
 from ...runtime.system.files import sha256, user_path
 from ...runtime.system.progress import notify
 from ..calibration.samples import WINDOW, Author
-from ..calibration.splits import draw_documents, make_splits
+from ..calibration.splits import Drawn, make_splits, read_documents
 from ..estimates import check_tokens, default_tokens, trace_bytes
-from ..float_model import FloatModel, choose_device
+from ..float_model import FloatModel, choose_device, rough_products
 from ..quantizing.quantizer import dense_model
+from ..quantizing.sensitivity import input_keeper
 from ..sources.checkpoint import Checkpoint
 from ..storage.checksums import discard, is_whole, recorded_checksum, seal
 from ..storage.free_space import check_disk
@@ -37,7 +38,6 @@ from .processes import Processes
 from .trace_shards import read_shards, shard_files, summarize, sums_file, trace_files, trace_missing
 from .trace_text import (
     TRACE_TEXT,
-    Drawn,
     TraceText,
     fill_in,
     recognized_text,
@@ -97,7 +97,7 @@ def _trace(work: Work, asked: list[Source], tokens: int | None, processes: Proce
     text = TraceText(identity=origin.identity, sources=sources, tokens=tokens or usual)
     if done and not asked and text == before:  # the files themselves may be gone by now
         return _keep(work, done, processes)
-    drawn = draw_documents(sources, text.tokens)
+    drawn = read_documents(sources, text.tokens)
     wanted = trace_fingerprint(origin, drawn, text.tokens)
     if done and done.fingerprint == wanted:
         write_record(folder / TRACE_TEXT, text)
@@ -108,10 +108,11 @@ def _trace(work: Work, asked: list[Source], tokens: int | None, processes: Proce
         on_gpu = processes.device.type != "cpu"
         check_ram(stage_memory(work.spec, tokens=text.tokens, on_gpu=on_gpu)["trace"])
         write_record(partial / TRACE_TEXT, text)
+        model = FloatModel(work.checkpoint, processes.device)
         if not is_whole(partial / traces.SAMPLES):
-            _write_samples(work, partial, text, drawn)
+            _write_samples(work, model, partial, text, drawn)
         processes.from_main(partial.relative_to(work.folder))
-        trace_missing(FloatModel(work.checkpoint, processes.device), partial, 0, processes.count)
+        trace_missing(model, partial, 0, processes.count, input_keeper(work, wanted))
         processes.wait()
         write_record(partial / STAGE, done := summarize(work.spec, partial, wanted))
     return done
@@ -164,15 +165,20 @@ def _check_same_model(folder: Path, checkpoint: Checkpoint) -> None:
         work.check_model(checkpoint)
 
 
-def _write_samples(work: Work, folder: Path, text: TraceText, drawn: Drawn) -> None:
+def _write_samples(
+    work: Work, model: FloatModel, folder: Path, text: TraceText, drawn: Drawn
+) -> None:
     path, spec = folder / traces.SAMPLES, work.spec
     before, context = recorded_checksum(path), min(WINDOW, spec.max_context)
 
     def author() -> Author:
         dense = dense_model(work.checkpoint, "q8_0", folder / ".dense", context)
-        return Author(dense, work.tokenizer, context)
+        return Author(
+            dense, work.tokenizer, context, model.encode_ahead if spec.has_encoder else None
+        )
 
-    splits = make_splits(spec, work.tokenizer, drawn, not text.sources, text.tokens, author)
+    with rough_products(spec):
+        splits = make_splits(spec, work.tokenizer, drawn, not text.sources, text.tokens, author)
     shutil.rmtree(folder / ".dense", ignore_errors=True)
     traces.write_samples(folder, splits)
     if before != sha256(path).encode():  # a model's own text can differ between processors
@@ -188,7 +194,7 @@ def mend_trace(work: Work, device: torch.device, activations: bool = True) -> No
     """
     folder, layers = work.trace_folder, len(work.spec.ffns)
     if not is_whole(folder / traces.SAMPLES):
-        _redraw_samples(work)
+        _redraw_samples(work, device)
     shards = range(len(read_shards(folder)))
     files = {i: shard_files(folder, layers, i) for i in shards}
     needed = files if activations else {0: [folder / HEAD_HESSIAN]}
@@ -202,13 +208,13 @@ def mend_trace(work: Work, device: torch.device, activations: bool = True) -> No
         discard(*(sums_file(folder, i) for i in shards))
 
 
-def _redraw_samples(work: Work) -> None:
+def _redraw_samples(work: Work, device: torch.device) -> None:
     folder = work.trace_folder
     if text := recorded_text(folder):
         notify(f"Reading {text} again.")
-        drawn = draw_documents(text.sources, text.tokens, quiet=True)
+        drawn = read_documents(text.sources, text.tokens, quiet=True)
         if trace_fingerprint(work.origin, drawn, text.tokens) == work.traced().fingerprint:
-            return _write_samples(work, folder, text, drawn)
+            return _write_samples(work, FloatModel(work.checkpoint, device), folder, text, drawn)
     raise HotcoldError(
         f"{folder / traces.SAMPLES} is damaged or missing, and its text has changed or is not on "
         f"record. Run `hotcold trace MODEL -w {work.folder} --data TEXT`."

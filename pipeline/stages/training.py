@@ -1,9 +1,11 @@
 """The train stage: fit each layer's selectors, then choose among them within a KL budget."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 import torch
@@ -12,9 +14,10 @@ from torch import Tensor
 from ...data import traces
 from ...predictors.ffn import FeedForward, Inputs, Selection
 from ...predictors.neighbours import places_by_company
-from ...predictors.options import LayerOptions, Option, find_options
+from ...predictors.options import LayerOptions, Option, find_options, is_crowded
 from ...predictors.routing import Routing
 from ...predictors.streamed import largest
+from ...predictors.threads import side_by_side
 from ...runtime.bundle.manifest import part_file
 from ...runtime.model.blocks import GATE, SEGMENT, FeedForwardSpec
 from ...runtime.model.formats import LARGEST
@@ -51,11 +54,14 @@ from ..workdir import (
     read_stage,
     write_record,
 )
-from .memory import check_ram, stage_memory
+from .memory import check_ram, layers_at_once, stage_memory
 from .tracing import mend_trace
 from .tuning import tune
 
+T = TypeVar("T")
+
 _COUNTING_SHARDS = 2
+_CROWDED_TOKENS = 1024  # of each
 
 
 class _Options(msgspec.Struct):
@@ -99,10 +105,7 @@ def train(
         mix = Mix(even=not uneven) if mixed else None
         tuned = tune(opened, trainer.model, trainer.options, max_kl, mix)
         with staged(opened.train_folder, wanted, STAGE, sealed=True) as staging:
-            layers = [
-                trainer.save(layer, option, staging)
-                for layer, option in track(enumerate(tuned.plan.options), "Counting selections")
-            ]
+            layers = trainer.save_all(dict(enumerate(tuned.plan.options)), staging)
             if tuned.coarse_copies:
                 write_tensors(staging / COARSE_COPIES, tuned.coarse_copies)
                 seal(staging / COARSE_COPIES)
@@ -162,7 +165,7 @@ def _redo_layers(work: Work, layers: list[int], device: torch.device) -> bool:
         )
         if (option := next(same, None)) is None:
             return False
-        trainer.save(layer, option, work.train_folder)
+        trainer.save_all({layer: option}, work.train_folder)
     return True
 
 
@@ -204,24 +207,40 @@ class _Trainer:
         mend_trace(work, device)
         self.work, self.traced = work, work.traced()
         self.model, self.parts = FloatModel(work.checkpoint, device), work.spec.ffn_parts
-        with rough_products(work.spec):
-            self._fit_options()
+        self._fit_options()
 
     def _fit_options(self) -> None:
         """They do not depend on the KL budget, so another budget fits nothing again."""
         with filling(self.work.predictor_folder, self.traced.fingerprint) as folder:
             files = [(folder / part_file(part), folder / f"{part}.json") for part in self.parts]
             missing = [layer for layer, own in enumerate(files) if not is_whole(*own)]
-            for layer in track(missing, "Fitting selectors") if missing else ():
+
+            def fit(layer: int) -> None:
                 format = matrix_format(self.parts[layer], GATE, default_weights(self.work.spec))
                 inputs = self._inputs(layer, FITTING_SHARDS)
                 found = find_options(self._ffn(layer), inputs, folder, format)
                 _write_torch(files[layer][0], found.tensors)
                 write_record(files[layer][1], _Options(found.options))
 
-    def save(self, layer: int, option: Option, folder: Path) -> TrainedLayer:
+            if missing:
+                self.for_each(fit, missing, "Fitting selectors")
+
+    def for_each(self, work: Callable[[int], T], layers: Sequence[int], title: str) -> list[T]:
+        lanes = layers_at_once(self.work.spec) if self.model.device.type == "cpu" else 1
+        with rough_products(self.work.spec), closing(side_by_side(work, layers, lanes)) as results:
+            return [next(results) for _ in track(layers, title)]
+
+    def save_all(self, chosen: dict[int, Option], folder: Path) -> list[TrainedLayer]:
+        def save(layer: int) -> TrainedLayer:
+            return self._save(layer, chosen[layer], folder)
+
+        return self.for_each(save, list(chosen), "Counting selections")
+
+    def _save(self, layer: int, option: Option, folder: Path) -> TrainedLayer:
         selection = self.options(layer).selection(option)
         inputs = self._inputs(layer, _COUNTING_SHARDS)
+        if is_crowded(self.work.spec.ffns[layer]):
+            inputs = (shard[:: max(1, len(shard) // _CROWDED_TOKENS)] for shard in inputs)
         places = None
         if option.selector.kind == "dense":
             selected = kept = summed = _routed_frequencies(self.work.spec.ffns[layer], inputs)
@@ -229,7 +248,7 @@ class _Trainer:
             (selected, kept, summed), needed = _frequencies(self._ffn(layer), selection, inputs)
             if needed:
                 heat = (selected + kept + summed).numpy()
-                places = places_by_company(heat, torch.cat(needed).numpy())
+                places = places_by_company(heat, torch.cat(needed))
         frequencies = {SELECTED: selected, KEPT: kept, SUMMED: summed}
         thresholds = {
             THRESHOLDS: selection.gate_thresholds,

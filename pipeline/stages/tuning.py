@@ -1,9 +1,7 @@
 """Spending one KL budget on skipping, screening and fewer bits, and checking that it holds."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -31,7 +29,7 @@ _NEGLIGIBLE_SCREEN, _TOLERABLE_SCREEN = 0.025, 0.2
 @dataclass(frozen=True)
 class Tuned:
     plan: Plan
-    # What it adds to the dense model's KL: in float, or at four bits if the weights are mixed.
+    # The KL from the float model that the plan alone makes
     tuning: Measured | None = None
     held_out: Measured | None = None
     shortcuts: Shortcuts = NO_SHORTCUTS
@@ -52,8 +50,7 @@ def tune(
         return Tuned(budget.frontier(layers, _ffn_prices(spec, mixed))[0])
     tuning, testing = (Passes(work, model, split, mix) for split in ("tune", "test"))
     skipping = Skipping(lambda layer, plan: options(layer).selection(plan.options[layer]))
-    # What rough products add is taken off with the baseline, which only mixed weights have.
-    with rough_products(spec) if mixed else nullcontext():
+    with rough_products(spec):
         _choose_screen(tuning, skipping, max_kl)
         plans = _plans(work, model, layers, skipping, mixed)
         on_tuning, on_testing = (_Added(each, plans[0], skipping) for each in (tuning, testing))
@@ -85,7 +82,7 @@ class _Added:
         if plan not in self.found:
             added = self.nothing
             if plan is not self.exact or self.skipping.screen:
-                added = self.passes.of_plan(plan, self.skipping) - self._baseline
+                added = self.passes.of_plan(plan, self.skipping)
             self.found[plan] = Measured(
                 kl=added.kl,
                 kl_interval=added.interval,
@@ -99,19 +96,12 @@ class _Added:
         found = self.measure(plan)
         return max(found.kl, budget.AIM * found.at_most)
 
-    @cached_property
-    def _baseline(self) -> Divergence:
-        if not self.passes.mix:
-            return self.nothing
-        return self.passes.of_plan(self.exact, replace(self.skipping, screen=None))
-
 
 def _choose_screen(passes: Passes, skipping: Skipping, max_kl: float) -> None:
     if not (lengths := shortlists(passes.work.spec)):
         return
     screen = FloatScreen(passes.work, passes.model)
-    for length in lengths:
-        kl = passes.of_head(screen.over(passes.model.logits, length)).kl
+    for length, kl in zip(lengths, passes.of_screen(screen, lengths), strict=True):
         if kl <= _TOLERABLE_SCREEN * max_kl:
             skipping.screen, skipping.shortlist = screen, length
         if kl <= _NEGLIGIBLE_SCREEN * max_kl:

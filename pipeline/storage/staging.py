@@ -61,7 +61,7 @@ def staged(
     Its visible files then replace their namesakes in `folder`. The `record` file, which says
     that the rest is whole, goes away first and arrives last. If `sealed`, their checksums come too.
     """
-    partial = folder / f"{_PARTIAL}{fingerprint}"
+    partial = partial_folder(folder, fingerprint)
     if (folder / record).is_file():
         notify(f"{folder} will be replaced, once the new one is whole: {cause}.")
     if set(folder.glob(f"{_PARTIAL}*")) - {partial}:
@@ -82,6 +82,10 @@ def staged(
             move(checksum_file(path), checksum_file(folder / path.name))
         move(path, folder / path.name)
     _remove(folder.glob(f"{_PARTIAL}*"))
+
+
+def partial_folder(folder: Path, fingerprint: str) -> Path:
+    return folder / f"{_PARTIAL}{fingerprint}"
 
 
 def unfinished(folder: Path) -> Path:

@@ -1,5 +1,7 @@
 """Attention, between its two projections. Heads are [1, heads, tokens, head_size]."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -21,7 +23,9 @@ def self_attention(
     borrowed: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Its result, and each token's keys and values, which another layer may borrow."""
-    queries, keys, values, gates = _parts(spec, layer, qkv)
+    sizes = [spec.query_rows, spec.key_rows, spec.key_rows, spec.query_rows * spec.gated]
+    *parts, gates = qkv.split(sizes, 1)
+    queries, keys, values = _normalized(spec, layer, parts)
     positions = positions_in(lengths)
     if spec.rotary:
         table = torch.from_numpy(spec.rotary.table(max(lengths)))[positions].to(qkv.device)
@@ -31,7 +35,8 @@ def self_attention(
         queries = queries * growth.to(queries)[:, None]
     held = torch.cat([keys, values], 1) if borrowed is None else borrowed
     keys, values = held.chunk(2, 1)
-    bias = _bias(spec, max(lengths), position_bias, qkv.device)
+    only_causal = spec.causal and not (spec.max_distance or spec.window or _is_unusual(spec))
+    bias = None if only_causal else _bias(spec, max(lengths), position_bias, qkv.device)
     mixed = _attend(spec, layer, queries, keys, values, lengths, lengths, bias)
     return mixed * gates.sigmoid() if spec.gated else mixed, held
 
@@ -39,13 +44,17 @@ def self_attention(
 def cross_attention(
     spec: CrossAttentionSpec,
     layer: Tensors,
-    qkv: Tensor,
+    project: Callable[[Tensors], Tensor],
     lengths: list[int],
     memory: Tensor,
     source_lengths: list[int],
 ) -> Tensor:
-    queries, *_ = _parts(spec, layer, qkv)
-    _, keys, values, _ = _parts(spec, layer, linear(layer, f"{spec.name}.qkv", memory))
+    """`project` multiplies the input, and is given only the queries' rows."""
+    name = f"{spec.name}.qkv"
+    names = layer.keys() & {f"{name}.weight", f"{name}.bias"}
+    queries = project({n: layer[n][: spec.query_rows] for n in names})
+    held = linear({n: layer[n][spec.query_rows :] for n in names}, name, memory)
+    queries, keys, values = _normalized(spec, layer, [queries, *held.chunk(2, 1)])
     return _attend(spec, layer, queries, keys, values, lengths, source_lengths, None)
 
 
@@ -61,15 +70,13 @@ def _bias(spec: AttentionSpec, length: int, table: Tensor | None, device: torch.
     return bias.masked_fill(distance <= -spec.window, -torch.inf) if spec.window else bias
 
 
-def _parts(spec: AttentionSpec, layer: Tensors, qkv: Tensor) -> list[Tensor]:
-    """Each token's normalised queries, keys and values, and any gates."""
-    sizes = [spec.query_rows, spec.key_rows, spec.key_rows, spec.query_rows * spec.gated]
-    *parts, gates = qkv.split(sizes, 1)
+def _normalized(spec: AttentionSpec, layer: Tensors, parts: list[Tensor]) -> list[Tensor]:
+    """Each token's queries, keys and values."""
     for index, kind in enumerate(("query", "key", "value")):
         if (gain := layer.get(f"{spec.name}.{kind}_norm.gain")) is not None:
             runs = parts[index].unflatten(1, (-1, len(gain)))
             parts[index] = normalize(spec.norm, layer, f"{spec.name}.{kind}_norm", runs).flatten(1)
-    return [*parts, gates]
+    return parts
 
 
 def _rotate(spec: AttentionSpec, x: Tensor, table: Tensor) -> Tensor:
@@ -94,15 +101,19 @@ def _attend(
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         own = None if bias is None else bias[..., : q.shape[2], : k.shape[2]]
-        if spec.sinks or spec.score_cap:
+        if _is_unusual(spec):
             return _attend_plainly(spec, layer.get(f"{spec.name}.sinks"), q, k, v, own)
         return functional.scaled_dot_product_attention(
-            q, k, v, own, scale=spec.scale, enable_gqa=True
+            q, k, v, own, is_causal=spec.causal and own is None, scale=spec.scale, enable_gqa=True
         )
 
     held = (by_sequence(x, key_lengths) for x in (keys, values))
     mixed = list(map(attend, by_sequence(queries, query_lengths), *held))
     return torch.cat(mixed, 2)[0].transpose(0, 1).flatten(1)
+
+
+def _is_unusual(spec: AttentionSpec) -> bool:
+    return bool(spec.sinks or spec.score_cap)
 
 
 def _attend_plainly(

@@ -35,7 +35,7 @@ class Layer:
     encoded: tuple[Tensor, list[int]] | None  # the encoder's output, and its sequences' lengths
     embed: Callable[[list[list[int]]], Tensor]
     run_ffn: Callable[[FeedForward, Inputs], Tensor]
-    project: Callable[[str, Tensor], Tensor]  # by one of attention's matrices
+    project: Callable[[Tensors, str, Tensor], Tensor]  # by one of attention's matrices
 
     def run(self, states: Tensor) -> Tensor:
         spec, widths = self.model.layer(self.part), _lent_widths(self.model)
@@ -68,18 +68,26 @@ class Layer:
         return normalize(block.norm, self.tensors, f"{block.name}.{norm}", x)
 
     def _attend(self, block: AttentionSpec, x: Tensor, lends_as: int | None) -> Tensor:
-        qkv = self.project(f"{block.name}.qkv", self._normalize(block, "norm", x))
+        def project(tensors: Tensors) -> Tensor:
+            return self.project(tensors, f"{block.name}.qkv", self._normalize(block, "norm", x))
+
         if isinstance(block, CrossAttentionSpec):
             assert self.encoded
-            mixed = cross_attention(block, self.tensors, qkv, self._lengths, *self.encoded)
+            mixed = cross_attention(block, self.tensors, project, self._lengths, *self.encoded)
         else:
             borrowed = None if block.lender is None else self._lent[block.lender]
             mixed, held = self_attention(
-                block, self.tensors, qkv, self._lengths, self.position_bias, borrowed
+                block,
+                self.tensors,
+                project(self.tensors),
+                self._lengths,
+                self.position_bias,
+                borrowed,
             )
             if lends_as is not None:
                 self._lent[lends_as] = held
-        return self._normalize(block, "output_norm", self.project(f"{block.name}.output", mixed))
+        output = self.project(self.tensors, f"{block.name}.output", mixed)
+        return self._normalize(block, "output_norm", output)
 
     def _feed_forward(self, block: FeedForwardSpec, x: Tensor, layer_input: Tensor) -> Tensor:
         ffn = FeedForward(block, self.tensors)

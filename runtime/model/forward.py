@@ -108,11 +108,19 @@ class Model:
             logits, refine = self._head.begin(piece)
             yield from (Outcome(self.backend, logits, refine, row) for row in range(len(piece)))
 
-    def start(self, cache: Cache, source: Sequence[int] = ()) -> None:
-        """Empty the cache, and give it the encoder's reading of `source` if there is an encoder."""
+    def start(
+        self, cache: Cache, source: Sequence[int] = (), encoded: np.ndarray | None = None
+    ) -> None:
+        """Empty the cache, and give it the encoder's reading of `source` if there is an encoder.
+
+        `encoded` is that reading, before its last norm, if it is at hand.
+        """
         cache.set_source(len(source) if self._encoder else 0)
         if self._encoder:
-            self._encoder.run(cache, source)
+            if len(source) > cache.context:
+                raise IndexError(f"positions up to {len(source)} are outside the cache")
+            encoded = self._encoder.run(source) if encoded is None else encoded
+            self._encoder.store(cache, source, encoded)
 
     def prefill(self, cache: Cache, tokens: Sequence[int]) -> np.ndarray:
         """The logits of what follows."""
@@ -251,9 +259,7 @@ class _Encoder:
         weights = replace(cross_attention, norm=self.weights.encoder_norm)
         self.readers.append(device.attention(weights))
 
-    def run(self, cache: Cache, source: Sequence[int]) -> None:
-        if len(source) > cache.context:
-            raise IndexError(f"positions up to {len(source)} are outside the cache")
+    def run(self, source: Sequence[int]) -> np.ndarray:
         hidden = self.weights.embed(source, range(len(source)))
         self.scratch.set_source(len(source))
         pieces = self._pieces(self.scratch, source, hidden)
@@ -266,6 +272,9 @@ class _Encoder:
                 attention.attend(piece)
                 ffn.compute(piece)
                 rows[:] = self.backend.read()
+        return hidden
+
+    def store(self, cache: Cache, source: Sequence[int], hidden: np.ndarray) -> None:
         for piece, rows in self._pieces(cache, source, hidden):
             self.backend.load(piece, rows)
             for reader in self.readers:

@@ -88,6 +88,7 @@ def test_a_hardware_profile_is_solved_for(hotcold):
 def test_a_finished_work_folder_is_bundled_as_it_is(hotcold, monkeypatch):
     monkeypatch.chdir("../v1")
     succeeded(hotcold("bundle", "work", "-o", "new", *ON_CPU))
+    shutil.rmtree("work/references")  # which that release did not keep
     assert_untouched("work", "*/**/[!.]*.safetensors")
     assert_recorded_tokens("../v1/bundle", "new")
 

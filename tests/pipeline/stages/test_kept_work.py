@@ -165,7 +165,7 @@ def test_damaged_samples_are_not_redrawn_from_changed_text(hotcold, texts, tmp_p
     ("owner", "function", "pattern"),
     [
         (bundling, "compare_with_float", "b/.partial-*/decoder.0.safetensors"),
-        (sensitivity._Passes, "_backward", "b.work/sensitivity/.partial-*/.input-1.safetensors"),
+        (sensitivity._Passes, "_backward", "b.work/sensitivity/.partial-*/.input-1-0.safetensors"),
     ],
 )
 def test_damage_in_an_interrupted_stage(here, original, monkeypatch, owner, function, pattern):

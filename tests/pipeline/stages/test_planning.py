@@ -155,7 +155,7 @@ def test_plans_sizes_are_near_what_preparing_writes(hotcold, checkpoint, prepare
 def test_a_dense_bundle_needs_no_calibration(
     hotcold, checkpoint, texts, tmp_path, monkeypatch, name
 ):
-    monkeypatch.setattr(tracing, "draw_documents", None)
+    monkeypatch.setattr(tracing, "read_documents", None)
     arguments = ("prepare", checkpoint(name), "-o", tmp_path / "b", "--dense")
     assert hotcold(*arguments, "--weights", "f16", "--json").json["work"] is None
     assert [path.name for path in tmp_path.iterdir()] == ["b"]

@@ -10,12 +10,12 @@ from folders import Interrupted, contents
 from hotcold import pipeline
 from hotcold.data.traces import read_samples
 from hotcold.pipeline.float_model import FloatModel
-from hotcold.pipeline.quantizing import sensitivity
+from hotcold.pipeline.quantizing import gptq_blocks, sensitivity
 from hotcold.pipeline.quantizing.gptq import Gptq
 from hotcold.pipeline.workdir import Work
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle.reader import Bundle
-from hotcold.runtime.model.formats import decode, encode
+from hotcold.runtime.model.formats import decode, encode, nearest_scales
 from hotcold.runtime.placement.layout import cpu_scratch_bytes
 from placed import budget, load
 from safetensors.torch import load_file, save_file
@@ -40,6 +40,29 @@ def test_gptq_harms_unseen_inputs_less_and_about_as_estimated(format, width):
     assert found < 0.7 * harm(encode(weights.numpy(), format))
     # The estimate includes the damping, so on inputs as correlated as these it runs high.
     assert 0.3 < found / quantizer.expected_cost(weights, torch.ones(200), format) < 1.5
+
+
+@pytest.mark.parametrize("format", ["q8_0", "q4_0", "q3", "nl4", "nl3", "nl2"])
+def test_the_compiled_rounding_is_torchs(format):
+    torch.manual_seed(0)
+    wanted = torch.randn(32, 300) * torch.logspace(-7, 0.5, 300)
+    wanted[:, 7] = 0
+    given = (
+        wanted,
+        wanted * (1 + torch.randn(32, 300) / 20),
+        torch.randn(32, 32) / 9,
+        torch.rand(32),
+    )
+    blocks = []
+    for rounding in gptq_blocks.round_in_torch, gptq_blocks.round_natively:
+        results = torch.empty(32, 300, dtype=torch.int8), torch.empty(300), torch.empty(32, 300)
+        rounding(block := gptq_blocks.Block(*given, *results), format)
+        blocks.append(block)
+    ours, theirs = ((block.levels * block.scales).double() for block in blocks)
+    assert (ours == theirs).all(0).float().mean() > 0.95  # the rest meet ties
+    scales = blocks[1].scales.numpy()
+    np.testing.assert_array_equal(nearest_scales(scales, format), scales)
+    torch.testing.assert_close(blocks[1].errors, wanted - theirs.float())
 
 
 def test_zero_weights_and_inputs_stay_zero():
@@ -136,6 +159,21 @@ def test_measuring_sensitivity_resumes(mixed, prepared, tmp_path, monkeypatch):
             sensitivity.measure(work, model)
         sensitivity.measure(work, model)
     assert parts == ["shared", "decoder.1", "decoder.1", "decoder.0"]
+    assert contents(work.sensitivity_folder) == contents(mixed[0].sensitivity_folder)
+
+
+def test_a_large_models_trace_saves_the_backward_pass_its_first_half(
+    mixed, checkpoint, texts, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(sensitivity, "default_weights", lambda spec: "mixed")
+    pipeline.trace(checkpoint("llama-silu"), tmp_path, data=texts[0], tokens=5000)
+    work = Work(tmp_path)
+    model, run = FloatModel(work.checkpoint, torch.device("cpu")), []
+    real = model.run_layer
+    model.run_layer = lambda *given: (run.append(torch.is_grad_enabled()), real(*given))[1]
+    with torch.no_grad():
+        sensitivity.measure(work, model)
+    assert run and all(run)
     assert contents(work.sensitivity_folder) == contents(mixed[0].sensitivity_folder)
 
 

@@ -192,7 +192,7 @@ def test_neurons_are_stored_hottest_first(prepared):
 def test_neurons_that_fire_together_are_put_side_by_side_within_their_band():
     random, company = np.random.default_rng(0), np.arange(1024) % 8
     needed = (random.random((400, 8)) < 0.2)[:, company] & (random.random((400, 1024)) < 0.8)
-    order = np.argsort(places_by_company(-np.arange(1024.0), needed))
+    order = np.argsort(places_by_company(-np.arange(1024.0), torch.from_numpy(needed)))
     assert (order // 64 == np.arange(1024) // 64).all()
     assert np.count_nonzero(np.diff(company[order])) < 16 * 8
 
