@@ -32,7 +32,7 @@ BENCHED := $(if $(filter-out file,$(origin MODEL) $(origin BUNDLE)),"$$BUNDLE" $
 .PHONY: help setup demo plan prepare trace train solve bundle run eval inspect bench hardware test test-gpu lint
 .PHONY: report finetune chat serve test-page test-load test-granite test-smollm3 test-all test-real-size
 .PHONY: test-tool-calls test-templates test-clients test-windows
-.PHONY: test-configs test-gguf test-processors bench-kv bench-adapt bench-first-answer bench-prompt-cache bench-speculation
+.PHONY: test-configs test-gguf test-processors bench-prepare bench-kv bench-adapt bench-first-answer bench-prompt-cache bench-speculation
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / {printf "  make %-16s %s\n", $$1, $$2}' Makefile
@@ -104,6 +104,10 @@ bench: $(READY) ## Measure speed: of BUNDLE if MODEL or BUNDLE is given, else of
 
 bench-kv: $(READY) ## Race BUNDLE's 8-bit KV cache against float16, 4,096 tokens into the text DATA
 	$(BIN)/python tests/live/kv_cache.py "$$BUNDLE" "$$DATA"
+
+bench-prepare: $(READY) ## Race `demo` and `prepare` against the first release, and score both on DATA
+	$(if $(DATA),,$(error Give the text to score, as in: make bench-prepare DATA=test.txt))
+	$(BIN)/python tests/live/prepare_speed.py "$$DATA" $(ARGS)
 
 bench-first-answer: $(READY) ## Time `hotcold run` on SmolLM2-1.7B, the first time and after that
 	$(BIN)/python tests/live/first_answer.py $(ARGS)

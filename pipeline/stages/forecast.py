@@ -1,5 +1,6 @@
 """The time that preparing a model takes on this CPU, from its spec alone."""
 
+from dataclasses import dataclass
 from functools import cache
 from math import ceil
 from timeit import repeat
@@ -7,30 +8,47 @@ from timeit import repeat
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from ...runtime.jit.target import choose_threads
+from ...runtime.jit.target import SHORTS_BEAT_FLOATS, choose_threads
+from ...runtime.model.blocks import FeedForwardSpec
 from ...runtime.model.formats import UNEVEN_LEVELS
 from ...runtime.model.precision import Weights
-from ...runtime.model.spec import ModelSpec
+from ...runtime.model.spec import LayerSpec, ModelSpec
 from ..calibration.samples import SHARD_TOKENS
 from ..estimates import (
     SENSITIVITY_TOKENS,
+    coarse_candidates,
     held_out_tokens,
     is_calibrated,
     matrix_weights,
     predictor_weights,
     shortlists,
+    writes_replies,
 )
 
-# Typically: the tokens that selectors are ranked and counted on, and `train`'s passes over each
-# held-out text. `bundle` makes one more over the second.
-_RANKED_TOKENS, _TUNING_PASSES, _TESTING_PASSES = 10_000, 5, 3
-# These were checked against the runs in docs/preparing.md and docs/measurements.md.
-_MATRIX_SHARE = 0.6  # of torch's time
-_READING, _ROUNDING = 50, 1500  # a weight, counted in multiplications. Rounding is GPTQ's.
-_ENCODING_SECONDS, _DECODING_SECONDS = 10e-9, 2.5e-9  # a weight, which NumPy does on one core
+# Costs are in float multiplications, and are fitted to the runs in docs/measurements.md.
+_ROUGH = 0.7 if SHORTS_BEAT_FLOATS else 1.0  # a multiplication in the stages' products
+_AROUND = 4700  # all but a layer's products, for a token and a unit of the hidden size
+_LOGIT, _RANKING, _READING = 500, 9000, 90  # a logit; a neuron of a ranked token; a weight
+_ROUNDING, _NEAREST = 1400, 1300  # a weight: by GPTQ, beside its products; to nearest
+_PROMPTED, _DECODED = 1.0, 1.3  # a weight in the runtime, for a token
+_SOURCE_TOKENS, _TUNING_PASSES = 1.3, 2.5  # typical: an encoder's tokens for each output; passes
+_STARTING_SECONDS = 15  # importing and compiling
 _COPYING_SECONDS, _EVEN_SECONDS, _UNEVEN_SECONDS = 7e-9, 5e-9, 20e-9  # a weight, when dense
 _DISK_BYTES_PER_SECOND = 2e9  # assumed
 _TIMED_WIDTH, _TIMINGS = 384, 100  # about a millisecond each
+
+
+@dataclass
+class _Cost:
+    multiplications: float = 0
+    readings: float = 0  # of the whole checkpoint
+
+    def add(self, multiplications: float, readings: float = 0) -> None:
+        self.multiplications += multiplications
+        self.readings += readings
+
+    def add_passes(self, count: float, tokens: int, each: float) -> None:
+        self.add(count * tokens * each, count * ceil(tokens / SHARD_TOKENS))
 
 
 def prepare_seconds(
@@ -40,20 +58,13 @@ def prepare_seconds(
 
     `uncached_bytes` of the checkpoint come from the disk each time that it is read.
     """
-    held_out, calibrated = held_out_tokens(spec, tokens), is_calibrated(weights)
-    tune, test = (ceil(held_out[split] / SHARD_TOKENS) for split in ("tune", "test"))
-    passes, shards = _TUNING_PASSES * tune + _TESTING_PASSES * test, ceil(tokens / SHARD_TOKENS)
-    reads = {"trace": shards, "train": shards * spec.exact_zeros + passes + 3, "bundle": test + 2}
-    reads[_calibrating_stage(weights)] += calibrated * 7 * min(shards, 2)
-    rate = _MATRIX_SHARE * _multiplications_per_second()
+    rate = _multiplications_per_second()
     reading = _READING * spec.parameters / rate + uncached_bytes / _DISK_BYTES_PER_SECOND
     seconds = {
-        stage: count / rate + reads[stage] * reading
-        for stage, count in _multiplications(spec, tokens, weights).items()
+        stage: cost.multiplications / rate + cost.readings * reading
+        for stage, cost in _costs(spec, tokens, weights).items()
     }
-    seconds["train"] += spec.parameters * _DECODING_SECONDS * (passes + test) * (weights == "mixed")
-    seconds["bundle"] += spec.parameters * _ENCODING_SECONDS * (not calibrated)
-    return seconds
+    return seconds | {"trace": seconds["trace"] + _STARTING_SECONDS}
 
 
 def dense_seconds(spec: ModelSpec, weights: Weights) -> float:
@@ -62,38 +73,59 @@ def dense_seconds(spec: ModelSpec, weights: Weights) -> float:
     return spec.parameters * (_COPYING_SECONDS + quantizing / choose_threads(None))
 
 
-def _calibrating_stage(weights: Weights) -> str:
-    """Tuning needs mixed weights at hand."""
-    return "train" if weights == "mixed" else "bundle"
+def _costs(spec: ModelSpec, tokens: int, weights: Weights) -> dict[str, _Cost]:
+    trace, train, bundle = _Cost(), _Cost(), _Cost()
+    tune, test = (held_out_tokens(spec, tokens)[split] for split in ("tune", "test"))
+    head, screened = spec.vocabulary * spec.hidden, bool(shortlists(spec))
+    decoding, encoding = sum(map(_used, spec.decoder)), sum(map(_used, spec.encoder))
+    around = _AROUND * spec.hidden
+    decoder = _ROUGH * decoding + around * len(spec.decoder) * (1 + spec.has_encoder / 2)
+    encoder = _SOURCE_TOKENS * (_ROUGH * encoding + around * len(spec.encoder))
+    logits = _ROUGH * head + _LOGIT * spec.vocabulary
+    rounding = spec.hidden / 2 + _ROUNDING
+
+    written = tokens + tune + test if spec.has_encoder else tokens / 4 * writes_replies(spec)
+    if written:
+        trace.add(_NEAREST * spec.parameters + written * (encoder + _DECODED * (decoding + head)))
+    trace.add_passes(1, tokens, decoder)
+
+    train.add(sum(_fitting(ffn, tokens) for ffn in spec.ffns), 3)
+    train.add(screened * (rounding * head + 3 * tune * logits))
+    for count, split in (_TUNING_PASSES, tune), (1, test):
+        train.add_passes(1, split, encoder + decoder)
+        train.add_passes(count, split, decoder + (2 + screened) * logits * tune / test)
+    if coarse_candidates(spec):
+        train.add(2048 * (encoder + 4 * decoder + 2 * logits) + rounding * decoding / 2, 2)
+    if is_calibrated(weights):
+        measuring = train if weights == "mixed" else bundle  # tuning needs the sensitivities
+        measuring.add_passes(2.4, min(tokens, SENSITIVITY_TOKENS), decoder + logits)
+
+    bundle.add(rounding * head, 2)
+    bundle.add(spec.parameters * (rounding if is_calibrated(weights) else _NEAREST))
+    bundle.add(test * (_PROMPTED * _SOURCE_TOKENS * encoding + _DECODED * decoding + logits))
+    return {"trace": trace, "train": train, "bundle": bundle}
 
 
-def _multiplications(spec: ModelSpec, tokens: int, weights: Weights) -> dict[str, float]:
-    """In float, for each stage."""
-    held_out, head = held_out_tokens(spec, tokens), spec.vocabulary * spec.hidden
-    checked = _TUNING_PASSES * held_out["tune"] + _TESTING_PASSES * held_out["test"]
-    rounding, screened = spec.hidden / 2 + _ROUNDING, bool(shortlists(spec))
-    forward = float(sum(matrix_weights(layer.tensors()) for layer in spec.encoder))
-    fitting = calibrating = 0.0
-    for layer in spec.decoder:
-        used = sum(block.read_bytes(matrix_weights, 0) for block in layer.blocks)
-        forward += used
-        if is_calibrated(weights):  # in two formats, if mixed
-            calibrating += (1 + (weights == "mixed")) * rounding * matrix_weights(layer.tensors())
-            calibrating += 3.3 * min(tokens, SENSITIVITY_TOKENS) * used
-        if ffn := layer.ffn:
-            fitting += 2 * min(tokens, _RANKED_TOKENS) * ffn.hidden * ffn.routed_neurons
-        if ffn and ffn.exact_zeros:  # an SVD, then six epochs forwards and backwards at each width
-            fitting += 2.5 * ffn.neurons * ffn.hidden**2
-            fitting += tokens * (32 * predictor_weights(ffn, ffn.routed_neurons) + used)
-    # Half the tokens are scored: by the float head, by the one being tried, and by its screen.
-    scoring = forward + head * (2 + screened) / 2
-    counts = {
-        "trace": tokens * forward,
-        "train": fitting + checked * scoring + screened * rounding * head,
-        "bundle": held_out["test"] * scoring + rounding * head,
-    }
-    counts[_calibrating_stage(weights)] += calibrating
-    return counts
+def _used(layer: LayerSpec) -> int:
+    """The weights that a token is multiplied by."""
+    return sum(block.read_bytes(matrix_weights, 0) for block in layer.blocks)
+
+
+def _fitting(ffn: FeedForwardSpec, tokens: int) -> float:
+    """Ranking its selectors and counting their choices; and any predictors' SVD and training."""
+    gates = _ROUGH * ffn.hidden * (1 + ffn.gated)  # for a neuron and a token
+    ranked, counted = (2048, 8192) if ffn.exact_zeros or ffn.experts else (512, 1024)
+    checks = 2.5 if ffn.experts else 1  # a mixture has more selectors to rank
+    cost = min(ranked, tokens // 2) * (gates + checks * _RANKING) + min(counted, tokens) * (
+        gates + _RANKING / 8
+    )
+    if not ffn.exact_zeros:
+        return cost * ffn.routed_neurons
+    cost += tokens * (gates + _RANKING / 2)
+    training = 13 * tokens * predictor_weights(ffn, ffn.routed_neurons)
+    return (
+        cost * ffn.routed_neurons + training + (2 * ffn.neurons + 10 * ffn.hidden) * ffn.hidden**2
+    )
 
 
 @cache
