@@ -92,7 +92,8 @@ def round_natively(block: Block, format: Format) -> None:
     """The same on a CPU, where torch spends most of its time between operations."""
     block, rows = block._replace(costs=block.costs / block.costs.max()), len(block.scales)
     addresses = np.array([each.data_ptr() for each in block])
-    grid = [word for array in _grid(format) for word in (array.ctypes.data, len(array))]
+    held = _grid(format)  # which the cache may not keep, if two threads came together
+    grid = [word for array in held for word in (array.ctypes.data, len(array))]
 
     scratch = np.empty((BLOCK + 8) * _ROWS, np.float32)
     _round_rows.run(rows, addresses.ctypes.data, *grid, scratch.ctypes.data)

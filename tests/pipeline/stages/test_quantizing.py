@@ -1,6 +1,7 @@
 """Calibrated quantisation, the sensitivities behind it, and bundles of mixed weights."""
 
 import shutil
+import weakref
 
 import numpy as np
 import pytest
@@ -63,6 +64,31 @@ def test_the_compiled_rounding_is_torchs(format):
     scales = blocks[1].scales.numpy()
     np.testing.assert_array_equal(nearest_scales(scales, format), scales)
     torch.testing.assert_close(blocks[1].errors, wanted - theirs.float())
+
+
+def test_lots_of_rows_on_several_threads_come_out_as_on_one(monkeypatch):
+    """Threads that fill a cache together each get arrays of their own, which only they hold."""
+    torch.manual_seed(0)
+    weights, quantizer = torch.randn(4000, 128), Gptq(torch.eye(128))
+    wanted, fresh, threads = (
+        quantizer.quantize(weights, "nl4"),
+        gptq_blocks._grid.__wrapped__,
+        torch.get_num_threads(),
+    )
+
+    def spoiled_once_dropped(format):
+        arrays = fresh(format)
+        views = tuple(array[:] for array in arrays)
+        for view, array in zip(views, arrays, strict=True):
+            weakref.finalize(view, array.fill, 1)
+        return views
+
+    monkeypatch.setattr(gptq_blocks, "_grid", spoiled_once_dropped)
+    torch.set_num_threads(2)
+    try:
+        np.testing.assert_array_equal(quantizer.quantize(weights, "nl4"), wanted)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def test_zero_weights_and_inputs_stay_zero():
