@@ -67,8 +67,10 @@ def trained(result: Trained) -> None:
     kl = _kl(result.kl, result.kl_interval)
     # A budget of 0 skips nothing, and so is measured on no text.
     text = f", {text_label(result.text_fingerprint)}" if result.max_kl else ""
-    print(f"{what}: {kl} on the tuning text (budget {result.max_kl:g}{text}).")
-    if other := result.held_out:
+    tightened = result.held_out and result.held_out.kl == result.kl != 0
+    where = "the test text, on which it was tightened" if tightened else "the tuning text"
+    print(f"{what}: {kl} on {where} (budget {result.max_kl:g}{text}).")
+    if (other := result.held_out) and not tightened:
         print(
             f"On {other.tokens:,} positions of other text ({text_label(other.text_fingerprint)}): "
             f"{_kl(other.kl, other.kl_interval)}."

@@ -23,7 +23,7 @@ FITTING_SHARDS = 64  # the most that a predictor is fitted on
 LARGEST_HELD = 2**30  # bytes of float32: a layer's experts or a table beyond that is streamed
 MOST_MAPPED = 15 * 10**8  # of such a model's bundle, while it is scored
 _SHORTLISTS, _NARROWEST_COARSE = (256, 1024, 4096), 768
-_FEWEST_TUNED = 2048  # positions, unless less text is asked for than any default has
+_FEWEST_TUNED = 1024  # positions, unless less text is asked for than any default has
 
 
 def check_tokens(tokens: int | None) -> int | None:
@@ -64,7 +64,7 @@ def writes_replies(spec: ModelSpec) -> bool:
 
 def held_out_tokens(spec: ModelSpec, tokens: int) -> dict[str, int]:
     """Beside so many to fit on. Without an encoder, some are prompts and not scored."""
-    tuned = min(SCORED_TOKENS, max(tokens // 8, _FEWEST_TUNED * (tokens >= 2 * _FEWEST_TUNED)))
+    tuned = min(SCORED_TOKENS, max(tokens // 8, _FEWEST_TUNED * (tokens >= 4 * _FEWEST_TUNED)))
     if spec.has_encoder:
         return {"test": _TESTED, "tune": tuned}
     return {"test": 2 * _TESTED, "tune": ceil(tuned / (1 - TUNING_PROMPT))}
@@ -126,6 +126,7 @@ def sensitivity_bytes(spec: ModelSpec, tokens: int) -> int:
 def work_bytes(spec: ModelSpec, tokens: int, weights: Weights) -> int:
     size = trace_bytes(spec, tokens) + predictor_bytes(spec, tokens)
     size += 4 * spec.hidden**2  # the head's Hessian
+    size += 4 * _TESTED * spec.hidden * (4 + len(spec.ffns) * (not spec.has_encoder))  # references
     size += _screen_bytes(spec) + _coarse_bytes(spec, "q8_0")
     if weights in ("q8_0", "mxfp4"):  # only its head is calibrated, and kept
         size += spec.vocabulary * row_bytes(spec.hidden, "q8_0")

@@ -229,6 +229,7 @@ class Work:
         self.predictor_folder = self.folder / "predictors"
         self.sensitivity_folder = self.folder / "sensitivity"
         self.calibrated_folder = self.folder / "rounded"
+        self.reference_folder = self.folder / "references"
         self.train_folder = self.folder / "train"
 
     @contextmanager

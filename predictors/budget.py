@@ -10,8 +10,8 @@ from .options import Option
 AIM = 0.8  # of the budget, which leaves room for text unlike the calibration's
 MAX_PASSES = 7
 _TARGET = 0.93  # of the aim, so that a near miss is still under it
-# Of the aim, after each pass. A fifth less KL costs about a hundredth of the speed.
-_CLOSE_ENOUGH = (0.8, 0.75, 0.65, 0.5)
+# Of the aim, after each pass. A third less KL costs about a hundredth of the speed.
+_CLOSE_ENOUGH = (0.7, 0.7, 0.6, 0.5)
 _TYPICAL_KL_PER_ERROR = 1.5
 
 

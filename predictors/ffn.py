@@ -122,7 +122,7 @@ class Inputs:
     def __len__(self) -> int:
         return len(self.residuals)
 
-    def __getitem__(self, tokens: slice) -> "Inputs":
+    def __getitem__(self, tokens: slice | Tensor) -> "Inputs":
         return Inputs(self.residuals[tokens], self.routing[tokens])
 
     def chunks(self, rows: int = ROWS_AT_ONCE) -> list["Inputs"]:

@@ -15,10 +15,10 @@ from ...runtime.model.precision import Mix
 from ...runtime.model.weights import Matrix
 from ...runtime.system.progress import progress
 from ..evaluation.intervals import Interval, mean_interval
-from ..float_model import LOGIT_ROWS, FloatModel, divergences, row_divergences, scored_rows
+from ..float_model import LOGIT_ROWS, FloatModel, divergences, row_divergences
 from ..quantizing.calibrated import CalibratedMatrices, NarrowedModel
 from ..workdir import Work
-from .references import references
+from .references import Reference, references
 from .shortcuts import FloatScreen, Logits, refined
 
 
@@ -66,7 +66,7 @@ class Passes:
         return [sum(own) / len(states) for own in zip(*found, strict=True)]
 
     def of_plan(self, plan: Plan, skipping: Skipping) -> Divergence:
-        """Of the float model with only the plan's shortcuts. Prompt rows skip nothing."""
+        """Of the float model with only the plan's shortcuts. Prompts' FFNs are not run again."""
         model, states = self.model, []
         copies = {name: copy for name, copy in skipping.copies.items() if name in plan.narrowed}
         self.count += 1
@@ -76,14 +76,10 @@ class Passes:
                 calibrated = CalibratedMatrices(self.work, model.device)
                 model = NarrowedModel(model, calibrated, Mix(plan.narrowed, self.mix.even))
             for shard in self.references:
-                scored = scored_rows(shard.samples).to(model.device)
-                run = partial(_sparse_output, plan, skipping, scored)
-                project = partial(_project_coarsely, copies, scored)
-                states.append(
-                    model.final_states(
-                        shard.samples, run, lambda *_: advance(1), shard.memory, project
-                    )[scored]
-                )
+                run = partial(_sparse_output, plan, skipping, shard)
+                project = partial(_project_coarsely, copies, shard.scored)
+                given = shard.samples, run, lambda *_: advance(1), shard.memory, project
+                states.append(model.final_states(*given)[shard.scored])
         if skipping.screen:
             return self._divergence(states, skipping.screen.over(model.logits, skipping.shortlist))
         return self._divergence(states, model.logits)
@@ -96,17 +92,18 @@ class Passes:
 
 
 def _sparse_output(
-    plan: Plan, skipping: Skipping, scored: Tensor, layer: int, ffn: FeedForward, inputs: Inputs
+    plan: Plan, skipping: Skipping, shard: Reference, layer: int, ffn: FeedForward, inputs: Inputs
 ) -> Tensor:
     outputs, selection = [], skipping.selection(layer, plan)
-    chunks = ffn.chunks(inputs), scored.split(ffn.rows_at_once)
-    for (x, routing), sparse in zip(*chunks, strict=True):
+    for x, routing in ffn.chunks(inputs[shard.scored]):
         gates, ups = ffn.gates_and_ups(x, routing)
         activations = gates * ups
         del ups
         summed = selection.summed(selection.masks(x, routing, gates)[1], routing, activations)
-        outputs.append(ffn.down(activations * (summed | ~sparse[:, None]), routing))
-    return torch.cat(outputs)
+        outputs.append(ffn.down(activations.mul_(summed), routing))
+    result = torch.empty_like(inputs.residuals)
+    result[shard.scored], result[~shard.scored] = torch.cat(outputs), shard.prompt_outputs(layer)
+    return result
 
 
 def _project_coarsely(

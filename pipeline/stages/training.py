@@ -61,7 +61,7 @@ from .tuning import tune
 T = TypeVar("T")
 
 _COUNTING_SHARDS = 2
-_CROWDED_TOKENS = 1024  # of each
+_CROWDED_TOKENS = 512  # of each
 
 
 class _Options(msgspec.Struct):

@@ -54,11 +54,11 @@ def tune(
         _choose_screen(tuning, skipping, max_kl)
         plans = _plans(work, model, layers, skipping, mixed)
         on_tuning, on_testing = (_Added(each, plans[0], skipping) for each in (tuning, testing))
-        plan = budget.spend(plans, max_kl, on_tuning.with_margin)
+        plan, tuned_on = budget.spend(plans, max_kl, on_tuning.with_margin), on_tuning
         while (found := on_testing.measure(plan).at_most) > max_kl and plan is not plans[0]:
             notify(f"On other text the KL may be {found:.4f}, over the budget. Tightening.")
-            plan = budget.tightened(plans, plan, max_kl / found)
-        measured = on_tuning.measure(plan), on_testing.measure(plan)
+            plan, tuned_on = budget.tightened(plans, plan, max_kl / found), on_testing
+        measured = tuned_on.measure(plan), on_testing.measure(plan)
     copies = {name: copy for name, copy in skipping.copies.items() if name in plan.narrowed}
     shortcuts = Shortcuts(
         shortlist=skipping.shortlist,

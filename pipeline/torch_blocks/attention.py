@@ -83,7 +83,10 @@ def _rotate(spec: AttentionSpec, x: Tensor, table: Tensor) -> Tensor:
     heads = x.unflatten(1, (x.shape[1] // spec.head_size, spec.head_size))
     cos, sin = table[:, None].chunk(2, -1)
     first, second, rest = heads.tensor_split([cos.shape[-1], table.shape[-1]], -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).flatten(1)
+    return torch.cat(
+        [(first * cos).addcmul_(second, sin, value=-1), (second * cos).addcmul_(first, sin), rest],
+        -1,
+    ).flatten(1)
 
 
 def _attend(
