@@ -16,7 +16,8 @@ from ..runtime.system.errors import HotcoldError
 
 FEWEST_TOKENS = 64
 SCORED_TOKENS = 4096  # positions that `eval` and `bench` score
-_TESTED = 2048  # positions behind a bundle's own figure
+# Behind a bundle's own figure: positions in windows, or of an encoder-decoder's short outputs
+_TESTED, _TESTED_OUTPUTS = 1536, 2048
 TUNING_PROMPT = 3 / 32  # of a window. Each pass computes it, but only the rest is scored.
 SENSITIVITY_TOKENS = 8192
 FITTING_SHARDS = 64  # the most that a predictor is fitted on
@@ -66,7 +67,7 @@ def held_out_tokens(spec: ModelSpec, tokens: int) -> dict[str, int]:
     """Beside so many to fit on. Without an encoder, some are prompts and not scored."""
     tuned = min(SCORED_TOKENS, max(tokens // 8, _FEWEST_TUNED * (tokens >= 4 * _FEWEST_TUNED)))
     if spec.has_encoder:
-        return {"test": _TESTED, "tune": tuned}
+        return {"test": _TESTED_OUTPUTS, "tune": tuned}
     return {"test": 2 * _TESTED, "tune": ceil(tuned / (1 - TUNING_PROMPT))}
 
 

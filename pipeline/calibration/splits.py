@@ -32,7 +32,7 @@ from .samples import (
 _CHARACTERS_PER_TOKEN = 100  # how much more text is read than used, to draw a varied sample
 _POOL = 2_000_000  # characters of a source that are always read. The test set is from those.
 _TEXT_PER_TEST = 5  # of short text, the test set takes a fifth
-_FEWEST_WINDOWS = 8  # of a set, or half as many half windows. Short text gets short ones.
+_FEWEST_WINDOWS = {"test": 6, "tune": 4, "fit": 8}  # so short text gets short ones
 
 Drawn = list[list[Document]]  # for each source
 
@@ -110,7 +110,7 @@ def _windows(
     def cut(split: str, share: float, longest: int = WINDOW, prompt: float = 0.5) -> list[Sample]:
         """From no more than that share of what is left."""
         tokens = max(1, min(wanted[split], int(share * sum(map(len, chain(*texts))))))
-        fewest = _FEWEST_WINDOWS * longest // WINDOW
+        fewest = _FEWEST_WINDOWS[split]
         window = min(longest, spec.max_context, max(SHORTEST_WINDOW, tokens // fewest))
         found = (windows(tokenizer, _draining(text), window, prompt) for text in texts)
         return take(interleave(found), tokens, _size)

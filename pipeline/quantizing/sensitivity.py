@@ -80,9 +80,10 @@ def read_quantizer(
     packed = read_arrays(work.sensitivity_folder / part_file(part)).get(hessian_name(matrix))
     if packed is None:
         return None
-    whole = np.zeros((size := int((2 * len(packed)) ** 0.5), size), np.float32)
-    whole[_lower_half(size)] = whole.T[_lower_half(size)] = packed
-    return Gptq(torch.from_numpy(whole).to(device), _trusted(tokens, matrix))
+    lower = np.zeros((size := int((2 * len(packed)) ** 0.5), size), np.float32)
+    lower[_lower_half(size)] = packed
+    hessian = torch.from_numpy(lower).to(device)
+    return Gptq(hessian.T.contiguous().triu_(1).add_(hessian), _trusted(tokens, matrix))
 
 
 def _trusted(tokens: int, matrix: str) -> int:

@@ -31,7 +31,7 @@ _AROUND = 4700  # all but a layer's products, for a token and a unit of the hidd
 _LOGIT, _RANKING, _READING = 500, 9000, 90  # a logit; a neuron of a ranked token; a weight
 _ROUNDING, _NEAREST = 1400, 1300  # a weight: by GPTQ, beside its products; to nearest
 _PROMPTED, _DECODED = 1.0, 1.3  # a weight in the runtime, for a token
-_SOURCE_TOKENS, _TUNING_PASSES = 1.3, 2.5  # typical: an encoder's tokens for each output; passes
+_SOURCE_TOKENS, _TUNING_PASSES = 1.3, 2  # typical: an encoder's tokens for each output; passes
 _STARTING_SECONDS = 15  # importing and compiling
 _COPYING_SECONDS, _EVEN_SECONDS, _UNEVEN_SECONDS = 7e-9, 5e-9, 20e-9  # a weight, when dense
 _DISK_BYTES_PER_SECOND = 2e9  # assumed
@@ -91,9 +91,10 @@ def _costs(spec: ModelSpec, tokens: int, weights: Weights) -> dict[str, _Cost]:
 
     train.add(sum(_fitting(ffn, tokens) for ffn in spec.ffns), 3)
     train.add(screened * (rounding * head + 3 * tune * logits))
-    for count, split in (_TUNING_PASSES, tune), (1, test):
+    prompts_reused = 1 if spec.has_encoder else 0.6
+    for count, split, share in (_TUNING_PASSES, tune, 1), (1.5, test, prompts_reused):
         train.add_passes(1, split, encoder + decoder)
-        train.add_passes(count, split, decoder + (2 + screened) * logits * tune / test)
+        train.add_passes(count, split, (decoder + (2 + screened) * logits) * share)
     if coarse_candidates(spec):
         train.add(2048 * (encoder + 4 * decoder + 2 * logits) + rounding * decoding / 2, 2)
     if is_calibrated(weights):
