@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 import numpy as np
 from msgspec import to_builtins
@@ -13,7 +13,7 @@ from msgspec import to_builtins
 from ..runtime.bundle.architecture import Architecture, summarize, with_spec
 from ..runtime.bundle.manifest import part_file
 from ..runtime.model.blocks import FeedForwardSpec
-from ..runtime.model.precision import NOTHING_NARROWED, Mix
+from ..runtime.model.precision import NOTHING_NARROWED, Mix, Weights
 from ..runtime.model.selector import KEPT, SELECTED, SUMMED, Selector
 from ..runtime.model.shortcuts import NO_SHORTCUTS, Shortcuts
 from ..runtime.model.spec import ModelSpec
@@ -25,7 +25,7 @@ from ..runtime.system.tensor_files import copy_tensors
 from ..runtime.text.settings import TEXT_FILES, TOKENIZER, TextSettings
 from ..runtime.text.tokenizer import Tokenizer
 from .storage.checksums import discard, is_damaged, is_whole, recorded_checksum, seal
-from .storage.staging import claim, staged
+from .storage.staging import claim, fingerprint, staged
 
 if TYPE_CHECKING:
     from .sources.checkpoint import Checkpoint
@@ -103,7 +103,7 @@ class Trained(Stage, frozen=True, kw_only=True):
     def mix(self) -> Mix:
         return Mix(frozenset(self.narrowed or ()), even=not self.uneven_levels)
 
-    def for_hashing(self) -> dict[str, Any]:
+    def bundle_fingerprint(self, weights: Weights) -> str:
         """Without what version 1 lacked, where that is unused, so that its bundles stay current."""
         fields = to_builtins(self)
         for layer in fields["layers"]:
@@ -113,7 +113,7 @@ class Trained(Stage, frozen=True, kw_only=True):
             del fields["shortcuts"]
         if self.narrowed is None or not self.uneven_levels:
             del fields["uneven_levels"]
-        return fields
+        return fingerprint(fields, weights)
 
 
 T = TypeVar("T")

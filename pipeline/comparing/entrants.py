@@ -15,7 +15,6 @@ from ...runtime.bundle.reader import Bundle
 from ...runtime.system.errors import HotcoldError
 from ..calibration.overlap import unlike
 from ..stages.trace_text import calibration_of, short_name, with_full_paths
-from ..storage.staging import fingerprint
 from ..workdir import Work, work_beside
 
 
@@ -87,7 +86,7 @@ class Entrant:
         manifest = self.bundle.manifest
         with suppress(HotcoldError):
             work = Work(work_beside(self.bundle.folder))
-            if fingerprint(work.trained().for_hashing(), manifest.weights) == manifest.fingerprint:
+            if work.trained().bundle_fingerprint(manifest.weights) == manifest.fingerprint:
                 return work
         return None
 

@@ -45,7 +45,7 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
     opened, output, chosen_device = Work(work), user_path(output), choose_device(device)
     with opened.locked(), torch.no_grad():
         placement, trained = _current_placement(opened), opened.trained()
-        weights, wanted = placement.weights, fingerprint(trained.for_hashing(), placement.weights)
+        weights, wanted = placement.weights, trained.bundle_fingerprint(placement.weights)
 
         def fill(folder: Path) -> Manifest:
             tokens, on_gpu = opened.traced().tokens, chosen_device.type != "cpu"
