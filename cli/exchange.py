@@ -38,7 +38,8 @@ def export(
     print(f"Wrote {output / result.file} ({result.weights}), with its activation folder.")
     print(
         f"On held-out text its predictors select {result.selected:.1%} of the neurons and find "
-        f"{result.recall:.1%} of those that fire. That costs a KL of {result.kl:.4f}, in float."
+        f"{result.recall:.1%} of those that fire. That costs a KL of {result.kl:.4f}, in float "
+        f"({show.text_label(result.text_fingerprint)})."
     )
 
 

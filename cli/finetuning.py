@@ -97,10 +97,12 @@ def _show(record: "Converted", folder: Path) -> None:
             f"{score.perplexity:.2f}",
             f"{score.original_perplexity:.2f}",
             f"{score.kl:.3f}",
+            score.text_fingerprint or "not recorded",
         )
         for score in record.held_out
     )
-    show.table(("Held-out text", "Tokens", "Zeros", "Perplexity", "Original's", "KL"), rows)
+    headings = ("Held-out text", "Tokens", "Zeros", "Perplexity", "Original's", "KL", "Fingerprint")
+    show.table(headings, rows)
     print(
         f"Wrote {folder}: {record.model} with {record.recipe.activation.name}, in "
         f"{record.seconds / 60:.1f} minutes. Next: hotcold prepare {folder} -o BUNDLE"

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...data.traces import Sample
 from ...runtime.system.errors import HotcoldError
 from ...runtime.system.progress import notify
+from ..evaluation.scoring import text_fingerprint
 from .budget import autocast
 from .network import Block, Network
 from .recipe import Score
@@ -45,6 +47,10 @@ class HeldOut:
     def __init__(self, network: Network, text: Text) -> None:
         self.network = network
         self._sources = [name for name, rows in text.held_out.items() for _ in rows]
+        self._fingerprints = {
+            name: text_fingerprint([Sample(tokens, prompt=0) for tokens in rows.tolist()])
+            for name, rows in text.held_out.items()
+        }
         self._windows = torch.cat(list(text.held_out.values())).long().to(network.device)
         self.start = Passage(network, [network.embed(row[None]) for row in self._windows], [])
         self.original = self.start.through(map(network.block, range(network.depth)))
@@ -76,6 +82,7 @@ class HeldOut:
                 original_perplexity=means[1].exp().item(),
                 kl=means[2].item(),
                 sparsity=1 - means[3].item(),
+                text_fingerprint=self._fingerprints[source],
             )
             notify(
                 f"{when}, on {source}: perplexity {score.perplexity:.2f} (originally "

@@ -60,6 +60,7 @@ class Score(Record, frozen=True, kw_only=True):
     original_perplexity: float
     kl: float
     sparsity: float  # the share of activations that are exactly zero
+    text_fingerprint: str | None = None
 
 
 class Converted(Record, frozen=True, kw_only=True):

@@ -25,6 +25,7 @@ from ...runtime.system.files import read_json, sha256, user_path, write_bytes, w
 from ...runtime.system.progress import notify, progress, track
 from ..calibration.samples import in_shards
 from ..estimates import FITTING_SHARDS, bundle_bytes, is_calibrated, predictor_bytes, work_bytes
+from ..evaluation.scoring import text_fingerprint
 from ..float_model import FloatModel, choose_device, rough_products, scored_rows
 from ..quantizing import sensitivity
 from ..quantizing.calibrated import CalibratedMatrices
@@ -57,6 +58,7 @@ class Exported(Stage, frozen=True, kw_only=True):
     recall: float
     selected: float
     kl: float  # from the dense model
+    text_fingerprint: str | None = None
 
 
 def export(
@@ -174,7 +176,8 @@ class _Exporter:
         name = re.sub(r"[^\w.-]", "_", origin.model.rpartition("/")[2]).lstrip(".") or "model"
         file = f"{name}{'.q4' * (weights == 'q4_0')}{SUFFIX}"  # as PowerInfer's own are named
         self._write_gguf(self.folder / file, family, vocabulary, weights)
-        recall, selected, kl = self._measure()
+        samples = traces.read_samples(self.work.trace_folder, "test")
+        recall, selected, kl = self._measure(samples)
         return Exported(
             fingerprint=fingerprint,
             model=origin.model,
@@ -186,6 +189,7 @@ class _Exporter:
             recall=recall,
             selected=selected,
             kl=kl,
+            text_fingerprint=text_fingerprint(samples),
         )
 
     def _residuals(self, layer: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -223,7 +227,7 @@ class _Exporter:
             for name, tensor in pairs
         }
 
-    def _measure(self) -> tuple[float, float, float]:
+    def _measure(self, samples: list[traces.Sample]) -> tuple[float, float, float]:
         """Recall, the share selected, and the KL."""
         model, sums = self.model, np.zeros(4)
 
@@ -238,8 +242,7 @@ class _Exporter:
                 outputs.append(ffn.down(activations * selected, chunk.routing))
             return torch.cat(outputs)
 
-        samples, total = traces.read_samples(self.work.trace_folder, "test"), 0.0
-        shards = list(in_shards(samples))
+        shards, total = list(in_shards(samples)), 0.0
         with progress("Scoring", 2 * len(shards) * len(self.spec.decoder)) as advance:
             for shard in shards:
                 scored, step = scored_rows(shard), lambda *_: advance(1)

@@ -15,6 +15,7 @@ import transformers
 from conftest import ON_REAL_GPU
 from hotcold import pipeline
 from hotcold.data.traces import Sample
+from hotcold.pipeline.evaluation.scoring import text_fingerprint
 from hotcold.pipeline.finetuning import budget, end_to_end, layerwise, phases, text
 from hotcold.pipeline.storage.checksums import checksum_file
 from hotcold.runtime import HotcoldError
@@ -87,6 +88,14 @@ def test_stock_transformers_finds_it_sparse_and_better_than_a_threshold(by_layer
             layer.mlp.act_fn.forward = largest
 
     assert other_text["kl"] < stock_scores(source, source, tokens_of(texts[1]), threshold)["kl"]
+
+
+def test_its_scores_name_their_text(by_layers):
+    _, record, windows = by_layers
+    samples = [Sample(tokens, 0) for tokens in windows.tolist()]
+    for (score,) in record.after_layers, record.held_out:
+        assert score.tokens == sum(sample.scored for sample in samples)
+        assert score.text_fingerprint == text_fingerprint(samples)
 
 
 def test_a_saved_model_that_is_not_the_one_scored_is_caught(by_layers, source):

@@ -11,9 +11,11 @@ import torch
 import transformers
 import variants
 from exportable import FILE, read_with_gguf
+from folders import edit_json
 from hotcold import pipeline
 from hotcold.data import traces
 from hotcold.data.traces import read_samples
+from hotcold.pipeline.evaluation.scoring import text_fingerprint
 from hotcold.pipeline.powerinfer import exporting
 from hotcold.pipeline.powerinfer.compatibility import powerinfer_family
 from hotcold.pipeline.sources.families import describe
@@ -75,7 +77,7 @@ def test_weights_are_laid_out_as_powerinfer_reads_them(exported, tmp_path):
 def test_predictors_work_in_powerinfers_formula_as_reported(exported, family):
     folder, model = exported(family), exportable.make_model(family)
     predictors, kls, masks = exportable.read_predictors(folder / "export/predictors"), [], []
-    for sample in read_samples(folder / "work/trace", "test"):
+    for sample in (samples := read_samples(folder / "work/trace", "test")):
         sparse, *mask = exportable.masked_logits(model, sample.inputs, predictors)
         dense = tiny.reference_logits(model, sample.inputs)
         p, q = (torch.tensor(each[sample.prompt :]).log_softmax(-1) for each in (dense, sparse))
@@ -86,6 +88,7 @@ def test_predictors_work_in_powerinfers_formula_as_reported(exported, family):
     assert record["recall"] == pytest.approx(selected[firing].mean(), abs=1e-3)
     assert record["selected"] == pytest.approx(selected.mean(), abs=1e-3)
     assert record["kl"] == pytest.approx(float(torch.cat(kls).mean()), rel=0.005)
+    assert record["text_fingerprint"] == text_fingerprint(samples)
     assert record["recall"] == pytest.approx(0.9, abs=0.03)
     assert record["selected"] < 0.5
 
@@ -117,7 +120,9 @@ def test_a_rerun_fits_nothing_and_a_damaged_export_is_made_again(
     with monkeypatch.context() as patch:
         patch.setattr(exporting, "fit_bias_free", None)
         (folder / "export/mine.powerinfer.gguf").touch()
-        assert "up to date" in hotcold(*export, "--recall", 0.9).err
+        edit_json("export.json", lambda record: record.pop("text_fingerprint"))(folder / "export")
+        earlier = hotcold(*export, "--recall", 0.9)
+        assert "up to date" in earlier.err and "text fingerprint not recorded" in earlier.out
         assert "model.q4." in hotcold(*export, "--recall", 0.9, "--weights", "q4_0").out
         assert hotcold(*export, "--recall", 0.9).status == 0
     whole = (folder / "export" / FILE).read_bytes()
