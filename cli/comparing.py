@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import shutil
-import sys
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from rich.cells import cell_len
 from typer import Argument, Option
 
 from .. import runtime
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ..pipeline.comparing.entrants import Settings
 
 Result = dict[str, Any]
-_WIDE_ENOUGH = 115  # columns of a terminal, for the table to hold the settings too
+_NARROWEST_SETTINGS, _GAP = 24, 3  # in characters; the gap is between two columns
 
 
 def compare(
@@ -98,13 +98,25 @@ def show_report(report: dict[str, Any]) -> None:
         "Top-1": [f"{result['top1_agreement']:.1%}" for result in results],
         "Decode tok/s": [_speed(result) for result in results],
     }
-    if sys.stdout.isatty() and shutil.get_terminal_size().columns < _WIDE_ENOUGH:
-        for number, own in enumerate(columns.pop("Settings"), 1):
-            print(f"#{number} {results[number - 1]['name']}{own and ': '}{own}")
-        print()
     columns = {heading: cells for heading, cells in columns.items() if any(cells)}
+    if "Settings" in columns:
+        _fit_settings(columns)
     show.table(list(columns), zip(*columns.values(), strict=True))
     print("", *_notes(report), sep="\n")
+
+
+def _fit_settings(columns: dict[str, list[str]]) -> None:
+    """They wrap in the room that the figures leave, or else are printed above the table."""
+    others = ([heading, *cells] for heading, cells in columns.items() if heading != "Settings")
+    room = show.table_width() - sum(max(map(cell_len, cells)) + _GAP for cells in others)
+    if room >= min(_NARROWEST_SETTINGS, max(map(len, ["Settings", *columns["Settings"]]))):
+        columns["Settings"] = [textwrap.fill(own, room) for own in columns["Settings"]]
+        return
+    for number, name, own in zip(
+        columns["#"], columns["Bundle"], columns.pop("Settings"), strict=True
+    ):
+        print(f"#{number} {name}{own and ': '}{own}")
+    print()
 
 
 def _in_words(settings: Settings) -> list[str]:

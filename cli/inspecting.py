@@ -11,7 +11,7 @@ from typer import Argument, Option
 from .. import pipeline
 from ..pipeline.reporting.activity import HOT_SHARE
 from ..pipeline.reporting.layers import activity_table, layer_facts, selector_table
-from ..pipeline.reporting.subject import Subject, subject_of
+from ..pipeline.reporting.subject import Subject, open_bundle, subject_of
 from ..pipeline.reporting.verdict import judge
 from ..pipeline.workdir import is_work
 from ..runtime.bundle.reader import Bundle
@@ -61,7 +61,7 @@ def inspect(
             count = opened.verify()
             notify(f"All {count} files match their hashes." if count else "It records no hashes.")
     else:
-        subject = subject_of(opened := Bundle(folder))
+        subject = subject_of(opened := open_bundle(folder))
         if verify:
             opened.verify()
             notify("Every file matches its hash.")

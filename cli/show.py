@@ -37,8 +37,11 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     grid = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         grid.add_row(*map(str, row))
-    width = None if sys.stdout.isatty() else 120
-    Console(width=width, markup=False, highlight=False, emoji=False).print(grid)
+    Console(width=table_width(), markup=False, highlight=False, emoji=False).print(grid)
+
+
+def table_width() -> int:
+    return Console().width if sys.stdout.isatty() else 120
 
 
 def _layer_row(index: int, selector: Selector, *shares: float) -> tuple[object, ...]:

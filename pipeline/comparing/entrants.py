@@ -10,7 +10,7 @@ from pathlib import Path
 from ...data.sources import Source
 from ...data.traces import Sample, read_samples
 from ...runtime.bundle import store
-from ...runtime.bundle.manifest import Calibration
+from ...runtime.bundle.manifest import UNNAMED_TEXT, Calibration
 from ...runtime.bundle.reader import Bundle
 from ...runtime.system.errors import HotcoldError
 from ..calibration.overlap import unlike
@@ -78,7 +78,9 @@ class Entrant:
                 return len(list(unlike(samples, seen))) < len(samples)
         if not (calibration := self.settings.calibration) or calibration.sources is None:
             return None
-        return any(short_name(each) in calibration.sources for each in with_full_paths(sources))
+        if any(short_name(each) in calibration.sources for each in with_full_paths(sources)):
+            return True
+        return None if UNNAMED_TEXT in calibration.sources else False
 
     @cached_property
     def _work(self) -> Work | None:

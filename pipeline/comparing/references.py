@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ...runtime.bundle.manifest import Manifest
 from ...runtime.system.errors import HotcoldError
 from ...runtime.system.progress import notify
 from ..evaluation.against_float import open_reference
@@ -64,7 +65,11 @@ def _places(entrants: list[Entrant]) -> Iterator[tuple[str, str | None]]:
     for bundle in (entrant.bundle for entrant in entrants):
         with suppress(HotcoldError):
             yield made_from(bundle.folder, bundle.manifest)
-    for bundle in (entrant.bundle for entrant in entrants):  # which know a folder by its name alone
-        for path in Path(bundle.manifest.model), bundle.folder.parent / bundle.manifest.model:
-            if (path / "config.json").is_file():
-                yield str(path.resolve()), None
+    for bundle in (entrant.bundle for entrant in entrants):
+        yield from ((str(path), None) for path in namesakes(bundle.folder, bundle.manifest))
+
+
+def namesakes(folder: Path, manifest: Manifest) -> list[Path]:
+    """Checkpoints that may be a bundle's source, which it knows by the folder's name alone."""
+    paths = Path(manifest.model), folder.parent / manifest.model
+    return [path.resolve() for path in paths if (path / "config.json").is_file()]

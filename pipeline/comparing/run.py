@@ -10,6 +10,7 @@ from ...data.traces import Sample
 from ...runtime.jit.target import choose_threads, processor_name
 from ...runtime.loading.deciding import check_device
 from ...runtime.loading.placements import Devices
+from ...runtime.placement.budget import Budget
 from ...runtime.system.errors import HotcoldError
 from ...runtime.system.files import cache_root, user_path
 from ...runtime.system.progress import notify
@@ -48,6 +49,7 @@ def compare(
         raise HotcoldError("--reference names a float model. Leave out that, or --no-float.")
     sources, threads = checked_sources(data, column, encoding), choose_threads(threads)
     check_device(devices.device)
+    Budget.parse(devices.vram_budget, devices.ram_budget, devices.hardware)
     check_plot(plot := user_path(plot))
     entrants = enter(bundles)
     settings = [entrant.settings for entrant in entrants]  # which reads each one's placement

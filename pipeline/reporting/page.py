@@ -19,7 +19,7 @@ from ..workdir import is_work
 from .charts import draw_all
 from .findings import Findings
 from .layers import activity_table, layer_facts, selector_table
-from .subject import Selectors, Subject, subject_of
+from .subject import Selectors, Subject, open_bundle, subject_of
 from .verdict import judge
 from .work_state import WorkState
 
@@ -42,7 +42,7 @@ def report(
     placement for those. The folder is not changed.
     """
     folder, options = user_path(bundle), (vram_budget, ram_budget, hardware, context, slots)
-    opened = WorkState(folder) if is_work(folder) else Bundle(folder)
+    opened = WorkState(folder) if is_work(folder) else open_bundle(folder)
     stem = entry.name if (entry := store.holding(folder)) else folder.resolve()
     path = user_path(output) if output else Path(f"{stem}.html")
     _check_ours(path)

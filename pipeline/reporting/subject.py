@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from ...runtime.bundle.manifest import part_file
-from ...runtime.bundle.reader import REMEDY, Bundle
+from ...runtime.bundle.reader import REMEDY, Bundle, is_bundle
 from ...runtime.model.blocks import SEGMENT
 from ...runtime.model.precision import Weights
 from ...runtime.model.spec import ModelSpec
 from ...runtime.placement.layout import Layout, stored_bytes
 from ...runtime.placement.stored import Placement
 from ...runtime.system.errors import HotcoldError
+from ..workdir import is_work, work_beside
 from .activity import Activity
 
 _ORIGINAL_INDEX = f"{SEGMENT}.original_index"
@@ -56,6 +58,19 @@ class Subject:
     def ffn_layers(self) -> list[int]:
         """Each FFN's layer in the checkpoint's decoder."""
         return [number for number, layer in enumerate(self.spec.decoder) if layer.ffn]
+
+
+def open_bundle(folder: Path) -> Bundle:
+    """For a folder that is not a work folder, though one may have been meant."""
+    if not is_bundle(folder):
+        if is_work(beside := work_beside(folder)):
+            raise HotcoldError(f"{folder} is not a bundle yet. Did you mean {beside}?")
+        if (folder / "config.json").is_file():
+            raise HotcoldError(
+                f"{folder} is a checkpoint, not a bundle or a work folder. To see how sparse it "
+                f"is, run `hotcold trace {folder} -w WORK`, and name WORK here."
+            )
+    return Bundle(folder)
 
 
 def subject_of(bundle: Bundle) -> Subject:

@@ -65,6 +65,12 @@ def judge(spec: ModelSpec, activities: Sequence[Activity], trained: Trained | No
     if spec.has_experts:
         lines.append(_routing(activities))
     lines.append(_skew(hot, has_zeros))
+    if trained and (measured := trained.held_out):
+        lines.append(
+            f"Its KL from the dense model is {measured.kl:.4f}, on {measured.tokens:,} held-out "
+            f"tokens (text fingerprint {measured.text_fingerprint or 'not recorded'}). "
+            "`hotcold bundle` measures the total, with quantisation."
+        )
     return Verdict(
         verdict=lines,
         worthwhile=worthwhile,
@@ -86,6 +92,8 @@ def _gain(speedup: float | None, limit: float, trained: Trained | None) -> str:
             f"within a KL budget of {trained.max_kl:g}."
         )
     share = f"The FFNs take an estimated {1 - 1 / limit:.0%} of a dense token's time on a CPU"
+    if speedup is None and limit < WORTHWHILE_SPEEDUP:
+        return f"{share}, so even skipping all of them would gain little."
     if speedup is None:
         return f"{share}. Only `hotcold train` can tell how much of that a KL budget saves."
     return f"{share}, and skipping the zeros should give about {speedup:.1f} times its speed."

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from ...runtime.bundle.manifest import MANIFEST, PLACEMENT
+from ...runtime.bundle.manifest import MANIFEST, PLACEMENT, UNNAMED_TEXT
 from ...runtime.bundle.reader import Bundle
 from ...runtime.placement.budget import Budget, place
 from ...runtime.placement.stored import Placement
@@ -65,6 +65,6 @@ def _public_fields(bundle: Bundle) -> dict[str, Any]:
     fields = {"model": public_name(bundle), "source_config": without_paths(manifest.source_config)}
     if (calibration := manifest.calibration) and calibration.sources:
         # A dataset on the hub has an owner, while a file is known by its last part alone.
-        sources = [name if "/" in name else "local text" for name in calibration.sources]
+        sources = [name if "/" in name else UNNAMED_TEXT for name in calibration.sources]
         fields["calibration"] = replace(calibration, sources=sources)
     return fields

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -41,7 +42,10 @@ def find_licence(folder: Path, manifest: Manifest, given: str | None) -> Licence
             return _in_folder(user_path(given))
         if not HUB_NAME.fullmatch(given):
             raise HotcoldError(f"{given!r} is neither a folder nor a name on the hub. {_REMEDY}")
-        return _on_hub(Repository(given))
+        try:
+            return _on_hub(Repository(given))
+        except HotcoldError as error:
+            raise HotcoldError(f"{error} --licence-from names a model, not a licence.") from None
     if name := hub_source(manifest):
         try:
             return _on_hub(Repository(name, manifest.commit))
@@ -56,13 +60,18 @@ def find_licence(folder: Path, manifest: Manifest, given: str | None) -> Licence
 
 def _local_source(folder: Path, manifest: Manifest) -> Path | None:
     """Not the folder of a GGUF file, whose README may be about anything."""
-    from ..stages.refreshing import made_from  # imports torch
+    from ..comparing.references import namesakes  # these import torch
+    from ..sources.checkpoint import Checkpoint
+    from ..stages.refreshing import made_from
 
-    try:
-        source = Path(made_from(folder, manifest)[0])
-    except HotcoldError:
-        return None
-    return source if source.is_dir() else None
+    with suppress(HotcoldError):
+        if (source := Path(made_from(folder, manifest)[0])).is_dir():
+            return source
+    for source in namesakes(folder, manifest):
+        with suppress(HotcoldError):
+            if Checkpoint(str(source), manifest.activation).identity == manifest.identity:
+                return source
+    return None
 
 
 def _in_folder(folder: Path) -> Licence:

@@ -9,6 +9,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
+from ...runtime.bundle.manifest import MANIFEST, PLACEMENT
 from ...runtime.system.errors import HotcoldError, first_line
 from ...runtime.system.files import user_path
 from ...runtime.system.progress import notify
@@ -83,7 +84,13 @@ def read_config(model: str, revision: str | None = None) -> dict[str, Any]:
             try:
                 folder = Path(huggingface_hub.hf_hub_download(model, "config.json", **at)).parent
             except errors.RemoteEntryNotFoundError:
-                _ask_which_gguf(model, huggingface_hub.list_repo_files(model, **at))
+                names = huggingface_hub.list_repo_files(model, **at)
+                _ask_which_gguf(model, names)
+                if {MANIFEST, PLACEMENT} <= {*names}:
+                    raise HotcoldError(
+                        f"{model} is a bundle, where a checkpoint is needed. "
+                        f"`hotcold run {model}` downloads and runs it."
+                    ) from None
                 raise
         for name in QUANTISATION_FILES if commit_of(folder) else ():
             # Most models have none. The hub's listing is checked before any weights are fetched.

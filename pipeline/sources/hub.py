@@ -10,7 +10,9 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from ...runtime.bundle.manifest import Manifest
+from ...runtime.bundle.reader import is_bundle
 from ...runtime.system.errors import HotcoldError, first_line
+from ...runtime.system.files import user_path
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -58,6 +60,11 @@ def using_hub(model: str, revision: str | None) -> Iterator[None]:
         ) from None
     except Exception as error:  # the hub client and its HTTP library share no base class
         wanted = f"its revision {revision!r}" if revision else "it"
+        if is_bundle(user_path(model)):
+            raise HotcoldError(
+                f"{model} is a bundle, where a checkpoint is needed. The hub was tried too, and "
+                f"did not supply {wanted} ({first_line(error)})."
+            ) from None
         raise HotcoldError(
             f"{model} is not a folder, and the hub did not supply {wanted} ({first_line(error)}). "
             "Check the name and the connection."

@@ -28,6 +28,9 @@ class FloatComparison(Record, frozen=True, kw_only=True):
     text_fingerprint: str | None = None
 
 
+UNNAMED_TEXT = "local text"  # in a shared bundle, in place of a file's name
+
+
 class Calibration(Record, frozen=True, kw_only=True):
     """What the selectors were fitted on, and tuned to."""
 

@@ -151,6 +151,22 @@ def test_a_licence_is_never_invented_or_passed_over(hotcold, hub, bundle, checkp
     hotcold("push", bundle, REPO, "--licence-from", SOURCE).assert_refused("not YAML")
 
 
+def test_a_source_is_found_by_its_name_only_if_it_is_the_same(hotcold, hub, bundle, checkpoint):
+    source, push = bundle.parent / Bundle(bundle).manifest.model, ("push", bundle, REPO)
+    shutil.copytree(checkpoint("llama-silu"), source)
+    (source / "README.md").write_text("---\nlicense: mit\n---\n")
+    hotcold(*push).assert_refused("not at hand")
+    hotcold(*push, "--licence-from", "mit").assert_refused("not a licence")
+    shutil.copytree(checkpoint("llama-relu"), source, dirs_exist_ok=True)
+    assert ModelCard(hotcold(*push, "--dry-run").out).data.license == "mit"
+
+
+def test_a_bundle_given_for_a_checkpoint_is_called_one(hotcold, shared, repo, monkeypatch):
+    monkeypatch.chdir(shared.parent)
+    hotcold("plan", shared.name).assert_refused("is a bundle")
+    hotcold("plan", REPO).assert_refused("is a bundle", f"hotcold run {REPO}")
+
+
 def test_which_files_are_licences():
     names = (
         "LICENSE Licence.md LICENSE-MODEL MODEL_LICENSE.pdf Notice USE_POLICY.md LICENSE-2.0.txt"

@@ -208,6 +208,8 @@ def test_it_says_which_were_calibrated_on_the_text(hotcold, prepared, bundle, te
     assert (seen("copied.txt"), seen("calibration.txt")) == ([True, False], [False, True])
     shown = hotcold("compare", bundle, "--data", texts[0], "--no-float", *BRIEF).out
     assert "used to calibrate #1" in shown
+    edit_json("manifest.json", lambda m: m["calibration"].update(sources=["local text"]))(bundle)
+    assert seen("calibration.txt") == [False, None]  # as `push` leaves it
 
 
 def test_the_default_text_is_not_calibrated_on():
@@ -272,6 +274,13 @@ def test_the_table_and_plot_of_a_stored_bundle_with_odd_names(
     assert f"#1 {odd}: [/]?[2J, q4_0" in narrow and "…" not in narrow
 
 
+def test_only_the_settings_wrap(hotcold, dense, prepared):
+    folders = dense("llama-relu", "q8_0"), prepared("llama-relu").bundle
+    shown = hotcold("compare", *folders, *UNTIMED, "--tokens", 512, "--no-float").out
+    (row,) = (line for line in shown.splitlines() if line.startswith("2 "))
+    assert row.count("±") == 2 and "predicted" in shown and "predicted" not in row
+
+
 def test_a_timed_bundle_is_drawn_where_its_figures_say(hotcold, dense, plotting):
     options = (*BRIEF, "--rounds", 1, "--no-float", "--json")
     report = hotcold("compare", dense("llama-relu", "q4_0"), *options).json
@@ -303,6 +312,7 @@ def test_namesakes_go_by_their_paths(hotcold, dense):
         (("--data", "absent.txt"), "no such file"),
         (("--reference", "m", "--no-float"), "--no-float"),
         (("--device", "tpu"), "not a device"),
+        (("--vram-budget", "lots"), "not a VRAM budget"),
         (("--tokens", 0), "--tokens"),
     ],
 )

@@ -230,6 +230,7 @@ def test_the_answer_follows_the_zeros_and_the_ffns_share(settings, active, worth
     activities = [Activity(ffn, *np.full((3, ffn.neurons), active)) for ffn in spec.ffns]
     found = judge(spec, activities, None)
     assert found.worthwhile is worthwhile and phrase in found.verdict[0]
+    assert ("`hotcold train` can tell" in found.verdict[1]) == (worthwhile is None)
     if worthwhile:  # below what reading only the active neurons, with no predictor, would give
         assert 1.3 < found.estimated_speedup < 1 / (1 - 0.9 * 2 / 3)
 
@@ -292,6 +293,19 @@ def test_a_stage_made_from_an_earlier_one_does_not_count(hotcold, work, name, ke
     edit_json(name, lambda record: record.update({key: "another"}))(work)
     told = hotcold("inspect", work, "--json").json
     assert told["stage"] == stage and told["layers"][0]["gpu_neurons"] is None
+
+
+def test_a_trained_folder_shows_its_held_out_kl(hotcold, prepared):
+    made = prepared("llama-relu")
+    measured, shown = made.trained.held_out, hotcold("inspect", made.work).out
+    assert f"dense model is {measured.kl:.4f}" in shown and measured.text_fingerprint in shown
+
+
+@pytest.mark.parametrize("command", ["inspect", "report"])
+def test_what_was_meant_is_suggested(hotcold, tmp_path, command):
+    hotcold(command, RELEASED / "models/llama").assert_refused("a checkpoint", "hotcold trace")
+    shutil.copytree(RELEASED / "unfinished/train", tmp_path / "mine.work")
+    hotcold(command, tmp_path / "mine").assert_refused("Did you mean", "mine.work")
 
 
 def test_damage_is_named_with_its_remedy(hotcold, work):
