@@ -91,13 +91,18 @@ def _logits(
 
 
 class _BytesRead:
-    """The first token of each decoded batch, counted as if it were alone, stands for all."""
+    """As if each token were decoded alone. A batch's first stands for all, except in attention,
+    where it has the shortest cache."""
 
     def __init__(self) -> None:
         self.total = self.tokens = 0
 
     def __call__(self, operation: Operation, batch: Batch) -> None:
         operation.run(batch)
-        if batch.mode != "prefill":
+        if batch.mode == "prefill":
+            return
+        if operation.kind == "attention":
+            self.total += sum(map(operation.read, batch.split(1, 1)))
+        else:
             self.total += len(batch) * operation.read(batch)
-            self.tokens += len(batch) * (operation.kind == "head")
+        self.tokens += len(batch) * (operation.kind == "head")

@@ -22,6 +22,7 @@ from hotcold.pipeline.reporting.verdict import judge
 from hotcold.pipeline.sources.families import describe
 from hotcold.pipeline.storage.checksums import discard
 from hotcold.pipeline.workdir import Work
+from hotcold.predictors.options import rows_to_fit
 from hotcold.runtime.bundle.reader import Bundle
 from hotcold.runtime.system.tensor_files import write_tensors
 from pages import Page
@@ -153,11 +154,14 @@ def test_a_predictors_recall_precision_and_size(hotcold, prepared, llama):
     later = places[:, 1] > 0
     chosen = (features @ own["scores.weight"].T + own["scores.bias"] > 0)[later]
     active = values[later] != 0
+    first_shard = len(traces.read_residuals(made.work / "trace", 1, 0))
+    unfitted = slice(rows_to_fit(first_shard), first_shard)
+    recall = chosen[unfitted][active[unfitted]].mean()
     stored = load_file(made.bundle / "decoder.1.safetensors")
     for folder in made.work, made.bundle:
         layer = hotcold("inspect", folder, "--json").json["layers"][1]
         assert layer["precision"] == pytest.approx(active[chosen].mean(), abs=1e-3)
-        assert layer["recall"] == pytest.approx(chosen[active].mean(), abs=0.03)  # fewer rows
+        assert layer["recall"] == pytest.approx(recall, abs=2e-3)
         assert layer["predictor_parameters"] == sum(array.size for array in own.values())
         assert layer["predictor_bytes"] == sum(stored[n].nbytes for n in stored if "predictor" in n)
         assert f"{layer['precision']:.1%}" in hotcold("inspect", folder).out
