@@ -99,16 +99,17 @@ def show_report(report: dict[str, Any]) -> None:
         "Decode tok/s": [_speed(result) for result in results],
     }
     columns = {heading: cells for heading, cells in columns.items() if any(cells)}
+    width = show.table_width(in_a_pipe=160)
     if "Settings" in columns:
-        _fit_settings(columns)
-    show.table(list(columns), zip(*columns.values(), strict=True))
+        _fit_settings(columns, width)
+    show.table(list(columns), zip(*columns.values(), strict=True), width)
     print("", *_notes(report), sep="\n")
 
 
-def _fit_settings(columns: dict[str, list[str]]) -> None:
+def _fit_settings(columns: dict[str, list[str]], width: int) -> None:
     """They wrap in the room that the figures leave, or else are printed above the table."""
     others = ([heading, *cells] for heading, cells in columns.items() if heading != "Settings")
-    room = show.table_width() - sum(max(map(cell_len, cells)) + _GAP for cells in others)
+    room = width - sum(max(map(cell_len, cells)) + _GAP for cells in others)
     if room >= min(_NARROWEST_SETTINGS, max(map(len, ["Settings", *columns["Settings"]]))):
         columns["Settings"] = [textwrap.fill(own, room) for own in columns["Settings"]]
         return

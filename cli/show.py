@@ -33,15 +33,17 @@ def as_json(value: object) -> None:
     print(msgspec.json.format(msgspec.json.encode(value)).decode())
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], width: int | None = None
+) -> None:
     grid = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows:
         grid.add_row(*map(str, row))
-    Console(width=table_width(), markup=False, highlight=False, emoji=False).print(grid)
+    Console(width=width or table_width(), markup=False, highlight=False, emoji=False).print(grid)
 
 
-def table_width() -> int:
-    return Console().width if sys.stdout.isatty() else 120
+def table_width(in_a_pipe: int = 120) -> int:
+    return Console().width if sys.stdout.isatty() else in_a_pipe
 
 
 def _layer_row(index: int, selector: Selector, *shares: float) -> tuple[object, ...]:

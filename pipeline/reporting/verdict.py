@@ -69,7 +69,7 @@ def judge(spec: ModelSpec, activities: Sequence[Activity], trained: Trained | No
         lines.append(
             f"Its KL from the dense model is {measured.kl:.4f}, on {measured.tokens:,} held-out "
             f"tokens (text fingerprint {measured.text_fingerprint or 'not recorded'}). "
-            "`hotcold bundle` measures the total, with quantisation."
+            "A bundle's total adds quantisation."
         )
     return Verdict(
         verdict=lines,

@@ -274,11 +274,15 @@ def test_the_table_and_plot_of_a_stored_bundle_with_odd_names(
     assert f"#1 {odd}: [/]?[2J, q4_0" in narrow and "…" not in narrow
 
 
-def test_only_the_settings_wrap(hotcold, dense, prepared):
+def test_only_the_settings_wrap(hotcold, dense, prepared, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "125")
     folders = dense("llama-relu", "q8_0"), prepared("llama-relu").bundle
     shown = hotcold("compare", *folders, *UNTIMED, "--tokens", 512, "--no-float").out
     (row,) = (line for line in shown.splitlines() if line.startswith("2 "))
-    assert row.count("±") == 2 and "predicted" in shown and "predicted" not in row
+    assert (
+        row.count("±") == 2 and "traced" in row and "predicted" not in row and "predicted" in shown
+    )
 
 
 def test_a_timed_bundle_is_drawn_where_its_figures_say(hotcold, dense, plotting):

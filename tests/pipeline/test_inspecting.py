@@ -377,16 +377,16 @@ def assert_shows_its_tokens(rows, work):
     )
     for sample, position, text in rows[["sample", "position", "text"]].itertuples(index=False):
         *before, token = samples[sample].inputs[: position + 1]
-        assert text == f"{decode(before[-8:])}[{decode([token])}]"
+        opening, whole = decode(before[-8:]), decode([*before[-8:], token])
+        assert text == f"{opening}[{whole[len(opening) :]}]"
 
 
 def test_the_manual_finds_the_text_that_fires_a_neuron(examples, prepared, llama):
     work, (_, values, places) = prepared("llama-relu").work, llama("llama-relu")
-    neuron = int(np.argsort((values != 0).sum(0))[len(values.T) // 2])
+    neuron = int(np.argsort((values != 0).sum(0))[-len(values.T) // 4])
     rows = examples["firing"](work, 1, neuron)
-    assert (
-        rows[["sample", "position"]].to_numpy().tolist() == places[values[:, neuron] != 0].tolist()
-    )
+    wanted = places[(values[:, neuron] != 0) & (places[:, 1] > 0)]
+    assert rows[["sample", "position"]].to_numpy().tolist() == wanted.tolist()
     assert rows["sample"].max() > 16  # so in the second shard too
     assert_shows_its_tokens(rows, work)
 
