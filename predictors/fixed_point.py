@@ -37,25 +37,36 @@ _ROWS, _PACKED_TOKENS = 96, 64  # in one task. A run of those rows stays in the 
 
 def multiply(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T, for float32 matrices on the CPU."""
+    if x.shape[1] != weight.shape[1] or {x.dtype, weight.dtype} != {torch.float32}:
+        raise ValueError(f"cannot multiply {x.dtype} {x.shape} by {weight.dtype} {weight.shape}")
     if padding := -x.shape[1] % 4:
         x, weight = (functional.pad(each, (0, padding)) for each in (x, weight))
     (tokens, width), rows = x.shape, len(weight)
     result = x.new_empty(tokens + -tokens % _TOKENS, rows + -rows % _PANEL)
     inputs = torch.empty(-(-width // _RUN), len(result), _PACKED, dtype=torch.int32)
-    packed, pack, run = (inputs.data_ptr(), len(result)), _pack_tokens.run, _multiply_rows.run
+    pack, run = _pack_tokens.run, _multiply_rows.run
 
     def pack_tokens(firsts: Iterator[int]) -> None:
-        copies = torch.empty(_PANEL, _RUN + 16)
+        copies = x.new_empty(_PANEL, _RUN + 16)
         for first in firsts:
-            pack(first, x.data_ptr(), tokens, width, *x.stride(), *packed, copies.data_ptr())
+            pack(
+                first,
+                x.data_ptr(),
+                tokens,
+                width,
+                *x.stride(),
+                inputs.data_ptr(),
+                len(result),
+                copies.data_ptr(),
+            )
 
     def multiply_rows(firsts: Iterator[int]) -> None:
-        copies, panels = torch.empty(_PANEL, _RUN + 16), torch.empty(_ROWS + 1, _PACKED)
+        copies, panels = x.new_empty(_PANEL, _RUN + 16), x.new_empty(_ROWS + 1, _PACKED)
         scratch = copies.data_ptr(), panels.data_ptr()
         for first in firsts:
             own = weight.data_ptr() + 4 * first * weight.stride(0), min(_ROWS, rows - first), width
             target = result.data_ptr() + 4 * first, result.stride(0)
-            run(*own, *weight.stride(), *packed, *target, *scratch)
+            run(*own, *weight.stride(), inputs.data_ptr(), len(result), *target, *scratch)
 
     share(pack_tokens, range(0, len(result), _PACKED_TOKENS))
     share(multiply_rows, range(0, rows, _ROWS))

@@ -30,7 +30,7 @@ def side_by_side(
     """In order, with so many at once, which divide torch's threads. Small operations gain little
     from several threads, and stall whenever one of those loses its core."""
     threads, gradients = torch.get_num_threads(), torch.is_grad_enabled()
-    if (lanes := min(most, threads)) == 1:
+    if (lanes := min(most, threads, len(items))) <= 1:
         yield from map(function, items)
         return
 

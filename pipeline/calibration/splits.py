@@ -108,11 +108,12 @@ def _windows(
     ]
 
     def cut(split: str, share: float, longest: int = WINDOW, prompt: float = 0.5) -> list[Sample]:
-        """From no more than that share of what is left."""
-        tokens = max(1, min(wanted[split], int(share * sum(map(len, chain(*texts))))))
+        """From no more than that share of what is left of each source."""
+        limits = [int(share * sum(map(len, text))) for text in texts]
+        tokens = max(1, min(wanted[split], sum(limits)))
         fewest = _FEWEST_WINDOWS[split]
         window = min(longest, spec.max_context, max(SHORTEST_WINDOW, tokens // fewest))
-        found = (windows(tokenizer, _draining(text), window, prompt) for text in texts)
+        found = (windows(tokenizer, own, window, prompt) for own in map(_draining, texts, limits))
         return take(interleave(found), tokens, _size)
 
     splits = {"test": cut("test", 1 / _TEXT_PER_TEST)}
@@ -123,12 +124,14 @@ def _windows(
     return splits | {"fit": cut("fit", 1)}
 
 
-def _draining(documents: deque[list[int]]) -> Iterator[list[int]]:
+def _draining(documents: deque[list[int]], limit: int) -> Iterator[list[int]]:
     """A few tokens at a time, so that what is not used stays in `documents`."""
-    while documents:
+    limit = max(limit, 2 * SHORTEST_WINDOW)
+    while documents and limit > 0:
         first = documents.popleft()
         if first[SHORTEST_WINDOW:]:
             documents.appendleft(first[SHORTEST_WINDOW:])
+        limit -= len(first[:SHORTEST_WINDOW])
         yield first[:SHORTEST_WINDOW]
 
 

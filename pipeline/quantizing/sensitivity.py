@@ -1,5 +1,6 @@
 """The sensitivity stage, run when first needed: what quantising and skipping cost in each part."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -95,17 +96,28 @@ def _lower_half(size: int) -> np.ndarray:
     return np.tri(size, dtype=bool)
 
 
-def input_keeper(work: Work, fingerprint: str) -> KeepInput | None:
+def input_keeper(work: Work, fingerprint: str, tokens: int) -> KeepInput | None:
     """For the trace of that fingerprint, whose pass is also the first half of this stage."""
     if not is_calibrated(default_weights(work.spec)):
         return None
     folder = partial_folder(work.sensitivity_folder, fingerprint)
+    discard_inputs(work, but=folder)
+    check_disk(
+        {folder: 4 * min(tokens, SENSITIVITY_TOKENS) * work.spec.hidden * len(work.spec.decoder)}
+    )
 
     def keep(shard: int, index: int, hidden: Tensor) -> None:
         if shard < _SHARDS:
             _write(_path(folder, "input", index, shard), hidden)
 
     return keep
+
+
+def discard_inputs(work: Work, but: Path | None = None) -> None:
+    """Those that a trace kept for a backward pass which has not begun, and now may never."""
+    for folder in set(work.sensitivity_folder.glob(".*/")) - {but}:
+        if all(".input-" in path.name for path in folder.iterdir()):
+            shutil.rmtree(folder)
 
 
 def _path(folder: Path, kind: str, index: int, shard: int) -> Path:

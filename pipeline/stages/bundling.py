@@ -55,6 +55,8 @@ def bundle(work: str | Path, output: str | Path, *, device: str = "auto") -> Man
             original = FloatModel(opened.checkpoint, chosen_device)
             if is_calibrated(weights):
                 sensitivity.measure(opened, FloatModel(opened.checkpoint, chosen_device))
+            else:
+                sensitivity.discard_inputs(opened)
             calibrated = CalibratedMatrices(opened, chosen_device)
             shortcuts = trained.shortcuts.at(weights), opened.coarse_copies()
             quantizer = Quantizer(

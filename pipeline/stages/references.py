@@ -84,7 +84,7 @@ class Reference:
 def references(work: Work, model: FloatModel, split: str) -> list[Reference]:
     samples, folder = traces.read_samples(work.trace_folder, split), work.reference_folder / split
     shards = list(enumerate(in_shards(samples)))
-    with filling(folder, fingerprint(samples)) as partial:
+    with filling(folder, fingerprint(work.origin.identity, samples)) as partial:
         for index, shard in shards:
             Reference(model, shard, partial, index).mend()
     return [Reference(model, shard, folder, index) for index, shard in shards]

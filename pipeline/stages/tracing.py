@@ -112,7 +112,7 @@ def _trace(work: Work, asked: list[Source], tokens: int | None, processes: Proce
         if not is_whole(partial / traces.SAMPLES):
             _write_samples(work, model, partial, text, drawn)
         processes.from_main(partial.relative_to(work.folder))
-        trace_missing(model, partial, 0, processes.count, input_keeper(work, wanted))
+        trace_missing(model, partial, 0, processes.count, input_keeper(work, wanted, text.tokens))
         processes.wait()
         write_record(partial / STAGE, done := summarize(work.spec, partial, wanted))
     return done

@@ -37,6 +37,12 @@ def test_any_shape_layout_and_size_of_numbers(threads, tokens, width, rows):
             assert worst_error(one, other) < 2.5e-3
 
 
+def test_other_widths_and_types_are_refused():
+    for weight in torch.ones(4, 12), torch.ones(4, 8).half():
+        with pytest.raises(ValueError, match="cannot multiply"):
+            fixed_point.multiply(torch.ones(4, 8), weight)
+
+
 def test_the_largest_sums_do_not_overflow():
     lone = torch.eye(1024)[[0, 256, 512, 768]]
     rows = torch.cat([torch.ones(1, 1024), lone, lone.sum(0, keepdim=True)])

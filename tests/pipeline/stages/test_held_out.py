@@ -1,5 +1,7 @@
 """The text behind a bundle's own figure, and the model's own outputs."""
 
+import shutil
+
 import pytest
 import tiny
 from hotcold import pipeline
@@ -9,6 +11,7 @@ from hotcold.pipeline.calibration.samples import Author
 from hotcold.pipeline.quantizing.quantizer import dense_model
 from hotcold.pipeline.workdir import Work
 from hotcold.runtime.model.batch import BATCH
+from safetensors.torch import load_file, save_file
 
 
 def held_out(model, work, **options):
@@ -41,6 +44,32 @@ def test_no_word_of_it_is_fitted_or_tuned_on(checkpoint, tmp_path):
     }
     assert len(words["test"]) > 100 and not words["test"] & (words["tune"] | words["fit"])
     assert len(set.union(*words.values())) > 1200
+
+
+def test_a_short_source_is_still_fitted_on(checkpoint, texts, tmp_path):
+    (tmp_path / "short.txt").write_text("~" * 1500)
+    found = held_out(
+        checkpoint("opt"), tmp_path / "w", data=[texts[0], tmp_path / "short.txt"], tokens=4000
+    )
+    decode = Work(tmp_path / "w").tokenizer.decode
+    counts = {
+        split: sum(decode(each.tokens).count("~") for each in own) for split, own in found.items()
+    }
+    assert 0 < counts["test"] < 350 and counts["fit"] > 750
+
+
+def test_another_models_results_are_not_reused(prepared, checkpoint, texts, tmp_path):
+    tuned = shutil.copytree(checkpoint("opt"), tmp_path / "tuned")
+    tensors = load_file(tuned / "model.safetensors")
+    changed = {name: own * (1.5 if "fc1" in name else 1) for name, own in tensors.items()}
+    save_file(changed, tuned / "model.safetensors", {"format": "pt"})
+    shutil.copytree(
+        prepared("opt").work, tmp_path / "b.work", ignore=shutil.ignore_patterns("trace")
+    )
+    made = pipeline.prepare(
+        tuned, tmp_path / "b", data=texts[0], tokens=300, max_kl=0, weights="f16"
+    )
+    assert made.manifest.against_float.kl < 1e-4
 
 
 def test_answers_written_together_are_those_written_alone(prepared, tmp_path):

@@ -13,6 +13,7 @@ from hotcold.data.traces import read_samples
 from hotcold.pipeline.float_model import FloatModel
 from hotcold.pipeline.quantizing import gptq_blocks, sensitivity
 from hotcold.pipeline.quantizing.gptq import Gptq
+from hotcold.pipeline.stages import training
 from hotcold.pipeline.workdir import Work
 from hotcold.runtime import HotcoldError
 from hotcold.runtime.bundle.reader import Bundle
@@ -201,6 +202,31 @@ def test_a_large_models_trace_saves_the_backward_pass_its_first_half(
         sensitivity.measure(work, model)
     assert run and all(run)
     assert contents(work.sensitivity_folder) == contents(mixed[0].sensitivity_folder)
+
+
+def test_inputs_that_no_backward_pass_needs_do_not_stay(checkpoint, texts, tmp_path, monkeypatch):
+    monkeypatch.setattr(sensitivity, "default_weights", lambda spec: "mixed")
+    for tokens in 200, 300:
+        pipeline.trace(checkpoint("llama-silu"), tmp_path / "b.work", data=texts[0], tokens=tokens)
+        assert len(list(tmp_path.glob("b.work/sensitivity/.*/.input-1-0.safetensors"))) == 1
+    pipeline.prepare(checkpoint("llama-silu"), tmp_path / "b", weights="f16", max_kl=0)
+    assert not list(tmp_path.glob("b.work/sensitivity/.*"))
+
+
+def test_layers_that_are_fitted_side_by_side_come_out_the_same(prepared, tmp_path, monkeypatch):
+    before, threads = prepared("llama-relu"), torch.get_num_threads()
+    work = shutil.copytree(
+        before.work, tmp_path / "w", ignore=shutil.ignore_patterns("predictors", "train")
+    )
+    monkeypatch.setattr(training, "layers_at_once", lambda spec: 2)
+    torch.set_num_threads(2)
+    try:
+        trained = pipeline.train(work, max_kl=before.trained.max_kl)
+    finally:
+        torch.set_num_threads(threads)
+    for ours, theirs in zip(trained.layers, before.trained.layers, strict=True):
+        assert ours.selector == theirs.selector
+        assert ours.selected == pytest.approx(theirs.selected, abs=0.01)
 
 
 def test_an_encoder_decoder_can_be_mixed(prepared, tmp_path):
