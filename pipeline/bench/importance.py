@@ -1,17 +1,14 @@
 """llama.cpp's importance matrix, from our float model: each input's mean square, by tensor."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from ...data.traces import Sample
-from ...predictors.ffn import FeedForward, Inputs, Tensors
+from ...predictors.ffn import FeedForward, Inputs, Tensors, linear
 from ...runtime.system.progress import track
 from ..float_model import FloatModel
 from ..sources.checkpoint import Checkpoint
@@ -19,26 +16,7 @@ from ..sources.checkpoint import Checkpoint
 Importance = dict[str, np.ndarray]  # experts lie end to end
 
 # A file has either the first three or the fourth. llama.cpp ignores those that it lacks.
-_ATTENTION = {"qkv": ("q", "k", "v", "qkv"), "output": ("output",)}
-
-
-class _Attention(TorchFunctionMode):
-    """Watches the products with a layer's attention matrices."""
-
-    def __init__(self, layer: Tensors) -> None:
-        super().__init__()
-        self.names = {
-            id(layer[f"attention.{ours}.weight"]): _ATTENTION[ours] for ours in _ATTENTION
-        }
-        self.found: Tensors = {}
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function is functional.linear and (names := self.names.get(id(args[1]))):
-            squares = args[0].to_dense().square().mean(0)
-            self.found |= {f"attn_{name}": squares for name in names}
-        return function(*args, **kwargs or {})
+_ATTENTION = {"attention.qkv": ("q", "k", "v", "qkv"), "attention.output": ("output",)}
 
 
 @torch.no_grad()
@@ -51,11 +29,14 @@ def importance_matrix(checkpoint: Checkpoint, samples: list[Sample]) -> Importan
         found.update(means)
         return output
 
+    def project(part: str, layer: Tensors, name: str, x: Tensor) -> Tensor:
+        found.update({f"attn_{theirs}": x.square().mean(0) for theirs in _ATTENTION[name]})
+        return linear(layer, name, x)
+
     hidden = model.embed([sample.inputs for sample in samples])
     for index, part in track(enumerate(model.spec.decoder_parts), "Making the importance matrix"):
-        with _Attention(layer := model.load(part)) as attention:
-            hidden = model.run_layer(index, layer, hidden, samples, None, run_ffn)
-        for name, means in (attention.found | found).items():
+        hidden = model.run_layer(index, model.load(part), hidden, samples, None, run_ffn, project)
+        for name, means in found.items():
             matrix[f"blk.{index}.{name}.weight"] = means.flatten().numpy()
     return matrix
 

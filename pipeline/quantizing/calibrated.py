@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...predictors.ffn import Tensors
-from ...predictors.streamed import AnyMatrix, Streamed
+from ...predictors.streamed import AnyMatrix, Streamed, changed
 from ...runtime.model.formats import Format, decode
 from ...runtime.model.precision import Mix, matrix_format
 from ...runtime.model.spec import HEAD, SHARED
@@ -19,6 +19,7 @@ from ..sources.heap import heap
 from ..storage.checksums import is_whole, seal
 from ..workdir import Work, read_arrays
 from .exact import share_on_levels
+from .gptq import NOISE
 from .sensitivity import read_quantizer
 
 _ROWS_AT_ONCE = 512
@@ -86,16 +87,14 @@ def _is_kept(matrix: AnyMatrix, format: Format) -> bool:
 
 
 class NarrowedModel(FloatModel):
-    """The float pass, with only the narrowed matrices as a mixed bundle would have them."""
+    """The float pass, in which a narrowed matrix has the share of its error that narrowing adds."""
 
     def __init__(self, original: FloatModel, prequantized: CalibratedMatrices, mix: Mix) -> None:
         super().__init__(original.checkpoint, original.device)
         self.prequantized, self.mix, self.shared = prequantized, mix, original.shared
         self.head = head = original.head
         if f"{SHARED}/{HEAD}" in mix.narrowed:
-            self.head = self._narrow(
-                SHARED, HEAD, head.clone() if isinstance(head, Tensor) else head
-            )
+            self.head = self._narrow(SHARED, HEAD, head)
 
     def load(self, part: str) -> Tensors:
         return {
@@ -104,5 +103,13 @@ class NarrowedModel(FloatModel):
         }
 
     def _narrow(self, part: str, name: str, matrix: AnyMatrix) -> AnyMatrix:
-        format = matrix_format(part, name, "mixed", self.mix)
-        return self.prequantized.as_floats(part, name, matrix, format)
+        wide, narrow = (
+            matrix_format(part, name, "mixed", m) for m in (Mix(even=self.mix.even), self.mix)
+        )
+        copy = matrix.clone() if isinstance(matrix, Tensor) else matrix
+        kept = 1 - (1 - NOISE[wide] / NOISE[narrow]) ** 0.5
+
+        def lessened(piece: Tensor, rows: slice) -> Tensor:
+            return piece.lerp_(matrix if isinstance(matrix, Tensor) else matrix.read(rows), kept)
+
+        return changed(self.prequantized.as_floats(part, name, copy, narrow), lessened)

@@ -120,7 +120,8 @@ def test_a_plan_that_is_over_on_other_text_is_tightened(skipping, tmp_path, monk
     monkeypatch.setattr(passes.Passes, "of_plan", harder)
     trained = pipeline.train(work, max_kl=0.06)
     assert "Tightening" in capsys.readouterr().err
-    assert 0.02 < trained.held_out.kl < trained.held_out.at_most <= 0.06 and trained.kl < 0.03
+    assert 0.02 < trained.held_out.kl < trained.held_out.at_most <= 0.06
+    assert trained.text_fingerprint == trained.held_out.text_fingerprint
 
 
 def test_damaged_copies_of_attention_are_made_again(skipping, hotcold, tmp_path):

@@ -203,6 +203,7 @@ def test_eval_on_a_gpu_agrees_with_the_cpu(gpus, in_float, prepared, tmp_path, h
             for where in (split, Devices(device="cpu"))
         )
         assert on_gpu["perplexity"] == pytest.approx(on_cpu["perplexity"], rel=0.02)
+        assert on_gpu.pop("text_fingerprint") == on_cpu.pop("text_fingerprint")
         measured = {name: value for name, value in on_gpu.items() if value is not None}
         wanted = {name: value for name, value in on_cpu.items() if value is not None}
         close.append(measured == pytest.approx(wanted, rel=0.001, abs=1e-4))

@@ -14,7 +14,7 @@ from hotcold.runtime.model.head import shortlist
 PROMPTS = [[2, 40 + first, 90, 70 - first] for first in range(6)]
 CASES = {
     "greedy": {},
-    "grammar": {"grammar": "root ::= [0-9A-F]{16}"},
+    "grammar": {"grammar": "root ::= ([0-9] [A-F] [~^] [x-z]){4}"},
     "bans": {
         "sampling": Sampling(
             logit_bias=dict.fromkeys(range(300), BANNED), temperature=1, top_k=20, seed=2
