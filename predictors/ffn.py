@@ -125,6 +125,10 @@ class Inputs:
     def __getitem__(self, tokens: slice | Tensor) -> "Inputs":
         return Inputs(self.residuals[tokens], self.routing[tokens])
 
+    def thinned(self, step: int) -> "Inputs":
+        """The last of every so many tokens, since a window's first is unlike the others."""
+        return self[step - 1 :: step] if step > 1 else self
+
     def chunks(self, rows: int = ROWS_AT_ONCE) -> list["Inputs"]:
         return [self[first : first + rows] for first in range(0, len(self), rows)]
 

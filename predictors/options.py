@@ -112,7 +112,7 @@ def find_options(
     first = next(inputs)
     split = rows_to_fit(len(first))
     step = (len(first) - split) * ffn.spec.neurons // _RANKED_VALUES * is_crowded(ffn.spec)
-    ranking = Ranking(ffn, first[split :: min(max(step, 1), 4)])
+    ranking = Ranking(ffn, first[split:].thinned(min(step, 4)))
     options = [
         Option(Selector(kind="dense"), 0, time=1, error=0, recall=1),
         *ranking.gate_first(format),

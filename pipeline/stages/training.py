@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 
 from ...data import traces
-from ...predictors.ffn import FeedForward, Inputs, Selection
-from ...predictors.neighbours import places_by_company
-from ...predictors.options import LayerOptions, Option, find_options, is_crowded
+from ...predictors.ffn import FeedForward, Inputs
+from ...predictors.options import LayerOptions, Option, find_options
 from ...predictors.routing import Routing
 from ...predictors.streamed import largest
 from ...predictors.threads import side_by_side
 from ...runtime.bundle.manifest import part_file
-from ...runtime.model.blocks import GATE, SEGMENT, FeedForwardSpec
+from ...runtime.model.blocks import GATE, SEGMENT
 from ...runtime.model.formats import LARGEST
 from ...runtime.model.precision import Mix, default_weights, matrix_format
 from ...runtime.model.selector import (
@@ -54,6 +53,7 @@ from ..workdir import (
     read_stage,
     write_record,
 )
+from .counting import count_routed, count_selected
 from .memory import check_ram, layers_at_once, stage_memory
 from .tracing import mend_trace
 from .tuning import tune
@@ -61,7 +61,6 @@ from .tuning import tune
 T = TypeVar("T")
 
 _COUNTING_SHARDS = 2
-_CROWDED_TOKENS = 512  # of each
 
 
 class _Options(msgspec.Struct):
@@ -239,16 +238,10 @@ class _Trainer:
     def _save(self, layer: int, option: Option, folder: Path) -> TrainedLayer:
         selection = self.options(layer).selection(option)
         inputs = self._inputs(layer, _COUNTING_SHARDS)
-        if is_crowded(self.work.spec.ffns[layer]):
-            inputs = (shard[:: max(1, len(shard) // _CROWDED_TOKENS)] for shard in inputs)
-        places = None
         if option.selector.kind == "dense":
-            selected = kept = summed = _routed_frequencies(self.work.spec.ffns[layer], inputs)
+            selected, kept, summed, places = count_routed(self.work.spec.ffns[layer], inputs)
         else:
-            (selected, kept, summed), needed = _frequencies(self._ffn(layer), selection, inputs)
-            if needed:
-                heat = (selected + kept + summed).numpy()
-                places = places_by_company(heat, torch.cat(needed))
+            selected, kept, summed, places = count_selected(self._ffn(layer), selection, inputs)
         frequencies = {SELECTED: selected, KEPT: kept, SUMMED: summed}
         thresholds = {
             THRESHOLDS: selection.gate_thresholds,
@@ -310,40 +303,3 @@ class _OnDemand(Mapping[str, Tensor]):
 def _write_torch(path: Path, tensors: Mapping[str, Tensor]) -> None:
     write_tensors(path, {name: tensor.cpu().numpy() for name, tensor in tensors.items()})
     seal(path)
-
-
-def _routed_frequencies(ffn: FeedForwardSpec, inputs: Iterator[Inputs]) -> Tensor:
-    """How often each neuron's expert is routed."""
-    if not ffn.experts:
-        return torch.ones(ffn.neurons)
-    visits = torch.stack([shard.routing.visits for shard in inputs]).sum(0).cpu()
-    counts = visits.repeat_interleave(ffn.expert_width)
-    return _shares(counts, visits, int(visits.sum()) // ffn.experts.routed)
-
-
-def _frequencies(
-    ffn: FeedForward, selection: Selection, inputs: Iterator[Inputs]
-) -> tuple[Tensor, list[Tensor]]:
-    """Without experts, also masks of the neurons that each token would need from a disk."""
-    needed = []
-    counts, visits, total = torch.zeros(3, ffn.spec.neurons), torch.zeros(1), 0
-    for shard in inputs:
-        for x, routing in ffn.chunks(shard):
-            if selection.contribution_thresholds is None:
-                selected, kept = selection.masks(x, routing, ffn.gates(x, routing))
-                summed = kept
-            else:
-                gates, ups = ffn.gates_and_ups(x, routing)
-                selected, kept = selection.masks(x, routing, gates)
-                summed = selection.summed(kept, routing, gates * ups)
-            counts += torch.stack([routing.total(m) for m in (selected, kept, summed)]).cpu()
-            visits, total = visits + routing.visits.cpu(), total + len(x)
-            if not ffn.spec.experts:
-                needed.append((selected if selection.predictor else kept).cpu())
-    return _shares(counts, visits, total), needed
-
-
-def _shares(counts: Tensor, visits: Tensor, tokens: int) -> Tensor:
-    """Other text will reach an expert that none of these did, so it counts as read once, whole."""
-    unseen = (visits == 0).repeat_interleave(counts.shape[-1] // len(visits))
-    return (counts + unseen) / tokens
