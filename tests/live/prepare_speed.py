@@ -18,7 +18,7 @@ from hotcold.pipeline.sources.checkpoint import Checkpoint
 
 RELEASE, ROOT = "e96b96a", Path(__file__).parents[2]
 WORK = ("demo", "HuggingFaceTB/SmolLM2-1.7B-Instruct", "google-t5/t5-large")
-HOTCOLD = sys.executable, "-m", "hotcold.cli"
+HOTCOLD = sys.executable, "-P", "-m", "hotcold.cli"
 
 
 def released(folder):
@@ -26,7 +26,10 @@ def released(folder):
     (folder / "hotcold").mkdir(parents=True, exist_ok=True)
     archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=True)
     subprocess.run(["tar", "x"], cwd=folder / "hotcold", input=archive.stdout, check=True)
-    return {"PYTHONPATH": str(folder)}
+    environment = {"PYTHONPATH": str(folder)}
+    check = sys.executable, "-P", "-c", "import hotcold.cli; print(hotcold.cli.__file__)"
+    assert subprocess.check_output(check, env=os.environ | environment).startswith(bytes(folder))
+    return environment
 
 
 def timed(arguments, environment):
