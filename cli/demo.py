@@ -14,6 +14,7 @@ SENTENCE = "The old library by the river stays open until midnight during the su
 QUESTION = "Explain in two sentences why the sky is blue."
 OPENING = "The history of the bicycle begins"
 _ROUNDS = 5
+_SCORED = 512  # positions for recall and bytes, one at a time. The total KL is from all of them.
 
 
 def demo(
@@ -52,7 +53,7 @@ def demo(
     if vram_budget is None:
         small = plan["vram_overhead_bytes"] + Bundle(output).bytes // 2
         plan = pipeline.solve(output, vram_budget=f"{small}B")
-    quality = evaluate_held_out(output, result.work)
+    quality = evaluate_held_out(output, result.work, _SCORED)
 
     print()
     show.traced(result.traced)

@@ -74,6 +74,8 @@ def test_a_wheel_prepares_and_generates_outside_the_checkout(checkpoint, tmp_pat
     shutil.rmtree(source)
     for kernel in ROOT.glob("runtime/backends/gpu/kernels/*.cu"):
         assert (tmp_path / "site/hotcold" / kernel.relative_to(ROOT)).is_file()
+    for text in ROOT.glob("data/text/*"):
+        assert (tmp_path / "site/hotcold" / text.relative_to(ROOT)).is_file()
     for name in ("runtime/server/page/index.html", "pipeline/reporting/page.html"):
         assert (tmp_path / "site/hotcold" / name).is_file()
     for module in (path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")):
@@ -85,7 +87,19 @@ def test_a_wheel_prepares_and_generates_outside_the_checkout(checkpoint, tmp_pat
     # Its kernels are compiled anew, in any cache, so they are not optimised.
     settings = {"PYTHONPATH": path, "HOTCOLD_CACHE": str(tmp_path / "cache"), "NUMBA_OPT": "0"}
     options = {"cwd": tmp_path, "env": os.environ | settings}
-    run(*hotcold, "prepare", checkpoint("opt"), "-o", "b", "--tokens", 600, **options)
+    text = tmp_path / "site/hotcold/data/text/maths.jsonl"
+    run(
+        *hotcold,
+        "prepare",
+        checkpoint("opt"),
+        "-o",
+        "b",
+        "--tokens",
+        600,
+        "--data",
+        text,
+        **options,
+    )
     shutil.rmtree(tmp_path / "b.work")
     generated = run(*hotcold, "generate", "b", "-p", "Hi", "-n", 3, "--json", **options)
     assert len(json.loads(generated)["token_ids"]) == 3

@@ -24,12 +24,10 @@ def greedy(auto, folder, tokens, count):
 
 @pytest.fixture(scope="module")
 def t5(tmp_path_factory):
-    return pipeline.prepare(
-        T5,
-        tmp_path_factory.mktemp("t5") / "bundle",
-        tokens=2000 if THOROUGH else 800,
-        weights="f16",
-    )
+    folder, tokens = tmp_path_factory.mktemp("t5") / "bundle", 2000 if THOROUGH else 800
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hotcold.pipeline.estimates._TESTED_OUTPUTS", tokens // 3)
+        return pipeline.prepare(T5, folder, tokens=tokens, weights="f16")
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ SHARD_TOKENS = 4096  # go through all the layers together; the unit of memory an
 SHORTEST_WINDOW = 16
 LONGEST_OUTPUT = 96  # tokens of the model's own
 _PASSAGE, _LONGEST_CHAT = 4000, 100_000  # characters
-_LONGEST_SOURCE, _ENCODED_TOKENS = 192, 2048
+_LONGEST_SOURCE, _ENCODED_TOKENS = 192, 4096
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?=[\"A-Z])|\n")
 
 

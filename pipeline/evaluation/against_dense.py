@@ -99,9 +99,10 @@ def evaluate(
     return result
 
 
-def evaluate_held_out(bundle: Path, work: Path) -> Evaluation:
-    """On the calibration samples that neither fitting nor tuning has seen."""
-    opened, samples = Bundle(bundle), read_samples(Work(work).trace_folder, "test")
+def evaluate_held_out(bundle: Path, work: Path, tokens: int = SCORED_TOKENS) -> Evaluation:
+    """On so many positions of the samples that neither fitting nor tuning has seen."""
+    opened, held_out = Bundle(bundle), read_samples(Work(work).trace_folder, "test")
+    samples = take(iter(held_out), tokens, lambda sample: sample.scored)
     model = load_model(opened, scoring_context(opened))
     return compare_with_dense(opened, model, samples)
 
