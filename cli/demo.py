@@ -10,6 +10,8 @@ from .. import pipeline, runtime
 from . import options, show
 from .generate import write_now
 
+MODEL = "google-t5/t5-small"
+_MAX_KL = 0.005  # for that model, to which the usual 0.01 gives only 1% more speed
 SENTENCE = "The old library by the river stays open until midnight during the summer."
 QUESTION = "Explain in two sentences why the sky is blue."
 OPENING = "The history of the bicycle begins"
@@ -18,7 +20,7 @@ _SCORED = 512  # positions for recall and bytes, one at a time. The total KL is 
 
 
 def demo(
-    model: Annotated[str, Argument(help="A hub name or a path.")] = "google-t5/t5-small",
+    model: Annotated[str, Argument(help="A hub name or a path.")] = MODEL,
     output: Annotated[
         Path | None, Option("-o", "--output", help="The bundle's folder. Default: out/NAME")
     ] = None,
@@ -47,6 +49,7 @@ def demo(
         revision=revision,
         vram_budget=vram_budget,
         weights=weights,
+        max_kl=_MAX_KL if model == MODEL else None,
     )
     assert result.work and result.traced and result.trained
     plan = result.placement

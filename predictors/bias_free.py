@@ -68,7 +68,7 @@ def fit_bias_free(
     )
     fitter = PredictorFitter(_with_norm_folded(ffn), examples, scratch)
     blocks = bias_free_width(ffn.spec) // BLOCK
-    fitted = fitter.fit(blocks * (BLOCK - 1))
+    (fitted,) = fitter.fit([blocks * (BLOCK - 1)]).values()
     features = fitted["features.weight"].addr(fitted["features.bias"], gauge)
     scores = BiasFree(features, fitted["scores.weight"]).scores(held_out) / gauged(held_out)
     needed = (scores + fitted["scores.bias"])[ranking.active]

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ..runtime.model.blocks import GATE, SEGMENT
 from .ffn import ROWS_AT_ONCE, FeedForward, Tensors
-from .products import product, routed_products
+from .products import gram, product, routed_products
 from .routing import Routing
 from .streamed import by_row, pieces
 
@@ -61,8 +61,7 @@ class PredictorFitter:
         self.mean = self.whitened.mean(0).to(self.device)
         covariance = self.mean.new_zeros(len(self.mean), len(self.mean))
         for chunk in chunks:
-            centred = chunk.to(self.device) - self.mean
-            covariance.add_(product(centred.T, centred.T), alpha=1 / len(self.whitened))
+            covariance.add_(gram(chunk.to(self.device) - self.mean), alpha=1 / len(self.whitened))
         spread = covariance.diagonal().sqrt().clamp(min=1e-6)
         correlation = (covariance / spread / spread[:, None]).double()
         correlation.diagonal().add_(_RIDGE)
@@ -74,22 +73,19 @@ class PredictorFitter:
         self.gate, self.unwhitening = ffn.tensors[GATE], spread[:, None] * root.float()
         # A neuron counts as often as it is routed, whatever the scale of its row.
         shares = (self.routing.visits / inputs.count).repeat_interleave(ffn.spec.expert_width)
-        gram, means, squares = torch.zeros_like(covariance), [], []
+        overlaps, means, squares = torch.zeros_like(covariance), [], []
         for rows, gate in pieces(self.gate, ROWS_AT_ONCE):
             means.append(gate @ self.mean)
             whitened = product(gate, self.unwhitening.T)
             squares.append(torch.linalg.vector_norm(whitened, dim=1).square())
             directions = functional.normalize(whitened, dim=1, out=whitened)
             directions *= shares[rows, None].sqrt()
-            gram += product(directions.T, directions.T)
+            overlaps += gram(directions)
         self.gate_means = torch.cat(means) + ffn.tensors.get(f"{SEGMENT}.gate.bias", 0)
         self.gate_squares = torch.cat(squares)  # once whitened
-        self.basis = torch.linalg.eigh(gram).eigenvectors.flip(1).T
+        self.basis = torch.linalg.eigh(overlaps).eigenvectors.flip(1).T
 
-    def fit(self, width: int) -> Tensors:
-        return self.fit_all([width])[width]
-
-    def fit_all(self, widths: list[int]) -> dict[int, Tensors]:
+    def fit(self, widths: list[int]) -> dict[int, Tensors]:
         """Only the widest is trained at length. Each other starts from the one above it."""
         widest, *others = sorted(widths, reverse=True)
         trained = {widest: (weights := self._train(self._from_gate(widest), 1))}

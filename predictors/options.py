@@ -130,7 +130,7 @@ def find_options(
             for chunk in shard.chunks(ffn.rows_at_once)
         )
         fitter = PredictorFitter(ffn, examples, scratch)
-        for width, predictor in fitter.fit_all(widths).items():
+        for width, predictor in fitter.fit(widths).items():
             options += ranking.predicted(predictor, format)
             tensors |= {f"{width}.{name}": tensor for name, tensor in predictor.items()}
     return LayerOptions(options, tensors)

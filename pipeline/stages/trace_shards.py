@@ -10,7 +10,7 @@ import torch
 from ...data import traces
 from ...data.traces import Sample, sums_file
 from ...predictors.ffn import FeedForward, Inputs
-from ...predictors.products import product
+from ...predictors.products import gram
 from ...runtime.model.spec import HEAD, ModelSpec
 from ...runtime.system.progress import progress
 from ...runtime.system.tensor_files import write_tensors
@@ -122,7 +122,7 @@ def _trace_shard(
 
     states = model.final_states(samples, record, after_layer)
     if (path := folder / HEAD_HESSIAN) in wanted:  # the head is quantised with this
-        write_tensors(path, {HEAD: product(states.T, states.T).cpu().numpy()})
+        write_tensors(path, {HEAD: gram(states).cpu().numpy()})
         seal(path)
     if (path := sums_file(folder, shard)) in wanted:
         write_tensors(path, {"sums": sums.numpy()})
