@@ -24,6 +24,7 @@ class _Console(Console):
 
 _console = _Console(stderr=True, markup=False, highlight=False, emoji=False)
 _LOG_SECONDS = 20
+_LEAST_TELLING = 0.15  # of a step. The pace of less is mostly that of setting up.
 
 
 def notify(message: str) -> None:
@@ -65,7 +66,8 @@ class _Bar(Progress):
             return ""
         # Rich's own estimate looks back 30 seconds, and one layer may take longer.
         task = self.tasks[0]
-        left = (task.elapsed or 0) * (task.remaining or 0) / task.completed if task.completed else 0
+        done = max(task.completed, _LEAST_TELLING * (task.total or 1))
+        left = (task.elapsed or 0) * (task.remaining or 0) / done if task.completed else 0
         return job.time_left.describe(left)
 
     def get_renderables(self) -> Iterable[RenderableType]:

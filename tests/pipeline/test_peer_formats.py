@@ -22,6 +22,7 @@ from hotcold.pipeline.bench.peer_files import PeerFiles
 from hotcold.pipeline.bench.synthetic import synthetic_bundle
 from hotcold.pipeline.sources.checkpoint import Checkpoint
 from hotcold.runtime.bundle.reader import Bundle
+from random_blocks import THOROUGH
 
 needs_llama_cpp = pytest.mark.skipif(not find_spec("llama_cpp"), reason="needs the bench extra")
 needs_scripts = pytest.mark.skipif(sys.platform == "win32", reason="uses scripts as programs")
@@ -137,16 +138,17 @@ def test_a_race_of_formats_scores_each_file_once(hotcold, granite, texts, tmp_pa
     model, bundle = granite
     build = f"llama.cpp={fake.install(tmp_path / 'old', 'old')}"
     common = ("bench", bundle, "--reference", model, *QUICK, "--llama-bench", build)
-    peers = [f"--peer=llama.cpp:{name}" for name in ("IQ3_S", "Q8_0")]
+    few = "IQ3_S" if THOROUGH else "Q3_K_S"  # the first spends seconds on its tables
+    peers = [f"--peer=llama.cpp:{name}" for name in (few, "Q8_0")]
     ik = ("--llama-bench", f"ik={fake.install(tmp_path / 'ik', 'old')}")
     first = hotcold(*common, *peers, *ik, "--data", texts[1], "--json")
     ours, _, small, large, same, _ = first.json["results"]
-    assert [first.err.count(f"Scoring {name} ") for name in ("IQ3_S", "Q8_0")] == [1, 1]
-    assert (same["engine"], same["quality"]) == ("ik:IQ3_S", small["quality"])
+    assert [first.err.count(f"Scoring {name} ") for name in (few, "Q8_0")] == [1, 1]
+    assert (same["engine"], same["quality"]) == (f"ik:{few}", small["quality"])
     assert small["importance_matrix"]["text"] == "the built-in text"
     assert large["importance_matrix"] is None
     (reading,) = first.json["against_peers"]
-    assert reading["formats"] == ["Q8_0", "IQ3_S"]
+    assert reading["formats"] == ["Q8_0", few]
     assert small["bytes_per_token"] < reading["peer_bytes_per_token"] < large["bytes_per_token"]
     assert reading["bytes_share"] == ours["bytes_per_token"] / reading["peer_bytes_per_token"]
 

@@ -88,3 +88,18 @@ def test_a_terminal_has_it_under_each_bar_until_that_ends(job, monkeypatch):
     first, _, second = shown(monkeypatch, job(600), True).partition("Second")
     assert "About 90 min left in all" in first and "About 90 min left in all" in second
     assert "left" not in second.rpartition("Second")[2]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "done", "wanted"),
+    [(60, 1, "89 min"), (3600, 500, "1.9 hours")],
+    ids=["a slow start", "a slow half"],
+)
+def test_a_step_sets_the_pace_once_it_is_under_way(job, clock, monkeypatch, seconds, done, wanted):
+    console = progress._Console(file=io.StringIO(), get_time=lambda: clock.now)
+    monkeypatch.setattr(progress, "_console", console)
+    monkeypatch.setattr(progress, "_LOG_SECONDS", 0)
+    with progress.whole_job(job(600)), progress.progress("Step", 1000) as go:
+        clock.now += seconds
+        go(done)
+    assert f"about {wanted} left in all" in console.file.getvalue().splitlines()[1]

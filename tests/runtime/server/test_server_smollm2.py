@@ -14,7 +14,7 @@ FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 @pytest.fixture(scope="module")
 def sdk(tmp_path_factory):
     folder = tmp_path_factory.mktemp("smol") / "bundle"
-    pipeline.prepare(SMOL, folder, tokens=64, max_kl=0, weights="f16")
+    pipeline.prepare(SMOL, folder, dense=True, weights="f16")
     with serve(folder, context=256) as client, client.sdk() as sdk:
         yield sdk
 
