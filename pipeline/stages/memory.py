@@ -25,7 +25,7 @@ from ..estimates import (
 _LIBRARY_BYTES, _RANKING_TABLES = 7 * 10**8, 26
 # The least that fits, from measured peaks. Most of the libraries is code, which can be paged out.
 _LEAST_LIBRARY_BYTES, _LEAST_SHARE = 3 * 10**8, 0.8
-_TINY_MATRIX, _SIDE_BY_SIDE_BYTES = 2**19, 2**31
+_TINY_MATRIX, _SIDE_BY_SIDE_BYTES, _MOST_UNRETURNED = 2**19, 2**31, 2**30
 _SWITCH = "HOTCOLD_RAM_CHECK"
 
 
@@ -60,14 +60,17 @@ def stage_memory(
         reading = _LIBRARY_BYTES + max(_held_bytes(spec, part) for part in _unlike_parts(spec))
         return {"trace": reading, "train": reading, "bundle": dense_memory(spec, weights)}
     head = 4 * spec.vocabulary * spec.hidden * (not streams_table(spec.vocabulary, spec.hidden))
-    copies = head * (bool(shortlists(spec)) + (weights == "mixed"))
+    screen = head * bool(shortlists(spec))
+    copies = screen + head * (weights == "mixed")
     shared, logits = _held_bytes(spec, SHARED), 3 * 4 * min(512, tokens) * spec.vocabulary
     states = 8 * 4 * min(SHARD_TOKENS, tokens) * spec.hidden
     layer = max(_held_bytes(spec, part) for part in _unlike_parts(spec) if part != SHARED) + states
     train = [shared + copies + max(layer, logits)]
     bundle = [shared + max(layer, logits), _writing_bytes(spec, SHARED, weights) + copies]
-    if is_calibrated(weights):
-        (train if weights == "mixed" else bundle).append(shared + _backward_bytes(spec, tokens))
+    if weights == "mixed":
+        train.append(shared + screen + _backward_bytes(spec, tokens))
+    elif is_calibrated(weights):
+        bundle.append(shared + _backward_bytes(spec, tokens))
     for part in _unlike_parts(spec):
         bundle.append(_writing_bytes(spec, part, weights))
         if part != SHARED and (ffn := spec.layer(part).ffn):
@@ -75,7 +78,8 @@ def stage_memory(
             if streams_experts(ffn):
                 stored = stored_bytes(part, spec.tensors(part), weights)
                 bundle.append(shared + logits // 2 + MOST_MAPPED + stored // 2)
-    peaks = {"trace": shared + layer, "train": max(train), "bundle": max(bundle)}
+    training = max(train) + _unreturned_bytes(spec, max(train))
+    peaks = {"trace": shared + layer, "train": training, "bundle": max(bundle)}
     return {stage: _LIBRARY_BYTES + peak for stage, peak in peaks.items()}
 
 
@@ -92,6 +96,13 @@ def layers_at_once(spec: ModelSpec) -> int:
 def dense_memory(spec: ModelSpec, weights: Weights) -> int:
     """With no calibration."""
     return _LIBRARY_BYTES + max(_writing_bytes(spec, part, weights) for part in _unlike_parts(spec))
+
+
+def _unreturned_bytes(spec: ModelSpec, used: int) -> int:
+    """Freed tensors that the heap keeps. Streaming trims it."""
+    if streams_table(spec.vocabulary, spec.hidden) or any(map(streams_experts, spec.ffns)):
+        return 0
+    return min(used // 2, _MOST_UNRETURNED)
 
 
 def _unlike_parts(spec: ModelSpec) -> list[str]:

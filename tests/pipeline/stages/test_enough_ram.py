@@ -70,6 +70,14 @@ def test_a_measured_peak_is_never_refused(only):
             memory.check_ram(needs[stage])
 
 
+def test_the_estimate_is_near_a_measured_peak():
+    """SmolLM2-1.7B's, from `make bench-prepare`."""
+    config = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192}
+    config |= {"num_hidden_layers": 24, "vocab_size": 49152, "tie_word_embeddings": True}
+    spec = describe(config | {"num_attention_heads": 32}, None).spec
+    assert memory.memory_bytes(spec, "mixed") == pytest.approx(4.0e9, rel=0.1)
+
+
 def test_less_is_asked_of_what_holds_less():
     spec = describe(SHAPES["7b"], None).spec
     usual = memory.stage_memory(spec, "nl4")
