@@ -66,7 +66,8 @@ def draw(axes: pyplot.Axes, points: list[Point], measure: str, styles: dict) -> 
     axes.xaxis.set_major_formatter("{x:g}")
     axes.xaxis.set_minor_formatter(ticker.NullFormatter())
     axes.set_xlabel("KL from the float model (lower is better)")
-    axes.margins(0.15)
+    axes.set_xlim(points[0].kl / 1.5, points[-1].kl * 1.5)
+    axes.set_ylim(0, 1.15 * max(getattr(point, measure) for point in points))
     axes.spines[["top", "right"]].set_visible(False)
 
 
