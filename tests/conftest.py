@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import pytest
 import typer.main
 from emulator.fake_cupy import Machine
@@ -20,6 +21,7 @@ from hotcold.runtime.backends.gpu.hybrid import HybridBackend
 from hotcold.runtime.backends.gpu.paths import FAST_PATHS
 from hotcold.runtime.backends.twin import ReferenceBackend
 from hotcold.runtime.bundle.reader import Bundle
+from hotcold.runtime.generate.sampling import Sampler
 from hotcold.runtime.loading import checking, placements
 from hotcold.runtime.loading.trials import PLAIN, Trial
 from hotcold.runtime.system.files import cache_root, write_json
@@ -34,6 +36,19 @@ def less_to_collect():
     """Or every full collection would look through all of torch and transformers."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def requests_are_seeded(request, monkeypatch):
+    """The APIs sample by default, so a random model's reply would now and then end early."""
+    if request.path.parent.name == "server":
+        start = Sampler.__init__
+
+        def seeded(self, settings):
+            start(self, settings)
+            self.random = np.random.default_rng(settings.seed or 0)
+
+        monkeypatch.setattr(Sampler, "__init__", seeded)
 
 
 @pytest.fixture(scope="session", autouse=True)
