@@ -190,7 +190,7 @@ def test_what_the_page_asks_for(client):
     long = [{"role": role, "content": "word " * 9} for role in ["user", "assistant"] * 9]
     body = {"messages": long + HELLO, "max_tokens": 4, "stream": True, "ignore_eos": True}
     assert client(CHAT, body).error()["code"] == "context_length_exceeded"
-    events = client(CHAT, body | {"truncation": "auto", "activity": True, "temperature": 0}).events
+    events = client(CHAT, body | {"truncation": "auto", "activity": True}).events
     assert events[0]["dropped_messages"] in (14, 16, 18)
     layers = next(event["activity"] for event in events if "activity" in event)
     assert [0 == layer["gpu"] < layer["cpu"] <= layer["selected"] for layer in layers] == [True] * 2
