@@ -31,7 +31,7 @@ BENCHED := $(if $(filter-out file,$(origin MODEL) $(origin BUNDLE)),"$$BUNDLE" $
 
 .PHONY: help setup demo plan prepare trace train solve bundle run eval inspect bench hardware test test-gpu lint
 .PHONY: report finetune chat serve test-page test-load test-granite test-smollm3 test-all test-real-size
-.PHONY: test-tool-calls test-templates test-clients test-windows
+.PHONY: test-tool-calls test-templates test-clients test-windows bench-kernels
 .PHONY: test-configs test-gguf test-processors bench-prepare bench-kv bench-adapt bench-first-answer bench-prompt-cache bench-speculation
 
 help: ## List these targets
@@ -104,6 +104,9 @@ bench: $(READY) ## Measure speed: of BUNDLE if MODEL or BUNDLE is given, else of
 
 bench-kv: $(READY) ## Race BUNDLE's 8-bit KV cache against float16, 4,096 tokens into the text DATA
 	$(BIN)/python tests/live/kv_cache.py "$$BUNDLE" "$$DATA"
+
+bench-kernels: $(READY) ## Time the CPU kernels alone: each format, scattered rows, prompts, preparing
+	$(BIN)/python tests/live/kernel_rates.py
 
 bench-prepare: $(READY) ## Race `demo` and `prepare` against the first release, and score both on DATA
 	$(if $(DATA),,$(error Give the text to score, as in: make bench-prepare DATA=test.txt))

@@ -37,9 +37,7 @@ def score(original, converted, window):
 
     downs = (layer.mlp.down_proj for layer in converted.model.layers)
     hooks = [down.register_forward_pre_hook(count_zeros) for down in downs]
-    old, new = (
-        m(window[None]).logits[0, :-1].float().log_softmax(-1) for m in (original, converted)
-    )
+    old, new = (m(window[None]).logits[0, :-1].log_softmax(-1) for m in (original, converted))
     for hook in hooks:
         hook.remove()
     return (
@@ -58,7 +56,8 @@ def main():
     parser.add_argument("texts", nargs="+", type=Path)
     parser.add_argument("--windows", type=int, default=100, help="the most from each text")
     given = parser.parse_args()
-    models = [AutoModelForCausalLM.from_pretrained(n) for n in (given.original, given.converted)]
+    names = given.original, given.converted
+    models = [AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for name in names]
     tokenizer = AutoTokenizer.from_pretrained(given.converted)
     for path in given.texts:
         scores = [score(*models, window) for window in windows_of(path, tokenizer, given.windows)]
