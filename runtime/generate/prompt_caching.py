@@ -68,6 +68,7 @@ def identity_of(bundle: Bundle, loaded: Loaded) -> bytes:
         "libraries": [version(name) for name in ("numba", "llvmlite", "numpy")],
         "gpus": (placement.choices, placement.hardware) if placement and on_gpu else None,
         "gpu paths": sorted(getattr(loaded.model.backend, "fast", ())),
+        "turns": getattr(loaded.model.backend, "turns", {}),  # they group a layer's sums
     }
     digest, runtime = hashlib.sha256(msgspec.json.encode(facts)), Path(__file__).parent.parent
     for path in sorted(path for name in _COMPUTING for path in (runtime / name).rglob("*")):

@@ -71,6 +71,12 @@ class DiskBackend(CpuBackend):
     def traffic(self) -> Mapping[SlowTier, Traffic]:
         return {"disk": self.tier.traffic}
 
+    @property
+    def turns(self) -> dict[int, list[int]]:
+        """For each layer that is read in several, the neuron at which each starts."""
+        starts = {step: [w.start for w in ffn.windows] for step, ffn in self.layers.items()}
+        return {step: own for step, own in starts.items() if len(own) > 1}
+
     def device(self, step: int) -> CpuDevice:
         return _Device(self.layers[step]) if step in self.layers else super().device(step)
 

@@ -159,6 +159,14 @@ def test_a_smaller_ram_budget_computes_and_reuses_the_same(bundle, tight, tmp_pa
     assert afresh(bundle, devices=tight)(TEXT[:200]) == wanted
 
 
+def test_layers_read_in_turns_keep_their_own_prefixes(bundle, tight, tmp_path, monkeypatch):
+    run(start(bundle, tmp_path), TEXT[:200])
+    monkeypatch.setattr("hotcold.solver.spill._LARGEST_BUFFER", 4096)
+    wanted = afresh(bundle, devices=tight)(TEXT[:200])
+    for cached in 0, 200 - TAIL:
+        assert run(start(bundle, tmp_path, devices=tight), TEXT[:200]) == (wanted, [cached])
+
+
 def test_an_encoder_has_no_prefixes(prepared, tmp_path):
     runner = start(prepared("t5").bundle, tmp_path)
     assert run(runner, TEXT[:99], OTHER[:99], TEXT[:99])[1] == [0, 0, 0]
