@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 MOST_MEMORY, PYTHON = 6e9, 0.4e9  # a RAM budget leaves out the interpreter and its libraries
+MOST_KL = 0.002  # rounding inputs to eight bits differently gives about a tenth of this
 CONFIG = {
     "model_type": "gpt_oss",
     "vocab_size": 201_088,
@@ -180,7 +181,30 @@ def generate(bundle):
         print({key: value for key, value in result.items() if "second" in key})
         tokens.append(result["token_ids"])
     print(f"The budget was {half / 1e9:.2f} GB.")
-    assert tokens[0] == tokens[1] == tokens[2] and peak < half + PYTHON
+    assert tokens[1] == tokens[2] and peak < half + PYTHON
+    # Layers this large are read in turns. That regroups their sums, and can tip a router's tie.
+    kl = divergences_on_disk(bundle, f"{half}B", tokens[0])
+    print(f"KL of that from RAM: a median of {kl.median():.5f}, and at most {kl.max():.5f}.")
+    assert kl.quantile(0.9) < MOST_KL
+
+
+def divergences_on_disk(folder, budget, tokens):
+    """Half of the tokens are the prompt, and the rest are decoded."""
+    import numpy as np
+    import torch
+    from hotcold.pipeline.float_model import row_divergences
+    from hotcold.runtime import Devices
+    from hotcold.runtime.bundle.reader import Bundle
+    from hotcold.runtime.loading.building import load
+
+    def logits(ram_budget):
+        model = load(Bundle(folder), 256, None, Devices(device="cpu", ram_budget=ram_budget)).model
+        cache, middle = model.new_cache(), len(tokens) // 2
+        found = [model.prefill(cache, tokens[:middle])]
+        found += [model.decode(cache, token) for token in tokens[middle:]]
+        return torch.from_numpy(np.stack(found))
+
+    return row_divergences(logits(budget), logits("1TiB"))
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ def test_the_files_under_test_have_the_published_names(tmp_path, name, published
 
 
 @pytest.mark.parametrize("name", current.PREPARED)
-def test_a_prepared_bundle_skips_neurons_in_ram_and_on_disk(tmp_path, texts, name):
+def test_a_prepared_bundle_skips_neurons_in_ram_and_on_disk(tmp_path, texts, name, monkeypatch):
     folder, reference = current.save_checkpoint(name, tmp_path / "model"), current.make_model(name)
     options = {"data": texts[0], "tokens": 600, "weights": "f16", "max_kl": 0.02}
     prepared = pipeline.prepare(folder, tmp_path / "bundle", **options)
@@ -84,6 +84,10 @@ def test_a_prepared_bundle_skips_neurons_in_ram_and_on_disk(tmp_path, texts, nam
     ]
     assert_logits_match(with_choices(bundle, layers), reference, 30)
     assert_same_logits(bundle, with_choices(bundle, layers))
+    monkeypatch.setattr("hotcold.solver.spill._LARGEST_BUFFER", 4096)
+    in_turns = with_choices(bundle, layers)
+    assert in_turns.backend.turns
+    assert_same_logits(bundle, in_turns)
 
 
 @pytest.mark.parametrize(
