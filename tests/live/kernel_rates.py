@@ -19,8 +19,9 @@ from hotcold.runtime.backends.cpu.kernels import kernel
 from hotcold.runtime.backends.cpu.linear import PROMPT_ROWS
 from hotcold.runtime.backends.cpu.records import address_of, aligned_zeros
 from hotcold.runtime.backends.cpu.workspace import as_input
+from hotcold.runtime.jit.native import WORDS
 from hotcold.runtime.model.blocks import CHUNK
-from hotcold.runtime.model.formats import GROUP, blocks_in, encode
+from hotcold.runtime.model.formats import GROUP, blocks_in, encode, row_bytes
 
 ROUNDS, THREADS, WIDTH, NEURONS, MAPPED_BYTES = 15, 2, 2048, 8192, 384 * 10**6
 rng = np.random.default_rng(0)
@@ -28,7 +29,7 @@ rng = np.random.default_rng(0)
 
 def run(name, format, *arguments):
     words = [address_of(each) if isinstance(each, np.ndarray) else each for each in arguments]
-    kernel(name, format).run(*words, *[0] * (12 - len(words)))
+    kernel(name, format).run(*words, *[0] * (WORDS - len(words)))
 
 
 class Rows:
@@ -94,7 +95,7 @@ def formats_in_cache():
 
 
 def scattered_rows(format, width):
-    size, cases = random_matrix(64, width, format).shape[1], {}
+    size, cases = row_bytes(width, format), {}
     with tempfile.TemporaryFile() as file:
         random_matrix(MAPPED_BYTES // size, width, format).tofile(file)
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
